@@ -1,0 +1,57 @@
+"""A JAX/Flax training harness: bring a model and a loss."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elf import metrics, optim
+    from elf.checkpoint.weights import load
+    from elf.data.prefetch import prefetch_to_device
+    from elf.errors import ConfigError, Stopped
+    from elf.flax_task import FlaxTask
+    from elf.run.api import iterate, train
+    from elf.step.state import TrainState
+    from elf.task import Context, Output, Task
+
+__all__ = [
+    "ConfigError",
+    "Context",
+    "FlaxTask",
+    "Output",
+    "Stopped",
+    "Task",
+    "TrainState",
+    "iterate",
+    "load",
+    "metrics",
+    "optim",
+    "prefetch_to_device",
+    "train",
+]
+
+# Names load on first use, so that the command line can answer --help and catch signals before JAX is imported.
+_HOMES = {
+    "ConfigError": "errors",
+    "Context": "task",
+    "FlaxTask": "flax_task",
+    "Output": "task",
+    "Stopped": "errors",
+    "Task": "task",
+    "TrainState": "step.state",
+    "iterate": "run.api",
+    "load": "checkpoint.weights",
+    "prefetch_to_device": "data.prefetch",
+    "train": "run.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"elf.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"elf.{name}")
+    raise AttributeError(f"module 'elf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

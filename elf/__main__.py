@@ -1,0 +1,5 @@
+import sys
+
+from elf.cli.main import main
+
+sys.exit(main())

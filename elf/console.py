@@ -1,0 +1,23 @@
+"""Text for the person who watches a run."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(text: str) -> None:
+    """Prints a line, above the progress bar if there is one."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+    sys.stdout.flush()
+
+
+def bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A progress bar on a terminal, and nothing in a log."""
+    return _Bar(items, disable=not sys.stderr.isatty(), leave=False, dynamic_ncols=True, **options)
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm leaves a thread behind

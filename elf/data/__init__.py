@@ -1,0 +1,1 @@
+"""A batch flows one way: source, cache, order, transform, prefetch."""

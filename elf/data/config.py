@@ -1,0 +1,78 @@
+"""The config's `data` section."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from elf.config.paths import local_path
+from elf.config.schema import Natural, Section, show, validate
+from elf.errors import ConfigError, under
+
+
+def _source(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ConfigError(f"expected one source, such as tfds:digits@train or data.npz, got {show(value)}.")
+    return value.strip()
+
+
+def _eval_sources(value: Any) -> str | dict[str, str]:
+    if not isinstance(value, Mapping):
+        return _source(value)
+    sources = {}
+    for name, source in value.items():
+        with under(name):
+            if not re.fullmatch(r"[\w.-]+", str(name)):
+                raise ConfigError(
+                    "a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'."
+                )
+            if source is not None:  # null drops a set that `extends` gave
+                sources[str(name)] = _source(source)
+    return sources
+
+
+def _workers(value: Any) -> int | str:
+    try:
+        return value if value == "auto" else validate(Natural, value)
+    except ConfigError:
+        raise ConfigError(f"{show(value)} is not valid: it should be auto, or a number of threads.") from None
+
+
+class DataConfig(Section):
+    train: Annotated[Any, PlainValidator(_source)] | None = None
+    """The training source."""
+    eval: Annotated[Any, PlainValidator(_eval_sources)] | None = None
+    """A source, or names -> sources, logged as `eval_<name>/...`."""
+    tfds_dir: str | None = None
+    """Where TFDS keeps prepared data sets. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets."""
+    cache_dir: str | None = None
+    """Where decoded data is kept. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
+    workers: Annotated[Any, PlainValidator(_workers)] = "auto"
+    """Threads that decode and transform examples. `auto` is one a core, up to 16."""
+    prefetch: Natural = 2
+    """How many chunks of batches wait on the devices. 0 loads them in the loop's own thread."""
+
+    @property
+    def eval_sources(self) -> dict[str, str]:
+        """By the name of each set; a lone source has the empty name."""
+        return {"": self.eval} if isinstance(self.eval, str) else self.eval or {}
+
+    @property
+    def threads(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, 16) if self.workers == "auto" else self.workers
+
+    @property
+    def cache_root(self) -> Path:
+        with under("data.cache_dir"):
+            return local_path(
+                self.cache_dir or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf")
+            )
+
+    @property
+    def tfds_root(self) -> Path:
+        with under("data.tfds_dir"):
+            return local_path(self.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")

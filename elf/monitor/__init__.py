@@ -1,0 +1,1 @@
+"""Watching a run: meters, logs and progress."""

@@ -1,0 +1,83 @@
+"""Progress: a bar on a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from elf import console
+
+_BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}, {rate_noinv_fmt}, ETA {remaining}"
+
+
+class Progress:
+    def __init__(self, step: int, total: int, batch_size: int) -> None:
+        self._total, self._batch_size, self._first = total, batch_size, step
+        self._bar = console.bar(initial=step, total=total, unit=" steps", bar_format=_BAR, desc="compiling")
+        self._started = time.monotonic()
+        self._mark = step, self._started
+
+    def show(self, step: int, latest: float, running: float, rate: float) -> None:
+        self._bar.set_description_str(f"loss {latest:.4g} (mean {running:.4g}), lr {rate:.3g}", refresh=False)
+        self._bar.update(step - self._bar.n)
+
+    def speed(self, step: int) -> dict[str, float]:
+        """Since the last call, by the wall clock."""
+        (before, then), self._mark = self._mark, (step, time.monotonic())
+        steps = (step - before) / max(self._mark[1] - then, 1e-9)
+        return (
+            {"perf/steps_per_second": steps, "perf/examples_per_second": steps * self._batch_size}
+            if steps
+            else {}
+        )
+
+    def record(self, step: int, metrics: Mapping[str, Any]) -> None:
+        parts = _by_prefix(metrics)
+        if self._bar.disable and "train" in parts:
+            shown = {name: value for name, value in parts["train"].items() if name != "skipped" or value}
+            speed = metrics.get("perf/steps_per_second")
+            pace = (
+                f"  {speed:.3g} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}"
+                if speed
+                else ""
+            )
+            console.say(f"step {step}/{self._total}  {_pairs(shown)}{pace}")
+        for prefix, values in parts.items():
+            if prefix.startswith("eval") and "/" in prefix:
+                console.say(f"step {step}/{self._total}  {prefix}  {_pairs(values)}")
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def summary(self, step: int, skipped: int, last: Mapping[str, Any], saved: object) -> None:
+        took, made = time.monotonic() - self._started, step - self._first
+        verb = "Finished" if step >= self._total else "Stopped"
+        lines = [
+            f"{verb} at step {step}/{self._total}: {made} steps in {tqdm.format_interval(took)}, {skipped} skipped in all."
+        ]
+        if last["step"] == step:
+            lines += [
+                f"  {p:<10} {_pairs(v)}"
+                for p, v in _by_prefix(last).items()
+                if p.startswith(("train", "eval"))
+            ]
+        if saved:
+            lines.append(
+                f"Saved in {saved}." + ("" if step >= self._total else " Run the same command to go on.")
+            )
+        console.say("\n".join(lines))
+
+
+def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    parts: dict[str, dict[str, Any]] = {}
+    for name, value in metrics.items():
+        *prefix, short = name.split("/", 2 if name.startswith("eval") else 1)
+        parts.setdefault("/".join(prefix), {})[short] = value
+    return parts
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v!r:.80}" for name, v in values.items()
+    )

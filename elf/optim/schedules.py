@@ -1,0 +1,184 @@
+"""Values that change over a run."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import PlainValidator
+
+from elf.config.durations import Duration, Interval, Timeline
+from elf.config.imports import find_function
+from elf.config.schema import Integer, Positive, Real, Section, show, validate
+from elf.errors import ConfigError, suggest, under, warn
+
+Value = float | Callable[[Any], Any]
+"""A number, or a function of the step."""
+
+
+class ScheduleConfig(Section):
+    schedule: str
+    """What follows the warm-up: `constant`, `linear`, `cosine`, `step`, `wsd` or `rsqrt`."""
+    base: Real
+    """The value at the end of the warm-up."""
+    end: Real = 0.0
+    """The value from the run's last step on. For `step` and `rsqrt`, a floor."""
+    warmup: Duration = 0
+    """How long the value takes to go from `warmup_from` to `base`."""
+    warmup_from: Real = 0.0
+    """The value at step 0 of a warm-up."""
+    from_start: bool = False
+    """Measures the decay from step 0, not from the end of the warm-up."""
+    offset: Integer = 0
+    """Evaluates the schedule this many steps ahead."""
+
+
+class StepConfig(ScheduleConfig):
+    decay_rate: Positive
+    """The factor applied each `every`."""
+    every: Interval = "1 epoch"
+    """How often the value drops, counted from step 0."""
+
+
+class WsdConfig(ScheduleConfig):
+    cooldown: Interval = "20%"
+    """The last part of the run, over which the value goes from `base` to `end`."""
+
+
+_KINDS = dict.fromkeys(("constant", "linear", "cosine", "rsqrt"), ScheduleConfig) | {
+    "step": StepConfig,
+    "wsd": WsdConfig,
+}
+
+
+def check_value(value: Any) -> Any:
+    """A number, or a schedule's mapping with its defaults written out."""
+    if not isinstance(value, Mapping):
+        return validate(Real, value)
+    if "schedule" not in value:
+        raise ConfigError(
+            f"{show(value)} has no key `schedule`. Write it as in {{schedule: cosine, base: 0.001}}."
+        )
+    kind = str(value["schedule"])
+    if ":" in kind:
+        for key in value.keys() - {"schedule"}:
+            raise ConfigError(f"{kind} gives the value itself, so it takes no other key.", key)
+        with under("schedule"):
+            find_function(kind)
+        return dict(value)
+    if kind not in _KINDS:
+        raise ConfigError(f"{show(value['schedule'])} is not a schedule. {suggest(kind, _KINDS)}", "schedule")
+    return validate(_KINDS[kind], value).plain()
+
+
+Scheduled = Annotated[Any, PlainValidator(check_value)]
+
+
+def extremes(value: Any) -> list[float]:
+    """The numbers between which a checked value moves, as far as the config tells."""
+    if not isinstance(value, Mapping):
+        return [value]
+    return [value[key] for key in ("base", "end", "warmup_from") if key in value]
+
+
+def at(value: Value, step: Any) -> Any:
+    return value(step) if callable(value) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A function of the step. Equal schedules compare equal, and `0.5 * schedule` is one too."""
+
+    label: str
+    curve: Callable[[jax.Array], jax.Array] = dataclasses.field(compare=False)
+    scale: float = 1.0
+
+    def __call__(self, step: Any) -> jax.Array:
+        return jnp.asarray(self.curve(jnp.asarray(step)), jnp.float32) * self.scale
+
+    def __mul__(self, factor: float) -> "Schedule":
+        return dataclasses.replace(self, scale=self.scale * float(factor))
+
+    __rmul__ = __mul__
+
+    def __str__(self) -> str:
+        return self.label if self.scale == 1 else f"{self.scale:.4g} x {self.label}"
+
+
+def resolve(value: Any, timeline: Timeline) -> Value:
+    """A checked value, with its durations measured against a run."""
+    if not isinstance(value, Mapping):
+        return value
+    kind = value["schedule"]
+    if ":" in kind:
+        with under("schedule"):
+            return Schedule(kind, _of_progress(find_function(kind), timeline.total_steps))
+    config = _KINDS[kind](**value)
+    warmup = _warmup(config, timeline)
+    decay = _decay(config, warmup, timeline)
+
+    def curve(step: jax.Array) -> jax.Array:
+        t = jnp.maximum(step + config.offset, 0)
+        ramp = config.warmup_from + (config.base - config.warmup_from) * t / max(warmup, 1)
+        return jnp.where(t < warmup, ramp, decay(t))
+
+    keys = config.model_dump(exclude_defaults=True, exclude={"schedule"})
+    return Schedule(f"{kind}({', '.join(f'{key}={item}' for key, item in keys.items())})", curve)
+
+
+def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
+    with under("warmup"):
+        warmup, total, kind = timeline.steps(config.warmup), timeline.total_steps, config.schedule
+        given = f"`warmup` is {config.warmup}" + ("" if warmup == config.warmup else f" ({warmup} steps)")
+        if warmup < 0:
+            raise ConfigError(f"{given}, but it must be between 0 and `steps` ({total}).")
+        if warmup >= total and kind != "constant":
+            raise ConfigError(
+                f"{given} and `steps` is {total}, which leaves {kind} no room to decay. Shorten it."
+            )
+        if warmup == 0 and kind == "rsqrt":
+            raise ConfigError(
+                f"{given}, but rsqrt is base x sqrt(warmup / t) and needs at least one step of it."
+            )
+    if warmup > total:
+        warn(f"{given} and `steps` is {total}, so the schedule never reaches its base of {config.base}.")
+    return warmup
+
+
+def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[[jax.Array], Any]:
+    base, end, total = config.base, config.end, timeline.total_steps
+    start = 0 if config.from_start else warmup
+    if isinstance(config, StepConfig):
+        with under("every"):
+            every = timeline.interval(config.every)
+        return lambda t: jnp.maximum(end, base * config.decay_rate ** (t // every))
+    if isinstance(config, WsdConfig):
+        with under("cooldown"):
+            start = total - timeline.interval(config.cooldown)
+            if start < warmup:
+                raise ConfigError(
+                    f"`cooldown` ({config.cooldown}) and `warmup` ({config.warmup}) overlap in {total} steps."
+                )
+
+    def left(t: jax.Array) -> jax.Array:
+        return jnp.clip((total - t) / (total - start), 0, 1)
+
+    return {
+        "constant": lambda t: base,
+        "linear": lambda t: end + (base - end) * left(t),
+        "wsd": lambda t: end + (base - end) * left(t),
+        "cosine": lambda t: end + (base - end) * jnp.sin(jnp.pi / 2 * left(t)) ** 2,
+        "rsqrt": lambda t: jnp.maximum(end, base * jnp.sqrt(warmup / jnp.maximum(t, 1))),
+    }[config.schedule]
+
+
+def _of_progress(function: Callable[[Any], Any], total: int) -> Callable[[jax.Array], jax.Array]:
+    try:
+        jax.eval_shape(function, 0.0)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        # Plain Python, with `if` or `math`: it cannot be traced, but it can be tabulated.
+        table = np.array([function(t / total) for t in range(total + 1)], np.float32)
+        return lambda t: jnp.asarray(table)[jnp.clip(t, 0, total)]
+    return lambda t: function(jnp.clip(t / total, 0, 1))

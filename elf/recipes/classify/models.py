@@ -1,0 +1,87 @@
+"""Three classifiers of images `[B, H, W, C]`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+
+class MLP(nn.Module):
+    classes: int
+    widths: tuple[int, ...]
+    dropout: float
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+        x = images.reshape(len(images), -1)
+        for number, width in enumerate(self.widths):
+            x = nn.relu(nn.Dense(width, name=f"dense_{number}")(x))
+            x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        return nn.Dense(self.classes, name="head")(x)
+
+
+class CNN(nn.Module):
+    """A convolution and a pooling for each width but the last, which is that of a dense layer."""
+
+    classes: int
+    widths: tuple[int, ...]
+    dropout: float
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+        x = images
+        for number, width in enumerate(self.widths[:-1]):
+            x = nn.relu(_max_pool(nn.Conv(width, (3, 3), name=f"conv_{number}")(x)))
+        x = nn.Dropout(self.dropout / 2, deterministic=not train)(x.reshape(len(x), -1))
+        x = nn.relu(nn.Dense(self.widths[-1], name="dense")(x))
+        return nn.Dense(self.classes, name="head")(nn.Dropout(self.dropout, deterministic=not train)(x))
+
+
+class ResNet(nn.Module):
+    """He et al. 2015, with a stage of `depth` basic blocks for each width. The defaults give ResNet-18."""
+
+    classes: int
+    widths: tuple[int, ...]
+    dropout: float
+    depth: int
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+        large = min(images.shape[1:3]) > 64
+        x = nn.Conv(
+            self.widths[0], (7, 7) if large else (3, 3), 2 if large else 1, use_bias=False, name="stem"
+        )(images)
+        x = nn.relu(nn.BatchNorm(not train, momentum=0.9, name="stem_norm")(x))
+        x = nn.max_pool(x, (3, 3), (2, 2), "SAME") if large else x
+        for number in range(len(self.widths) * self.depth):
+            stage, place = divmod(number, self.depth)
+            x = Block(self.widths[stage], stride=2 if stage and not place else 1, name=f"blocks_{number}")(
+                x, train=train
+            )
+        return nn.Dense(self.classes, name="head")(
+            nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
+        )
+
+
+class Block(nn.Module):
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
+        conv = functools.partial(nn.Conv, self.width, use_bias=False)
+        norm = functools.partial(nn.BatchNorm, not train, momentum=0.9)
+        y = nn.relu(norm(name="norm_0")(conv((3, 3), self.stride, name="conv_0")(x)))
+        # A scale of zero makes each block start as the identity (Goyal et al. 2017).
+        y = norm(scale_init=nn.initializers.zeros, name="norm_1")(conv((3, 3), name="conv_1")(y))
+        if x.shape != y.shape or self.stride > 1:
+            x = norm(name="shortcut_norm")(conv((1, 1), self.stride, name="shortcut")(x))
+        return nn.relu(x + y)
+
+
+def _max_pool(x: jax.Array) -> jax.Array:
+    """2 x 2, by a reshape: on a CPU the gradient of `nn.max_pool` is far slower."""
+    rows, height, width, channels = x.shape
+    x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
+    return x.reshape(rows, -(-height // 2), 2, -(-width // 2), 2, channels).max((2, 4))

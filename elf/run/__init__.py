@@ -1,0 +1,1 @@
+"""The whole config, assembling a run from it, and the loop."""

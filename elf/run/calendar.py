@@ -1,0 +1,61 @@
+"""What is due after which step."""
+
+import dataclasses
+from typing import Self
+
+from elf.config.durations import Timeline
+from elf.run.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Every:
+    """The multiples of an interval, and the last step. With neither, never."""
+
+    interval: int | None
+    last: int | None
+
+    def __contains__(self, step: int) -> bool:
+        return step == self.last or bool(step and self.interval and step % self.interval == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Calendar:
+    stop: int
+    """Where this process stops, which may be before the run's last step."""
+    log: Every
+    eval: Every
+    task_eval: Every
+    save: Every
+
+    @classmethod
+    def of(
+        cls, config: Config, timeline: Timeline, stop: int | None, *, has_sets: bool, has_hook: bool
+    ) -> Self:
+        last = timeline.total_steps
+
+        def every(duration: int | str | None, happens: bool = True) -> Every:
+            return (
+                Every(timeline.interval(duration) if duration else None, last)
+                if happens
+                else Every(None, None)
+            )
+
+        return cls(
+            last if stop is None else min(stop, last),
+            every(config.log.every),
+            every(config.eval.every, has_sets),
+            every(config.eval.task_every, has_hook),
+            every(config.checkpoint.every),
+        )
+
+    def next_after(self, step: int) -> int:
+        intervals = (
+            every.interval for every in (self.log, self.eval, self.task_eval, self.save) if every.interval
+        )
+        return min([self.stop, *(step + interval - step % interval for interval in intervals)])
+
+    def evaluates(self, step: int) -> bool:
+        return step in self.eval or step in self.task_eval
+
+    def needs_state(self, step: int) -> bool:
+        return self.evaluates(step) or step in self.save or step == self.stop

@@ -1,0 +1,78 @@
+"""The whole config."""
+
+import math
+from fractions import Fraction
+from typing import Literal, Self
+
+import pydantic
+
+from elf.checkpoint.config import CheckpointConfig
+from elf.cluster.mesh import MeshConfig
+from elf.config.durations import Timeline
+from elf.config.schema import Count, Natural, Positive, Section
+from elf.data.config import DataConfig
+from elf.errors import ConfigError, suggest
+from elf.monitor.config import LogConfig
+from elf.optim.config import OptimizerConfig
+from elf.run.evaluation import EvalConfig
+from elf.run.tasks import TaskConfig
+from elf.step.accumulation import AccumulationConfig
+from elf.step.ema import EmaConfig, ema_names
+
+
+class GuardConfig(Section):
+    max_skipped: Natural = 10
+    """More non-finite steps in a row than this stop the run."""
+
+
+class Config(Section):
+    task: TaskConfig | None = None
+    """What to train. Required, unless a task is passed from Python."""
+    data: DataConfig = DataConfig()
+    seed: Natural = 0
+    """Fixes the initial weights, the order of the examples and every random key."""
+    steps: Count | None = None
+    """How many optimizer updates to make. Give this or `epochs`."""
+    epochs: Positive | None = None
+    """How many times to go through the training examples."""
+    batch_size: Count
+    """The examples in one step, over all devices and micro-batches."""
+    accumulation: AccumulationConfig = AccumulationConfig()
+    optimizer: OptimizerConfig = pydantic.Field(default_factory=OptimizerConfig)
+    ema: EmaConfig | None = EmaConfig()
+    """null keeps no average."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type to compute in. Stored weights and reductions stay float32."""
+    deterministic: bool = False
+    """Asks XLA for the same bits on GPUs too, at some cost."""
+    mesh: MeshConfig = MeshConfig()
+    guard: GuardConfig = GuardConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def weights(self) -> list[str]:
+        return ["raw", *ema_names(len(self.ema.decays) if self.ema else 0)]
+
+    def timeline(self, examples: int) -> Timeline:
+        steps_per_epoch = Fraction(examples, self.batch_size)
+        steps = self.steps or max(1, math.floor(Fraction(str(self.epochs)) * steps_per_epoch))
+        if steps >= 2**31:
+            raise ConfigError(f"{self.epochs} makes {steps} steps, and the most is 2^31 - 1.", "epochs")
+        return Timeline(steps, steps_per_epoch)
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ConfigError("the run needs a length. Set `steps` or `epochs`.", "steps")
+        if self.steps and self.epochs:
+            raise ConfigError(
+                f"`steps` is {self.steps} and `epochs` is {self.epochs:g}. Keep one of them.", "epochs"
+            )
+        for name in self.eval.weights or []:
+            if name not in self.weights:
+                raise ConfigError(
+                    f"this run has no weights {name!r}. {suggest(name, self.weights)}", "eval.weights"
+                )
+        return self

@@ -1,0 +1,70 @@
+"""What a run is given: its task and its examples, from the config or from Python."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from elf.data.batches import Reader
+from elf.data.locate import Located, from_python, locate
+from elf.data.opening import Opened
+from elf.data.source import Source
+from elf.errors import ConfigError, under, warn
+from elf.run import tasks
+from elf.run.config import Config
+from elf.task import Task, hook
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    task: Task
+    train: Reader
+    evals: dict[str, Reader]
+    """By the prefix of their metrics: `eval`, or `eval_<name>`."""
+    written: dict[str, Any]
+    """The config as the run directory stores it."""
+
+
+def gather(config: Config, task: Any, train_data: Any, eval_data: Any) -> Inputs:
+    """An argument that is not None takes the place of the config's."""
+    written = config.plain()
+    with under("task"):
+        task, section = tasks.make_task(config.task) if task is None else (tasks.checked(task), None)
+    written["task"] = section or {"name": tasks.FROM_PYTHON}
+    written["data"] |= {
+        k: tasks.FROM_PYTHON for k, data in (("train", train_data), ("eval", eval_data)) if data is not None
+    }
+
+    def reader(source: Source, *, train: bool) -> Reader:
+        return Reader(source, hook(task, "transform"), train, config.seed, config.data.threads)
+
+    with under("data.train") if train_data is None else contextlib.nullcontext():
+        training = Opened(_locate(config, config.data.train, train_data, "train_data", None), config.data)
+        raw = training.raw
+    task.info = tasks.describe(task, raw)
+    train = reader(training.examples(task, section, train=True), train=True)
+    if len(train.source) < config.batch_size:
+        warn(
+            f"batch_size is {config.batch_size} and there are only {len(train.source)} training examples, so each batch repeats some."
+        )
+
+    evals = {}
+    for name, text in (config.data.eval_sources if eval_data is None else {"": ""}).items():
+        with under("data.eval", name) if eval_data is None else contextlib.nullcontext():
+            located = _locate(config, text, eval_data, "eval_data", raw.classes)
+            source = Opened(located, config.data).examples(task, section, train=False)
+        source = source.part(range(len(source))[: config.eval.max_examples])
+        evals[f"eval_{name}" if name else "eval"] = reader(source, train=False)
+    return Inputs(task, train, evals, written)
+
+
+def _locate(config: Config, text: str | None, data: Any, argument: str, classes: Any) -> Located:
+    if data is not None:
+        with under(argument):
+            return from_python(data, argument)
+    if text is None:
+        raise ConfigError(f"there is no training data. Set this key, or pass `{argument}=` to elf.train.")
+    if text == tasks.FROM_PYTHON:
+        raise ConfigError(
+            f"this run's data was passed from Python. Pass `{argument}=` to elf.train again, or name a source."
+        )
+    return locate(text, config.data, classes)

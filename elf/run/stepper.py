@@ -1,0 +1,91 @@
+"""Keeps the device busy: dispatches spans of steps, and reads their results late."""
+
+import collections
+import functools
+import operator
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from elf import trees
+from elf.data.feed import Chunk
+from elf.data.prefetch import Prefetcher
+from elf.monitor.meters import Meters
+from elf.step.state import TrainState
+from elf.step.train import Carry, TrainStep
+
+_SPAN_SECONDS = 0.2  # two spans are in flight, so this bounds how long a stop has to wait
+
+
+class Span(NamedTuple):
+    """Steps that have run, with a row of results for each."""
+
+    end: int
+    meters: Meters
+    streaks: np.ndarray
+    applied: dict[str, float]
+
+
+class Stepper:
+    def __init__(
+        self,
+        train_step: TrainStep,
+        lowered: Any,
+        carry: Carry,
+        constants: trees.Tree,
+        chunks: Prefetcher[Chunk],
+    ) -> None:
+        self.step = int(carry.state.step)
+        """Steps dispatched so far."""
+        self._lowered, self._carry, self._constants, self._chunks = lowered, carry, constants, chunks
+        self._max_skipped, self._names = train_step.max_skipped, list(train_step.optimizer.logged)
+        self._chunk = Chunk(range(self.step, self.step), {})
+        self._in_flight: collections.deque[tuple[range, int, float, Any]] = collections.deque()
+        self._length, self._last_finish = 1, 0.0
+
+    @property
+    def state(self) -> TrainState:
+        """After `step` steps. The next dispatch takes its buffers."""
+        return self._carry.state
+
+    @functools.cached_property
+    def _program(self) -> Any:
+        return self._lowered.compile()
+
+    def dispatch(self, until: int) -> None:
+        """Starts one or more steps, and no step past `until`."""
+        program = self._program
+        if self.step == self._chunk.steps.stop:
+            self._chunk = next(self._chunks)
+        first = self._chunk.steps.start
+        end = min(until, self._chunk.steps.stop, self.step + self._length)
+        rows, started = range(self.step - first, end - first), time.monotonic()
+        bounds = np.array([rows.start, rows.stop], np.int32)
+        self._carry, results = program(self._carry, self._constants, self._chunk.batches, bounds)
+        self._in_flight.append((rows, first, started, results))
+        self.step = end
+
+    def finished(self, *, wait: bool) -> Iterator[Span]:
+        """The results of all but the newest span, or with `wait` of all."""
+        while len(self._in_flight) > (0 if wait else 1):
+            rows, first, started, on_device = self._in_flight[0]
+            results, applied = jax.device_get(on_device)
+            self._in_flight.popleft()
+            self._pace(len(rows), started)
+            halts = [row for row in rows if results.streak[row] > self._max_skipped]
+            if halts:  # the device did nothing after that step
+                rows, self.step = range(rows.start, halts[0] + 1), first + halts[0] + 1
+                self._in_flight.clear()
+            results = jax.tree.map(operator.itemgetter(slice(rows.start, rows.stop)), results)
+            # Through its shortest text, a float32 rate of 0.001 is logged as that.
+            values = {name: float(str(value)) for name, value in zip(self._names, applied, strict=True)}
+            yield Span(first + rows.stop, results.meters, results.streak, values)
+
+    def _pace(self, steps: int, started: float) -> None:
+        """Spans may follow the clock, since how steps are grouped changes no result."""
+        now = time.monotonic()
+        took, self._last_finish = now - max(started, self._last_finish), now
+        self._length = int(np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, 2**20)))

@@ -1,0 +1,1 @@
+"""The train state, and the pure functions that train and evaluate it."""

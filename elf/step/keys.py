@@ -1,0 +1,28 @@
+"""Every random key of a run. Each comes from the seed and a place in the run, never from the key before it."""
+
+import enum
+from typing import Any
+
+import jax
+
+
+class Use(enum.IntEnum):
+    """These numbers are part of every stored run."""
+
+    INIT = 0
+    TRAIN_CALL = 1
+    TRAIN_ROW = 2
+    EVAL_CALL = 3
+    EVAL_ROW = 4
+    EVAL_TASK = 5
+
+
+def derive(root: jax.Array, use: Use, *places: Any) -> jax.Array:
+    key = jax.random.fold_in(root, int(use))
+    for place in places:
+        key = jax.random.fold_in(key, place)
+    return key
+
+
+def for_rows(key: jax.Array, places: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, places)
