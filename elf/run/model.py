@@ -15,8 +15,9 @@ from elf.errors import ConfigError, listing, under
 from elf.optim.chain import Optimizer
 from elf.run.config import Config
 from elf.step import keys
+from elf.step.loops import is_slow_in_loops
 from elf.step.objective import Objective
-from elf.step.state import TrainState
+from elf.step.state import TrainState, variables
 from elf.step.train import Carry, TrainStep
 from elf.task import Batch, Task, Variables
 
@@ -51,8 +52,11 @@ class Model:
             trees.cast_floats(task.constants(), config.precision), replicated(self.mesh)
         )
         self.objective = Objective(task, getattr(jnp, config.precision), timeline.total_steps)
+        loops = not is_slow_in_loops(
+            self.mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch
+        )
         self.step = TrainStep(
-            self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self.mesh
+            self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self.mesh, loops
         )
 
     def initial_state(self) -> TrainState:
@@ -76,12 +80,27 @@ class Model:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(self.mesh)), shapes
         )
 
+    def _loss(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
+        """One micro-batch's, to be traced."""
+        rows, key = self._config.batch_size // self._config.accumulation.steps, state.dropout_rng
+        context = self.objective.context(
+            state,
+            constants,
+            train=True,
+            key=key,
+            row_keys=jax.random.split(key, rows),
+            mask=jnp.ones(rows, bool),
+        )
+        return self.objective(
+            variables(state, "raw"), constants, jax.tree.map(lambda x: x[:rows], batch), context
+        )
+
     def _new_state(self, batch: Batch) -> TrainState:
-        variables = self._init(batch)
+        own = self._init(batch)
         return TrainState.create(
             apply_fn=getattr(getattr(self._task, "model", None), "apply", None),
-            params=variables.pop("params"),
-            model_state=variables,
+            params=own.pop("params"),
+            model_state=own,
             tx=self._tx,
             dropout_rng=jax.random.key(self._config.seed),
             ema_decay=self._decays,

@@ -44,7 +44,7 @@ class Stepper:
         self._max_skipped, self._names = train_step.max_skipped, list(train_step.optimizer.logged)
         self._chunk = Chunk(range(self.step, self.step), {})
         self._in_flight: collections.deque[tuple[range, int, float, Any]] = collections.deque()
-        self._length, self._last_finish = 1, 0.0
+        self._length, self._longest, self._last_finish = 1, 2**20 if train_step.loops else 1, 0.0
 
     @property
     def state(self) -> TrainState:
@@ -88,4 +88,6 @@ class Stepper:
         """Spans may follow the clock, since how steps are grouped changes no result."""
         now = time.monotonic()
         took, self._last_finish = now - max(started, self._last_finish), now
-        self._length = int(np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, 2**20)))
+        self._length = int(
+            np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, self._longest))
+        )

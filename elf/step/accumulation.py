@@ -40,7 +40,7 @@ def split(rows: jax.Array, parts: int, row_group: int) -> jax.Array:
     return groups.swapaxes(0, 1).reshape(parts, len(rows) // parts, *rows.shape[1:])
 
 
-def fused(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any) -> Proposal:
+def fused(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any, unroll: bool) -> Proposal:
     def add(carry: Any, micro: Any) -> tuple[Any, Meters]:
         total, model_state = carry
         grads, (meters, model_state) = gradient(model_state, micro)
@@ -50,7 +50,7 @@ def fused(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: A
         total, (meters, model_state) = gradient(state.model_state, jax.tree.map(lambda x: x[0], micros))
     else:
         (total, model_state), stacked = jax.lax.scan(
-            add, (_zeros(state, optimizer), state.model_state), micros
+            add, (_zeros(state, optimizer), state.model_state), micros, unroll=unroll
         )
         meters = _sum(stacked)
     grads = _mean(total, meters)
@@ -61,9 +61,11 @@ def fused(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: A
     )
 
 
-def multisteps(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any) -> Proposal:
+def multisteps(
+    state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any, unroll: bool
+) -> Proposal:
     if _count(micros) == 1:
-        return fused(state, optimizer, gradient, micros)
+        return fused(state, optimizer, gradient, micros, unroll)
     tx = optimizer.transformation(_count(micros))
 
     def feed(carry: Any, micro: Any) -> tuple[Any, Any]:
@@ -76,7 +78,7 @@ def multisteps(state: TrainState, optimizer: Optimizer, gradient: Gradient, micr
     # MultiSteps holds nothing of its own between whole steps, so it lives only inside one.
     wrapped = tx.init(state.params)._replace(inner_opt_state=state.opt_state)  # type: ignore[union-attr]
     start = (_zeros(state, optimizer), wrapped, state.model_state)
-    (updates, wrapped, model_state), (stacked, norms) = jax.lax.scan(feed, start, micros)
+    (updates, wrapped, model_state), (stacked, norms) = jax.lax.scan(feed, start, micros, unroll=unroll)
     return Proposal(_sum(stacked), model_state, norms.mean(), lambda: (updates, wrapped.inner_opt_state))
 
 

@@ -37,12 +37,18 @@ class TrainStep:
     accumulation: accumulation.AccumulationConfig
     max_skipped: int
     mesh: Mesh
+    loops: bool
+    """False where the model would be slow inside a loop: spans are then one step, and micro-batches unrolled."""
 
     def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, StepResult]:
         state, alive = carry.state, carry.streak <= self.max_skipped
         propose = accumulation.fused if self.accumulation.mode == "fused" else accumulation.multisteps
         meters, model_state, norm, update = propose(
-            state, self.optimizer, self._gradient(state, constants), self._micro_batches(batch)
+            state,
+            self.optimizer,
+            self._gradient(state, constants),
+            self._micro_batches(batch),
+            not self.loops,
         )
         loss: Any = meters["loss"]
         good = alive & (loss.weight > 0) & _all_finite(loss, norm, model_state)
@@ -72,7 +78,10 @@ class TrainStep:
         size = len(jax.tree.leaves(chunk)[0])
         _, shapes = jax.eval_shape(step, carry, constants, jax.tree.map(lambda x: x[0], chunk))
         blank = jax.tree.map(lambda x: jnp.zeros(size, x.dtype), shapes)
-        carry, results = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, blank))
+        if self.loops:
+            carry, results = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, blank))
+        else:
+            carry, results = body(bounds[0], (carry, blank))
         applied = [schedules.at(value, carry.state.step - 1) for value in self.optimizer.logged.values()]
         return carry, (results, jnp.array(applied, jnp.float32))
 
