@@ -20,20 +20,8 @@ _BIAS = {"bias", "biases", "b", "offset", "beta"}
 _SCALE = {"scale", "gamma", "gain"}
 _NORM = {"norm", "ln", "bn", "gn", "layernorm", "batchnorm", "groupnorm", "rmsnorm", "normalization"}
 _EMBEDDING = {"emb", "embed", "embeds", "embedder", "embedding", "embeddings", "posemb", "wte", "wpe"}
-_TABLE = _EMBEDDING | {
-    "pos",
-    "position",
-    "positions",
-    "token",
-    "tokens",
-    "cls",
-    "table",
-    "codebook",
-    "latents",
-}
-_HEAD = re.compile(
-    r"(?!.*(multi|attn|attention))(\w+_)?(head|classifier|readout)|(\w+_)?(logits?|unembed\w*)(_\w+)?"
-)
+_TABLE = _EMBEDDING | {"pos", "position", "positions", "token", "tokens", "cls", "table", "codebook", "latents"}
+_HEAD = re.compile(r"(?!.*(multi|attn|attention))(\w+_)?(head|classifier|readout)|(\w+_)?(logits?|unembed\w*)(_\w+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +50,7 @@ class Parameter:
 
 def describe(params: trees.Tree, owners: Mapping[Any, type] | None = None) -> list[Parameter]:
     """Every parameter with its role. `owners` is keyed by the parameter's or its layer's name or path."""
-    classes = {
-        key if isinstance(key, str) else trees.name_of(key): cls for key, cls in (owners or {}).items()
-    }
+    classes = {key if isinstance(key, str) else trees.name_of(key): cls for key, cls in (owners or {}).items()}
     found = [
         Parameter(name, np.shape(leaf), classes.get(name, classes.get(name.rpartition("/")[0])))
         for name, leaf in trees.flatten(params).items()
@@ -92,11 +78,7 @@ def _guess(parameter: Parameter, neighbours: list[Parameter]) -> Role:
     if _in_norm_layer(parameter, neighbours, layer) or (leaf & (_SCALE | _NORM) and "kernel" not in leaf):
         return "norm"
     # A lone capital B is a low-rank factor, and so is lora_b.
-    if (
-        leaf & _BIAS
-        and "lora" not in leaf | layer
-        and not (parameter.leaf == "B" and len(parameter.shape) > 1)
-    ):
+    if leaf & _BIAS and "lora" not in leaf | layer and not (parameter.leaf == "B" and len(parameter.shape) > 1):
         return "bias"
     if len(parameter.shape) < 2:
         return "other"

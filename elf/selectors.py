@@ -49,9 +49,7 @@ def matching(selector: Mapping[str, Any], parameters: list[Parameter]) -> set[st
     return picked
 
 
-def with_roles(
-    parameters: list[Parameter], roles: Mapping[str, str], stored: Mapping[str, Role]
-) -> list[Parameter]:
+def with_roles(parameters: list[Parameter], roles: Mapping[str, str], stored: Mapping[str, Role]) -> list[Parameter]:
     """Overrides the guessed roles by glob, where the first match wins, and else by name."""
     chosen: dict[str, Role] = {}
     for pattern, role in roles.items():
@@ -103,10 +101,7 @@ def _is_class(owner: type, name: str) -> bool:
     """By any dotted name that the class goes by, without importing anything: an owner's module is loaded."""
     first, *rest = name.replace(":", ".").split(".")
     named = functools.reduce(lambda found, part: getattr(found, part, None), rest, sys.modules.get(first))
-    return any(
-        cls is named or name in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}")
-        for cls in owner.__mro__
-    )
+    return any(cls is named or name in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in owner.__mro__)
 
 
 def _hint(key: str, item: str, parameters: list[Parameter]) -> str:

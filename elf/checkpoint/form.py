@@ -44,9 +44,7 @@ def save_arguments(checkpoint: Checkpoint) -> ocp.args.Composite:
     content = json.loads(
         json.dumps({"format": FORMAT, "step": checkpoint.step, "arrays": arrays, "facts": checkpoint.facts})
     )
-    stored = {
-        _key(name): array for name, array in checkpoint.arrays.items() if array.size
-    }  # Orbax refuses empty ones
+    stored = {_key(name): array for name, array in checkpoint.arrays.items() if array.size}  # Orbax refuses empty ones
     return ocp.args.Composite(
         arrays=ocp.args.PyTreeSave(stored), manifest=ocp.args.JsonSave(content | {"sha256": _digest(content)})
     )
@@ -63,22 +61,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not intact:
         raise Damaged("its manifest fails its checksum")
     if manifest["format"] > FORMAT:
-        raise ConfigError(
-            f"{folder} has format {manifest['format']}, and this elf reads up to {FORMAT}. Upgrade elf."
-        )
+        raise ConfigError(f"{folder} has format {manifest['format']}, and this elf reads up to {FORMAT}. Upgrade elf.")
     if str(manifest["step"]) != folder.name:
         raise Damaged(f"it holds step {manifest['step']}")
     return manifest
 
 
-def read(
-    folder: Path, wanted: Callable[[dict[str, Any]], Any] | None = None, sharding: Any = None
-) -> Checkpoint:
+def read(folder: Path, wanted: Callable[[dict[str, Any]], Any] | None = None, sharding: Any = None) -> Checkpoint:
     """The arrays that `wanted(manifest)` names, or all, verified. NumPy arrays, unless a sharding is given."""
     manifest = read_manifest(folder)
-    entries = {
-        name: manifest["arrays"][name] for name in (wanted(manifest) if wanted else manifest["arrays"])
-    }
+    entries = {name: manifest["arrays"][name] for name in (wanted(manifest) if wanted else manifest["arrays"])}
     shapes = {name: jax.ShapeDtypeStruct(e["shape"], jnp.dtype(e["dtype"])) for name, e in entries.items()}
     target = {_key(name): shape for name, shape in shapes.items() if math.prod(shape.shape)}
     how = ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
@@ -89,12 +81,9 @@ def read(
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # the machine's trouble, not the checkpoint's
     except Exception as error:  # Orbax raises every kind, bare Exception too
-        raise Damaged(
-            f"its arrays cannot be read ({type(error).__name__}: {str(error)[:100].strip()})"
-        ) from None
+        raise Damaged(f"its arrays cannot be read ({type(error).__name__}: {str(error)[:100].strip()})") from None
     arrays = {
-        name: found[_key(name)] if _key(name) in target else np.zeros(s.shape, s.dtype)
-        for name, s in shapes.items()
+        name: found[_key(name)] if _key(name) in target else np.zeros(s.shape, s.dtype) for name, s in shapes.items()
     }
     # Orbax hands back the description of an array that it does not find, and does not notice a flipped bit.
     whole = {n: a for n, a in arrays.items() if isinstance(a, jax.Array | np.ndarray | np.generic)}

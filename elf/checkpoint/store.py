@@ -14,9 +14,7 @@ from elf.errors import ConfigError, RunError
 def steps(workdir: Path) -> list[int]:
     """The steps that have a folder, oldest first. A save in progress has another name."""
     names = (path.name for path in (workdir / "checkpoints").glob("*"))
-    return sorted(
-        int(name) for name in names if name.isascii() and name.isdecimal() and str(int(name)) == name
-    )
+    return sorted(int(name) for name in names if name.isascii() and name.isdecimal() and str(int(name)) == name)
 
 
 def folder(workdir: Path, step: int) -> Path:

@@ -10,9 +10,7 @@ from elf.errors import ConfigError, listing, suggest
 from elf.task import Variables
 
 
-def load(
-    workdir: str | os.PathLike[str], *, weights: str | None = None, step: int | None = None
-) -> Variables:
+def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: int | None = None) -> Variables:
     """A run's whole variables, as nested dicts of NumPy arrays.
 
     `weights` is `raw`, `ema`, `ema2`, ...; by default `ema` if the run keeps one. `step` is by default the newest.
@@ -20,13 +18,9 @@ def load(
     root = local_path(workdir)
     saved = store.steps(root)
     if not saved:
-        raise ConfigError(
-            f"{workdir} has no checkpoint." if root.is_dir() else f"there is no run directory {workdir}."
-        )
+        raise ConfigError(f"{workdir} has no checkpoint." if root.is_dir() else f"there is no run directory {workdir}.")
     if step is not None and step not in saved:
-        raise ConfigError(
-            f"{workdir} has no checkpoint of step {step!r}. It has {listing(saved[::-1], 20)}.", "step"
-        )
+        raise ConfigError(f"{workdir} has no checkpoint of step {step!r}. It has {listing(saved[::-1], 20)}.", "step")
     paths: dict[str, Any] = {}
 
     def wanted(manifest: dict[str, Any]) -> Any:

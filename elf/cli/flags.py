@@ -34,16 +34,10 @@ def parse(values: flags.FlagValues, arguments: Sequence[str], usage: str) -> lis
         close = suggest(f"--{error.flagname}", [f"--{name}" for name in values])
         raise ConfigError(f"there is no flag --{error.flagname}. {close} {hint}") from None
     except flags.Error as error:
-        missing = [
-            f"--{name}" for name in values if values[name].value is None and f"--{name}=None" in str(error)
-        ]
-        raise ConfigError(
-            f"{' and '.join(missing)} must be given. {usage}" if missing else str(error)
-        ) from None
+        missing = [f"--{name}" for name in values if values[name].value is None and f"--{name}=None" in str(error)]
+        raise ConfigError(f"{' and '.join(missing)} must be given. {usage}" if missing else str(error)) from None
     if stray:
-        raise ConfigError(
-            f"{stray[0]!r} is not a flag. Write --name=value, and quote a value that has spaces."
-        )
+        raise ConfigError(f"{stray[0]!r} is not a flag. Write --name=value, and quote a value that has spaces.")
     return overrides
 
 

@@ -29,13 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(
-    message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
-) -> None:
+def _show_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
     ours = issubclass(category, ElfWarning)
-    text = (
-        f"elf: warning: {message}\n"
-        if ours
-        else warnings.formatwarning(message, category, filename, lineno, line)
-    )
+    text = f"elf: warning: {message}\n" if ours else warnings.formatwarning(message, category, filename, lineno, line)
     sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text)  # over the progress bar

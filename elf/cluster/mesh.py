@@ -17,9 +17,7 @@ def make_mesh(config: MeshConfig) -> Mesh:
     devices = jax.devices()
     count = len(devices) if config.data == -1 else config.data
     if not 1 <= count <= len(devices):
-        raise ConfigError(
-            f"{config.data} is not valid: there are {len(devices)} devices. Use -1 for all.", "mesh.data"
-        )
+        raise ConfigError(f"{config.data} is not valid: there are {len(devices)} devices. Use -1 for all.", "mesh.data")
     # Mesh gives Auto axes. jax.make_mesh gives Explicit ones, under which a plain embedding lookup fails.
     return Mesh(np.array(devices[:count]), ("data",))
 

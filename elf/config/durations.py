@@ -11,23 +11,17 @@ from pydantic import PlainValidator
 from elf.config.schema import show
 from elf.errors import ConfigError
 
-_DURATION = re.compile(
-    r"([-+]?(?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%|epochs?|steps?|)", re.ASCII
-)
+_DURATION = re.compile(r"([-+]?(?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%|epochs?|steps?|)", re.ASCII)
 
 
 def _parse(value: Any) -> tuple[Fraction, str]:
     text = str(value).strip().lower().replace("_", "")
     match = _DURATION.fullmatch(" ".join(text.split()))
     if not match:
-        raise ConfigError(
-            f"{show(value)} is not a duration. Write steps (500), a share (5%) or epochs (2 epochs)."
-        )
+        raise ConfigError(f"{show(value)} is not a duration. Write steps (500), a share (5%) or epochs (2 epochs).")
     amount, unit = Fraction(match[1]), match[2].rstrip("s") or "step"
     if unit == "step" and amount.denominator != 1:
-        raise ConfigError(
-            f"{show(value)} is not a whole number of steps. For a share of the run, write it as in 5%."
-        )
+        raise ConfigError(f"{show(value)} is not a whole number of steps. For a share of the run, write it as in 5%.")
     return amount, unit
 
 

@@ -81,19 +81,14 @@ def typed(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str,
     """The options as the types that the function asks for: so `no` is False for a flag, and `1e3` a count."""
     known = keywords(function)
     try:
-        hints = typing.get_type_hints(
-            function.__init__ if inspect.isclass(function) else function, include_extras=True
-        )
+        hints = typing.get_type_hints(function.__init__ if inspect.isclass(function) else function, include_extras=True)
     except (NameError, TypeError):
         hints = {}
     result = dict(options)
     for name, value in options.items():
         default = known[name].default if name in known else _EMPTY
         if value is not default:
-            with (
-                under(name),
-                contextlib.suppress(pydantic.PydanticUserError),
-            ):  # a type that pydantic cannot check
+            with under(name), contextlib.suppress(pydantic.PydanticUserError):  # a type that pydantic cannot check
                 kind = hints.get(name) or _guess_type(default, value)
                 result[name] = validate({int: Integer, float: Real}.get(kind, kind), value)
     return result

@@ -31,9 +31,7 @@ class Layers:
         """As the flag `--config.KEY=TEXT`: sets that one key and keeps its neighbours."""
         path = key.split(".")
         if not all(path):
-            raise ConfigError(
-                f"--config.{key} has an empty key. Write it as in --config.optimizer.name=muon."
-            )
+            raise ConfigError(f"--config.{key} has an empty key. Write it as in --config.optimizer.name=muon.")
         value, _ = parse_yaml(text, f"--config.{key}")
         values = _set(_without_other_length(self.values, {key: value}), path, value, key)
         origins = {k: origin for k, origin in self.origins.items() if not f"{k}.".startswith(f"{key}.")}
@@ -74,14 +72,10 @@ def _find(name: str, folder: Path, seen: tuple[Path, ...]) -> Path:
     if not os.path.isfile(path):
         if name not in presets:
             beside = [os.path.join(os.path.dirname(name), p.name) for p in path.parent.glob("*.*ml")]
-            raise ConfigError(
-                f"there is no config file or preset {name!r}. {suggest(name, [*presets, *beside])}", key
-            )
+            raise ConfigError(f"there is no config file or preset {name!r}. {suggest(name, [*presets, *beside])}", key)
         path = presets[name]
     if path.resolve() in seen:
-        raise ConfigError(
-            f"{name!r} leads back to itself: {' -> '.join(p.name for p in (*seen, path))}.", key
-        )
+        raise ConfigError(f"{name!r} leads back to itself: {' -> '.join(p.name for p in (*seen, path))}.", key)
     return path
 
 
@@ -131,8 +125,6 @@ def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
             raise ConfigError(f"{first!r} is not a place in a list of {len(node)}. Count from 0.", key)
         return [_set(item, rest, value, key) if str(i) == first else item for i, item in enumerate(node)]
     if node is not None and not isinstance(node, dict):
-        raise ConfigError(
-            f"cannot set {first!r} inside {show(node)}. Give the whole mapping, as in '{{a: 1}}'.", key
-        )
+        raise ConfigError(f"cannot set {first!r} inside {show(node)}. Give the whole mapping, as in '{{a: 1}}'.", key)
     node = node or {}
     return node | {first: _set(node.get(first), rest, value, key)}

@@ -16,7 +16,5 @@ def local_path(text: str | os.PathLike[str]) -> Path:
     if not text or "\0" in text:
         raise ConfigError(f"{text!r} is not a path.")
     # macOS and Linux store an accent in different ways, and they look the same.
-    spellings = [
-        os.path.expanduser(t) for t in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))
-    ]  # type: ignore[arg-type]
+    spellings = [os.path.expanduser(t) for t in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))]  # type: ignore[arg-type]
     return Path(next(filter(os.path.exists, spellings), spellings[0])).absolute()

@@ -39,9 +39,7 @@ class Section(pydantic.BaseModel):
             if key not in keys and cls.model_config["extra"] == "forbid":
                 raise ConfigError(f"unknown key (set to {show(value)}). {suggest(key, keys)}", key)
         # Python users write None, which YAML reads as text.
-        return {
-            key: None if isinstance(value, str) and value == "None" else value for key, value in given.items()
-        }
+        return {key: None if isinstance(value, str) and value == "None" else value for key, value in given.items()}
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
@@ -67,9 +65,7 @@ def show(value: Any) -> str:
 def _explain(error: Any, value: Any) -> ConfigError:
     keys = []
     for part in error["loc"]:  # which also holds the labels of a union's members
-        if (isinstance(value, Mapping) and part in value) or (
-            isinstance(value, list) and isinstance(part, int)
-        ):
+        if (isinstance(value, Mapping) and part in value) or (isinstance(value, list) and isinstance(part, int)):
             keys.append(part)
             value = value[part]
     given, cause = error["input"], error.get("ctx", {}).get("error")

@@ -75,9 +75,7 @@ def _lines(node: Any, prefix: str, where: str) -> dict[str, int]:
     if isinstance(node, MappingNode):
         children = [(key.value, key, value) for key, value in node.value]
     else:
-        children = (
-            [(i, item, item) for i, item in enumerate(node.value)] if isinstance(node, SequenceNode) else []
-        )
+        children = [(i, item, item) for i, item in enumerate(node.value)] if isinstance(node, SequenceNode) else []
     lines: dict[str, int] = {}
     for name, start, child in children:
         key, line = f"{prefix}{name}", start.start_mark.line + 1

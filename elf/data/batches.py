@@ -34,9 +34,7 @@ class Reader:
             for start in range(0, len(steps), block):
                 some = steps[start : start + block]
                 places = np.array(some, np.int64)[:, None] * batch_size + np.arange(batch_size)
-                for step, at, indices in zip(
-                    some, places, shuffled(places, len(self.source), self.seed), strict=True
-                ):
+                for step, at, indices in zip(some, places, shuffled(places, len(self.source), self.seed), strict=True):
                     with during(f"loading the batch of step {step + 1}"):
                         batch = self._read(indices, at)
                     yield batch
@@ -57,9 +55,7 @@ class Reader:
         alone = dataclasses.replace(self, threads=1)  # so that no more than this batch is read
         return next(alone.training(range(1), batch_size) if self.train else alone.in_order(batch_size))
 
-    def _in_lanes(
-        self, lane: Callable[[range], Iterator[Batch]], work: range
-    ) -> Generator[Batch, None, None]:
+    def _in_lanes(self, lane: Callable[[range], Iterator[Batch]], work: range) -> Generator[Batch, None, None]:
         # Threads gain nothing where a batch is one indexing call.
         whole = isinstance(self.source, Columns) and self.source.is_even and not self.transform
         count = 1 if whole else max(1, min(self.threads, len(work)))
@@ -71,9 +67,7 @@ class Reader:
         examples = []
         for index, place in zip(indices.tolist(), places.tolist(), strict=True):
             # Copies, so that a transform that works in place does not change the data set.
-            example = map_fields(
-                lambda v: v.copy() if isinstance(v, np.ndarray | list) else v, self.source[index]
-            )
+            example = map_fields(lambda v: v.copy() if isinstance(v, np.ndarray | list) else v, self.source[index])
             rng = np.random.default_rng([self.seed, int(self.train), place])
             with during(f"transforming example {index}"):
                 examples.append(as_example(self.transform(example, rng, train=self.train)))
@@ -96,9 +90,7 @@ class RowFormat:
     def of(cls, batch: Batch) -> "RowFormat":
         found = fields(numeric(batch))
         if not found:
-            raise ConfigError(
-                f"the examples hold no numbers, only {list(batch)}. Turn them into arrays in the task."
-            )
+            raise ConfigError(f"the examples hold no numbers, only {list(batch)}. Turn them into arrays in the task.")
         for path, column in found.items():
             if (
                 column.dtype.itemsize == 8
@@ -130,16 +122,15 @@ class RowFormat:
             if column is None or column.shape[1:] != shape or not _fits(column.dtype, dtype):
                 now = "missing" if column is None else f"{column.dtype} {column.shape[1:]}"
                 raise ConfigError(
-                    f"{'/'.join(path)!r} was {dtype} {shape} in the first batch, and is {now} in a later one. Keep it the same."
+                    f"{'/'.join(path)!r} was {dtype} {shape} in the first batch, and is {now} in a later one. "
+                    "Keep it the same."
                 )
         return {path: found[path] for path in self.columns}
 
 
 @functools.cache
 def _on_device(dtype: np.dtype) -> np.dtype:
-    return np.dtype(
-        jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype)
-    )
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype))
 
 
 @functools.cache

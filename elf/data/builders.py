@@ -34,14 +34,12 @@ class Digits(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: 
     VERSION = tfds.core.Version("1.0.0")
 
     def _info(self) -> Any:
-        features = {
-            "image": tfds.features.Image(shape=(8, 8, 1)),
-            "label": tfds.features.ClassLabel(num_classes=10),
-        }
+        features = {"image": tfds.features.Image(shape=(8, 8, 1)), "label": tfds.features.ClassLabel(num_classes=10)}
         return tfds.core.DatasetInfo(
             builder=self,
             features=tfds.features.FeaturesDict(features),
-            citation="Alpaydin and Kaynak (1998), Optical Recognition of Handwritten Digits, UCI Machine Learning Repository.",
+            citation="Alpaydin and Kaynak (1998), Optical Recognition of Handwritten Digits, "
+            "UCI Machine Learning Repository.",
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
@@ -64,10 +62,7 @@ class FashionMNIST(mnist.FashionMNIST, skip_registration=True):  # type: ignore[
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
         root = Path(self._data_dir_root)
-        arrays = {
-            name: _idx(name, [root, root / "downloads" / "manual", DEBIAN_FOLDER], self.URL)
-            for name in SHA256
-        }
+        arrays = {name: _idx(name, [root, root / "downloads" / "manual", DEBIAN_FOLDER], self.URL) for name in SHA256}
         return {
             split: _examples(arrays[f"{stem}-images-idx3-ubyte"], arrays[f"{stem}-labels-idx1-ubyte"])
             for split, stem in (("train", "train"), ("test", "t10k"))
@@ -90,9 +85,7 @@ def _idx(name: str, folders: list[Path], url: str) -> np.ndarray:
         folders, url = [], given
     elif given:
         folders, url = [Path(given).expanduser()], ""
-    path = next(
-        (p for folder in folders for p in (folder / f"{name}.gz", folder / name) if p.is_file()), None
-    )
+    path = next((p for folder in folders for p in (folder / f"{name}.gz", folder / name) if p.is_file()), None)
     if not path and not url:
         raise ConfigError(f"$ELF_FASHION_MNIST is {given!r}, which has no {name}.gz.")
     origin = str(path or f"{url.rstrip('/')}/{name}.gz")

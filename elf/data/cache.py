@@ -27,9 +27,7 @@ class _Uncacheable(Exception):
 
 
 def folder_for(root: Path, *identity: object) -> Path:
-    return (
-        root / hashlib.sha256(repr((_VERSION, *identity)).encode(errors="backslashreplace")).hexdigest()[:32]
-    )
+    return root / hashlib.sha256(repr((_VERSION, *identity)).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def read(folder: Path) -> Source | None:
@@ -37,8 +35,7 @@ def read(folder: Path) -> Source | None:
     try:
         index = json.loads((folder / "index.json").read_text())
         columns = [
-            (c["path"], _open_column(folder / str(n), c, index["length"]))
-            for n, c in enumerate(index["columns"])
+            (c["path"], _open_column(folder / str(n), c, index["length"])) for n, c in enumerate(index["columns"])
         ]
         return Columns(trees.nest(columns), index["classes"] and tuple(index["classes"]))
     except (OSError, ValueError, KeyError, TypeError):
@@ -56,9 +53,7 @@ def write(folder: Path, source: Source, name: str, threads: int) -> Source:
     except (OSError, _Uncacheable) as error:
         if hasattr(error, "__notes__"):
             raise  # from reading an example
-        warn(
-            f"{name} is not cached in {folder.parent}, so it is read as it is needed: {error}. See data.cache_dir."
-        )
+        warn(f"{name} is not cached in {folder.parent}, so it is read as it is needed: {error}. See data.cache_dir.")
     cached = read(folder)
     return uncached(source) if cached is None else cached
 
@@ -102,19 +97,14 @@ def _write_columns(folder: Path, source: Source, name: str, threads: int) -> lis
                 raise _Uncacheable("its examples have different keys")
             for path, writer in zip(paths, writers, strict=True):
                 writer.add(example[path])
-            if (
-                count % _BLOCK == 0
-                and (size := sum(w.file.tell() for w in writers) * len(source) // count) > room
-            ):
+            if count % _BLOCK == 0 and (size := sum(w.file.tell() for w in writers) * len(source) // count) > room:
                 raise _Uncacheable(f"its {size / 2**30:.1f} GiB would take more than half of the free disk")
         return [{"path": path, **writer.finish()} for path, writer in zip(paths, writers, strict=True)]
 
 
 def _examples(source: Source, threads: int) -> Any:
     def lane(starts: range) -> Iterator[list[Any]]:
-        return (
-            [fields(source[i]) for i in range(start, min(start + _BLOCK, len(source)))] for start in starts
-        )
+        return ([fields(source[i]) for i in range(start, min(start + _BLOCK, len(source)))] for start in starts)
 
     starts, count = range(0, len(source), _BLOCK), 1 if isinstance(source, Columns) else max(1, threads)
     with contextlib.closing(in_turn([lane(starts[first::count]) for first in range(count)])) as blocks:

@@ -26,9 +26,7 @@ def _eval_sources(value: Any) -> str | dict[str, str]:
     for name, source in value.items():
         with under(name):
             if not re.fullmatch(r"[\w.-]+", str(name)):
-                raise ConfigError(
-                    "a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'."
-                )
+                raise ConfigError("a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'.")
             if source is not None:  # null drops a set that `extends` gave
                 sources[str(name)] = _source(source)
     return sources
@@ -68,9 +66,7 @@ class DataConfig(Section):
     @property
     def cache_root(self) -> Path:
         with under("data.cache_dir"):
-            return local_path(
-                self.cache_dir or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf")
-            )
+            return local_path(self.cache_dir or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
 
     @property
     def tfds_root(self) -> Path:

@@ -16,9 +16,7 @@ from elf.task import Batch
 
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_STEPS = 100
-_CHUNK_SECONDS = (
-    0.25  # a slow loader hands over what it has, so that the device does not wait for a full chunk
-)
+_CHUNK_SECONDS = 0.25  # a slow loader hands over what it has, so that the device does not wait for a full chunk
 
 
 class Chunk(NamedTuple):
@@ -36,16 +34,13 @@ def _chunk_size(form: RowFormat, batch_size: int) -> int:
     return int(np.clip(_CHUNK_BYTES // max(1, form.row_bytes * batch_size), 1, _CHUNK_STEPS))
 
 
-def training_chunks(
-    reader: Reader, form: RowFormat, steps: range, batch_size: int, sharding: Any
-) -> Iterator[Chunk]:
+def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: int, sharding: Any) -> Iterator[Chunk]:
     size = _chunk_size(form, batch_size)
     with contextlib.closing(reader.training(steps, batch_size)) as batches:
         while steps:
             # New buffers each time: on a CPU the device array is this very memory.
             buffers = {
-                path: np.zeros((size, batch_size, *shape), dtype)
-                for path, (shape, dtype) in form.columns.items()
+                path: np.zeros((size, batch_size, *shape), dtype) for path, (shape, dtype) in form.columns.items()
             }
             count, deadline, failure = 0, time.monotonic() + _CHUNK_SECONDS, None
             try:

@@ -27,16 +27,12 @@ def of_whole(source: Source, most_bytes: float = float("inf")) -> str | None:
     if not (isinstance(source, Columns) and source.is_even):
         return None
     return (
-        of_examples([source.columns])
-        if sum(c.nbytes for c in fields(source.columns).values()) <= most_bytes
-        else None
+        of_examples([source.columns]) if sum(c.nbytes for c in fields(source.columns).values()) <= most_bytes else None
     )
 
 
 def _feed(digest: Any, value: Any) -> None:
-    if isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
-    ):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
         for item in value:
             _feed(digest, item)
     elif (array := np.asarray(value)).dtype != object:  # other objects have no stable bytes
@@ -55,16 +51,12 @@ def of_task(task: Task, options: Mapping[str, Any] | None) -> object:
         settings = vars(task) if options is None else options
         if options is None:
             seen = inspect.getclosurevars(task.prepare)
-            shared = {
-                key: value for cls in type(task).__mro__ for key, value in vars(cls).items() if key[0] != "_"
-            }
+            shared = {key: value for cls in type(task).__mro__ for key, value in vars(cls).items() if key[0] != "_"}
             outside = {**shared, **seen.globals, **seen.nonlocals}
-            settings = settings | {
+            settings = dict(settings) | {
                 k: v for k, v in outside.items() if isinstance(v, _PLAIN) and k not in settings
             }
-        files = [
-            _stamps(value) for value in fields(settings).values() if isinstance(value, str | os.PathLike)
-        ]
+        files = [_stamps(value) for value in fields(settings).values() if isinstance(value, str | os.PathLike)]
         return code, hashlib.sha256(pickle.dumps(dict(settings))).hexdigest(), files, dict(task.info)
     except (OSError, TypeError, AttributeError, pickle.PicklingError):
         return None

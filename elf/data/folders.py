@@ -63,9 +63,7 @@ def scan(root: Path, classes: tuple[str, ...] | None) -> ImageFolder:
     found = sorted({name.partition("/")[0] for name in images})
     labels = {name: label for label, name in enumerate(classes or found)}
     for name in (name for name in found if name not in labels):
-        raise ConfigError(
-            f"{root} has a class {name!r} that the training data lacks. {suggest(name, labels)}"
-        )
+        raise ConfigError(f"{root} has a class {name!r} that the training data lacks. {suggest(name, labels)}")
     # By a hash of the name, so that a slice such as [:90%] holds every class and not only the first ones.
     order = sorted(images, key=lambda name: hashlib.sha256(os.fsencode(name)).digest())
     return ImageFolder(tuple(labels), [(images[name], labels[name.partition("/")[0]]) for name in order])
@@ -93,9 +91,7 @@ def _example(file: tuple[Path, int]) -> Batch:
             image = ImageOps.exif_transpose(opened)  # as a viewer shows it
             if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            pixels = np.asarray(
-                (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
-            )
+            pixels = np.asarray((image.convert("RGBA") if "transparency" in image.info else image).convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"cannot read the image {path} ({error}). Mend or remove it.") from None
     return {"image": pixels, "label": np.int64(label)}

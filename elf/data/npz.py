@@ -35,6 +35,4 @@ def _open(path: Path) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(path)
     except (OSError, zipfile.BadZipFile) as error:
-        raise ConfigError(
-            f"{path} is not a whole .npz file ({error}). Save it again with numpy.savez."
-        ) from None
+        raise ConfigError(f"{path} is not a whole .npz file ({error}). Save it again with numpy.savez.") from None

@@ -17,9 +17,7 @@ class Opened:
 
     def __init__(self, located: Located, config: DataConfig) -> None:
         self._located, self._config = located, config
-        self._folder = (
-            None if located.identity is None else cache.folder_for(config.cache_root, located.identity)
-        )
+        self._folder = None if located.identity is None else cache.folder_for(config.cache_root, located.identity)
 
     @functools.cached_property
     def _whole(self) -> Source:
@@ -35,10 +33,7 @@ class Opened:
         """`options` are the task's keys in the config, or None for a task that was made in Python."""
         located, config, folder = self._located, self._config, None
         if hook(task, "prepare"):
-            identity, recipe = (
-                located.identity or fingerprint.of_whole(self.raw),
-                fingerprint.of_task(task, options),
-            )
+            identity, recipe = (located.identity or fingerprint.of_whole(self.raw), fingerprint.of_task(task, options))
             if identity and recipe:
                 folder = cache.folder_for(config.cache_root, identity, located.bounds, recipe, train)
             if folder and (cached := cache.read(folder)) is not None:
@@ -48,11 +43,7 @@ class Opened:
         if not len(prepared):
             raise ConfigError(f"the task's `prepare` left no examples of {located.name}.")
         if prepared is not self.raw:
-            return (
-                cache.write(folder, prepared, located.name, config.threads)
-                if folder
-                else cache.uncached(prepared)
-            )
+            return cache.write(folder, prepared, located.name, config.threads) if folder else cache.uncached(prepared)
         if self._folder:
             return located.sliced(cache.write(self._folder, self._whole, located.name, config.threads))
         return self.raw

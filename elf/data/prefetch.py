@@ -70,9 +70,7 @@ class Prefetcher(Generic[T]):
         """Waits until `next` would not wait for the thread, and says whether that is so."""
         channel = self._channel
         with channel.changed:
-            return not self._thread or channel.changed.wait_for(
-                lambda: bool(channel.items or channel.ending), timeout
-            )
+            return not self._thread or channel.changed.wait_for(lambda: bool(channel.items or channel.ending), timeout)
 
     def __next__(self) -> T:
         channel = self._channel
@@ -122,9 +120,7 @@ def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = N
 
     def place(item: Any) -> Any:
         # On a CPU the device array may share the host's buffer, which a loader is free to fill again.
-        return jax.device_put(
-            jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, item), sharding
-        )
+        return jax.device_put(jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, item), sharding)
 
     with under("size"):
         return Prefetcher(map(place, iterator), validate(Natural, size))

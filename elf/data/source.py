@@ -57,12 +57,9 @@ class Columns(Source):
         lengths = {name: len(c) if getattr(c, "shape", [0]) else None for name, c in fields(columns).items()}
         if len(set(lengths.values())) != 1 or None in lengths.values():
             sizes = (
-                listing((f"{'/'.join(name)} has {n or 0}" for name, n in lengths.items()), 10)
-                or "there is no array"
+                listing((f"{'/'.join(name)} has {n or 0}" for name, n in lengths.items()), 10) or "there is no array"
             )
-            raise ConfigError(
-                f"each array needs one row for each example, but {sizes}. Keep only such arrays."
-            )
+            raise ConfigError(f"each array needs one row for each example, but {sizes}. Keep only such arrays.")
         self.columns, self.classes, self._length = columns, classes, len(next(iter(fields(columns).values())))
         self.is_even = all(isinstance(c, np.ndarray) and c.dtype != object for c in fields(columns).values())
 
@@ -73,11 +70,7 @@ class Columns(Source):
         return map_fields(lambda column: _plain_text(column[index]), self.columns)
 
     def take(self, indices: np.ndarray) -> Batch:
-        return (
-            map_fields(lambda column: column[indices], self.columns)
-            if self.is_even
-            else super().take(indices)
-        )
+        return map_fields(lambda column: column[indices], self.columns) if self.is_even else super().take(indices)
 
     def part(self, rows: range) -> Source:
         if not self.is_even:
@@ -109,9 +102,7 @@ def as_example(value: Any) -> Batch:
 
 def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Batch:
     """Only mappings nest: a list is one field's value, as in Hugging Face's tables."""
-    return {
-        key: map_fields(function, v) if isinstance(v, Mapping) else function(v) for key, v in example.items()
-    }
+    return {key: map_fields(function, v) if isinstance(v, Mapping) else function(v) for key, v in example.items()}
 
 
 def fields(example: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import read_only_builder, registered, visibility
@@ -38,9 +38,7 @@ class Split:
     def read(self) -> Source:
         info = self.builder.info
         label = info.features["label"] if "label" in getattr(info.features, "keys", list)() else None
-        classes = (
-            tuple(label.names) if isinstance(label, tfds.features.ClassLabel) and label.num_classes else None
-        )
+        classes = tuple(label.names) if isinstance(label, tfds.features.ClassLabel) and label.num_classes else None
         if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
             records = tfrecord.Records(self.parts)
         else:
@@ -55,9 +53,7 @@ def find(text: str, root: Path) -> Split:
     """`text` is `NAME@SPLIT`, with TFDS's own forms of both. Prepares the data set if need be."""
     name, _, split = text.partition("@")
     if not _NAME.fullmatch(name) or not split:
-        raise ConfigError(
-            f"'tfds:{text}' is not of the form tfds:NAME@SPLIT, as in tfds:fashion_mnist@train[:90%]."
-        )
+        raise ConfigError(f"'tfds:{text}' is not of the form tfds:NAME@SPLIT, as in tfds:fashion_mnist@train[:90%].")
     stay_offline()
     builder = _prepared(name, root) or _prepare(name, root)
     splits = builder.info.splits
@@ -101,11 +97,7 @@ def _prepare(name: str, root: Path) -> Any:
     try:
         builder_class = BUILDERS.get(bare) or tfds.builder_cls(bare)
     except registered.DatasetNotFoundError:
-        names = {
-            *BUILDERS,
-            *tfds.list_builders(with_community_datasets=False),
-            *(p.name for p in root.glob("*/")),
-        }
+        names = {*BUILDERS, *tfds.list_builders(with_community_datasets=False), *(p.name for p in root.glob("*/"))}
         raise ConfigError(
             f"TFDS has no data set {bare!r}, and {root} holds none. {suggest(bare, sorted(names))}"
         ) from None
@@ -148,7 +140,7 @@ def _prepare_apart(name: str, root: Path) -> None:
         _missing(name, root)
 
 
-def _missing(name: str, root: Path) -> None:
+def _missing(name: str, root: Path) -> NoReturn:
     raise ConfigError(f"TFDS did not prepare {name} in {root}. Its own message is above.")
 
 

@@ -19,9 +19,7 @@ class Records(Sequence[bytes]):
     def __init__(self, instructions: Iterable[Any]) -> None:
         parts = list(instructions)
         self._files = [os.fspath(part.filename) for part in parts]
-        self._offsets = [
-            _offsets(file, part.skip, part.take) for file, part in zip(self._files, parts, strict=True)
-        ]
+        self._offsets = [_offsets(file, part.skip, part.take) for file, part in zip(self._files, parts, strict=True)]
         self._ends = np.cumsum([len(offsets) for offsets in self._offsets])
 
     def __len__(self) -> int:

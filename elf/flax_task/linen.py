@@ -16,7 +16,7 @@ class LinenModel:
     collect: str | None
 
     def init(
-        self, key: jax.Array, arguments: list[Any], flags: dict[str, bool]
+        self, key: jax.Array, arguments: list[Any], flags: dict[str, Any]
     ) -> tuple[Variables, dict[trees.Path, Any]]:
         """The variables, and each submodule by its path."""
         modules: dict[trees.Path, Any] = {}
@@ -32,13 +32,7 @@ class LinenModel:
         return state, modules
 
     def apply(
-        self,
-        variables: Variables,
-        key: jax.Array,
-        arguments: list[Any],
-        flags: dict[str, bool],
-        *,
-        train: bool,
+        self, variables: Variables, key: jax.Array, arguments: list[Any], flags: dict[str, Any], *, train: bool
     ) -> tuple[Any, Variables, dict[str, Any]]:
         """The outputs, the updated collections and the collected one."""
         mutable = [name for name in variables if train and name not in ("params", "constants")]

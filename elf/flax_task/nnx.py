@@ -27,13 +27,7 @@ class NnxModel:
         return kept, dict(nnx.iter_modules(self.module))  # type: ignore[arg-type]
 
     def apply(
-        self,
-        variables: Variables,
-        key: jax.Array,
-        arguments: list[Any],
-        flags: dict[str, bool],
-        *,
-        train: bool,
+        self, variables: Variables, key: jax.Array, arguments: list[Any], flags: dict[str, bool], *, train: bool
     ) -> tuple[Any, Variables, dict[str, Any]]:
         """The outputs, the updated collections and the collected one."""
         module: Any = nnx.merge(*nnx.split(self.module), copy=True)
@@ -49,9 +43,7 @@ class NnxModel:
                 variable.set_value(_at(variables[_collection(variable)], path))
         nnx.Module.train(module) if train else nnx.Module.eval(module)
         takes_rngs = "rngs" in inspect.signature(type(module).__call__).parameters
-        outputs = module(
-            *arguments, **flags, **({"rngs": nnx.Rngs(jax.random.fold_in(key, 0))} if takes_rngs else {})
-        )
+        outputs = module(*arguments, **flags, **({"rngs": nnx.Rngs(jax.random.fold_in(key, 0))} if takes_rngs else {}))
         after = _collections(module)
         state = {name: tree for name, tree in after.items() if name in variables and name != "params"}
         return outputs, state, {self.collect: after.get(self.collect, {})} if self.collect else {}

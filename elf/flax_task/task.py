@@ -36,9 +36,7 @@ class FlaxTask(Task):
         if not isinstance(model, linen.Module | nnx.Module):
             raise ConfigError(f"FlaxTask needs an instance of a Linen or NNX module, got {model!r}.")
         self.model = model
-        self._model = (
-            LinenModel(model, collect) if isinstance(model, linen.Module) else NnxModel(model, collect)
-        )
+        self._model = LinenModel(model, collect) if isinstance(model, linen.Module) else NnxModel(model, collect)
         self._loss = loss
         self._inputs = (inputs,) if isinstance(inputs, str) else tuple(inputs)
         self._preprocess = preprocess

@@ -17,9 +17,7 @@ _LOW_BITS = 12
 class Meter(metrics.Metric):
     def merge(self, other: Self) -> Self:
         """Adds `other`, or a stack of them, one at a time: how steps were grouped must not change a bit."""
-        return jax.tree.map(
-            lambda mine, theirs: float(np.append(np.float64(mine), theirs).cumsum()[-1]), self, other
-        )
+        return jax.tree.map(lambda mine, theirs: float(np.append(np.float64(mine), theirs).cumsum()[-1]), self, other)
 
     @classmethod
     def empty(cls) -> Self:

@@ -26,22 +26,14 @@ class Progress:
         """Since the last call, by the wall clock."""
         (before, then), self._mark = self._mark, (step, time.monotonic())
         steps = (step - before) / max(self._mark[1] - then, 1e-9)
-        return (
-            {"perf/steps_per_second": steps, "perf/examples_per_second": steps * self._batch_size}
-            if steps
-            else {}
-        )
+        return {"perf/steps_per_second": steps, "perf/examples_per_second": steps * self._batch_size} if steps else {}
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
         parts = _by_prefix(metrics)
         if self._bar.disable and "train" in parts:
             shown = {name: value for name, value in parts["train"].items() if name != "skipped" or value}
             speed = metrics.get("perf/steps_per_second")
-            pace = (
-                f"  {speed:.3g} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}"
-                if speed
-                else ""
-            )
+            pace = f"  {speed:.3g} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}" if speed else ""
             console.say(f"step {step}/{self._total}  {_pairs(shown)}{pace}")
         for prefix, values in parts.items():
             if prefix.startswith("eval") and "/" in prefix:
@@ -54,18 +46,13 @@ class Progress:
         took, made = time.monotonic() - self._started, step - self._first
         verb = "Finished" if step >= self._total else "Stopped"
         lines = [
-            f"{verb} at step {step}/{self._total}: {made} steps in {tqdm.format_interval(took)}, {skipped} skipped in all."
+            f"{verb} at step {step}/{self._total}: {made} steps in {tqdm.format_interval(took)}, "
+            f"{skipped} skipped in all."
         ]
         if last["step"] == step:
-            lines += [
-                f"  {p:<10} {_pairs(v)}"
-                for p, v in _by_prefix(last).items()
-                if p.startswith(("train", "eval"))
-            ]
+            lines += [f"  {p:<10} {_pairs(v)}" for p, v in _by_prefix(last).items() if p.startswith(("train", "eval"))]
         if saved:
-            lines.append(
-                f"Saved in {saved}." + ("" if step >= self._total else " Run the same command to go on.")
-            )
+            lines.append(f"Saved in {saved}." + ("" if step >= self._total else " Run the same command to go on."))
         console.say("\n".join(lines))
 
 
@@ -78,6 +65,4 @@ def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _pairs(values: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v!r:.80}" for name, v in values.items()
-    )
+    return "  ".join(f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v!r:.80}" for name, v in values.items())

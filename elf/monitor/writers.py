@@ -22,9 +22,7 @@ class Log:
         with _writing(self._path):
             self.last = _rewind(self._path, step)
             """The newest record."""
-            self._events = (
-                _Events(workdir / "tensorboard", self.last["step"] + 1) if config.tensorboard else None
-            )
+            self._events = _Events(workdir / "tensorboard", self.last["step"] + 1) if config.tensorboard else None
 
     def write(self, step: int, metrics: Metrics) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
@@ -43,9 +41,7 @@ class Log:
 
     def close(self) -> None:
         if self._events:
-            with contextlib.suppress(
-                OSError
-            ):  # each record was flushed, and any failure raised, as it was written
+            with contextlib.suppress(OSError):  # each record was flushed, and any failure raised, as it was written
                 self._events.close()
 
 
@@ -54,27 +50,18 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Mend that, and run again to resume."
-        ) from None
+        raise RunError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to resume.") from None
 
 
 def _rewind(path: Path, step: int) -> dict[str, Any]:
     """Cuts off half a line and the records after `step`, and returns the last one. It reads from the end."""
     with path.open("a+b") as file:
         end, last = os.fstat(file.fileno()).st_size, {"step": 0}
-        with (
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if end
-            else contextlib.nullcontext(b"") as text
-        ):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if end else contextlib.nullcontext(b"") as text:
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 with contextlib.suppress(ValueError, KeyError, TypeError):
-                    if (
-                        text[end - 1 : end] == b"\n"
-                        and (record := json.loads(text[start:end]))["step"] <= step
-                    ):
+                    if text[end - 1 : end] == b"\n" and (record := json.loads(text[start:end]))["step"] <= step:
                         last = record
                         break
                 end = start
@@ -98,9 +85,7 @@ class _Events:
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         values = [
-            self._summary.text(name, value).value[0]
-            if isinstance(value, str)
-            else {"tag": name, "simple_value": value}
+            self._summary.text(name, value).value[0] if isinstance(value, str) else {"tag": name, "simple_value": value}
             for name, value in metrics.items()
         ]
         self._put(step, summary={"value": values})

@@ -46,9 +46,7 @@ def schedule(
     return value if callable(value) else optax.constant_schedule(value)
 
 
-def select(
-    selector: Mapping[str, Any], params: trees.Tree, *, owners: Mapping[Any, type] | None = None
-) -> trees.Tree:
+def select(selector: Mapping[str, Any], params: trees.Tree, *, owners: Mapping[Any, type] | None = None) -> trees.Tree:
     """The same tree, with True for each parameter that the selector picks."""
     picked = selectors.matching(selectors.check_selector(selector), roles.describe(params, owners))
     return trees.map_named(lambda name, _: name in picked, params)
@@ -66,6 +64,4 @@ def _timeline(total_steps: int, steps_per_epoch: float | None) -> Timeline:
         return Timeline(total_steps)
     with under("steps_per_epoch"):
         # Examples over batch size is a simple fraction, and a float of it would round 3 x 100/3 down to 99.
-        return Timeline(
-            total_steps, Fraction(validate(Positive, plain(steps_per_epoch))).limit_denominator(10**7)
-        )
+        return Timeline(total_steps, Fraction(validate(Positive, plain(steps_per_epoch))).limit_denominator(10**7))

@@ -36,9 +36,7 @@ class Optimizer:
         self.logged = _logged(self.plan)
         """The values to log, by their metric's name."""
         shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
-        kinds = {
-            (group.algorithm, *map(callable, group.options.values())): group for group in self.plan.groups
-        }
+        kinds = {(group.algorithm, *map(callable, group.options.values())): group for group in self.plan.groups}
         for group in kinds.values():
             _try_out(group, {group.names[0]: shapes[group.names[0]]})
 
@@ -48,19 +46,13 @@ class Optimizer:
         if multisteps > 1:
             inner = optax.MultiSteps(inner, multisteps)
 
-        def update(
-            grads: Any, state: Any, params: Any = None, *, step: Any = None, **_: Any
-        ) -> tuple[Any, Any]:
+        def update(grads: Any, state: Any, params: Any = None, *, step: Any = None, **_: Any) -> tuple[Any, Any]:
             params = None if params is None else self.trainable(params)
             clipped, _state = self._clip.update(self.trainable(grads), optax.EmptyState(), params)
             updates, state = inner.update(clipped, state, params, step=step)
-            return trees.map_named(
-                lambda n, g: updates[n] if n in updates else jnp.zeros_like(g), grads
-            ), state
+            return trees.map_named(lambda n, g: updates[n] if n in updates else jnp.zeros_like(g), grads), state
 
-        return optax.GradientTransformationExtraArgs(
-            lambda params: inner.init(self.trainable(params)), update
-        )  # type: ignore[arg-type]
+        return optax.GradientTransformationExtraArgs(lambda params: inner.init(self.trainable(params)), update)  # type: ignore[arg-type]
 
     def trainable(self, tree: trees.Tree) -> dict[str, Any]:
         return {name: leaf for name, leaf in trees.flatten(tree).items() if name not in self.plan.frozen}
@@ -69,26 +61,20 @@ class Optimizer:
         states = {group.names[0]: group.at(0).init(group.pick(params)) for group in self.plan.groups}
         return OptimizerState(jnp.zeros((), jnp.int32), states)
 
-    def _update(
-        self, grads: Any, state: OptimizerState, params: Any, *, step: Any
-    ) -> tuple[Any, OptimizerState]:
+    def _update(self, grads: Any, state: OptimizerState, params: Any, *, step: Any) -> tuple[Any, OptimizerState]:
         step = state.step if step is None else jnp.asarray(step, jnp.int32)
-        updates, states = {}, {}
+        updates: dict[str, Any] = {}
+        states = {}
         for group in self.plan.groups:
             first = group.names[0]
-            own, states[first] = group.at(step).update(
-                group.pick(grads), state.groups[first], group.pick(params)
-            )
+            own, states[first] = group.at(step).update(group.pick(grads), state.groups[first], group.pick(params))
             updates |= own
         return updates, OptimizerState(step + 1, optax.tree.cast_like(states, state.groups))
 
 
 def _logged(plan: groups.Plan) -> dict[str, schedules.Value]:
     """Each group's rate and decay, and any other option that moves or differs between groups."""
-    real = [
-        {k: v for k, v in group.options.items() if callable(v) or isinstance(v, float)}
-        for group in plan.groups
-    ]
+    real = [{k: v for k, v in group.options.items() if callable(v) or isinstance(v, float)} for group in plan.groups]
     values: dict[str, set[Any]] = {}
     for key, value in (item for options in real for item in options.items()):
         values.setdefault(key, set()).add(value)
@@ -96,10 +82,7 @@ def _logged(plan: groups.Plan) -> dict[str, schedules.Value]:
         k for k, seen in values.items() if len(seen) > 1 or any(map(callable, seen))
     }
     each = {
-        f"group/{n}/{key}": value
-        for n, options in enumerate(real)
-        for key, value in options.items()
-        if key in keys
+        f"group/{n}/{key}": value for n, options in enumerate(real) for key, value in options.items() if key in keys
     }
     return {"train/learning_rate": plan.learning_rate} | each
 
@@ -109,19 +92,13 @@ def _try_out(group: groups.Group, params: dict[str, Any]) -> None:
     scheduled = [key for key, value in group.options.items() if callable(value)]
 
     def update(values: list[Any], params: Any) -> Any:
-        tx = optax.with_extra_args_support(
-            group.factory(**group.options | dict(zip(scheduled, values, strict=True)))
-        )
+        tx = optax.with_extra_args_support(group.factory(**group.options | dict(zip(scheduled, values, strict=True))))
         return tx.update(params, group.at(0).init(params), params)
 
     try:
-        traced = jax.make_jaxpr(update)(
-            [jax.ShapeDtypeStruct((), jnp.float32)] * len(scheduled), params
-        ).jaxpr
+        traced = jax.make_jaxpr(update)([jax.ShapeDtypeStruct((), jnp.float32)] * len(scheduled), params).jaxpr
     except jax.errors.ConcretizationTypeError:
-        raise ConfigError(
-            f"{group.algorithm} needs a fixed number, not a schedule, for one of {scheduled}."
-        ) from None
+        raise ConfigError(f"{group.algorithm} needs a fixed number, not a schedule, for one of {scheduled}.") from None
     except (TypeError, ValueError, AttributeError) as error:
         if ":" in group.algorithm:
             raise  # the user's own code, with its traceback
@@ -130,6 +107,4 @@ def _try_out(group: groups.Group, params: dict[str, Any]) -> None:
     used = {id(variable) for equation in traced.eqns for variable in equation.invars}
     for key, variable in zip(scheduled, traced.invars, strict=False):
         if id(variable) not in used:
-            raise ConfigError(
-                f"{group.algorithm} reads this at most once, at the start. Give it a number.", key
-            )
+            raise ConfigError(f"{group.algorithm} reads this at most once, at the start. Give it a number.", key)

@@ -18,7 +18,7 @@ _DECAYS = ("b1", "b2", "b3", "momentum")
 
 class ClipConfig(Section):
     method: Literal["global_norm", "adaptive", "value", "block_rms"] = "global_norm"
-    """What is limited: the whole gradient's norm, each unit's norm over its weights', each entry, or each array's RMS."""
+    """What is limited: the gradient's norm, each unit's norm over its weights', each entry, or each array's RMS."""
     value: Positive = 1.0
     """The limit."""
 
@@ -43,11 +43,7 @@ class OptimizerConfig(Section):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {
-            "learning_rate": self.learning_rate,
-            "weight_decay": self.weight_decay,
-            **(self.model_extra or {}),
-        }
+        return {"learning_rate": self.learning_rate, "weight_decay": self.weight_decay, **(self.model_extra or {})}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -69,11 +65,7 @@ class OptimizerConfig(Section):
         for key, value in own.items():
             with under(key):
                 options[key] = _like(declared.get(key), value)
-        rate = (
-            {"learning_rate": declared["learning_rate"]}
-            if isinstance(declared["learning_rate"], float)
-            else {}
-        )
+        rate = {"learning_rate": declared["learning_rate"]} if isinstance(declared["learning_rate"], float) else {}
         return {**rate, **given, **options}
 
     @pydantic.model_validator(mode="after")
@@ -97,11 +89,7 @@ def _like(default: Any, value: Any) -> Any:
         return None
     if isinstance(default, bool):
         return validate(bool, value)
-    if (
-        isinstance(default, float)
-        or rules.is_rules(value)
-        or (isinstance(value, Mapping) and "schedule" in value)
-    ):
+    if isinstance(default, float) or rules.is_rules(value) or (isinstance(value, Mapping) and "schedule" in value):
         return rules.check_option(value)
     return (
         validate(Count, value)
@@ -113,12 +101,9 @@ def _like(default: Any, value: Any) -> Any:
 def _check_range(option: str, value: Any) -> None:
     for number in [] if value is None else schedules.extremes(schedules.check_value(value)):
         if number < 0 or (option in _DECAYS and number >= 1):
-            raise ConfigError(
-                f"{number} is not valid: it should be at least 0{' and below 1' * (option in _DECAYS)}."
-            )
+            raise ConfigError(f"{number} is not valid: it should be at least 0{' and below 1' * (option in _DECAYS)}.")
     is_cosine = isinstance(value, Mapping) and value["schedule"] == "cosine"
     if option == "learning_rate" and is_cosine and value["end"] > value["base"]:
         raise ConfigError(
-            f"`end` ({value['end']}) is above `base` ({value['base']}), so the rate would climb. Lower `end`.",
-            "end",
+            f"`end` ({value['end']}) is above `base` ({value['base']}), so the rate would climb. Lower `end`.", "end"
         )

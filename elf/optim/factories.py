@@ -43,9 +43,7 @@ def find(name: str) -> Factory:
             raise ConfigError(f"{name} must take `learning_rate`, and return an optax transformation.")
         return factory
     if name in _REFUSED:
-        raise ConfigError(
-            f"{name!r} {_REFUSED[name]}. elf runs optimizers that need only gradients and parameters."
-        )
+        raise ConfigError(f"{name!r} {_REFUSED[name]}. elf runs optimizers that need only gradients and parameters.")
     known = catalogue()
     if name not in known:
         raise ConfigError(f"{name!r} is not an optimizer. {suggest(name, sorted(known))}")

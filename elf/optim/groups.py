@@ -46,9 +46,7 @@ class Plan:
     """That of the default rule."""
 
 
-def plan(
-    config: OptimizerConfig, params: trees.Tree, parameters: list[Parameter], timeline: Timeline
-) -> Plan:
+def plan(config: OptimizerConfig, params: trees.Tree, parameters: list[Parameter], timeline: Timeline) -> Plan:
     with under("freeze"):
         frozen = _frozen(config.freeze, parameters)
     options: modifiers.Options = {p.name: {} for p in parameters if p.name not in frozen}
@@ -72,11 +70,7 @@ def plan(
 
 
 def _is_real(option: Any) -> bool:
-    return (
-        isinstance(option, float)
-        or rules.is_rules(option)
-        or (isinstance(option, Mapping) and "schedule" in option)
-    )
+    return isinstance(option, float) or rules.is_rules(option) or (isinstance(option, Mapping) and "schedule" in option)
 
 
 def _frozen(selector: Any, parameters: list[Parameter]) -> frozenset[str]:
@@ -92,13 +86,9 @@ def _matrices(selector: Any, parameters: list[Parameter], frozen: frozenset[str]
     names, known = selectors.matching(selector, parameters) - frozen, layouts(parameters)
     if names - known.keys():
         flat = listing(sorted(names - known.keys()))
-        raise ConfigError(
-            f"{show(selector)} gives Muon arrays of fewer than two axes: {flat}. Add `role: matrix`."
-        )
+        raise ConfigError(f"{show(selector)} gives Muon arrays of fewer than two axes: {flat}. Add `role: matrix`.")
     if not names:
-        warn(
-            f"optimizer.matrices ({show(selector)}) matches no trainable parameter, so AdamW takes them all."
-        )
+        warn(f"optimizer.matrices ({show(selector)}) matches no trainable parameter, so AdamW takes them all.")
     return {name: known[name] for name in names}
 
 

@@ -19,12 +19,7 @@ Options = dict[str, dict[str, Any]]
 
 
 def layer_decay(
-    options: Options,
-    parameters: list[Parameter],
-    *,
-    rate: Positive,
-    regex: str,
-    stem: selectors.Selector | None = None,
+    options: Options, parameters: list[Parameter], *, rate: Positive, regex: str, stem: selectors.Selector | None = None
 ) -> Options:
     """Multiplies the learning rate by `rate` for each layer from the top, as in BEiT (arXiv 2106.08254).
 
@@ -33,9 +28,7 @@ def layer_decay(
     """
     with under("regex"):
         pattern = selectors.compile_regex(regex)
-        numbers = {
-            p.name: match[1] for p in parameters if pattern.groups and (match := pattern.search(p.name))
-        }
+        numbers = {p.name: match[1] for p in parameters if pattern.groups and (match := pattern.search(p.name))}
         if not numbers or not all(number and number.isdecimal() for number in numbers.values()):
             names = listing(p.name for p in parameters)
             raise ConfigError(
@@ -60,9 +53,7 @@ def _function(name: Any) -> Callable[..., Options]:
         if isinstance(name, str) and ":" in name:
             return find_function(name)
         if name != "layer_decay":
-            raise ConfigError(
-                f"{show(name)} is not a modifier. {suggest(name, ['layer_decay', 'module:function'])}"
-            )
+            raise ConfigError(f"{show(name)} is not a modifier. {suggest(name, ['layer_decay', 'module:function'])}")
     return layer_decay
 
 
@@ -83,31 +74,21 @@ Modifier = Annotated[Any, PlainValidator(_check)]
 
 
 def apply(
-    modifier: Mapping[str, Any],
-    options: Options,
-    params: trees.Tree,
-    parameters: list[Parameter],
-    timeline: Timeline,
+    modifier: Mapping[str, Any], options: Options, params: trees.Tree, parameters: list[Parameter], timeline: Timeline
 ) -> Options:
     function = _function(modifier["name"])
     given = {name: dict(own) for name, own in options.items()}
     # layer_decay selects by role and owner, which the arrays alone do not tell.
-    result = function(
-        given, parameters if function is layer_decay else params, **typed(function, _keys(modifier))
-    )
+    result = function(given, parameters if function is layer_decay else params, **typed(function, _keys(modifier)))
     if not isinstance(result, Mapping) or result.keys() != options.keys():
-        raise ConfigError(
-            f"{modifier['name']} must return the options of the same parameters that it was given."
-        )
+        raise ConfigError(f"{modifier['name']} must return the options of the same parameters that it was given.")
     checked: Options = {}
     for name, own in result.items():
         for option in own.keys() ^ options[name].keys():
             hint = suggest(option, options[name]) if option in own else "It must be kept."
             raise ConfigError(f"{modifier['name']} added or removed the option {option!r} of {name}. {hint}")
         with under(name):
-            checked[name] = {
-                option: _value(value, options[name][option], timeline) for option, value in own.items()
-            }
+            checked[name] = {option: _value(value, options[name][option], timeline) for option, value in own.items()}
     return checked
 
 

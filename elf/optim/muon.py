@@ -67,7 +67,7 @@ ADAMW_OPTIONS = {name: name for name in ("learning_rate", "weight_decay", "b1", 
 
 
 class MuonState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: dict[str, jax.Array]
 
 
@@ -85,12 +85,8 @@ def muon(
 
     def direction(name: str, mean: jax.Array) -> jax.Array:
         stack, inputs, outputs = layouts[name].stack, layouts[name].inputs, layouts[name].outputs
-        size = (
-            0.2 * math.sqrt(max(inputs, outputs)) if scale == "rms" else math.sqrt(max(1, outputs / inputs))
-        )
-        matrices = orthogonalize(
-            mean.reshape(stack, inputs, outputs), ns_steps, coefficients, ns_dtype or "float32"
-        )
+        size = 0.2 * math.sqrt(max(inputs, outputs)) if scale == "rms" else math.sqrt(max(1, outputs / inputs))
+        matrices = orthogonalize(mean.reshape(stack, inputs, outputs), ns_steps, coefficients, ns_dtype or "float32")
         return size * matrices.reshape(mean.shape)
 
     def init(params: Any) -> MuonState:
@@ -100,9 +96,7 @@ def muon(
         count, mu = state.count + 1, optax.tree.update_moment(grads, state.mu, momentum, 1)
         # Nesterov's look-ahead, with both of its parts corrected for starting at zero.
         of_mu, of_grad = momentum / (1 - momentum ** (count + 1)), (1 - momentum) / (1 - momentum**count)
-        ahead = optax.tree.cast_like(
-            {name: of_mu * mu[name] + of_grad * grads[name] for name in grads}, grads
-        )
+        ahead = optax.tree.cast_like({name: of_mu * mu[name] + of_grad * grads[name] for name in grads}, grads)
         return {name: direction(name, mean) for name, mean in ahead.items()}, MuonState(count, mu)
 
     return optax.chain(

@@ -38,9 +38,7 @@ Option = Annotated[Any, PlainValidator(check_option)]
 
 def values(option: Any) -> dict[str, Any]:
     """The numbers and schedules in a checked option, by their keys below it."""
-    return (
-        {f"{i}.value": rule["value"] for i, rule in enumerate(option)} if is_rules(option) else {"": option}
-    )
+    return {f"{i}.value": rule["value"] for i, rule in enumerate(option)} if is_rules(option) else {"": option}
 
 
 def assign(
@@ -56,16 +54,12 @@ def assign(
             matched = selectors.matching(_selector(rule), parameters)
             if not matched & left:
                 why = "other rules take all that it matches" if matched else "it matches none"
-                raise ConfigError(
-                    f"the rule {show(rule)} is left with no parameter: {why}. Remove or move it."
-                )
+                raise ConfigError(f"the rule {show(rule)} is left with no parameter: {why}. Remove or move it.")
             with under("value"):
                 shares.append((schedules.resolve(rule["value"], timeline), (matched & left) - frozen))
         left -= matched
     if left - frozen:
-        raise ConfigError(
-            f"no rule covers {listing(sorted(left - frozen))}. Add a rule that has only a `value`."
-        )
+        raise ConfigError(f"no rule covers {listing(sorted(left - frozen))}. Add a rule that has only a `value`.")
     return shares
 
 

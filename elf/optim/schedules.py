@@ -58,9 +58,7 @@ def check_value(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return validate(Real, value)
     if "schedule" not in value:
-        raise ConfigError(
-            f"{show(value)} has no key `schedule`. Write it as in {{schedule: cosine, base: 0.001}}."
-        )
+        raise ConfigError(f"{show(value)} has no key `schedule`. Write it as in {{schedule: cosine, base: 0.001}}.")
     kind = str(value["schedule"])
     if ":" in kind:
         for key in value.keys() - {"schedule"}:
@@ -135,13 +133,9 @@ def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
         if warmup < 0:
             raise ConfigError(f"{given}, but it must be between 0 and `steps` ({total}).")
         if warmup >= total and kind != "constant":
-            raise ConfigError(
-                f"{given} and `steps` is {total}, which leaves {kind} no room to decay. Shorten it."
-            )
+            raise ConfigError(f"{given} and `steps` is {total}, which leaves {kind} no room to decay. Shorten it.")
         if warmup == 0 and kind == "rsqrt":
-            raise ConfigError(
-                f"{given}, but rsqrt is base x sqrt(warmup / t) and needs at least one step of it."
-            )
+            raise ConfigError(f"{given}, but rsqrt is base x sqrt(warmup / t) and needs at least one step of it.")
     if warmup > total:
         warn(f"{given} and `steps` is {total}, so the schedule never reaches its base of {config.base}.")
     return warmup

@@ -23,9 +23,7 @@ def _group_names(state: Any, group: Group) -> Any:
     places: dict[str, list[Any]] = {}  # a chain may hold the same slot twice
 
     def name(path: Any, _: Any) -> str:
-        at = next(
-            (i for i, key in enumerate(path) if isinstance(key, DictKey) and key.key in members), len(path)
-        )
+        at = next((i for i, key in enumerate(path) if isinstance(key, DictKey) and key.key in members), len(path))
         fields = [key.name for key in path[:at] if isinstance(key, GetAttrKey)]
         slot = fields[-1] if fields else "state"
         seen = places.setdefault(slot, [])

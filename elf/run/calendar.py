@@ -28,17 +28,11 @@ class Calendar:
     save: Every
 
     @classmethod
-    def of(
-        cls, config: Config, timeline: Timeline, stop: int | None, *, has_sets: bool, has_hook: bool
-    ) -> Self:
+    def of(cls, config: Config, timeline: Timeline, stop: int | None, *, has_sets: bool, has_hook: bool) -> Self:
         last = timeline.total_steps
 
         def every(duration: int | str | None, happens: bool = True) -> Every:
-            return (
-                Every(timeline.interval(duration) if duration else None, last)
-                if happens
-                else Every(None, None)
-            )
+            return Every(timeline.interval(duration) if duration else None, last) if happens else Every(None, None)
 
         return cls(
             last if stop is None else min(stop, last),
@@ -49,9 +43,7 @@ class Calendar:
         )
 
     def next_after(self, step: int) -> int:
-        intervals = (
-            every.interval for every in (self.log, self.eval, self.task_eval, self.save) if every.interval
-        )
+        intervals = (every.interval for every in (self.log, self.eval, self.task_eval, self.save) if every.interval)
         return min([self.stop, *(step + interval - step % interval for interval in intervals)])
 
     def evaluates(self, step: int) -> bool:

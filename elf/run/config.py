@@ -67,12 +67,8 @@ class Config(Section):
         if self.steps is None and self.epochs is None:
             raise ConfigError("the run needs a length. Set `steps` or `epochs`.", "steps")
         if self.steps and self.epochs:
-            raise ConfigError(
-                f"`steps` is {self.steps} and `epochs` is {self.epochs:g}. Keep one of them.", "epochs"
-            )
+            raise ConfigError(f"`steps` is {self.steps} and `epochs` is {self.epochs:g}. Keep one of them.", "epochs")
         for name in self.eval.weights or []:
             if name not in self.weights:
-                raise ConfigError(
-                    f"this run has no weights {name!r}. {suggest(name, self.weights)}", "eval.weights"
-                )
+                raise ConfigError(f"this run has no weights {name!r}. {suggest(name, self.weights)}", "eval.weights")
         return self

@@ -80,7 +80,8 @@ class Evaluator:
                 means = summarized(self.objective.task, meters.compute(totals))
                 if not math.isfinite(means["loss"]):
                     warn(
-                        f"{prefix}/{name}/loss is not finite: an example's loss is NaN or infinite, or none has any weight."
+                        f"{prefix}/{name}/loss is not finite: "
+                        "an example's loss is NaN or infinite, or none has any weight."
                     )
                 metrics |= {f"{prefix}/{name}/{key}": value for key, value in means.items()}
             metrics[f"{prefix}/examples"] = len(reader.source)
@@ -105,16 +106,12 @@ class Evaluator:
     def _totals(self, state: TrainState, prefix: str) -> list[meters.Meters]:
         totals: list[meters.Meters] = [{} for _ in self.weights]
         for sums in _one_behind(self._sums(state, prefix)):
-            totals = [
-                meters.add(total, more) for total, more in zip(totals, jax.device_get(sums), strict=True)
-            ]
+            totals = [meters.add(total, more) for total, more in zip(totals, jax.device_get(sums), strict=True)]
         return totals
 
     def _sums(self, state: TrainState, prefix: str) -> Iterator[list[meters.Meters]]:
         each = [variables(state, name) for name in self.weights]
-        feed = evaluation_batches(
-            self.readers[prefix], self._forms[prefix], self.batch_size, rows_sharding(self.mesh)
-        )
+        feed = evaluation_batches(self.readers[prefix], self._forms[prefix], self.batch_size, rows_sharding(self.mesh))
         with Prefetcher(feed, self.prefetch) as batches:
             for bounds, batch in batches:
                 yield [self._step(state, own, self.constants, batch, bounds) for own in each]
@@ -142,8 +139,6 @@ def _checked(method: str, values: Any) -> Metrics:
         if isinstance(plain, list | tuple) and all(isinstance(line, str) for line in plain):
             plain = "\n".join(plain)
         if not isinstance(plain, str | numbers.Real):
-            raise ConfigError(
-                f"the task's `{method}` gave {show(value)} for {name!r}. Give one number, or text."
-            )
+            raise ConfigError(f"the task's `{method}` gave {show(value)} for {name!r}. Give one number, or text.")
         checked[name] = plain if isinstance(plain, str) else float(plain)
     return checked

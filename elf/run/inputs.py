@@ -44,7 +44,8 @@ def gather(config: Config, task: Any, train_data: Any, eval_data: Any) -> Inputs
     train = reader(training.examples(task, section, train=True), train=True)
     if len(train.source) < config.batch_size:
         warn(
-            f"batch_size is {config.batch_size} and there are only {len(train.source)} training examples, so each batch repeats some."
+            f"batch_size is {config.batch_size} and there are only {len(train.source)} training examples, "
+            "so each batch repeats some."
         )
 
     evals = {}

@@ -70,13 +70,12 @@ def _count(run: Run, span: Span) -> None:
     tally.add(span.meters, span.streaks, span.applied)
     loss = span.meters["loss"]
     latest = meters.Mean(loss.total[-1], loss.weight[-1]).compute()  # type: ignore[attr-defined]
-    run.progress.show(
-        span.end, latest, float(tally.window["loss"].compute()), span.applied["train/learning_rate"]
-    )
+    run.progress.show(span.end, latest, float(tally.window["loss"].compute()), span.applied["train/learning_rate"])
     if is_first_skip:
         step = span.end - len(span.streaks) + 1 + int(np.flatnonzero(span.streaks)[0])
         warn(
-            f"step {step} was skipped: its loss or gradient is not finite, or it has no weight. train/skipped counts such steps."
+            f"step {step} was skipped: its loss or gradient is not finite, or it has no weight. "
+            "train/skipped counts such steps."
         )
     if tally.streak > limit:
         raise RunError(
@@ -109,14 +108,10 @@ def _training_metrics(run: Run, step: int) -> Metrics:
     means = meters.compute(run.tally.window)
     norm = means.pop("grad_norm")
     assert run.timeline.steps_per_epoch
-    own = {
-        "grad_norm": norm,
-        "skipped": run.tally.skipped,
-        "epoch": float(step / run.timeline.steps_per_epoch),
-    }
+    own = {"grad_norm": norm, "skipped": run.tally.skipped, "epoch": float(step / run.timeline.steps_per_epoch)}
     with during(f"summarizing step {step}"):
         means = summarized(run.task, means)
-    return {f"train/{name}": value for name, value in (means | own).items()} | run.tally.applied
+    return {**{f"train/{name}": value for name, value in (means | own).items()}, **run.tally.applied}
 
 
 def _save(run: Run) -> None:
@@ -124,7 +119,5 @@ def _save(run: Run) -> None:
     if step > run.saver.step:
         run.log.sync()
         run.saver.save(
-            stored.to_checkpoint(
-                run.stepper.state, step, run.plan, run.facts | {"tally": run.tally.to_json()}
-            )
+            stored.to_checkpoint(run.stepper.state, step, run.plan, run.facts | {"tally": run.tally.to_json()})
         )

@@ -48,13 +48,9 @@ class Model:
         self._tx = self.optimizer.transformation()
         self._create = self.jit(self._new_state)
         self.shapes: TrainState = self._placed(self._create.eval_shape(batch))
-        self.constants = jax.device_put(
-            trees.cast_floats(task.constants(), config.precision), replicated(self.mesh)
-        )
+        self.constants = jax.device_put(trees.cast_floats(task.constants(), config.precision), replicated(self.mesh))
         self.objective = Objective(task, getattr(jnp, config.precision), timeline.total_steps)
-        loops = not is_slow_in_loops(
-            self.mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch
-        )
+        loops = not is_slow_in_loops(self.mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch)
         self.step = TrainStep(
             self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self.mesh, loops
         )
@@ -71,29 +67,18 @@ class Model:
 
     def carry(self, state: TrainState, streak: int) -> Carry:
         # A run that the guard stopped gets one more try.
-        return jax.device_put(
-            Carry(state, jnp.int32(min(streak, self.step.max_skipped))), replicated(self.mesh)
-        )
+        return jax.device_put(Carry(state, jnp.int32(min(streak, self.step.max_skipped))), replicated(self.mesh))
 
     def _placed(self, shapes: trees.Tree) -> trees.Tree:
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(self.mesh)), shapes
-        )
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(self.mesh)), shapes)
 
     def _loss(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
         """One micro-batch's, to be traced."""
         rows, key = self._config.batch_size // self._config.accumulation.steps, state.dropout_rng
         context = self.objective.context(
-            state,
-            constants,
-            train=True,
-            key=key,
-            row_keys=jax.random.split(key, rows),
-            mask=jnp.ones(rows, bool),
+            state, constants, train=True, key=key, row_keys=jax.random.split(key, rows), mask=jnp.ones(rows, bool)
         )
-        return self.objective(
-            variables(state, "raw"), constants, jax.tree.map(lambda x: x[:rows], batch), context
-        )
+        return self.objective(variables(state, "raw"), constants, jax.tree.map(lambda x: x[:rows], batch), context)
 
     def _new_state(self, batch: Batch) -> TrainState:
         own = self._init(batch)
@@ -112,29 +97,17 @@ class Model:
 def _init_variables(task: Task, seed: int, batch: Batch) -> Variables:
     variables = task.init(keys.derive(jax.random.key(seed), keys.Use.INIT), batch)
     if not isinstance(variables, Mapping) or not jax.tree.leaves(variables.get("params")):
-        raise ConfigError(
-            'the task\'s `init` must return variables with parameters in them: {"params": ...}.'
-        )
+        raise ConfigError('the task\'s `init` must return variables with parameters in them: {"params": ...}.')
     if "constants" in variables:
-        raise ConfigError(
-            "the collection `constants` comes from the task's `constants()`. Leave it out of `init`."
-        )
+        raise ConfigError("the collection `constants` comes from the task's `constants()`. Leave it out of `init`.")
     variables = jax.tree.map(jnp.asarray, core.unfreeze(core.meta.unbox(dict(variables))))
-    if counted := [
-        name for name, leaf in trees.flatten(variables["params"]).items() if not trees.is_float(leaf)
-    ]:
-        raise ConfigError(
-            f"{listing(counted)} cannot be trained, being no real numbers. Move them out of `params`."
-        )
+    if counted := [name for name, leaf in trees.flatten(variables["params"]).items() if not trees.is_float(leaf)]:
+        raise ConfigError(f"{listing(counted)} cannot be trained, being no real numbers. Move them out of `params`.")
     return trees.cast_floats(variables, jnp.float32)
 
 
 def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
-    factors = {
-        "micro-batches": config.accumulation.steps,
-        "devices": devices,
-        "rows that stay together": row_group,
-    }
+    factors = {"micro-batches": config.accumulation.steps, "devices": devices, "rows that stay together": row_group}
     unit = config.accumulation.steps * devices * row_group
     if config.batch_size % unit:
         parts = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)

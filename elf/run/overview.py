@@ -44,9 +44,7 @@ def parameter_table(optimizer: Optimizer) -> str:
     plan = optimizer.plan
     place = {name: str(number) for number, group in enumerate(plan.groups) for name in group.names}
     place |= {name: f"{place[name]} (as {layout})" for name, layout in plan.matrices.items()}
-    rows = [
-        _ParameterRow(p.name, p.shape, p.size, p.role, place.get(p.name, "frozen")) for p in plan.parameters
-    ]
+    rows = [_ParameterRow(p.name, p.shape, p.size, p.role, place.get(p.name, "frozen")) for p in plan.parameters]
     lines = [parameter_overview.make_table(rows, max_lines=_MOST_ROWS)]
     sizes = {p.name: p.size for p in plan.parameters}
     for number, group in enumerate(plan.groups):
@@ -56,7 +54,8 @@ def parameter_table(optimizer: Optimizer) -> str:
             if value is not None
         )
         lines.append(
-            f"Group {number}: {len(group.names)} arrays, {sum(sizes[n] for n in group.names):,} parameters. {group.algorithm}: {values}"
+            f"Group {number}: {len(group.names)} arrays, {sum(sizes[n] for n in group.names):,} parameters. "
+            f"{group.algorithm}: {values}"
         )
     frozen = sum(sizes[name] for name in plan.frozen)
     lines.append(f"Parameters: {sum(sizes.values()) - frozen:,} trainable, {frozen:,} frozen.")
@@ -69,9 +68,7 @@ def warn_of_slow_averages(state: TrainState, total_steps: int) -> None:
             continue
         steps = np.linspace(0, total_steps - 1, min(total_steps, 1000)).round().astype(np.int32)
         shares = jax.vmap(average.share)(steps) if callable(average.decay) else average.share(steps)
-        initial = math.exp(
-            total_steps * np.log(np.maximum(1 - np.asarray(shares, np.float64), 1e-300)).mean()
-        )
+        initial = math.exp(total_steps * np.log(np.maximum(1 - np.asarray(shares, np.float64), 1e-300)).mean())
         if initial > 0.05:
             warn(
                 f"after {total_steps} steps at decay {average.decay}, the weights `{average.name}` will still be "

@@ -36,12 +36,12 @@ def check(checkpoint: Checkpoint, now: dict[str, Any], inputs: Inputs, config: C
     old, new = then["data"], now["data"]
     if old["examples"] != new["examples"]:
         raise ConfigError(
-            f"this run was started with {old['examples']} examples, not {new['examples']}. {_WAY_OUT}",
-            "data.train",
+            f"this run was started with {old['examples']} examples, not {new['examples']}. {_WAY_OUT}", "data.train"
         )
     if new["sample"] != old["sample"] and new["sample"] != _sample(inputs, config):
         warn(
-            "the training data gives other values each time that it is read, so the resume is not exact. Draw random numbers from the `rng` of the task's `transform`."
+            "the training data gives other values each time that it is read, so the resume is not exact. "
+            "Draw random numbers from the `rng` of the task's `transform`."
         )
     elif new["sample"] != old["sample"] or (old["whole"] and new["whole"] and old["whole"] != new["whole"]):
         raise ConfigError(

@@ -31,12 +31,7 @@ class Span(NamedTuple):
 
 class Stepper:
     def __init__(
-        self,
-        train_step: TrainStep,
-        lowered: Any,
-        carry: Carry,
-        constants: trees.Tree,
-        chunks: Prefetcher[Chunk],
+        self, train_step: TrainStep, lowered: Any, carry: Carry, constants: trees.Tree, chunks: Prefetcher[Chunk]
     ) -> None:
         self.step = int(carry.state.step)
         """Steps dispatched so far."""
@@ -88,6 +83,4 @@ class Stepper:
         """Spans may follow the clock, since how steps are grouped changes no result."""
         now = time.monotonic()
         took, self._last_finish = now - max(started, self._last_finish), now
-        self._length = int(
-            np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, self._longest))
-        )
+        self._length = int(np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, self._longest)))

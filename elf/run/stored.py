@@ -20,10 +20,7 @@ def to_checkpoint(state: TrainState, step: int, plan: Plan, facts: Mapping[str, 
         "variables": [path for path, _ in trees.paths(variables(state, "raw"))],
         "parameters": {p.name: {"role": p.role, "group": leader.get(p.name)} for p in plan.parameters},
     }
-    arrays = {
-        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        for name, leaf in _named(state, plan).items()
-    }
+    arrays = {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in _named(state, plan).items()}
     return Checkpoint(step, arrays, layout | dict(facts))
 
 
@@ -31,10 +28,7 @@ def from_checkpoint(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> T
     """The stored arrays in the places that `shapes` has for them, whatever the groups were when they were saved."""
     wanted, stored = _named(shapes, plan), checkpoint.arrays
     sources = {name: _source(name, checkpoint) for name in wanted}
-    data = {
-        name: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
-        for name, leaf in wanted.items()
-    }
+    data = {name: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf for name, leaf in wanted.items()}
     problems = [f"it lacks {name}" for name in wanted if sources[name] not in stored]
     problems += [
         f"{name} is {_kind(stored[source])} there and {_kind(data[name])} here"
@@ -44,9 +38,7 @@ def from_checkpoint(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> T
     kept = {_source(name, checkpoint) for name in _shared_with_group(wanted, plan)} | set(sources.values())
     problems += [f"this config has no {name}" for name in stored if name not in kept]
     if problems:
-        raise ConfigError(
-            f"the checkpoint of step {checkpoint.step} does not fit this config: {listing(problems, 3)}."
-        )
+        raise ConfigError(f"the checkpoint of step {checkpoint.step} does not fit this config: {listing(problems, 3)}.")
 
     def restore(name: str, like: Any) -> Any:
         # An array that several groups now start from is copied, since a buffer can be donated only once.
@@ -79,11 +71,7 @@ def _source(name: str, checkpoint: Checkpoint) -> str:
     """A slot that a group shares is stored under that group's first parameter."""
     kind, slot, parameter = [*name.split("/", 2), "", ""][:3]
     leader = checkpoint.facts["parameters"].get(parameter, {}).get("group")
-    return (
-        f"optimizer/{slot}/{leader}"
-        if kind == "optimizer" and leader and name not in checkpoint.arrays
-        else name
-    )
+    return f"optimizer/{slot}/{leader}" if kind == "optimizer" and leader and name not in checkpoint.arrays else name
 
 
 def _shared_with_group(wanted: Mapping[str, Any], plan: Plan) -> list[str]:

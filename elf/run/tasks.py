@@ -70,7 +70,5 @@ def _factory(name: str) -> Callable[..., Any]:
             f"the recipe {name!r} is found only once elf is installed. Run `make install`, or `pip install -e .`"
         )
     if name not in recipes.names:
-        raise ConfigError(
-            f"{name!r} is neither a recipe nor module:factory. {suggest(name, sorted(recipes.names))}"
-        )
+        raise ConfigError(f"{name!r} is neither a recipe nor module:factory. {suggest(name, sorted(recipes.names))}")
     return recipes[name].load()

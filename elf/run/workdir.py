@@ -36,9 +36,7 @@ def describe(path: Path, config: Mapping[str, Any], info: Mapping[str, Any]) -> 
         _replace(path / "task.json", json.dumps(info, indent=2) + "\n")
         _replace(path / "config.yaml", dump_yaml(config))
     except OSError as error:
-        raise ConfigError(
-            f"cannot write in {path}: {error.strerror}. Mend that, or choose another workdir."
-        ) from None
+        raise ConfigError(f"cannot write in {path}: {error.strerror}. Mend that, or choose another workdir.") from None
 
 
 def _replace(path: Path, text: str) -> None:

@@ -56,14 +56,10 @@ def fused(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: A
     grads = _mean(total, meters)
     norm = optax.tree.norm(optimizer.trainable(grads))
     tx = optimizer.transformation()
-    return Proposal(
-        meters, model_state, norm, lambda: tx.update(grads, state.opt_state, state.params, step=state.step)
-    )
+    return Proposal(meters, model_state, norm, lambda: tx.update(grads, state.opt_state, state.params, step=state.step))
 
 
-def multisteps(
-    state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any, unroll: bool
-) -> Proposal:
+def multisteps(state: TrainState, optimizer: Optimizer, gradient: Gradient, micros: Any, unroll: bool) -> Proposal:
     if _count(micros) == 1:
         return fused(state, optimizer, gradient, micros, unroll)
     tx = optimizer.transformation(_count(micros))

@@ -12,12 +12,7 @@ from elf.task import Batch, Variables
 
 
 def eval_step(
-    objective: Objective,
-    state: TrainState,
-    own: Variables,
-    constants: trees.Tree,
-    batch: Batch,
-    bounds: jax.Array,
+    objective: Objective, state: TrainState, own: Variables, constants: trees.Tree, batch: Batch, bounds: jax.Array
 ) -> Meters:
     """The sums of one set of weights over examples `bounds[0]` to `bounds[1]`. Further rows are padding."""
     indices = bounds[0] + jnp.arange(len(jax.tree.leaves(batch)[0]))

@@ -49,9 +49,7 @@ def _reduce(output: Output, mask: jax.Array) -> Meters:
     weight = 1.0 if output.weight is None else output.weight
     _need_rows("Output.loss", output.loss, len(mask))
     if jnp.ndim(weight) > jnp.ndim(output.loss):
-        raise ConfigError(
-            f"Output.weight {jnp.shape(weight)} has more axes than Output.loss {jnp.shape(output.loss)}."
-        )
+        raise ConfigError(f"Output.weight {jnp.shape(weight)} has more axes than Output.loss {jnp.shape(output.loss)}.")
     meters: Meters = {"loss": _mean("Output.loss", output.loss, weight, mask)}
     for name, metric in (output.metrics or {}).items():
         if name in _RESERVED:
@@ -101,8 +99,6 @@ def _updated(state: Variables, changes: Mapping[str, Any]) -> Variables:
             )
         before, after = (jax.tree.map(jnp.shape, t) for t in (state[name], tree))
         if before != after:
-            raise ConfigError(
-                f"Output.state[{name!r}] must keep the shapes that init gave it: {before}, not {after}."
-            )
+            raise ConfigError(f"Output.state[{name!r}] must keep the shapes that init gave it: {before}, not {after}.")
         updated[name] = jax.tree.map(lambda new, old: new.astype(old.dtype), tree, state[name])
     return updated

@@ -41,9 +41,7 @@ class TrainState(train_state.TrainState):
         **fields: Any,
     ) -> Self:
         """`ema_decay` is a number or an optax schedule, or a list of them."""
-        decays = (
-            [] if ema_decay is None else ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
-        )
+        decays = [] if ema_decay is None else ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
         with under("ema_decay"):
             decays = [decay if callable(decay) else ema.check_decay(decay) for decay in decays]
         names = ema.ema_names(len(decays))
@@ -58,9 +56,7 @@ class TrainState(train_state.TrainState):
             ema_params={name: ema.start(trees.without(params, _frozen)) for name in names},
             ema_state={name: ema.start(model_state) for name in names},
             dropout_rng=jax.random.key(0) if dropout_rng is None else dropout_rng,
-            _averages=tuple(
-                ema.Average(n, decay, ema_warmup) for n, decay in zip(names, decays, strict=True)
-            ),
+            _averages=tuple(ema.Average(n, decay, ema_warmup) for n, decay in zip(names, decays, strict=True)),
             **fields,
         )
 
@@ -73,18 +69,13 @@ class TrainState(train_state.TrainState):
 def advance(state: Any, updates: trees.Tree) -> Any:
     """Adds the updates, which are None for frozen parameters, and moves the averages and the step."""
     params = jax.tree.map(
-        lambda u, p: p if u is None else (p + u).astype(p.dtype),
-        updates,
-        state.params,
-        is_leaf=lambda u: u is None,
+        lambda u, p: p if u is None else (p + u).astype(p.dtype), updates, state.params, is_leaf=lambda u: u is None
     )
     return state.replace(
         step=state.step + 1,
         params=params,
         ema_params={a.name: a.update(state.ema_params[a.name], params, state.step) for a in state._averages},
-        ema_state={
-            a.name: a.update(state.ema_state[a.name], state.model_state, state.step) for a in state._averages
-        },
+        ema_state={a.name: a.update(state.ema_state[a.name], state.model_state, state.step) for a in state._averages},
     )
 
 

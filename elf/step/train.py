@@ -13,6 +13,7 @@ from elf.monitor.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.chain import Optimizer
 from elf.step import accumulation, keys
+from elf.step.accumulation import AccumulationConfig, Gradient
 from elf.step.objective import Objective
 from elf.step.state import TrainState, advance
 from elf.task import Batch, Variables
@@ -34,7 +35,7 @@ class StepResult(NamedTuple):
 class TrainStep:
     objective: Objective
     optimizer: Optimizer
-    accumulation: accumulation.AccumulationConfig
+    accumulation: AccumulationConfig
     max_skipped: int
     mesh: Mesh
     loops: bool
@@ -44,11 +45,7 @@ class TrainStep:
         state, alive = carry.state, carry.streak <= self.max_skipped
         propose = accumulation.fused if self.accumulation.mode == "fused" else accumulation.multisteps
         meters, model_state, norm, update = propose(
-            state,
-            self.optimizer,
-            self._gradient(state, constants),
-            self._micro_batches(batch),
-            not self.loops,
+            state, self.optimizer, self._gradient(state, constants), self._micro_batches(batch), not self.loops
         )
         loss: Any = meters["loss"]
         good = alive & (loss.weight > 0) & _all_finite(loss, norm, model_state)
@@ -59,9 +56,7 @@ class TrainStep:
 
         state = jax.lax.cond(good, take, lambda: state.replace(step=state.step + alive))
         streak = jnp.where(good, 0, carry.streak + alive)
-        meters = jax.tree.map(
-            lambda x: jnp.where(good, x, 0), meters | {"grad_norm": Mean(norm, jnp.float32(1))}
-        )
+        meters = jax.tree.map(lambda x: jnp.where(good, x, 0), meters | {"grad_norm": Mean(norm, jnp.float32(1))})
         return Carry(state, streak), StepResult(meters, streak)
 
     def span(self, carry: Carry, constants: trees.Tree, chunk: Batch, bounds: jax.Array) -> tuple[Carry, Any]:
@@ -91,7 +86,7 @@ class TrainStep:
         micros = jax.tree.map(lambda x: accumulation.split(x, parts, group), (batch, places))
         return jnp.arange(parts), jax.lax.with_sharding_constraint(micros, rows_sharding(self.mesh, axis=1))
 
-    def _gradient(self, state: TrainState, constants: trees.Tree) -> accumulation.Gradient:
+    def _gradient(self, state: TrainState, constants: trees.Tree) -> Gradient:
         root, trainable = state.dropout_rng, trees.without(state.params, self.optimizer.plan.frozen)
 
         def total_loss(trainable: trees.Tree, model_state: Variables, micro: Any) -> Any:

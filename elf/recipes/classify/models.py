@@ -49,9 +49,7 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
         large = min(images.shape[1:3]) > 64
-        x = nn.Conv(
-            self.widths[0], (7, 7) if large else (3, 3), 2 if large else 1, use_bias=False, name="stem"
-        )(images)
+        x = nn.Conv(self.widths[0], (7, 7) if large else (3, 3), 2 if large else 1, use_bias=False, name="stem")(images)
         x = nn.relu(nn.BatchNorm(not train, momentum=0.9, name="stem_norm")(x))
         x = nn.max_pool(x, (3, 3), (2, 2), "SAME") if large else x
         for number in range(len(self.widths) * self.depth):
@@ -59,9 +57,7 @@ class ResNet(nn.Module):
             x = Block(self.widths[stage], stride=2 if stage and not place else 1, name=f"blocks_{number}")(
                 x, train=train
             )
-        return nn.Dense(self.classes, name="head")(
-            nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
-        )
+        return nn.Dense(self.classes, name="head")(nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2))))
 
 
 class Block(nn.Module):

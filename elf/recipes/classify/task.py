@@ -65,14 +65,8 @@ class Classify(elf.Task):
     @functools.cached_property
     def _task(self) -> elf.FlaxTask:
         """Made on first use, once `info` has the number of classes."""
-        network = {
-            "mlp": models.MLP,
-            "cnn": models.CNN,
-            "resnet": functools.partial(models.ResNet, depth=self.depth),
-        }
-        model = network[self.model](
-            self.info["classes"], tuple(self.widths or _WIDTHS[self.model]), self.dropout
-        )  # type: ignore[operator]
+        network = {"mlp": models.MLP, "cnn": models.CNN, "resnet": functools.partial(models.ResNet, depth=self.depth)}
+        model = network[self.model](self.info["classes"], tuple(self.widths or _WIDTHS[self.model]), self.dropout)  # type: ignore[operator]
         return elf.FlaxTask(model, self._score, inputs="image", preprocess=self._preprocess)
 
     def _preprocess(self, batch: dict[str, Any], context: elf.Context) -> dict[str, Any]:
@@ -80,15 +74,14 @@ class Classify(elf.Task):
         images = images[..., None] if images.ndim == 3 else images
         if images.ndim != 4 and (self.model != "mlp" or self.flip or self.crop):
             raise elf.ConfigError(
-                f"{self.image_key!r} has shape {images.shape[1:]}, which is no image. Use task.model: mlp, without flip or crop."
+                f"{self.image_key!r} has shape {images.shape[1:]}, which is no image. "
+                "Use task.model: mlp, without flip or crop."
             )
         if context.train:
             keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(context.row_keys)
             images = augment.flip(keys[0], images) if self.flip else images
             images = augment.crop(keys[1], images, self.crop) if self.crop else images
-            images, labels = (
-                augment.mixup(keys[2], images, labels, self.mixup) if self.mixup else (images, labels)
-            )
+            images, labels = augment.mixup(keys[2], images, labels, self.mixup) if self.mixup else (images, labels)
             labels = optax.smooth_labels(labels, self.label_smoothing)
         return {"image": (images - self.info["mean"]) / self.info["std"], "label": labels}
 

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+CONFIG ?= digits
+WORKDIR ?= runs/$(basename $(notdir $(CONFIG)))
+
+.PHONY: install train test lint bench reproduce constraints
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "elf needs Python 3.11 or later: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: install
+	$(BIN)/python train.py --config='$(CONFIG)' --workdir='$(WORKDIR)' $(FLAGS)
+
+test: install
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: install
+	set -e; for script in scripts/bench/[a-z]*.py; do $(BIN)/python -m scripts.bench.$$(basename $$script .py); done
+
+reproduce: install
+	set -e; for script in scripts/reproduce/[a-z]*.py; do $(BIN)/python -m scripts.reproduce.$$(basename $$script .py); done
+
+# Moves every pin to the newest release for each Python version. Needs uv.
+constraints:
+	uv pip compile pyproject.toml --extra=dev --universal --python-version=3.11 --upgrade --quiet \
+		--no-header --no-annotate --output-file=constraints.txt

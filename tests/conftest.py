@@ -1,0 +1,61 @@
+"""Every test gets four CPU devices, caches of its own, seeded hypothesis and no network but loopback."""
+
+import ipaddress
+import json
+import os
+import sys
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile("elf", derandomize=True, deadline=None, database=None, max_examples=50)
+hypothesis.settings.load_profile("elf")
+
+
+def refuse_remote_hosts(event, arguments):
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in (None, "localhost") and not (host[0].isdigit() and ipaddress.ip_address(host).is_loopback):
+        raise AssertionError(f"a test reached for {host}")
+
+
+sys.addaudithook(refuse_remote_hosts)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Through the environment, so that child processes get them too."""
+    root = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
+        patch.setenv("TFDS_DATA_DIR", str(root / "tfds"))
+        patch.delenv("ELF_FASHION_MNIST", raising=False)
+        # Many tests compile the same few programs.
+        compiled = {"jax_compilation_cache_dir": str(root / "xla"), "jax_persistent_cache_min_compile_time_secs": 0}
+        for name, value in compiled.items():
+            patch.setenv(name.upper(), str(value))
+            jax.config.update(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Reads a JSON file of expected values, such as `optim/globs.json`. Mark the test `reference` too."""
+
+    def read(name):
+        path = Path(os.environ.get("ELF_SHARED", Path(__file__).parents[2] / "shared")) / "reference" / name
+        if not path.exists():
+            pytest.skip(f"the reference values are absent: set $ELF_SHARED to a folder with reference/{name}")
+        return json.loads(path.read_text())
+
+    return read

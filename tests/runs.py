@@ -1,0 +1,53 @@
+"""Starting runs, in this process or as a user would, and reading what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+
+
+def config(**keys):
+    """A run on one device that does as little as it can besides training."""
+    quiet = {"checkpoint": {"every": None}, "eval": {"every": None}, "log": {"tensorboard": False}}
+    return {"steps": 4, "batch_size": 8, "mesh": {"data": 1}, **quiet, **keys}
+
+
+def records(workdir):
+    """metrics.jsonl, without the timings."""
+    lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if not name.startswith("perf/")} for line in lines]
+
+
+def bits(tree):
+    """A value that equals another only if the trees hold the same bits, in order."""
+    leaves = [
+        jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+        for x in jax.tree.leaves(tree)
+    ]
+    return [(str(x.dtype), x.shape, np.asarray(x).tobytes()) for x in leaves]
+
+
+def start(*arguments, **options):
+    """Python in another process, where this checkout's `elf` and `tests` can be imported."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes | options)
+
+
+def finish(process):
+    """The exit code and the output."""
+    try:
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def train_py(*flags, **options):
+    return finish(start(ROOT / "train.py", *flags, **options))

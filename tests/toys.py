@@ -1,0 +1,61 @@
+"""Tiny tasks and data. A config can name them, as in `tests.toys:linen_task` and `python:tests.toys:blobs`."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen, nnx
+
+import elf
+
+
+class Linear(elf.Task):
+    """The loss of a row is `w . x`, so its gradient is `x`, whatever `w` is. Rows may carry a `weight`."""
+
+    def __init__(self, start=0.0):
+        self.start = start
+
+    def init(self, key, batch):
+        return {"params": {"w": jnp.full(batch["x"].shape[-1], self.start)}}
+
+    def loss(self, variables, batch, context):
+        return elf.Output((batch["x"] * variables["params"]["w"]).sum(-1), batch.get("weight"))
+
+
+class LinenNet(linen.Module):
+    width: int = 8
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.BatchNorm(not train, name="norm")(linen.Dense(self.width, name="hidden")(x))
+        return linen.Dense(3, name="head")(linen.Dropout(0.2, deterministic=not train)(linen.relu(x)))
+
+
+class NnxNet(nnx.Module):
+    def __init__(self, rngs):
+        self.hidden = nnx.Linear(4, 8, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+        self.head = nnx.Linear(8, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
+
+
+def cross_entropy(logits, batch):
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
+    return elf.Output(losses, metrics={"accuracy": elf.metrics.top_k(logits, batch["label"], 1)})
+
+
+def linen_task(width=8):
+    return elf.FlaxTask(LinenNet(width), cross_entropy, inputs="x")
+
+
+def nnx_task():
+    return elf.FlaxTask(NnxNet(nnx.Rngs(0)), cross_entropy, inputs="x")
+
+
+def blobs(count=100, seed=0):
+    """Three classes of points in four dimensions."""
+    rng = np.random.default_rng(seed)
+    label = rng.integers(3, size=count)
+    return {"x": (2 * np.eye(4)[label] + rng.normal(size=(count, 4))).astype(np.float32), "label": label}
