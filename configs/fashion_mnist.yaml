@@ -2,7 +2,7 @@
 task:
   name: classify
   model: cnn
-  widths: [32, 64, 256]
+  widths: [16, 64, 256]
   dropout: 0.4
   label_smoothing: 0.05
 data:

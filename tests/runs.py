@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,6 +23,17 @@ def records(workdir):
     """metrics.jsonl, without the timings."""
     lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
     return [{name: value for name, value in line.items() if not name.startswith("perf/")} for line in lines]
+
+
+def events(workdir):
+    """Each scalar's steps and values, as TensorBoard shows them."""
+    reader = EventAccumulator(str(Path(workdir) / "tensorboard")).Reload()
+    return {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+
+
+def saved(workdir):
+    """The steps that have a checkpoint."""
+    return sorted(int(path.name) for path in Path(workdir).glob("checkpoints/*") if path.name.isdecimal())
 
 
 def bits(tree):

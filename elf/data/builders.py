@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import http.client
 import os
+import sys
 import urllib.request
 import zlib
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from tensorflow_datasets.image_classification import mnist
 
-from elf import console
 from elf.errors import ConfigError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -61,8 +61,7 @@ class FashionMNIST(mnist.FashionMNIST, skip_registration=True):  # type: ignore[
     """TFDS's own data set, with the same examples in the same order (Xiao, Rasul and Vollgraf, 2017)."""
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        root = Path(self._data_dir_root)
-        arrays = {name: _idx(name, [root, root / "downloads" / "manual", DEBIAN_FOLDER], self.URL) for name in SHA256}
+        arrays = read_fashion_mnist(Path(self._data_dir_root))
         return {
             split: _examples(arrays[f"{stem}-images-idx3-ubyte"], arrays[f"{stem}-labels-idx1-ubyte"])
             for split, stem in (("train", "train"), ("test", "t10k"))
@@ -70,6 +69,10 @@ class FashionMNIST(mnist.FashionMNIST, skip_registration=True):  # type: ignore[
 
 
 BUILDERS = {"digits": Digits, "fashion_mnist": FashionMNIST}
+
+
+def read_fashion_mnist(root: Path) -> dict[str, np.ndarray]:
+    return {name: _idx(name, [root, root / "downloads" / "manual", DEBIAN_FOLDER], FashionMNIST.URL) for name in SHA256}
 
 
 def _examples(images: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
@@ -104,6 +107,6 @@ def _idx(name: str, folders: list[Path], url: str) -> np.ndarray:
 
 
 def _download(url: str) -> bytes:
-    console.say(f"Downloading {url}")
+    print(f"Downloading {url}", file=sys.stderr)
     with urllib.request.urlopen(url, timeout=60) as response:
         return response.read()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import importlib.util
+import io
 import logging
 import os
 import re
@@ -127,7 +128,7 @@ def _prepare_here(builder_class: Any, name: str, root: Path) -> None:
         raise ConfigError(f"TFDS cannot build {name}: {_first_line(error)}") from None
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
-    with _quiet():
+    with _quiet(), contextlib.redirect_stdout(io.StringIO()):  # TFDS says "Downloading" even when it is not
         prepare(builder)
 
 

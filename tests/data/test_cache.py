@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from elf.data import cache, fingerprint
+from elf.data.source import as_source
+from tests import toys
+from tests.data.sources import column
+
+EXAMPLE = st.fixed_dictionaries(
+    {
+        "text": st.text(),
+        "blob": st.binary(),
+        "label": st.integers(-5, 5),
+        "inner": st.fixed_dictionaries({"ids": arrays.arrays("int16", st.tuples(st.integers(0, 3), st.just(2)))}),
+    }
+)
+
+
+@given(examples=st.lists(EXAMPLE, min_size=1, max_size=5))
+def test_the_cache_gives_back_what_went_in(tmp_path_factory, examples):
+    cached = cache.write(tmp_path_factory.mktemp("cache") / "entry", as_source(examples), "data", threads=2)
+    np.testing.assert_equal(list(cached), examples)
+    assert fingerprint.of_examples(cached) == fingerprint.of_examples(cache.uncached(as_source(examples)))
+
+
+class Scaled(toys.Linear):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def prepare(self, source, *, train):
+        print("preparing")
+        return [{"x": example["x"] * self.factor} for example in source]
+
+
+@pytest.fixture
+def read(tmp_path, capsys):
+    """The values of a file after `prepare`, and whether that had to run."""
+    np.savez(tmp_path / "data.npz", x=[1, 2])
+
+    def values(factor, suffix=""):
+        found = column(f"{tmp_path}/data.npz{suffix}", "x", Scaled(factor), cache_dir=str(tmp_path / "cache"))
+        return found, "preparing" in capsys.readouterr().out
+
+    return values
+
+
+def test_prepare_runs_once_and_again_when_an_option_the_slice_or_the_file_changes(tmp_path, read):
+    assert [read(2), read(2), read(3), read(2, "[1:]")] == [
+        ([2, 4], True),
+        ([2, 4], False),
+        ([3, 6], True),
+        ([4], True),
+    ]
+    np.savez(tmp_path / "data.npz", x=[1, 5])
+    assert read(2) == ([2, 10], True)
+
+
+def test_a_cache_with_any_file_cut_short_is_built_again(tmp_path, read):
+    read(2)
+    files = sorted(tmp_path.glob("cache/*/*"))
+    assert len(files) == 2
+    for file in files:
+        file.write_bytes(file.read_bytes()[:8])
+        assert read(2) == ([2, 4], True)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, read):
+    (tmp_path / "cache").write_text("a file is in the way")
+    with pytest.warns(UserWarning, match="is not cached in"):
+        assert read(2) == ([2, 4], True)

@@ -1,0 +1,108 @@
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import elf
+from tests.data.sources import column, inputs
+
+
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "rows"),
+    [("", range(10)), ("[:90%]", range(9)), ("[-10%:]", [9]), ("[2:4]", [2, 3]), ("[ 25% : -6 ]", [2, 3])],
+)
+def test_a_slice_takes_rows(suffix, rows):
+    np.savez("données d'été.npz", x=np.arange(10))
+    assert column(f"données d'été.npz{suffix}", "x") == list(rows)
+
+
+def test_an_npz_reads_alike_compressed_big_endian_or_named_on_a_mac():
+    np.savez_compressed(unicodedata.normalize("NFD", "é.npz"), x=np.arange(3, dtype=">i4"), name=["a", "b", "c"])
+    source = inputs(unicodedata.normalize("NFC", "é.npz")).train.source
+    assert list(source) == [{"x": 0, "name": "a"}, {"x": 1, "name": "b"}, {"x": 2, "name": "c"}]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("dta.npz", "no file or folder 'dta.npz'. Did you mean 'data.npz'"),
+        ("data.npz[5]", "A slice is written as in"),
+        ("data.npz[:11]", "row 11, but there are only 10"),
+        ("data.npz[5:5]", "no examples"),
+        ("cut.npz", "not a whole .npz file"),
+        ("uneven.npz", "x has 10, y has 3"),
+        ("objects.npz", "Python objects"),
+        ("table.csv", "A source is tfds:"),
+        ("python:tests.toys:blob", "Did you mean 'blobs'"),
+        ("python:nowhere:data", "no module 'nowhere'"),
+    ],
+)
+def test_a_bad_source_is_named_with_its_key(tmp_path, source, message):
+    np.savez("data.npz", x=np.arange(10))
+    np.savez("uneven.npz", x=np.arange(10), y=np.arange(3))
+    np.savez("objects.npz", x=np.array([{}, {}]))
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "data.npz").read_bytes()[:-30])
+    (tmp_path / "table.csv").write_text("x\n1\n")
+    with pytest.raises(elf.ConfigError, match=f"^data.train: .*{message}"):
+        inputs(source)
+
+
+def picture(path, value=0, mode="RGB", size=(4, 4), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", size, value).convert(mode).save(path, **options)
+
+
+def shades(source):
+    return sorted((source.classes[example["label"]], int(example["image"].max())) for example in source)
+
+
+def test_an_image_folder_as_people_keep_it_reads_like_a_clean_one(tmp_path):
+    root = tmp_path / "my photos"
+    picture(root / "café" / "a.png", 10)
+    picture(root / "café" / "more" / "B.PNG", 20, "RGBA")
+    picture(root / "dog" / "c.gif", 30, "P")
+    picture(root / "dog" / "d.bmp", 40, "L")
+    Image.fromarray(np.full((4, 4), 50 * 257, np.uint16)).save(root / "dog" / "deep.png")
+    for clutter in (".DS_Store", "dog/Thumbs.db", "dog/._d.bmp", "__MACOSX/dog/._c.gif", ".ipynb_checkpoints/a.png"):
+        (root / clutter).parent.mkdir(parents=True, exist_ok=True)
+        (root / clutter).write_bytes(b"\0")
+    (root / "dog" / "notes.txt").write_text("good dogs")
+    with pytest.warns(UserWarning, match=r"left out.*: dog/notes\.txt\.$"):
+        source = inputs("my photos/").train.source
+    assert shades(source) == [("café", 10), ("café", 20), ("dog", 30), ("dog", 40), ("dog", 50)]
+    assert source.take(np.arange(5))["image"].shape == (5, 4, 4, 3)
+
+
+def test_a_photo_is_turned_as_its_camera_says(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture(tmp_path / "photos" / "a" / "1.jpg", size=(6, 2), exif=exif)
+    assert inputs("photos").train.source[0]["image"].shape == (6, 2, 3)
+
+
+def test_an_evaluation_folder_is_numbered_by_the_training_classes(tmp_path):
+    for name in ("train/a", "train/b", "test/b", "odd/c"):
+        picture(tmp_path / name / "1.png")
+    assert inputs("train", eval="test").evals["eval"].source[0]["label"] == 1
+    with pytest.raises(elf.ConfigError, match=r"data\.eval: .* class 'c' that the training data lacks"):
+        inputs("train", eval="odd")
+
+
+def test_a_broken_image_is_named(tmp_path):
+    picture(tmp_path / "photos" / "a" / "1.png")
+    (tmp_path / "photos" / "a" / "2.png").write_text("<html>404</html>")
+    with pytest.raises(elf.ConfigError, match=r"cannot read the image .*2\.png"):
+        inputs("photos")
+
+
+def test_a_changed_image_is_never_read_from_the_cache(tmp_path):
+    picture(tmp_path / "photos" / "a" / "1.png", 1)
+    assert shades(inputs("photos").train.source) == [("a", 1)]
+    picture(tmp_path / "photos" / "a" / "1.png", 2)
+    assert shades(inputs("photos").train.source) == [("a", 2)]

@@ -1,0 +1,71 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import elf
+from elf.errors import RunError
+from tests import runs, toys
+
+
+def spoiled(when, how):
+    """A network with BatchNorm, whose batch goes bad at the steps (from 0) that `when` picks."""
+
+    def preprocess(batch, context):
+        bad = when(context.step)
+        x = jnp.where(bad & (how == "nan input"), jnp.nan, batch["x"])
+        return batch | {"x": x, "bad": bad}
+
+    def loss(logits, batch):
+        losses, bad = toys.cross_entropy(logits, batch).loss, batch["bad"]
+        if how == "nan gradient":  # the loss itself stays finite
+            losses += jnp.sqrt(0 * losses + jnp.where(bad, 0, 1))
+        losses += jnp.where(bad & (how == "infinite loss"), jnp.inf, 0)
+        return elf.Output(losses, jnp.where(bad & (how == "no weight"), 0, jnp.ones(len(losses))))
+
+    return elf.FlaxTask(toys.LinenNet(), loss, inputs="x", preprocess=preprocess)
+
+
+def learned(state):
+    return runs.bits([state.params, state.opt_state, state.model_state, state.ema_params, state.ema_state])
+
+
+@pytest.mark.parametrize(
+    ("how", "mode"),
+    [("nan input", "fused"), ("nan gradient", "multisteps"), ("infinite loss", "fused"), ("no weight", "fused")],
+)
+def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, mode):
+    config = runs.config(
+        optimizer={"weight_decay": 0.1}, accumulation={"steps": 2, "mode": mode}, log={"every": 1, "tensorboard": False}
+    )
+    with (
+        pytest.warns(UserWarning, match="step 3 was skipped"),
+        elf.iterate(config, tmp_path, task=spoiled(lambda step: step == 2, how), train_data=toys.blobs()) as run,
+    ):
+        first, second, third, fourth = (learned(record.state) for record in run)
+    assert first != second == third != fourth
+    log = runs.records(tmp_path)
+    assert [r["train/skipped"] for r in log] == [0, 0, 1, 1]
+    assert [r["train/loss"] is None for r in log] == [False, False, True, False]
+
+
+@pytest.mark.filterwarnings("ignore:step 6 was skipped")
+def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path):
+    config, data = runs.config(steps=200, guard={"max_skipped": 3}), toys.blobs()
+    with pytest.raises(RunError, match=r"step 9: more than guard.max_skipped \(3\)"):
+        elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step >= 5, "nan input"), train_data=data)
+    good = elf.train(
+        config | {"steps": 5}, tmp_path / "good", task=spoiled(lambda step: step >= 5, "nan input"), train_data=data
+    )
+    assert runs.bits(elf.load(tmp_path / "bad", weights="raw")["params"]) == runs.bits(good.params)
+
+    mended = elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step < 0, "nan input"), train_data=data)
+    assert (mended.step, runs.records(tmp_path / "bad")[-1]["train/skipped"]) == (200, 4)
+
+
+@pytest.mark.filterwarnings("ignore:step 1 was skipped")
+def test_bad_steps_that_are_not_in_a_row_never_stop_the_run(tmp_path):
+    config = runs.config(steps=20, guard={"max_skipped": 1})
+    elf.train(config, tmp_path, task=spoiled(lambda step: step % 2 == 0, "nan input"), train_data=toys.blobs())
+    (record,) = runs.records(tmp_path)
+    assert record["train/skipped"] == 10
+    assert np.isfinite(record["train/loss"])
