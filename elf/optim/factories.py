@@ -32,7 +32,7 @@ def catalogue() -> dict[str, Factory]:
         for module in (optax.contrib, optax)
         for name, function in vars(module).items()
         if inspect.isfunction(function) or name.startswith("nadam")  # those two are partials
-        if "learning_rate" in keywords(function) and not name.startswith("scale_by") and name not in _REFUSED
+        if "learning_rate" in keywords(function) and not name.startswith(("scale_by", "_")) and name not in _REFUSED
     }
 
 

@@ -53,9 +53,9 @@ def parameter_table(optimizer: Optimizer) -> str:
             for key, value in group.options.items()
             if value is not None
         )
+        arrays, size = len(group.names), sum(sizes[name] for name in group.names)
         lines.append(
-            f"Group {number}: {len(group.names)} arrays, {sum(sizes[n] for n in group.names):,} parameters. "
-            f"{group.algorithm}: {values}"
+            f"Group {number}: {arrays} array{'s' * (arrays > 1)}, {size:,} parameters. {group.algorithm}: {values}"
         )
     frozen = sum(sizes[name] for name in plan.frozen)
     lines.append(f"Parameters: {sum(sizes.values()) - frozen:,} trainable, {frozen:,} frozen.")

@@ -1,0 +1,97 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import elf
+from elf.config.imports import keywords
+from elf.optim import factories
+from tests import runs, toys
+from tests.optim.stepping import first_update, run
+
+RNG = np.random.default_rng(0)
+PARAMS, *GRADIENTS = (
+    {"kernel": RNG.normal(size=(4, 3)).astype("f"), "bias": RNG.normal(size=3).astype("f")} for _ in range(4)
+)
+NAMES = sorted(factories.catalogue().keys() - {"muon"})
+NEEDS = {"noisy_sgd": {"key": 0}}
+
+
+def assert_close(found, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), found, expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_optimizer_equals_optaxs_own_and_its_decay_works(name):
+    factory, options = getattr(optax, name, None) or getattr(optax.contrib, name), NEEDS.get(name, {})
+    no_decay = {key: 0.0 for key in factories.DECAY_NAMES if key in keywords(factory)}
+    section = {"name": name, "learning_rate": 0.1, "clip": None, **options}
+    ours = run(elf.optim.build(section, PARAMS, total_steps=3), PARAMS, GRADIENTS)
+    assert_close(ours, run(factory(learning_rate=0.1, **no_decay, **options), PARAMS, GRADIENTS))
+    decayed = run(elf.optim.build(section | {"weight_decay": 2.0}, PARAMS, total_steps=3), PARAMS, GRADIENTS)
+    assert runs.bits(decayed) != runs.bits(ours)
+
+
+class Bowl(toys.Linear):
+    def loss(self, variables, batch, context):
+        return elf.Output(((batch["x"] - variables["params"]["w"]) ** 2).sum(-1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_optimizer_lowers_a_loss_and_resumes_to_the_same_bits(tmp_path, name):
+    def train(workdir, steps):
+        config = runs.config(steps=steps, optimizer={"name": name, **NEEDS.get(name, {})}, ema=None)
+        config["log"]["every"] = 100
+        return elf.train(config, tmp_path / workdir, task=Bowl(start=0.5), train_data={"x": np.ones((8, 2))})
+
+    straight = train("a", 200)
+    first, last = runs.records(tmp_path / "a")
+    assert last["train/loss"] < first["train/loss"] < 0.5
+    assert runs.bits(train("a", 200)) == runs.bits(straight)
+
+
+def halved(learning_rate, factor: float = 0.5):
+    return optax.scale(-factor * learning_rate)
+
+
+def test_a_users_optimizer_gets_its_options_with_rules_and_weight_decay():
+    section = {"name": "tests.optim.test_optimizers:halved", "weight_decay": 1}
+    section["factor"] = [{"role": "bias", "value": 2}, {"value": 3}]
+    assert_close(
+        first_update(section, PARAMS), {"bias": -2 * (1 + PARAMS["bias"]), "kernel": -3 * (1 + PARAMS["kernel"])}
+    )
+
+
+def test_update_takes_the_step_or_counts_for_itself():
+    section = {"name": "sgd", "clip": None, "learning_rate": {"schedule": "linear", "base": 1}}
+    tx = elf.optim.build(section, [0.0], total_steps=4)
+    assert run(tx, [0.0], [[1.0]] * 3) == [[-1], [-1.75], [-2.25]]
+    assert tx.update([1.0], tx.init([0.0]), [0.0], step=3)[0] == [-0.25]
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"name": "adamww"}, "optimizer.name: .*Did you mean 'adamw'"),
+        ({"name": "lbfgs"}, "needs the loss"),
+        ({"name": "schedule_free_adamw"}, "other weights"),
+        ({"name": "sgd", "momentun": 0.9}, "optimizer.momentun: .*Did you mean 'momentum'"),
+        ({"name": "muon", "ns_step": 3}, "Did you mean 'ns_steps'"),
+        ({"learning_rte": 1}, "Did you mean 'learning_rate'"),
+        ({"mask": "x"}, "Give `weight_decay` rules"),
+        ({"b1": 1.0}, "optimizer.b1: 1.0 is not valid"),
+        ({"learning_rate": -1}, "at least 0"),
+        ({"learning_rate": {"schedule": "cosin", "base": 1}}, "learning_rate.schedule: .*Did you mean 'cosine'"),
+        ({"learning_rate": {"schedule": "cosine", "base": 1, "end": 2}}, r"`end` \(2.0\) is above `base`"),
+        ({"clip": {"method": "global"}}, "clip.method: .*Did you mean 'global_norm'"),
+        ({"weight_decay": [{"globs": "bias", "value": 0}]}, "weight_decay.0.globs: .*Did you mean 'glob'"),
+        ({"freeze": {"glob": "kernal"}}, "freeze.glob: .*Did you mean 'kernel'"),
+        ({"freeze": "kernel"}, "expected a selector"),
+        ({"freeze": {"glob": "*"}}, "no parameter is left to train"),
+        ({"freeze": {"ndim": 5}}, "nothing would be frozen"),
+        ({"modifiers": [{"name": "layerdecay"}]}, "Did you mean 'layer_decay'"),
+    ],
+)
+def test_a_mistake_is_an_error_with_the_nearest_valid_name(section, message):
+    with pytest.raises(elf.ConfigError, match=message):
+        elf.optim.build(section, PARAMS, total_steps=10)
