@@ -1,8 +1,6 @@
 """The same as `elf train`."""
 
-import sys
-
-from elf.cli.main import main
+from elf.cli.main import script
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    script("train")

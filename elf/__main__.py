@@ -1,5 +1,3 @@
-import sys
+from elf.cli.main import script
 
-from elf.cli.main import main
-
-sys.exit(main())
+script()

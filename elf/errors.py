@@ -5,6 +5,8 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 
+DURING = "This happened while"
+
 
 class ConfigError(ValueError):
     """Bad flags, config or data, or a workdir that cannot be used."""
@@ -54,7 +56,7 @@ def during(activity: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"This happened while {activity}.")
+        error.add_note(f"{DURING} {activity}.")
         raise
 
 

@@ -13,6 +13,8 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# Compiling takes most of the time here. Child processes compile as a user's do.
+jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile("elf", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("elf")

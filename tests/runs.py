@@ -10,6 +10,10 @@ import jax
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from elf.cluster.stops import Stops
+from elf.config import layers
+from elf.run.api import run_through
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -17,6 +21,17 @@ def config(**keys):
     """A run on one device that does as little as it can besides training."""
     quiet = {"checkpoint": {"every": None}, "eval": {"every": None}, "log": {"tensorboard": False}}
     return {"steps": 4, "batch_size": 8, "mesh": {"data": 1}, **quiet, **keys}
+
+
+def train(config, workdir, stop, task=None, train_data=None, eval_data=None):
+    """`elf.train` with the command line's --stop_after_step."""
+    return run_through(layers.read(config), workdir, Stops(), (task, train_data, eval_data), stop)
+
+
+def files(folder):
+    """The bytes of every file below it, but for the lock."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 def records(workdir):
@@ -28,7 +43,8 @@ def records(workdir):
 def events(workdir):
     """Each scalar's steps and values, as TensorBoard shows them."""
     reader = EventAccumulator(str(Path(workdir) / "tensorboard")).Reload()
-    return {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+    tags = (tag for tag in reader.Tags()["scalars"] if not tag.startswith("perf/"))
+    return {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in tags}
 
 
 def saved(workdir):

@@ -16,6 +16,15 @@ def checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
     return {name: int(value) for name, value in jax.device_get(sums).items()}
 
 
+def not_finite(arrays: Mapping[str, Any]) -> list[str]:
+    return [name for name, is_finite in jax.device_get(_are_finite(dict(arrays))).items() if not is_finite]
+
+
+@jax.jit
+def _are_finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: jnp.isfinite(array).all() for name, array in arrays.items()}
+
+
 def _spread(array: Any) -> bool:
     """A whole array in the CPU's memory is summed by NumPy, which has nothing to compile."""
     return isinstance(array, jax.Array) and not (

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from elf.checkpoint.checksums import checksums
+from elf.checkpoint.noise import silence_orbax
 from elf.errors import ConfigError, listing
 
 FORMAT = 1
@@ -67,14 +68,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path, wanted: Callable[[dict[str, Any]], Any] | None = None, sharding: Any = None) -> Checkpoint:
-    """The arrays that `wanted(manifest)` names, or all, verified. NumPy arrays, unless a sharding is given."""
+def read(folder: Path, names: Iterable[str] | None = None, sharding: Any = None) -> Checkpoint:
+    """These arrays, or all, verified. NumPy arrays, unless a sharding is given."""
     manifest = read_manifest(folder)
-    entries = {name: manifest["arrays"][name] for name in (wanted(manifest) if wanted else manifest["arrays"])}
+    entries = {name: manifest["arrays"][name] for name in names or manifest["arrays"]}
     shapes = {name: jax.ShapeDtypeStruct(e["shape"], jnp.dtype(e["dtype"])) for name, e in entries.items()}
     target = {_key(name): shape for name, shape in shapes.items() if math.prod(shape.shape)}
     how = ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
     arguments = ocp.args.PyTreeRestore(target, restore_args=dict.fromkeys(target, how), partial_restore=True)
+    silence_orbax()
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
             found = reader.restore(folder / "arrays", args=arguments)

@@ -1,14 +1,16 @@
-"""A run's checkpoints: saving in the background, and keeping the right ones."""
+"""A run's folder of checkpoints: finding a good one, and setting the others aside."""
 
+import itertools
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import orbax.checkpoint as ocp
+from typing import TypeVar
 
 from elf.checkpoint import form
-from elf.checkpoint.config import CheckpointConfig
-from elf.errors import ConfigError, RunError
+from elf.errors import ConfigError, listing, warn
+
+T = TypeVar("T")
+_UNFINISHED, _EXPIRED = ".orbax-checkpoint-tmp", ".expired"
 
 
 def steps(workdir: Path) -> list[int]:
@@ -21,40 +23,44 @@ def folder(workdir: Path, step: int) -> Path:
     return workdir / "checkpoints" / str(step)
 
 
-def newest(workdir: Path, **options: Any) -> form.Checkpoint | None:
-    for step in steps(workdir)[-1:]:
+def newest(workdir: Path, read: Callable[[Path], T]) -> tuple[T | None, dict[Path, str]]:
+    """What `read` gives for the newest good checkpoint, if there is any, and what is wrong with each newer one."""
+    damaged: dict[Path, str] = {}
+    # Listed anew each time, since a live run may rotate one away under a reader.
+    while left := [path for step in steps(workdir) if (path := folder(workdir, step)) not in damaged]:
         try:
-            return form.read(folder(workdir, step), **options)
+            return read(left[-1]), damaged
         except form.Damaged as damage:
-            raise ConfigError(f"{folder(workdir, step)} is damaged: {damage}.") from None
-    return None
+            if left[-1].exists() or left[-1].is_symlink():
+                damaged[left[-1]] = str(damage)
+    if damaged:
+        raise ConfigError(
+            f"every checkpoint in {workdir / 'checkpoints'} is damaged: "
+            f"{listing(f'{path.name} ({why})' for path, why in damaged.items())}. "
+            "Nothing was changed. Put back a good copy, or use a new workdir."
+        )
+    return None, damaged
 
 
-class Saver:
-    def __init__(self, workdir: Path, config: CheckpointConfig) -> None:
-        self._workdir, self._config = workdir, config
-        options = ocp.options.AsyncOptions(post_finalization_callback=self._rotate)
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
-        self.step = max(steps(workdir), default=0)
-        """The last step that was handed over."""
+def tidy(workdir: Path, damaged: dict[Path, str]) -> None:
+    """Clears the way for new saves. Only the run that holds the lock may do so."""
+    for path, why in damaged.items():
+        warn(f"the checkpoint of step {path.name} is damaged: {why}. It is set aside as {_set_aside(path, 'damaged')}.")
+    for path in sorted((workdir / "checkpoints").glob(f"*{_UNFINISHED}")):
+        warn(f"the save of step {path.stem} did not finish. It is set aside as {_set_aside(path, 'unfinished')}.")
+    for path in (workdir / "checkpoints").glob(f"*{_EXPIRED}"):
+        shutil.rmtree(path)
 
-    def save(self, checkpoint: form.Checkpoint) -> None:
-        """Returns once the arrays are copied to the host. The save before it must have landed."""
-        self.wait()
-        self.step = checkpoint.step
-        self._orbax.save(folder(self._workdir, self.step), args=form.save_arguments(checkpoint))
 
-    def wait(self) -> None:
-        try:
-            self._orbax.wait_until_finished()
-        except Exception as error:
-            raise RunError(f"Saving {folder(self._workdir, self.step)} failed: {error}") from None
+def remove(workdir: Path, step: int) -> None:
+    """Renames it first, so that a kill leaves no half of a checkpoint under a step's name."""
+    path = folder(workdir, step)
+    if path.is_symlink():  # to a checkpoint that is kept elsewhere
+        path.unlink()
+    else:
+        shutil.rmtree(path.rename(path.with_suffix(_EXPIRED)))
 
-    def close(self) -> None:
-        self.wait()
-        self._orbax.close()
 
-    def _rotate(self) -> None:
-        if self._config.keep:
-            for step in steps(self._workdir)[: -self._config.keep]:
-                shutil.rmtree(folder(self._workdir, step))
+def _set_aside(path: Path, label: str) -> Path:
+    names = (path.with_suffix(f".{label}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

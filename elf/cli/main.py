@@ -1,30 +1,40 @@
 """Picks the command, and turns errors into messages and exit codes."""
 
 import importlib
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from elf.errors import ConfigError, ElfWarning, RunError, suggest
+from elf.cluster.stops import SIGNALS, ProcessStops, Stops
+from elf.errors import DURING, ConfigError, ElfWarning, RunError, suggest
 
 COMMANDS = {"train": "Runs a config, or resumes it."}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+def script(*command: str) -> NoReturn:
+    """`main`, as a process of its own."""
+    for number in SIGNALS:  # for after `main`, when a late signal could only spoil the exit code
+        signal.signal(number, signal.SIG_IGN)
+    sys.exit(main([*command, *sys.argv[1:]], ProcessStops()))
+
+
+def main(arguments: Sequence[str], stops: Stops) -> int:
+    name, *rest = arguments or [""]
     if name in ("", "help", "-h", "--help"):
         listed = "\n".join(f"  {command:<8}{text}" for command, text in COMMANDS.items())
         print(f"Usage: elf COMMAND [--help] [flags]\n\n{listed}", file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
-    with warnings.catch_warnings():
+    with stops.caught(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
             if name not in COMMANDS:
                 raise ConfigError(f"{name!r} is not a command. {suggest(name, COMMANDS)}")
-            importlib.import_module(f"elf.cli.{name}").main(rest)
+            importlib.import_module(f"elf.cli.{name}").main(rest, stops)
         except (ConfigError, RunError) as error:
-            print(f"elf: error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            notes = (note for note in getattr(error, "__notes__", ()) if note.startswith(DURING))  # JAX adds others
+            print(f"elf: error: {error}", *notes, sep="\n", file=sys.stderr)
             return 2 if isinstance(error, ConfigError) else 1
     return 0
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from absl import flags
 
 from elf.cli.flags import define_config, parse, read_config
+from elf.cluster.stops import Stops
 
 USAGE = "Usage: elf train --config=digits --workdir=runs/a [--config.optimizer.name=muon ...]"
 
 
-def main(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str], stops: Stops) -> None:
     values = flags.FlagValues()
     define_config(values)
     flags.DEFINE_string(
@@ -31,4 +32,4 @@ def main(arguments: Sequence[str]) -> None:
 
     from elf.run.api import run_through  # imports JAX, which --help and a wrong flag need not wait for
 
-    run_through(config, values.workdir, stop=values.stop_after_step)
+    run_through(config, values.workdir, stops, stop=values.stop_after_step)

@@ -26,8 +26,11 @@ class Reader:
     seed: int
     threads: int
 
-    def training(self, steps: range, batch_size: int) -> Generator[Batch, None, None]:
-        """Row r of step s is example `shuffled(s x batch_size + r)`, so batches run across the ends of epochs."""
+    def training(self, steps: range, batch_size: int, patience: float | None = None) -> Generator[Batch, None, None]:
+        """Row r of step s is example `shuffled(s x batch_size + r)`, so batches run across the ends of epochs.
+
+        A batch that a worker takes over `patience` seconds for gets a None before it.
+        """
 
         def lane(steps: range) -> Iterator[Batch]:
             block = max(1, _ORDER_BLOCK // batch_size)
@@ -39,7 +42,7 @@ class Reader:
                         batch = self._read(indices, at)
                     yield batch
 
-        return self._in_lanes(lane, steps)
+        return in_turn(lane, steps, self._threads, patience)
 
     def in_order(self, batch_size: int) -> Generator[Batch, None, None]:
         """Every example once. The last batch may be short."""
@@ -49,17 +52,16 @@ class Reader:
                 indices = np.arange(start, min(start + batch_size, len(self.source)))
                 yield self._read(indices, indices)
 
-        return self._in_lanes(lane, range(0, len(self.source), batch_size))
+        return in_turn(lane, range(0, len(self.source), batch_size), self._threads)
 
     def first(self, batch_size: int) -> Batch:
-        alone = dataclasses.replace(self, threads=1)  # so that no more than this batch is read
+        alone = dataclasses.replace(self, threads=0)  # so that no more than this batch is read
         return next(alone.training(range(1), batch_size) if self.train else alone.in_order(batch_size))
 
-    def _in_lanes(self, lane: Callable[[range], Iterator[Batch]], work: range) -> Generator[Batch, None, None]:
-        # Threads gain nothing where a batch is one indexing call.
-        whole = isinstance(self.source, Columns) and self.source.is_even and not self.transform
-        count = 1 if whole else max(1, min(self.threads, len(work)))
-        return in_turn([lane(work[first::count]) for first in range(count)])
+    @property
+    def _threads(self) -> int:
+        """They gain nothing where a batch is one indexing call."""
+        return 0 if isinstance(self.source, Columns) and self.source.is_even and not self.transform else self.threads
 
     def _read(self, indices: np.ndarray, places: np.ndarray) -> Batch:
         if not self.transform:

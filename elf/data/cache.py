@@ -106,8 +106,8 @@ def _examples(source: Source, threads: int) -> Any:
     def lane(starts: range) -> Iterator[list[Any]]:
         return ([fields(source[i]) for i in range(start, min(start + _BLOCK, len(source)))] for start in starts)
 
-    starts, count = range(0, len(source), _BLOCK), 1 if isinstance(source, Columns) else max(1, threads)
-    with contextlib.closing(in_turn([lane(starts[first::count]) for first in range(count)])) as blocks:
+    threads = 0 if isinstance(source, Columns) else threads
+    with contextlib.closing(in_turn(lane, range(0, len(source), _BLOCK), threads)) as blocks:
         for block in blocks:
             yield from block
 

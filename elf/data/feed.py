@@ -35,17 +35,20 @@ def _chunk_size(form: RowFormat, batch_size: int) -> int:
 
 
 def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: int, sharding: Any) -> Iterator[Chunk]:
-    size = _chunk_size(form, batch_size)
-    with contextlib.closing(reader.training(steps, batch_size)) as batches:
+    """The first chunk is one step, so that the device starts at once."""
+    size, first = _chunk_size(form, batch_size), steps.start
+    with contextlib.closing(reader.training(steps, batch_size, _CHUNK_SECONDS)) as batches:
         while steps:
             # New buffers each time: on a CPU the device array is this very memory.
             buffers = {
                 path: np.zeros((size, batch_size, *shape), dtype) for path, (shape, dtype) in form.columns.items()
             }
             count, deadline, failure = 0, time.monotonic() + _CHUNK_SECONDS, None
+            most = 1 if steps.start == first else min(size, len(steps))
             try:
-                while count < min(size, len(steps)) and (count == 0 or time.monotonic() < deadline):
-                    batch = next(batches)
+                while count < most and (count == 0 or time.monotonic() < deadline):
+                    if (batch := next(batches)) is None:
+                        continue
                     with during(f"checking the batch of step {steps[count] + 1}"):
                         columns = form.columns_of(batch)
                     for path, column in columns.items():

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import jax
@@ -126,13 +126,21 @@ def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = N
         return Prefetcher(map(place, iterator), validate(Natural, size))
 
 
-def in_turn(lanes: Sequence[Iterator[T]]) -> Generator[T, None, None]:
-    """One item from each lane in turn, until one ends. Several lanes each run ahead in a thread."""
-    workers = [Prefetcher(lane, size=2 if len(lanes) > 1 else 0) for lane in lanes]
+def in_turn(
+    lane: Callable[[range], Iterator[T]], work: range, threads: int, patience: float | None = None
+) -> Generator[Any, None, None]:
+    """One item for each piece of `work`, in order, made ahead by threads that each run a lane over their share.
+
+    An item that takes longer than `patience` seconds gets a None before it.
+    """
+    count = max(1, min(threads, len(work)))
+    workers = [Prefetcher(lane(work[first::count]), size=2 if threads else 0) for first in range(count)]
     try:
         with contextlib.suppress(StopIteration):
             while workers:
                 for worker in workers:
+                    if threads and not worker.ready(patience):
+                        yield None
                     yield next(worker)
     finally:
         _close_all(workers)

@@ -16,27 +16,34 @@ class Progress:
         self._total, self._batch_size, self._first = total, batch_size, step
         self._bar = console.bar(initial=step, total=total, unit=" steps", bar_format=_BAR, desc="compiling")
         self._started = time.monotonic()
-        self._mark = step, self._started
+        self._mark: tuple[int, float] | None = None
 
     def show(self, step: int, latest: float, running: float, rate: float) -> None:
         self._bar.set_description_str(f"loss {latest:.4g} (mean {running:.4g}), lr {rate:.3g}", refresh=False)
         self._bar.update(step - self._bar.n)
+        self._mark = self._mark or (step, time.monotonic())
 
     def speed(self, step: int) -> dict[str, float]:
-        """Since the last call, by the wall clock."""
+        """Since the last call, by the wall clock. Compiling and the first step are left out."""
+        if not self._mark or step <= self._mark[0]:
+            return {}
         (before, then), self._mark = self._mark, (step, time.monotonic())
         steps = (step - before) / max(self._mark[1] - then, 1e-9)
-        return {"perf/steps_per_second": steps, "perf/examples_per_second": steps * self._batch_size} if steps else {}
+        return {"perf/steps_per_second": steps, "perf/examples_per_second": steps * self._batch_size}
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
         parts = _by_prefix(metrics)
         if self._bar.disable and "train" in parts:
             shown = {name: value for name, value in parts["train"].items() if name != "skipped" or value}
             speed = metrics.get("perf/steps_per_second")
-            pace = f"  {speed:.3g} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}" if speed else ""
+            pace = (
+                f"  {tqdm.format_sizeof(speed)} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}"
+                if speed
+                else ""
+            )
             console.say(f"step {step}/{self._total}  {_pairs(shown)}{pace}")
         for prefix, values in parts.items():
-            if prefix.startswith("eval") and "/" in prefix:
+            if _is_scores(prefix):
                 console.say(f"step {step}/{self._total}  {prefix}  {_pairs(values)}")
 
     def close(self) -> None:
@@ -50,10 +57,19 @@ class Progress:
             f"{skipped} skipped in all."
         ]
         if last["step"] == step:
-            lines += [f"  {p:<10} {_pairs(v)}" for p, v in _by_prefix(last).items() if p.startswith(("train", "eval"))]
+            parts = _by_prefix(last)
+            for prefix in (prefix for prefix in parts if prefix == "train" or _is_scores(prefix)):
+                examples = parts.get(prefix.partition("/")[0], {}).get("examples") if _is_scores(prefix) else None
+                lines.append(
+                    f"  {prefix:<10} {_pairs(parts[prefix])}" + (f"  on {examples:,} examples" if examples else "")
+                )
         if saved:
             lines.append(f"Saved in {saved}." + ("" if step >= self._total else " Run the same command to go on."))
         console.say("\n".join(lines))
+
+
+def _is_scores(prefix: str) -> bool:
+    return prefix.startswith("eval") and "/" in prefix
 
 
 def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

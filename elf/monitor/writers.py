@@ -19,24 +19,27 @@ Metrics = dict[str, float | int | str]
 class Log:
     def __init__(self, workdir: Path, config: LogConfig, step: int) -> None:
         self._path = workdir / "metrics.jsonl"
-        with _writing(self._path):
+        self._failure: RunError | None = None
+        with self._writing(self._path):
             self.last = _rewind(self._path, step)
             """The newest record."""
             self._events = _Events(workdir / "tensorboard", self.last["step"] + 1) if config.tensorboard else None
 
     def write(self, step: int, metrics: Metrics) -> None:
+        if self._failure:  # it may have left half a line, which only a resume cuts off
+            raise self._failure
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
         record = {"step": step} | finite
         if self._events:  # first, since a resume keeps the events of the steps that metrics.jsonl has
-            with _writing(self._events.folder):
+            with self._writing(self._events.folder):
                 self._events.write(step, metrics)
-        with _writing(self._path), self._path.open("a") as file:
+        with self._writing(self._path), self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
         self.last = record
 
     def sync(self) -> None:
         """Makes the records outlive the machine, as the checkpoint that follows them will."""
-        with _writing(self._path), self._path.open("a") as file:
+        with self._writing(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
 
     def close(self) -> None:
@@ -44,13 +47,13 @@ class Log:
             with contextlib.suppress(OSError):  # each record was flushed, and any failure raised, as it was written
                 self._events.close()
 
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to resume.") from None
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = RunError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to resume.")
+            raise self._failure from None
 
 
 def _rewind(path: Path, step: int) -> dict[str, Any]:

@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from elf.checkpoint import store
+from elf.cluster.stops import Stops
 from elf.config import layers
 from elf.config.schema import validate
-from elf.run import inputs, loop, workdir
+from elf.errors import Stopped
+from elf.run import inputs, loop
 from elf.run.assemble import Run, assemble
 from elf.run.config import Config
+from elf.run.setup import Setup
+from elf.run.workdir import Workdir
 from elf.step.state import TrainState
 from elf.task import Task
 
@@ -29,8 +34,9 @@ def train(
 
     `config` is a mapping, a path or a preset's name. Data is a dict of arrays, or anything with `__len__`
     and `__getitem__` that gives dicts. An argument takes the place of the config's task or data.
+    A stop signal saves the run and raises `elf.Stopped`.
     """
-    return run_through(layers.read(config), workdir, (task, train_data, eval_data))
+    return run_through(layers.read(config), workdir, Stops(), (task, train_data, eval_data))
 
 
 @contextlib.contextmanager
@@ -47,7 +53,7 @@ def iterate(
     Leaving the block saves, so early stopping is a `break`.
     """
     with (
-        _opened(layers.read(config), workdir, (task, train_data, eval_data), None) as run,
+        _opened(layers.read(config), workdir, Stops(), (task, train_data, eval_data), None) as run,
         contextlib.closing(loop.loop(run, hooked=True)) as records,
     ):
         yield records
@@ -56,10 +62,11 @@ def iterate(
 def run_through(
     config: layers.Layers,
     directory: PathLike,
+    stops: Stops,
     given: tuple[Any, Any, Any] = (None, None, None),
     stop: int | None = None,
 ) -> TrainState:
-    with _opened(config, directory, given, stop) as run:
+    with _opened(config, directory, stops, given, stop) as run:
         for _ in loop.loop(run, hooked=False):
             pass
     return run.stepper.state
@@ -67,16 +74,24 @@ def run_through(
 
 @contextlib.contextmanager
 def _opened(
-    layered: layers.Layers, directory: PathLike, given: tuple[Any, Any, Any], stop: int | None
+    layered: layers.Layers, directory: PathLike, stops: Stops, given: tuple[Any, Any, Any], stop: int | None
 ) -> Iterator[Run]:
-    with contextlib.ExitStack() as stack:
+    with stops.caught(), contextlib.ExitStack() as stack:
         with layered.blamed():
             config = validate(Config, layered.values)
-            path = workdir.find(directory)
-            run = assemble(config, inputs.gather(config, *given), path, stop, stack)
+            workdir = Workdir(directory, stack)
+            with stops.interruptible():
+                setup = Setup(config, inputs.gather(config, *given), workdir.path, stop)
+        run = assemble(setup, workdir, stops, stack)
+        stops.has_started = True
         try:
             yield run
+        except Stopped:
+            if not stops.reason:  # from another run, inside the caller's block
+                raise
         finally:
-            loop.finish(run)
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                loop.finish(run)
     step = run.stepper.step
-    run.progress.summary(step, run.tally.skipped, run.log.last, step and store.folder(path, step))
+    run.progress.summary(step, run.tally.skipped, run.log.last, step and store.folder(run.path, step))
+    stops.check()

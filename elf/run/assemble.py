@@ -1,4 +1,4 @@
-"""From a config and a workdir to the parts that the loop drives. Every check comes before anything compiles."""
+"""From a checked setup to the parts that the loop drives: the files, the threads and the compiled programs."""
 
 import contextlib
 import dataclasses
@@ -7,27 +7,27 @@ from typing import Any
 
 from elf import console
 from elf.checkpoint import store
-from elf.cluster.mesh import make_mesh, replicated, rows_sharding
+from elf.checkpoint.saver import Saver
+from elf.cluster.stalls import StallTimer
+from elf.cluster.stops import Stops
 from elf.config.durations import Timeline
 from elf.data import feed
-from elf.data.batches import RowFormat
 from elf.data.prefetch import Prefetcher
-from elf.errors import ConfigError
 from elf.monitor.progress import Progress
 from elf.monitor.tally import Tally
 from elf.monitor.writers import Log
 from elf.optim.groups import Plan
-from elf.run import overview, resume, stored, workdir
+from elf.run import overview, resume
 from elf.run.calendar import Calendar
 from elf.run.config import Config
 from elf.run.evaluation import Evaluator
-from elf.run.inputs import Inputs
-from elf.run.model import Model
+from elf.run.setup import Setup
 from elf.run.stepper import Stepper
-from elf.task import Task, hook
+from elf.run.workdir import Workdir
+from elf.task import Task
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
     config: Config
     path: Path
@@ -37,66 +37,72 @@ class Run:
     plan: Plan
     facts: dict[str, Any]
     """What each checkpoint says about the run."""
+    stops: Stops
     stepper: Stepper
     tally: Tally
     evaluator: Evaluator
     log: Log
     progress: Progress
-    saver: store.Saver
+    saver: Saver
 
 
-def assemble(config: Config, inputs: Inputs, path: Path, stop: int | None, stack: contextlib.ExitStack) -> Run:
+def assemble(setup: Setup, workdir: Workdir, stops: Stops, stack: contextlib.ExitStack) -> Run:
     """`stack` gets whatever has to be closed."""
-    task, timeline = inputs.task, config.timeline(len(inputs.train.source))
-    first = inputs.train.first(config.batch_size)
-    form = RowFormat.of(first)
-    facts = resume.facts(inputs, config)
-
-    checkpoint = store.newest(path, sharding=replicated(make_mesh(config.mesh)))
-    if checkpoint:
-        resume.check(checkpoint, facts, inputs, config)
-    step = checkpoint.step if checkpoint else 0
-    if step > timeline.total_steps:
-        raise ConfigError(
-            f"the run in {path} is already at step {step}, past {timeline.total_steps}. Use a new workdir.", "steps"
-        )
-    stored_roles = {name: p["role"] for name, p in checkpoint.facts["parameters"].items()} if checkpoint else {}
-
-    model = Model(config, task, timeline, form.typed(first), stored_roles)
-    restored = stored.from_checkpoint(checkpoint, model.shapes, model.optimizer.plan) if checkpoint else None
-    chunk_sharding = rows_sharding(model.mesh, axis=1)
-    lowered = model.lower(feed.chunk_shapes(form, config.batch_size, chunk_sharding))
-    evaluator = _evaluator(config, inputs, model)
-    calendar = Calendar.of(config, timeline, stop, has_sets=bool(inputs.evals), has_hook=bool(hook(task, "evaluate")))
-
-    if step < calendar.stop:
+    config, timeline, start, model, path = setup.config, setup.timeline, setup.start, setup.model, workdir.path
+    stops.check()  # a stop that broke off a restore must not pass for damage
+    workdir.claim(setup.inputs.written, setup.inputs.task.info)
+    with workdir.writing():
+        store.tidy(path, start.damaged)
+    if steps := range(start.step, setup.calendar.stop):
         overview.show(config, timeline, model.optimizer, model.mesh)
         overview.warn_of_slow_averages(model.shapes, timeline.total_steps)
-    if checkpoint:
-        finished = step == timeline.total_steps
-        console.say(
-            f"The run in {path} is already finished, at step {step}." if finished else f"Resuming from step {step}."
-        )
-    workdir.describe(path, inputs.written, task.info)
+    _announce(setup, workdir)
 
-    chunks = feed.training_chunks(inputs.train, form, range(step, calendar.stop), config.batch_size, chunk_sharding)
-    prefetcher = stack.enter_context(Prefetcher(chunks, config.data.prefetch))
-    tally = Tally.from_json(checkpoint.facts["tally"]) if checkpoint else Tally()
-    carry = model.carry(restored or model.initial_state(), tally.streak)
-    stepper = Stepper(model.step, lowered, carry, model.constants, prefetcher)
-    log = stack.enter_context(contextlib.closing(Log(path, config.log, step)))
-    progress = stack.enter_context(contextlib.closing(Progress(step, timeline.total_steps, config.batch_size)))
-    saver = stack.enter_context(contextlib.closing(store.Saver(path, config.checkpoint)))
-    plan = model.optimizer.plan
-    return Run(config, path, task, timeline, calendar, plan, facts, stepper, tally, evaluator, log, progress, saver)
+    def closed_later(part: Any) -> Any:
+        return stack.enter_context(contextlib.closing(part))
 
-
-def _evaluator(config: Config, inputs: Inputs, model: Model) -> Evaluator:
-    unit = model.mesh.size * inputs.task.row_group
-    batch_size = -(-(config.eval.batch_size or config.batch_size // config.accumulation.steps) // unit) * unit
-    weights = list(dict.fromkeys(config.eval.weights or config.weights))
-    evaluator = Evaluator(
-        model.objective, inputs.evals, weights, batch_size, model.mesh, model.constants, config.data.prefetch, model.jit
+    chunks = feed.training_chunks(setup.inputs.train, setup.form, steps, config.batch_size, setup.chunk_sharding)
+    prefetcher = closed_later(Prefetcher(chunks, config.data.prefetch))
+    log = closed_later(Log(path, config.log, start.step if start.is_resume else 0))
+    progress = closed_later(Progress(start.step, timeline.total_steps, config.batch_size))
+    tally = start.tally(log.last["step"], timeline.total_steps)
+    with stops.interruptible():  # both now, so that a stop never waits for the compiler with steps unsaved
+        program = setup.lowered.compile() if steps else None
+        if steps or tally.due:
+            setup.evaluator.compile()
+    timer = closed_later(StallTimer(config.guard.stall_seconds, stops))
+    carry = model.carry(setup.state, tally.streak)
+    return Run(
+        config=config,
+        path=path,
+        task=setup.inputs.task,
+        timeline=timeline,
+        calendar=setup.calendar,
+        plan=model.optimizer.plan,
+        facts=setup.facts,
+        stops=stops,
+        stepper=Stepper(model.step, program, carry, model.constants, prefetcher, stops, timer),
+        tally=tally,
+        evaluator=setup.evaluator,
+        log=log,
+        progress=progress,
+        saver=closed_later(Saver(path, config.checkpoint, timeline)),
     )
-    evaluator.check(model.shapes)
-    return evaluator
+
+
+def _announce(setup: Setup, workdir: Workdir) -> None:
+    start, init = setup.start, setup.config.init
+    changes, is_finished = {}, start.is_resume and start.step == setup.timeline.total_steps
+    if start.checkpoint and start.is_resume:
+        finished = f"The run in {workdir.path} is already finished, at step {start.step}."
+        console.say(finished if is_finished else f"Resuming from step {start.step}.")
+        changes = resume.show_changes(start.checkpoint, setup.facts, setup.model.optimizer.plan.learning_rate)
+    else:
+        if (workdir.path / "history.jsonl").exists():
+            console.say(f"The run in {workdir.path} has no checkpoint, so it starts over.")
+        if init:
+            console.say(
+                f"Starting from {f'step {start.step}' if start.checkpoint else 'the weights'} of {init.source}."
+            )
+    if changes or not is_finished:
+        workdir.record_start(start.step, {"changes": changes, "platform": setup.facts["platform"]})

@@ -26,6 +26,7 @@ class Calendar:
     eval: Every
     task_eval: Every
     save: Every
+    milestone: Every
 
     @classmethod
     def of(cls, config: Config, timeline: Timeline, stop: int | None, *, has_sets: bool, has_hook: bool) -> Self:
@@ -40,14 +41,19 @@ class Calendar:
             every(config.eval.every, has_sets),
             every(config.eval.task_every, has_hook),
             every(config.checkpoint.every),
+            every(config.checkpoint.keep_every),
         )
 
     def next_after(self, step: int) -> int:
-        intervals = (every.interval for every in (self.log, self.eval, self.task_eval, self.save) if every.interval)
+        events = (self.log, self.eval, self.task_eval, self.save, self.milestone)
+        intervals = (every.interval for every in events if every.interval)
         return min([self.stop, *(step + interval - step % interval for interval in intervals)])
 
     def evaluates(self, step: int) -> bool:
         return step in self.eval or step in self.task_eval
 
+    def saves(self, step: int) -> bool:
+        return step in self.save or step in self.milestone
+
     def needs_state(self, step: int) -> bool:
-        return self.evaluates(step) or step in self.save or step == self.stop
+        return self.evaluates(step) or self.saves(step) or step == self.stop

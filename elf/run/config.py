@@ -2,27 +2,47 @@
 
 import math
 from fractions import Fraction
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
+from pydantic import BeforeValidator, Field
 
 from elf.checkpoint.config import CheckpointConfig
+from elf.checkpoint.warm import InitConfig
 from elf.cluster.mesh import MeshConfig
-from elf.config.durations import Timeline
+from elf.config.durations import Interval, Timeline
 from elf.config.schema import Count, Natural, Positive, Section
 from elf.data.config import DataConfig
 from elf.errors import ConfigError, suggest
 from elf.monitor.config import LogConfig
 from elf.optim.config import OptimizerConfig
-from elf.run.evaluation import EvalConfig
 from elf.run.tasks import TaskConfig
 from elf.step.accumulation import AccumulationConfig
 from elf.step.ema import EmaConfig, ema_names
 
 
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+class EvalConfig(Section):
+    every: Interval | None = "10%"
+    """How often to evaluate. The last step always is."""
+    task_every: Interval | None = None
+    """How often to call the task's `evaluate`, besides at the last step."""
+    batch_size: Count | None = None
+    """By default that of a training micro-batch. It is rounded up to fill the devices."""
+    max_examples: Count | None = None
+    """Evaluates only the first so many examples of each set."""
+    weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_names)] | None = None
+    """Which of `raw`, `ema`, `ema2`, ... to evaluate. By default all."""
+
+
 class GuardConfig(Section):
     max_skipped: Natural = 10
     """More non-finite steps in a row than this stop the run."""
+    stall_seconds: Positive | None = 600.0
+    """Waiting longer than this for a batch or a step, after the first, stops the run. null waits for ever."""
 
 
 class Config(Section):
@@ -38,7 +58,7 @@ class Config(Section):
     batch_size: Count
     """The examples in one step, over all devices and micro-batches."""
     accumulation: AccumulationConfig = AccumulationConfig()
-    optimizer: OptimizerConfig = pydantic.Field(default_factory=OptimizerConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     ema: EmaConfig | None = EmaConfig()
     """null keeps no average."""
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -48,6 +68,8 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     guard: GuardConfig = GuardConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    init: InitConfig | None = None
+    """Other weights to start from. A resume does not read them again."""
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 

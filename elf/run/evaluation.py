@@ -1,83 +1,60 @@
 """Evaluating a state on whole data sets: every example once, for each kind of weights."""
 
 import contextlib
-import dataclasses
-import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
-from jax.sharding import Mesh
-from pydantic import BeforeValidator, Field
 
-from elf import trees
 from elf.cluster.mesh import rows_sharding
-from elf.config.durations import Interval
-from elf.config.schema import Count, Section, show
+from elf.config.schema import show
 from elf.data.batches import Reader, RowFormat
 from elf.data.feed import evaluation_batches
 from elf.data.prefetch import Prefetcher
 from elf.errors import ConfigError, during, warn
 from elf.monitor import meters
 from elf.monitor.writers import Metrics
+from elf.run.model import Model
 from elf.step import keys
-from elf.step.evaluate import eval_step
-from elf.step.objective import Objective
 from elf.step.state import TrainState, variables
-from elf.task import Task
+from elf.task import Task, hook
 
 
-def _names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
-class EvalConfig(Section):
-    every: Interval | None = "10%"
-    """How often to evaluate. The last step always is."""
-    task_every: Interval | None = None
-    """How often to call the task's `evaluate`, besides at the last step."""
-    batch_size: Count | None = None
-    """By default that of a training micro-batch. It is rounded up to fill the devices."""
-    max_examples: Count | None = None
-    """Evaluates only the first so many examples of each set."""
-    weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_names)] | None = None
-    """Which of `raw`, `ema`, `ema2`, ... to evaluate. By default all."""
-
-
-@dataclasses.dataclass
 class Evaluator:
-    objective: Objective
-    readers: Mapping[str, Reader]
-    weights: list[str]
-    batch_size: int
-    mesh: Mesh
-    constants: trees.Tree
-    prefetch: int
-    jit: Callable[..., Any]
-
-    def __post_init__(self) -> None:
-        self._step = self.jit(functools.partial(eval_step, self.objective))
-        self._forms = {}
-        for prefix, reader in self.readers.items():
-            with during(f"reading the first batch of {prefix}"):
-                self._forms[prefix] = RowFormat.of(reader.first(self.batch_size))
-
-    def check(self, state: TrainState) -> None:
+    def __init__(
+        self, model: Model, readers: Mapping[str, Reader], weights: list[str], batch_size: int, prefetch: int
+    ) -> None:
         """Traces the step on shapes, so that a mistake in it shows before any training."""
-        for prefix, form in self._forms.items():
-            batch = form.shapes((self.batch_size,), rows_sharding(self.mesh))
+        self._model, self._readers, self._weights = model, readers, weights
+        self._batch_size, self._prefetch = batch_size, prefetch
+        self._forms, self._lowered = {}, {}
+        self._programs: dict[str, Any] = {}
+        self.names: list[str] = []
+        """Of the metrics that come from the loss."""
+        for prefix, reader in readers.items():
+            with during(f"reading the first batch of {prefix}"):
+                self._forms[prefix] = RowFormat.of(reader.first(batch_size))
             with during(f"tracing the loss on a batch of {prefix}"):
-                self._step.eval_shape(
-                    state, variables(state, "raw"), self.constants, batch, jax.ShapeDtypeStruct((2,), "int32")
-                )
+                batch = self._forms[prefix].shapes((batch_size,), rows_sharding(model.mesh))
+                self._lowered[prefix] = model.lower_evaluation(batch)
+            self.names += [f"{prefix}/{name}/{key}" for name in weights for key in self._lowered[prefix].out_info]
+
+    def may_give(self, metric: str) -> bool:
+        task = self._model.objective.task
+        prefixes = tuple(f"{prefix}/{name}/" for prefix in self._readers or ["eval"] for name in self._weights)
+        has_hooks = bool(hook(task, "evaluate") or (self._readers and hook(task, "summarize")))
+        return metric in self.names or (has_hooks and metric.startswith(prefixes))
+
+    def compile(self) -> None:
+        self._programs.update({prefix: lowered.compile() for prefix, lowered in self._lowered.items()})
 
     def losses(self, state: TrainState) -> Metrics:
         metrics: Metrics = {}
-        for prefix, reader in self.readers.items():
-            for name, totals in zip(self.weights, self._totals(state, prefix), strict=True):
-                means = summarized(self.objective.task, meters.compute(totals))
+        for prefix, reader in self._readers.items():
+            for name, totals in zip(self._weights, self._totals(state, prefix), strict=True):
+                means = summarized(self._model.objective.task, meters.compute(totals))
                 if not math.isfinite(means["loss"]):
                     warn(
                         f"{prefix}/{name}/loss is not finite: "
@@ -91,30 +68,32 @@ class Evaluator:
         """From the task's own `evaluate`, which gets no batches if there is no evaluation data."""
         metrics: Metrics = {}
         key = keys.derive(state.dropout_rng, keys.Use.EVAL_TASK)
-        for prefix in self.readers or ["eval"]:
-            for name in self.weights:
-                whole = self.objective.whole(variables(state, name), self.constants)
+        for prefix in self._readers or ["eval"]:
+            for name in self._weights:
+                whole = self._model.objective.whole(variables(state, name), self._model.constants)
                 with contextlib.closing(self._host_batches(prefix)) as batches:
-                    scores = _checked("evaluate", self.objective.task.evaluate(whole, batches, key))
+                    scores = _checked("evaluate", self._model.objective.task.evaluate(whole, batches, key))
                 metrics |= {f"{prefix}/{name}/{score}": value for score, value in scores.items()}
         return metrics
 
     def _host_batches(self, prefix: str) -> Any:
-        if prefix in self.readers:
-            yield from self.readers[prefix].in_order(self.batch_size)
+        if prefix in self._readers:
+            yield from self._readers[prefix].in_order(self._batch_size)
 
     def _totals(self, state: TrainState, prefix: str) -> list[meters.Meters]:
-        totals: list[meters.Meters] = [{} for _ in self.weights]
+        totals: list[meters.Meters] = [{} for _ in self._weights]
         for sums in _one_behind(self._sums(state, prefix)):
             totals = [meters.add(total, more) for total, more in zip(totals, jax.device_get(sums), strict=True)]
         return totals
 
     def _sums(self, state: TrainState, prefix: str) -> Iterator[list[meters.Meters]]:
-        each = [variables(state, name) for name in self.weights]
-        feed = evaluation_batches(self.readers[prefix], self._forms[prefix], self.batch_size, rows_sharding(self.mesh))
-        with Prefetcher(feed, self.prefetch) as batches:
+        each = [variables(state, name) for name in self._weights]
+        feed = evaluation_batches(
+            self._readers[prefix], self._forms[prefix], self._batch_size, rows_sharding(self._model.mesh)
+        )
+        with Prefetcher(feed, self._prefetch) as batches:
             for bounds, batch in batches:
-                yield [self._step(state, own, self.constants, batch, bounds) for own in each]
+                yield [self._programs[prefix](state, own, self._model.constants, batch, bounds) for own in each]
 
 
 def _one_behind(items: Iterator[Any]) -> Iterator[Any]:

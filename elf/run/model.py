@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import core
+from jax.sharding import Mesh
 
 from elf import roles, selectors, trees
-from elf.cluster.mesh import make_mesh, replicated
+from elf.cluster.mesh import replicated
 from elf.config.durations import Timeline
 from elf.errors import ConfigError, listing, under
 from elf.optim.chain import Optimizer
 from elf.run.config import Config
 from elf.step import keys
+from elf.step.evaluate import eval_step
 from elf.step.loops import is_slow_in_loops
 from elf.step.objective import Objective
 from elf.step.state import TrainState, variables
@@ -24,11 +26,11 @@ from elf.task import Batch, Task, Variables
 
 class Model:
     def __init__(
-        self, config: Config, task: Task, timeline: Timeline, batch: Batch, stored_roles: Mapping[str, Any]
+        self, config: Config, task: Task, timeline: Timeline, mesh: Mesh, batch: Batch, stored_roles: Mapping[str, Any]
     ) -> None:
         """`stored_roles` stand over the guessed ones, so that a better guess never changes a run midway."""
         self._config, self._task, self._batch = config, task, batch
-        self.mesh = make_mesh(config.mesh)
+        self.mesh = mesh
         _check_batch_size(config, task.row_group, self.mesh.size)
         self.jit = functools.partial(
             jax.jit,
@@ -47,16 +49,18 @@ class Model:
             self._decays = config.ema.resolve(timeline) if config.ema else None
         self._tx = self.optimizer.transformation()
         self._create = self.jit(self._new_state)
-        self.shapes: TrainState = self._placed(self._create.eval_shape(batch))
+        self.shapes: TrainState = self._placed(self._create.eval_shape(batch, {}))
         self.constants = jax.device_put(trees.cast_floats(task.constants(), config.precision), replicated(self.mesh))
         self.objective = Objective(task, getattr(jnp, config.precision), timeline.total_steps)
+        self._evaluate = self.jit(functools.partial(eval_step, self.objective))
         loops = not is_slow_in_loops(self.mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch)
         self.step = TrainStep(
             self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self.mesh, loops
         )
 
-    def initial_state(self) -> TrainState:
-        return self._create(self._batch)
+    def initial_state(self, given: Mapping[str, Any]) -> TrainState:
+        """`given` arrays, by names such as `params/head/kernel`, take the place of the initial ones."""
+        return self._create(self._batch, given)
 
     def lower(self, chunk: Batch) -> Any:
         """Traces the program that runs steps on chunks of this shape."""
@@ -64,6 +68,10 @@ class Model:
         return self.jit(self.step.span, donate_argnums=0).lower(
             Carry(self.shapes, streak), self.constants, chunk, bounds
         )
+
+    def lower_evaluation(self, batch: Batch) -> Any:
+        bounds = self._placed(jax.ShapeDtypeStruct((2,), jnp.int32))
+        return self._evaluate.lower(self.shapes, variables(self.shapes, "raw"), self.constants, batch, bounds)
 
     def carry(self, state: TrainState, streak: int) -> Carry:
         # A run that the guard stopped gets one more try.
@@ -80,8 +88,8 @@ class Model:
         )
         return self.objective(variables(state, "raw"), constants, jax.tree.map(lambda x: x[:rows], batch), context)
 
-    def _new_state(self, batch: Batch) -> TrainState:
-        own = self._init(batch)
+    def _new_state(self, batch: Batch, given: Mapping[str, Any]) -> TrainState:
+        own = trees.map_named(given.get, self._init(batch))
         return TrainState.create(
             apply_fn=getattr(getattr(self._task, "model", None), "apply", None),
             params=own.pop("params"),

@@ -1,7 +1,7 @@
 """Keeps the device busy: dispatches spans of steps, and reads their results late."""
 
 import collections
-import functools
+import contextlib
 import operator
 import time
 from collections.abc import Iterator
@@ -11,8 +11,11 @@ import jax
 import numpy as np
 
 from elf import trees
+from elf.cluster.stalls import StallTimer
+from elf.cluster.stops import Stops
 from elf.data.feed import Chunk
 from elf.data.prefetch import Prefetcher
+from elf.errors import during
 from elf.monitor.meters import Meters
 from elf.step.state import TrainState
 from elf.step.train import Carry, TrainStep
@@ -31,11 +34,21 @@ class Span(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, train_step: TrainStep, lowered: Any, carry: Carry, constants: trees.Tree, chunks: Prefetcher[Chunk]
+        self,
+        train_step: TrainStep,
+        program: Any,
+        carry: Carry,
+        constants: trees.Tree,
+        chunks: Prefetcher[Chunk],
+        stops: Stops,
+        timer: StallTimer,
     ) -> None:
         self.step = int(carry.state.step)
         """Steps dispatched so far."""
-        self._lowered, self._carry, self._constants, self._chunks = lowered, carry, constants, chunks
+        self.has_failed = False
+        """Whether an error on the device took the state with it."""
+        self._program, self._carry, self._constants, self._chunks = program, carry, constants, chunks
+        self._stops, self._timer = stops, timer
         self._max_skipped, self._names = train_step.max_skipped, list(train_step.optimizer.logged)
         self._chunk = Chunk(range(self.step, self.step), {})
         self._in_flight: collections.deque[tuple[range, int, float, Any]] = collections.deque()
@@ -46,28 +59,26 @@ class Stepper:
         """After `step` steps. The next dispatch takes its buffers."""
         return self._carry.state
 
-    @functools.cached_property
-    def _program(self) -> Any:
-        return self._lowered.compile()
-
     def dispatch(self, until: int) -> None:
         """Starts one or more steps, and no step past `until`."""
-        program = self._program
         if self.step == self._chunk.steps.stop:
-            self._chunk = next(self._chunks)
+            with self._timed(f"the data loader's batches from step {self.step + 1} on"), self._stops.interruptible():
+                self._chunk = next(self._chunks)
         first = self._chunk.steps.start
         end = min(until, self._chunk.steps.stop, self.step + self._length)
         rows, started = range(self.step - first, end - first), time.monotonic()
         bounds = np.array([rows.start, rows.stop], np.int32)
-        self._carry, results = program(self._carry, self._constants, self._chunk.batches, bounds)
+        with self._on_device(self.step, end):
+            self._carry, results = self._program(self._carry, self._constants, self._chunk.batches, bounds)
         self._in_flight.append((rows, first, started, results))
         self.step = end
 
     def finished(self, *, wait: bool) -> Iterator[Span]:
-        """The results of all but the newest span, or with `wait` of all."""
-        while len(self._in_flight) > (0 if wait else 1):
+        """The results of all but the newest span, or with `wait` of all. The very first is always waited for."""
+        while len(self._in_flight) > (0 if wait or not self._last_finish else 1):
             rows, first, started, on_device = self._in_flight[0]
-            results, applied = jax.device_get(on_device)
+            with self._on_device(first + rows.start, first + rows.stop):
+                results, applied = jax.device_get(on_device)
             self._in_flight.popleft()
             self._pace(len(rows), started)
             halts = [row for row in rows if results.streak[row] > self._max_skipped]
@@ -78,6 +89,21 @@ class Stepper:
             # Through its shortest text, a float32 rate of 0.001 is logged as that.
             values = {name: float(str(value)) for name, value in zip(self._names, applied, strict=True)}
             yield Span(first + rows.stop, results.meters, results.streak, values)
+
+    def _timed(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """The first step may take any time: it fills the pipeline and, on many devices, opens their connections."""
+        return self._timer.waiting(what) if self._last_finish else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _on_device(self, start: int, end: int) -> Iterator[None]:
+        steps = f"step {end}" if end == start + 1 else f"steps {start + 1} to {end}"
+        try:
+            with self._timed(f"the device to finish {steps}"), during(f"running {steps}"):
+                yield
+        except Exception:
+            self.has_failed = True
+            self._in_flight.clear()
+            raise
 
     def _pace(self, steps: int, started: float) -> None:
         """Spans may follow the clock, since how steps are grouped changes no result."""

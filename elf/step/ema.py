@@ -70,7 +70,9 @@ class Average:
         def move(old: Any, new: Any) -> Any:
             if old is None:  # frozen
                 return None
-            return old + share * (new.astype(jnp.float32) - old) if trees.is_float(old) else jnp.copy(new)
+            if not trees.is_float(old):
+                return jnp.copy(new)
+            return jnp.where(new == old, old, old + share * (new.astype(jnp.float32) - old))  # inf - inf is NaN
 
         return jax.tree.map(move, average, current, is_leaf=lambda leaf: leaf is None)
 

@@ -48,7 +48,7 @@ class TrainStep:
             state, self.optimizer, self._gradient(state, constants), self._micro_batches(batch), not self.loops
         )
         loss: Any = meters["loss"]
-        good = alive & (loss.weight > 0) & _all_finite(loss, norm, model_state)
+        good = alive & (loss.weight > 0) & _all_finite(loss, norm, _changes(state.model_state, model_state))
 
         def take() -> TrainState:
             updates, opt_state = update()
@@ -105,6 +105,11 @@ class TrainStep:
             return meters["loss"].total, (meters, model_state)
 
         return lambda model_state, micro: jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
+
+
+def _changes(old: trees.Tree, new: trees.Tree) -> trees.Tree:
+    """Zero for what stayed as it was, such as the infinities of a mask."""
+    return jax.tree.map(lambda a, b: jnp.where(a == b, 0, b) if trees.is_float(b) else None, old, new)
 
 
 def _all_finite(*values: trees.Tree) -> jax.Array:

@@ -7,10 +7,15 @@ import termios
 import pytest
 
 import elf
-from elf.cli.main import main
+import elf.cli.main
+from elf.cluster.stops import Stops
 from tests import runs
 
 TOY = "task: {name: 'tests.toys:linen_task'}\ndata: {train: 'python:tests.toys:blobs'}\nsteps: 20\nbatch_size: 8\n"
+
+
+def main(arguments):
+    return elf.cli.main.main(arguments, Stops())
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,3 +70,27 @@ def test_bad_steps_that_are_not_in_a_row_never_stop_the_run(tmp_path):
     (record,) = runs.records(tmp_path)
     assert record["train/skipped"] == 10
     assert np.isfinite(record["train/loss"])
+
+
+class Masked(toys.Linear):
+    def init(self, key, batch):
+        return super().init(key, batch) | {"buffers": {"mask": jnp.array([0, -jnp.inf])}}
+
+
+def test_a_mask_of_infinities_in_the_models_state_is_no_bad_step(tmp_path):
+    elf.train(runs.config(), tmp_path, task=Masked(), train_data=toys.blobs())
+    assert runs.records(tmp_path)[-1]["train/skipped"] == 0
+    assert elf.load(tmp_path, weights="ema")["buffers"]["mask"].tolist() == [0, -np.inf]
+
+
+class Raising(toys.Linear):
+    def loss(self, variables, batch, context):
+        jax.debug.callback(lambda step: 1 / int(step - 6), context.step)
+        return super().loss(variables, batch, context)
+
+
+def test_an_error_on_the_device_names_its_steps_and_keeps_the_last_checkpoint(tmp_path):
+    with pytest.raises(Exception, match="division by zero") as caught:
+        elf.train(runs.config(steps=9, checkpoint={"every": 5}), tmp_path, task=Raising(), train_data=toys.blobs())
+    assert "while running step" in caught.value.__notes__[-1]
+    assert runs.saved(tmp_path) == [5]

@@ -20,11 +20,13 @@ _WIDTHS = {"mlp": (256, 256), "cnn": (32, 64, 128), "resnet": (64, 128, 256, 512
 @dataclasses.dataclass(kw_only=True)
 class Classify(elf.Task):
     model: Literal["mlp", "cnn", "resnet"] = "cnn"
+    """The network."""
     widths: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     """Of the hidden layers (mlp), the convolutions and then the dense layer (cnn), or the stages (resnet)."""
     depth: PositiveInt = 2
     """Blocks in each stage of a ResNet."""
     dropout: Share = 0.0
+    """The share of units that are dropped before each dense layer but an MLP's first; a CNN's first gets half."""
     flip: bool = False
     """Mirrors half of the training images."""
     crop: NonNegativeInt = 0
@@ -40,7 +42,9 @@ class Classify(elf.Task):
     top_k: Sequence[PositiveInt] = (5,)
     """Logged as `top_<k>` beside `accuracy`, where there are more classes than k."""
     image_key: str = "image"
+    """The examples' field that holds the image."""
     label_key: str = "label"
+    """The field that holds the label."""
 
     def describe(self, source: Any) -> dict[str, Any]:
         images = [image for image, _ in examples.sample(source, (self.image_key, self.label_key))]

@@ -1,0 +1,128 @@
+"""Saving in the background, and rotating old checkpoints out once their successor is safe."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import errno
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from elf.checkpoint import best, form, store
+from elf.checkpoint.checksums import not_finite
+from elf.checkpoint.config import CheckpointConfig
+from elf.checkpoint.noise import silence_orbax
+from elf.config.durations import Timeline
+from elf.errors import RunError, listing
+
+
+class Saver:
+    def __init__(self, workdir: Path, config: CheckpointConfig, timeline: Timeline) -> None:
+        self._workdir, self._config = workdir, config
+        self._milestones = timeline.interval(config.keep_every) if config.keep_every else None
+        saved = store.steps(workdir)
+        self.step = max(saved, default=0)
+        """The last step that was handed over."""
+        self._scores = best.logged_scores(workdir, config.best, saved) if config.best else {}
+        self._saved_at, self._has_failed = time.monotonic(), False
+        # If a folder cannot be made in the background, Orbax waits for it until its timeout.
+        options = ocp.options.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
+        self._landing: concurrent.futures.Future[None] | None = None
+
+    def is_overdue(self) -> bool:
+        minutes = self._config.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def consider(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Takes in the metrics of a step that can still be saved, and says whether it is the best so far."""
+        value = best.score(metrics, self._config.best) if self._config.best else None
+        if value is None or any(value <= other for other in self._scores.values()):
+            return False
+        self._scores = {step: value}
+        return True
+
+    def save(self, checkpoint: form.Checkpoint) -> None:
+        """Returns once the arrays are copied to the host. After a failure it does nothing more."""
+        self.wait()
+        if self._has_failed:
+            return
+        self.step = step = checkpoint.step
+        is_milestone = bool(self._milestones and step % self._milestones == 0)
+        checkpoint = dataclasses.replace(checkpoint, facts={**checkpoint.facts, "milestone": is_milestone})
+        with self._saving():
+            # The step itself guards the model's other collections, where a mask may hold infinities.
+            learned = {n: a for n, a in checkpoint.arrays.items() if n.startswith(("raw/params/", "optimizer/"))}
+            if bad := not_finite(learned):
+                raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
+            self._orbax.save(store.folder(self._workdir, step), args=form.save_arguments(checkpoint))
+        self._landing = self._thread.submit(self._land, step, best.best_step(self._scores))
+        self._saved_at = time.monotonic()
+
+    def check(self) -> None:
+        """Raises if a save in the background has failed."""
+        if self._landing and self._landing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        landing, self._landing = self._landing, None
+        if landing:
+            landing.result()
+
+    def settle(self) -> None:
+        """Waits, and does any rotation that an earlier process did not get to."""
+        self.wait()
+        if not self._has_failed:
+            with self._saving():
+                self._rotate(best.best_step(self._scores))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _land(self, step: int, best_step: int | None) -> None:
+        # Not in Orbax's post_finalization_callback, which runs before the folder gets its name.
+        with self._saving():
+            self._orbax.wait_until_finished()
+            folder = store.folder(self._workdir, step)
+            for path in (*folder.rglob("*"), folder, folder.parent):
+                _sync(path)
+            self._rotate(best_step)
+
+    def _rotate(self, best_step: int | None) -> None:
+        for step in store.steps(self._workdir)[: -self._config.keep] if self._config.keep else ():
+            if step != best_step and not (self._milestones and step % self._milestones == 0):
+                # Its own mark counts too, since `keep_every: 10%` moves when a run is made longer.
+                with contextlib.suppress(form.Damaged):
+                    if not form.read_manifest(store.folder(self._workdir, step))["facts"]["milestone"]:
+                        store.remove(self._workdir, step)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        silence_orbax()
+        try:
+            yield
+        except Exception as error:  # Orbax raises every kind
+            self._has_failed = True
+            last = "".join(f" The checkpoint of step {step} is kept." for step in store.steps(self._workdir)[-1:])
+            cause = re.sub(r" ?\[(source locations|os_error_code|tensorstore_spec).*", "", str(error), flags=re.S)
+            raise RunError(
+                f"Saving {store.folder(self._workdir, self.step)} failed: {cause}.{last} "
+                "Mend that, and run again to resume."
+            ) from None
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
