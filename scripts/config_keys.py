@@ -1,0 +1,65 @@
+"""Writes docs/config-keys.md from the docstrings of the config's fields."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import json
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from elf.config.schema import Section
+from elf.optim.muon import MuonConfig
+from elf.optim.schedules import ScheduleConfig
+from elf.recipes.classify.task import Classify
+from elf.run.config import Config
+
+PAGE = Path(__file__).parents[1] / "docs" / "config-keys.md"
+
+
+def docstrings(cls: type) -> dict[str, str]:
+    body = ast.parse(inspect.getsource(cls)).body[0].body
+    pairs = ((a, b) for a, b in itertools.pairwise(body) if isinstance(a, ast.AnnAssign) and isinstance(b, ast.Expr))
+    return {field.target.id: " ".join(text.value.value.split()) for field, text in pairs}
+
+
+def row(key: str, default: Any, kind: Any, text: str) -> str:
+    if typing.get_origin(kind) is typing.Literal:
+        text = f"{text} One of {', '.join(f'`{choice}`' for choice in typing.get_args(kind))}."
+    shown = "required" if default is ... else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    return f"| `{key}` | {shown} | {text.strip()} |"
+
+
+def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
+    texts = docstrings(section)
+    for name, field in section.model_fields.items():
+        key, kinds = prefix + (field.alias or name), (field.annotation, *typing.get_args(field.annotation))
+        inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, Section)), None)
+        default = ... if field.is_required() else field.get_default(call_default_factory=True)
+        if not inner:
+            yield row(key, default, field.annotation, texts[name])
+        elif name in texts:
+            yield f"| `{key}` | {'' if default else '`null`'} | {texts[name]} |"
+        yield from rows(inner, f"{key}.") if inner else ()
+
+
+def page() -> str:
+    texts = docstrings(Classify)
+    tables = {
+        "The run": rows(Config),
+        "Optimizer: muon": rows(MuonConfig, "optimizer."),
+        "A schedule": rows(ScheduleConfig),
+        "Task: classify": (
+            row(f"task.{f.name}", f.default, f.type, texts[f.name]) for f in dataclasses.fields(Classify)
+        ),
+    }
+    parts = (
+        f"## {title}\n\n| key | default | meaning |\n|---|---|---|\n" + "\n".join(t) for title, t in tables.items()
+    )
+    return "\n\n".join(["# Config keys", "<!-- Made by scripts/config_keys.py. -->", *parts]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
