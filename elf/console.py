@@ -1,14 +1,24 @@
 """Text for the person who watches a run."""
 
 import sys
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
+_MUTED = threading.Event()
+
+
+def mute() -> None:
+    """For every host but the first."""
+    _MUTED.set()
+
 
 def say(text: str) -> None:
     """Prints a line, above the progress bar if there is one."""
+    if _MUTED.is_set():
+        return
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
     sys.stdout.flush()
@@ -16,7 +26,7 @@ def say(text: str) -> None:
 
 def bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A progress bar on a terminal, and nothing in a log."""
-    return _Bar(items, disable=not sys.stderr.isatty(), leave=False, dynamic_ncols=True, **options)
+    return _Bar(items, disable=_MUTED.is_set() or not sys.stderr.isatty(), leave=False, dynamic_ncols=True, **options)
 
 
 class _Bar(tqdm):

@@ -32,6 +32,16 @@ def flatten(tree: Tree) -> dict[str, Any]:
     return flat
 
 
+def boxes(tree: Tree) -> dict[str, Any]:
+    """Like `flatten`, but with Flax's boxes, and their metadata, left on."""
+    return {name_of(_plain(path)): box for path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box)}
+
+
+def unbox(tree: Tree) -> Tree:
+    """Flax's own `unbox` also applies the metadata, to whatever mesh is current."""
+    return jax.tree.map(lambda box: jax.tree.leaves(box)[0], tree, is_leaf=_is_box)
+
+
 def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
     """Like `jax.tree.map`, but the function gets each leaf's name first."""
 

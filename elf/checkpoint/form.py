@@ -3,11 +3,11 @@
 docs/checkpoints.md gives the format. Any change to it needs a new FORMAT and a way to read the old one.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from elf.checkpoint.checksums import checksums
 from elf.checkpoint.noise import silence_orbax
@@ -68,32 +69,56 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path, names: Iterable[str] | None = None, sharding: Any = None) -> Checkpoint:
-    """These arrays, or all, verified. NumPy arrays, unless a sharding is given."""
+def read_outline(folder: Path) -> Checkpoint:
+    """With shapes in place of the arrays."""
+    return _outline(read_manifest(folder))
+
+
+def read(
+    folder: Path, places: Mapping[str, Any] | None = None, any_of: Callable[[Any], Any] = lambda own: own
+) -> Checkpoint:
+    """The arrays that `places` names, or all, verified. Each gets its sharding there, or for None is NumPy's.
+
+    Hosts that read their parts together give `any_of`, which finds the damage that only one of them saw.
+    """
     manifest = read_manifest(folder)
-    entries = {name: manifest["arrays"][name] for name in names or manifest["arrays"]}
-    shapes = {name: jax.ShapeDtypeStruct(e["shape"], jnp.dtype(e["dtype"])) for name, e in entries.items()}
-    target = {_key(name): shape for name, shape in shapes.items() if math.prod(shape.shape)}
-    how = ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
-    arguments = ocp.args.PyTreeRestore(target, restore_args=dict.fromkeys(target, how), partial_restore=True)
-    silence_orbax()
+    outline = _outline(manifest)
+    places = dict.fromkeys(outline.arrays) if places is None else places
+    shapes = {name: outline.arrays[name] for name in places}
+    found, trouble = {}, None
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-            found = reader.restore(folder / "arrays", args=arguments)
+        found = _restore(folder / "arrays", shapes, places)
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # the machine's trouble, not the checkpoint's
     except Exception as error:  # Orbax raises every kind, bare Exception too
-        raise Damaged(f"its arrays cannot be read ({type(error).__name__}: {str(error)[:100].strip()})") from None
-    arrays = {
-        name: found[_key(name)] if _key(name) in target else np.zeros(s.shape, s.dtype) for name, s in shapes.items()
-    }
+        trouble = f"its arrays cannot be read ({type(error).__name__}: {str(error)[:100].strip()})"
+    if trouble := any_of(trouble):
+        raise Damaged(trouble)
     # Orbax hands back the description of an array that it does not find, and does not notice a flipped bit.
-    whole = {n: a for n, a in arrays.items() if isinstance(a, jax.Array | np.ndarray | np.generic)}
-    whole = {n: a for n, a in whole.items() if (a.shape, a.dtype) == (shapes[n].shape, shapes[n].dtype)}
-    sums = checksums(whole)
-    if wrong := [name for name, entry in entries.items() if sums.get(name) != entry["checksum"]]:
+    whole = {n: a for n, a in found.items() if isinstance(a, jax.Array | np.ndarray | np.generic)}
+    sums = checksums({n: a for n, a in whole.items() if (a.shape, a.dtype) == (shapes[n].shape, shapes[n].dtype)})
+    if wrong := any_of([name for name in shapes if sums.get(name) != manifest["arrays"][name]["checksum"]]):
         raise Damaged(f"the checksum is wrong for {listing(wrong, 3)}")
-    return Checkpoint(manifest["step"], arrays, manifest["facts"])
+    return dataclasses.replace(outline, arrays=found)
+
+
+def _outline(manifest: Mapping[str, Any]) -> Checkpoint:
+    shapes = {name: jax.ShapeDtypeStruct(e["shape"], jnp.dtype(e["dtype"])) for name, e in manifest["arrays"].items()}
+    return Checkpoint(manifest["step"], shapes, manifest["facts"])
+
+
+def _restore(folder: Path, shapes: Mapping[str, Any], places: Mapping[str, Any]) -> dict[str, Any]:
+    """By the handler alone: a Checkpointer would wait for all hosts, and one of them may load on its own."""
+    stored = {_key(name): name for name, shape in shapes.items() if shape.size}
+    how = {
+        key: ocp.ArrayRestoreArgs(sharding=places[name]) if places[name] else ocp.RestoreArgs(restore_type=np.ndarray)
+        for key, name in stored.items()
+    }
+    target = {key: shapes[name] for key, name in stored.items()}
+    silence_orbax()
+    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+        found = handler.restore(epath.Path(folder), args=ocp.args.PyTreeRestore(target, how, partial_restore=True))
+    return {name: found[_key(name)] if s.size else np.zeros(s.shape, s.dtype) for name, s in shapes.items()}
 
 
 def _key(name: str) -> str:

@@ -3,14 +3,12 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import errno
-import os
 import re
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from elf.checkpoint import best, form, store
@@ -22,23 +20,22 @@ from elf.errors import RunError, listing
 
 
 class Saver:
-    def __init__(self, workdir: Path, config: CheckpointConfig, timeline: Timeline) -> None:
-        self._workdir, self._config = workdir, config
+    def __init__(self, workdir: Path, config: CheckpointConfig, timeline: Timeline, step: int = 0) -> None:
+        self._workdir, self._config, self._is_first_host = workdir, config, jax.process_index() == 0
         self._milestones = timeline.interval(config.keep_every) if config.keep_every else None
-        saved = store.steps(workdir)
-        self.step = max(saved, default=0)
+        self.step = step
         """The last step that was handed over."""
-        self._scores = best.logged_scores(workdir, config.best, saved) if config.best else {}
-        self._saved_at, self._has_failed = time.monotonic(), False
+        self._scores = best.logged_scores(workdir, config.best, store.steps(workdir)) if config.best else {}
+        self._saved_at, self._has_failed = 0.0, False
         # If a folder cannot be made in the background, Orbax waits for it until its timeout.
         options = ocp.options.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
         self._landing: concurrent.futures.Future[None] | None = None
 
-    def is_overdue(self) -> bool:
+    def is_overdue(self, clock: float) -> bool:
         minutes = self._config.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        return minutes is not None and clock - self._saved_at > 60 * minutes
 
     def consider(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Takes in the metrics of a step that can still be saved, and says whether it is the best so far."""
@@ -48,7 +45,7 @@ class Saver:
         self._scores = {step: value}
         return True
 
-    def save(self, checkpoint: form.Checkpoint) -> None:
+    def save(self, checkpoint: form.Checkpoint, clock: float = 0.0) -> None:
         """Returns once the arrays are copied to the host. After a failure it does nothing more."""
         self.wait()
         if self._has_failed:
@@ -63,7 +60,7 @@ class Saver:
                 raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
             self._orbax.save(store.folder(self._workdir, step), args=form.save_arguments(checkpoint))
         self._landing = self._thread.submit(self._land, step, best.best_step(self._scores))
-        self._saved_at = time.monotonic()
+        self._saved_at = clock
 
     def check(self) -> None:
         """Raises if a save in the background has failed."""
@@ -78,7 +75,7 @@ class Saver:
     def settle(self) -> None:
         """Waits, and does any rotation that an earlier process did not get to."""
         self.wait()
-        if not self._has_failed:
+        if not self._has_failed and self._is_first_host:
             with self._saving():
                 self._rotate(best.best_step(self._scores))
 
@@ -89,10 +86,9 @@ class Saver:
         # Not in Orbax's post_finalization_callback, which runs before the folder gets its name.
         with self._saving():
             self._orbax.wait_until_finished()
-            folder = store.folder(self._workdir, step)
-            for path in (*folder.rglob("*"), folder, folder.parent):
-                _sync(path)
-            self._rotate(best_step)
+            if self._is_first_host:
+                store.sync(self._workdir, step)
+                self._rotate(best_step)
 
     def _rotate(self, best_step: int | None) -> None:
         for step in store.steps(self._workdir)[: -self._config.keep] if self._config.keep else ():
@@ -115,14 +111,3 @@ class Saver:
                 f"Saving {store.folder(self._workdir, self.step)} failed: {cause}.{last} "
                 "Mend that, and run again to resume."
             ) from None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some mounts cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -1,22 +1,31 @@
 """A run's folder of checkpoints: finding a good one, and setting the others aside."""
 
+import errno
 import itertools
+import os
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from elf import buckets
 from elf.checkpoint import form
 from elf.errors import ConfigError, listing, warn
 
 T = TypeVar("T")
-_UNFINISHED, _EXPIRED = ".orbax-checkpoint-tmp", ".expired"
+_UNFINISHED, _EXPIRED, _MARK = ".orbax-checkpoint-tmp", ".expired", "commit_success.txt"
 
 
 def steps(workdir: Path) -> list[int]:
-    """The steps that have a folder, oldest first. A save in progress has another name."""
-    names = (path.name for path in (workdir / "checkpoints").glob("*"))
-    return sorted(int(name) for name in names if name.isascii() and name.isdecimal() and str(int(name)) == name)
+    """The steps whose save has finished, oldest first."""
+    if buckets.is_remote(workdir):  # which cannot rename a folder, so Orbax marks it instead
+        return _numbers(path.parent for path in workdir.glob(f"checkpoints/*/{_MARK}"))
+    return _numbers(workdir.glob("checkpoints/*"))
+
+
+def _numbers(folders: Iterable[Path]) -> list[int]:
+    return sorted(int(path.name) for path in folders if re.fullmatch("0|[1-9][0-9]*", path.name))
 
 
 def folder(workdir: Path, step: int) -> Path:
@@ -31,7 +40,7 @@ def newest(workdir: Path, read: Callable[[Path], T]) -> tuple[T | None, dict[Pat
         try:
             return read(left[-1]), damaged
         except form.Damaged as damage:
-            if left[-1].exists() or left[-1].is_symlink():
+            if int(left[-1].name) in steps(workdir):
                 damaged[left[-1]] = str(damage)
     if damaged:
         raise ConfigError(
@@ -46,16 +55,27 @@ def tidy(workdir: Path, damaged: dict[Path, str]) -> None:
     """Clears the way for new saves. Only the run that holds the lock may do so."""
     for path, why in damaged.items():
         warn(f"the checkpoint of step {path.name} is damaged: {why}. It is set aside as {_set_aside(path, 'damaged')}.")
-    for path in sorted((workdir / "checkpoints").glob(f"*{_UNFINISHED}")):
+    unmarked = set(_numbers(workdir.glob("checkpoints/*"))) - set(steps(workdir))
+    for path in sorted([*workdir.glob(f"checkpoints/*{_UNFINISHED}"), *(folder(workdir, step) for step in unmarked)]):
         warn(f"the save of step {path.stem} did not finish. It is set aside as {_set_aside(path, 'unfinished')}.")
     for path in (workdir / "checkpoints").glob(f"*{_EXPIRED}"):
         shutil.rmtree(path)
 
 
-def remove(workdir: Path, step: int) -> None:
-    """Renames it first, so that a kill leaves no half of a checkpoint under a step's name."""
+def sync(workdir: Path, step: int) -> None:
+    """Makes a finished save outlive the machine."""
     path = folder(workdir, step)
-    if path.is_symlink():  # to a checkpoint that is kept elsewhere
+    for part in () if buckets.is_remote(path) else (*path.rglob("*"), path, path.parent):
+        _sync(part)
+
+
+def remove(workdir: Path, step: int) -> None:
+    """So that a kill leaves no half of a checkpoint that passes for a whole one."""
+    path = folder(workdir, step)
+    if buckets.is_remote(path):
+        (path / _MARK).unlink()
+        path.rmtree()  # type: ignore[attr-defined]
+    elif path.is_symlink():  # to a checkpoint that is kept elsewhere
         path.unlink()
     else:
         shutil.rmtree(path.rename(path.with_suffix(_EXPIRED)))
@@ -63,4 +83,17 @@ def remove(workdir: Path, step: int) -> None:
 
 def _set_aside(path: Path, label: str) -> Path:
     names = (path.with_suffix(f".{label}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    name = next(name for name in names if not name.exists())
+    path.rename(name)
+    return name
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

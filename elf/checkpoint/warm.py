@@ -1,20 +1,19 @@
 """Starting from other weights: the config's `init` section."""
 
-import os
 import re
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
 import safetensors.numpy
 
-from elf import roles, selectors, trees
+from elf import buckets, roles, selectors, trees
 from elf.checkpoint.weights import load
 from elf.config.imports import find_function
-from elf.config.paths import local_path
 from elf.config.schema import Natural, Section, show, validate
 from elf.errors import ConfigError, listing, under, warn
 from elf.roles import Parameter
@@ -73,7 +72,7 @@ def _by_collection(variables: Variables) -> Arrays:
 
 
 def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
-    path = local_path(config.source)
+    path = buckets.any_path(config.source)
     is_function = not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", config.source)
     if not is_function and (path.is_dir() or not (path.exists() or path.suffix in (".npz", ".safetensors"))):
         try:
@@ -84,7 +83,7 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
     for key in (key for key in ("step", "weights") if getattr(config, key) is not None):
         raise ConfigError(f"only a run has a choice of this, and {config.source} is not a run. Remove the key.", key)
     with under("from"):
-        flat = trees.flatten(find_function(config.source)() if is_function else _read_file(os.fspath(path)))
+        flat = trees.flatten(find_function(config.source)() if is_function else _read_file(path))
     # An export leaves `params/` off. Whole variables, as a function may return them, have it.
     if any(name.startswith("params/") for name in flat):
         collections = {name.partition("/")[0] for name in flat if "/" in name}
@@ -94,7 +93,8 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
     }
 
 
-def _read_file(path: str) -> Mapping[str, np.ndarray]:
+def _read_file(path: Path) -> Mapping[str, np.ndarray]:
+    path = buckets.staged(path) if buckets.is_remote(path) else path
     try:
         if not zipfile.is_zipfile(path):
             return safetensors.numpy.load_file(path)

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from elf import trees
+from elf import buckets, trees
 from elf.checkpoint import best, form, store
 from elf.checkpoint.config import BestConfig
-from elf.config.paths import local_path
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.task import Variables
 
@@ -28,9 +27,10 @@ def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: S
 
 def read_step(workdir: str | os.PathLike[str], step: Step, read: Callable[[Path], T]) -> T:
     """What `read` gives for that step's folder."""
-    root = local_path(workdir)
-    if not store.steps(root):
-        raise ConfigError(_why_none(root, os.fspath(workdir)))
+    root = buckets.any_path(workdir)
+    with buckets.reaching(root):
+        if not store.steps(root):
+            raise ConfigError(_why_none(root, os.fspath(workdir)))
     if step is None:
         found, damaged = store.newest(root, read)
         for path, why in damaged.items():
@@ -78,5 +78,5 @@ def _variables(folder: Path, weights: str | None) -> Variables:
     for path in manifest["facts"]["variables"]:
         name = f"{weights}/{trees.name_of(path)}"  # an average keeps no copy of a frozen parameter
         paths[name if name in manifest["arrays"] else f"raw/{trees.name_of(path)}"] = path
-    arrays = form.read(folder, paths).arrays
+    arrays = form.read(folder, dict.fromkeys(paths)).arrays
     return trees.nest((path, arrays[name]) for name, path in paths.items())

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from absl import flags
 
 from elf.cli.flags import define_config, parse, read_config
+from elf.cluster.joining import Rendezvous, has_peers
 from elf.cluster.stops import Stops
+from elf.errors import ConfigError
 
 USAGE = "Usage: elf train --config=digits --workdir=runs/a [--config.optimizer.name=muon ...]"
 
@@ -27,9 +29,21 @@ def main(arguments: Sequence[str], stops: Stops) -> None:
         lower_bound=1,
         flag_values=values,
     )
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, where no scheduler tells it.", flag_values=values)
+    flags.DEFINE_integer("num_processes", None, "How many processes join the coordinator.", flag_values=values)
+    flags.DEFINE_integer("process_id", None, "Which of them this is, from 0.", flag_values=values)
     overrides = parse(values, arguments, USAGE)
+    parts = values.coordinator, values.num_processes, values.process_id
+    if 0 < parts.count(None) < 3:
+        raise ConfigError("--coordinator, --num_processes and --process_id go together. Give all three.")
+    rendezvous = None if None in parts else Rendezvous(*parts)
+    if has_peers(rendezvous):  # they would wait for this host, so a signal so far has to wait for them
+        stops.needs_agreement, stops.reason = True, None
+    else:
+        stops.may_leave = True
+        stops.check()
     config = read_config(values.config, overrides)
 
     from elf.run.api import run_through  # imports JAX, which --help and a wrong flag need not wait for
 
-    run_through(config, values.workdir, stops, stop=values.stop_after_step)
+    run_through(config, values.workdir, stops, stop=values.stop_after_step, rendezvous=rendezvous)

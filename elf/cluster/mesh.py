@@ -1,8 +1,14 @@
-"""The device mesh, and how arrays lie on it."""
+"""The device mesh. Its axes are Auto: under `jax.make_mesh`'s Explicit ones a plain embedding lookup fails."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
 
 from elf.config.schema import Integer, Section
 from elf.errors import ConfigError
@@ -10,22 +16,42 @@ from elf.errors import ConfigError
 
 class MeshConfig(Section):
     data: Integer = -1
-    """How many devices share each batch. -1 for all of them."""
+    """How many devices, or groups of them, each take a share of the batch. -1 on one axis takes all that are left."""
+    fsdp: Integer = 1
+    """How many devices split the weights, the optimizer's state and the averages, and the batch too."""
+    tensor: Integer = 1
+    """How many devices split the parameters whose partitioning metadata names `tensor`."""
 
 
 def make_mesh(config: MeshConfig) -> Mesh:
-    devices = jax.devices()
-    count = len(devices) if config.data == -1 else config.data
-    if not 1 <= count <= len(devices):
-        raise ConfigError(f"{config.data} is not valid: there are {len(devices)} devices. Use -1 for all.", "mesh.data")
-    # Mesh gives Auto axes. jax.make_mesh gives Explicit ones, under which a plain embedding lookup fails.
-    return Mesh(np.array(devices[:count]), ("data",))
+    sizes = _sizes(config.plain(), jax.device_count())
+    if jax.process_count() > 1 and math.prod(sizes.values()) < jax.device_count():
+        raise ConfigError(f"{sizes} leaves some of the hosts' {jax.device_count()} devices out. Use -1.", "mesh")
+    return Mesh(arrange(jax.devices()[: math.prod(sizes.values())], tuple(sizes.values())), tuple(sizes))
 
 
-def replicated(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec())
+def _sizes(sizes: dict[str, int], devices: int) -> dict[str, int]:
+    for axis, size in sizes.items():
+        if size < 1 and size != -1:
+            raise ConfigError(f"{size} is not valid. Give a number of devices, or -1 for the rest.", f"mesh.{axis}")
+    free, fixed = [axis for axis in sizes if sizes[axis] == -1], abs(math.prod(sizes.values()))
+    if len(free) > 1:
+        raise ConfigError(f"{' and '.join(free)} are -1, but only one axis can take the rest. Set data to 1.", "mesh")
+    if fixed > devices or (free and devices % fixed):
+        raise ConfigError(f"{sizes} does not fit: there are {devices} devices.", "mesh")
+    return sizes | dict.fromkeys(free, devices // fixed)
 
 
-def rows_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
-    """For arrays whose examples run along `axis`."""
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, "data"))
+def arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """The last axes get the fastest links, and only the first crosses TPU slices."""
+    if devices[0].platform != "tpu":
+        return np.array(devices).reshape(shape)
+
+    def slice_of(device: Any) -> int:
+        return getattr(device, "slice_index", 0)
+
+    slices = [list(members) for _, members in itertools.groupby(sorted(devices, key=slice_of), slice_of)]
+    if shape[0] % len(slices):
+        raise ConfigError(f"it is {shape[0]}, and must be a multiple of the {len(slices)} slices.", "mesh.data")
+    within = (shape[0] // len(slices), *shape[1:])
+    return np.concatenate([mesh_utils.create_device_mesh(within, s, allow_split_physical_axes=True) for s in slices])

@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 
+from elf.cluster import hosts
 from elf.cluster.stops import Stops, leave
 from elf.errors import RunError
 
@@ -16,6 +17,7 @@ _GRACE_SECONDS = 3
 @dataclasses.dataclass(eq=False)
 class _Wait:
     what: str
+    patience: float
     seconds: float = 0.0
 
 
@@ -28,8 +30,9 @@ class StallTimer:
             self._thread.start()
 
     @contextlib.contextmanager
-    def waiting(self, what: str) -> Iterator[None]:
-        self._wait = _Wait(what)
+    def waiting(self, what: str, patience: float = 0) -> Iterator[None]:
+        """`patience` is added to the limit."""
+        self._wait = _Wait(what, patience)
         try:
             yield
         finally:
@@ -45,8 +48,9 @@ class StallTimer:
         while not self._closed.wait(tick):
             if wait := self._wait:
                 wait.seconds += tick  # by ticks and not by the clock, so that a suspended process has not stalled
-                if wait.seconds > limit:
-                    self._give_up(wait, f"Stalled: waited over {limit:g} s (guard.stall_seconds) for {wait.what}.")
+                if wait.seconds > limit + wait.patience:
+                    who = f"{hosts.name()} " * hosts.are_many()
+                    self._give_up(wait, f"Stalled: {who}waited over {limit:g} s (guard.stall_seconds) for {wait.what}.")
 
     def _give_up(self, wait: _Wait, message: str) -> None:
         print(f"elf: {message} The threads are at:\n\n{_stacks()}", file=sys.stderr, flush=True)

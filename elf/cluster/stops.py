@@ -18,8 +18,11 @@ class Stops:
 
     def __init__(self) -> None:
         self.reason: BaseException | None = None
-        self.has_started = False
-        """Whether there may be steps to lose."""
+        self.is_asked = False
+        self.needs_agreement = False
+        """With many hosts a signal only sets `is_asked`, until they all `agree` at the same step."""
+        self.may_leave = False
+        """Whether the process could end right now, with no step to lose and no host left waiting."""
         self._is_caught = self._is_interruptible = self._had_ctrl_c = False
 
     @contextlib.contextmanager
@@ -50,6 +53,10 @@ class Stops:
             self._is_interruptible = False
             raise self.reason
 
+    def agree(self, any_is_asked: bool) -> None:
+        if any_is_asked:
+            self.reason = self.reason or Stopped()
+
     def interrupt(self, reason: BaseException) -> None:
         """A stop from another thread."""
         self.reason = self.reason or reason
@@ -66,9 +73,10 @@ class Stops:
         if number == signal.SIGINT and self._had_ctrl_c:
             raise KeyboardInterrupt
         self._had_ctrl_c |= number == signal.SIGINT
-        if not self.reason:
-            self.reason = Stopped()
+        if not self.reason and not self.is_asked:
             _tell(f"{signal.Signals(number).name}: stopping." + " Ctrl-C again leaves unsaved." * self._had_ctrl_c)
+        self.is_asked = True
+        self.agree(not self.needs_agreement)
         if self._is_interruptible:
             self.check()
 
@@ -96,7 +104,7 @@ class ProcessStops(Stops):
                 had_ctrl_c |= number[0] == signal.SIGINT
 
     def _leave_if_due(self, number: int, had_ctrl_c: bool) -> None:
-        if number in SIGNALS and not self.has_started:
+        if number in SIGNALS and self.may_leave:
             leave(75, f"{signal.Signals(number).name} before any new step. Run the same command to go on.")
         if number == signal.SIGINT and had_ctrl_c:
             leave(130, "left at once. The same command goes on from the last checkpoint.")

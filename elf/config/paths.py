@@ -12,9 +12,13 @@ def local_path(text: str | os.PathLike[str]) -> Path:
     """An absolute path, from one that may be relative or start with `~`."""
     text = os.fspath(text)
     if re.match(r"\w+://", text):
-        raise ConfigError(f"{text!r} is not a local path. Copy or mount it, and give that path.")
+        raise ConfigError(f"{text!r} is neither a local path nor gs://. Copy or mount it, and give that path.")
     if not text or "\0" in text:
         raise ConfigError(f"{text!r} is not a path.")
     # macOS and Linux store an accent in different ways, and they look the same.
     spellings = [os.path.expanduser(t) for t in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))]  # type: ignore[arg-type]
     return Path(next(filter(os.path.exists, spellings), spellings[0])).absolute()
+
+
+def user_cache() -> Path:
+    return local_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -26,17 +27,19 @@ class Reader:
     seed: int
     threads: int
 
-    def training(self, steps: range, batch_size: int, patience: float | None = None) -> Generator[Batch, None, None]:
+    def training(
+        self, steps: range, batch_size: int, rows: np.ndarray, patience: float | None = None
+    ) -> Generator[Batch, None, None]:
         """Row r of step s is example `shuffled(s x batch_size + r)`, so batches run across the ends of epochs.
 
-        A batch that a worker takes over `patience` seconds for gets a None before it.
+        Only `rows` are read. A batch that a worker takes over `patience` seconds for gets a None before it.
         """
 
         def lane(steps: range) -> Iterator[Batch]:
             block = max(1, _ORDER_BLOCK // batch_size)
             for start in range(0, len(steps), block):
                 some = steps[start : start + block]
-                places = np.array(some, np.int64)[:, None] * batch_size + np.arange(batch_size)
+                places = np.array(some, np.int64)[:, None] * batch_size + rows
                 for step, at, indices in zip(some, places, shuffled(places, len(self.source), self.seed), strict=True):
                     with during(f"loading the batch of step {step + 1}"):
                         batch = self._read(indices, at)
@@ -44,19 +47,20 @@ class Reader:
 
         return in_turn(lane, steps, self._threads, patience)
 
-    def in_order(self, batch_size: int) -> Generator[Batch, None, None]:
-        """Every example once. The last batch may be short."""
+    def in_order(self, batch_size: int, rows: np.ndarray | None = None) -> Generator[Batch, None, None]:
+        """Every example once. The last batch is short, or with `rows` repeats real ones, which give finite losses."""
 
         def lane(starts: range) -> Iterator[Batch]:
             for start in starts:
-                indices = np.arange(start, min(start + batch_size, len(self.source)))
-                yield self._read(indices, indices)
+                count = min(batch_size, len(self.source) - start)
+                indices, repeats = np.unique(np.arange(count) if rows is None else rows % count, return_inverse=True)
+                yield map_fields(operator.itemgetter(repeats), self._read(start + indices, start + indices))
 
         return in_turn(lane, range(0, len(self.source), batch_size), self._threads)
 
-    def first(self, batch_size: int) -> Batch:
+    def first(self, batch_size: int, rows: np.ndarray) -> Batch:
         alone = dataclasses.replace(self, threads=0)  # so that no more than this batch is read
-        return next(alone.training(range(1), batch_size) if self.train else alone.in_order(batch_size))
+        return next(alone.training(range(1), batch_size, rows) if self.train else alone.in_order(batch_size, rows))
 
     @property
     def _threads(self) -> int:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from elf import console, trees
+from elf import buckets, console, trees
 from elf.data.prefetch import in_turn
 from elf.data.source import Columns, Rows, Source, fields, map_fields
 from elf.errors import warn
@@ -32,6 +32,9 @@ def folder_for(root: Path, *identity: object) -> Path:
 
 def read(folder: Path) -> Source | None:
     """None if there is no whole cache there."""
+    if buckets.is_remote(folder):
+        with buckets.reaching(folder):
+            return read(buckets.staged(folder)) if (folder / "index.json").exists() else None
     try:
         index = json.loads((folder / "index.json").read_text())
         columns = [
@@ -44,6 +47,14 @@ def read(folder: Path) -> Source | None:
 
 def write(folder: Path, source: Source, name: str, threads: int) -> Source:
     """The source from the cache or, where that cannot be, the same examples as they are needed."""
+    if buckets.is_remote(folder):
+        if (cached := read(folder)) is None:
+            copy = buckets.copy_of(folder)
+            cached = write(copy, source, name, threads)
+            if copy.exists():
+                with buckets.reaching(folder):
+                    buckets.upload(copy, folder, last="index.json")
+        return cached
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with open(folder.with_suffix(".lock"), "w") as lock:

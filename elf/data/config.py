@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from elf.config.paths import local_path
+from elf import buckets
+from elf.config.paths import user_cache
 from elf.config.schema import Natural, Section, show, validate
 from elf.errors import ConfigError, under
 
@@ -47,7 +48,7 @@ class DataConfig(Section):
     tfds_dir: str | None = None
     """Where TFDS keeps prepared data sets. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets."""
     cache_dir: str | None = None
-    """Where decoded data is kept. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
+    """Where decoded data is kept, locally or in gs://. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
     workers: Annotated[Any, PlainValidator(_workers)] = "auto"
     """Threads that decode and transform examples. `auto` is one a core, up to 16."""
     prefetch: Natural = 2
@@ -66,9 +67,9 @@ class DataConfig(Section):
     @property
     def cache_root(self) -> Path:
         with under("data.cache_dir"):
-            return local_path(self.cache_dir or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
+            return buckets.any_path(self.cache_dir) if self.cache_dir else user_cache()
 
     @property
     def tfds_root(self) -> Path:
         with under("data.tfds_dir"):
-            return local_path(self.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+            return buckets.any_path(self.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")

@@ -1,7 +1,10 @@
-"""Host batches to device batches of one fixed shape, so that each program is compiled once."""
+"""Host batches to device batches of one fixed shape, so that each program is compiled once.
+
+Each host reads only the rows that its own devices take.
+"""
 
 import contextlib
-import operator
+import math
 import time
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -25,6 +28,12 @@ class Chunk(NamedTuple):
     """`[K, B, ...]`, padded beyond `len(steps)`."""
 
 
+def first_batch(reader: Reader, batch_size: int, sharding: Any) -> tuple[RowFormat, Batch]:
+    batch = reader.first(batch_size, _own_rows(sharding, (batch_size,)))
+    form = RowFormat.of(batch)
+    return form, _on_devices(form.typed(batch), sharding, (batch_size,))
+
+
 def chunk_shapes(form: RowFormat, batch_size: int, sharding: Any) -> Batch:
     return form.shapes((_chunk_size(form, batch_size), batch_size), sharding)
 
@@ -35,16 +44,17 @@ def _chunk_size(form: RowFormat, batch_size: int) -> int:
 
 
 def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: int, sharding: Any) -> Iterator[Chunk]:
-    """The first chunk is one step, so that the device starts at once."""
-    size, first = _chunk_size(form, batch_size), steps.start
-    with contextlib.closing(reader.training(steps, batch_size, _CHUNK_SECONDS)) as batches:
+    """The first chunk is one step, so that the device starts at once. Many hosts must cut theirs alike."""
+    size, first, is_alone = _chunk_size(form, batch_size), steps.start, sharding.is_fully_addressable
+    rows = _own_rows(sharding, (size, batch_size))
+    with contextlib.closing(reader.training(steps, batch_size, rows, _CHUNK_SECONDS)) as batches:
         while steps:
             # New buffers each time: on a CPU the device array is this very memory.
             buffers = {
-                path: np.zeros((size, batch_size, *shape), dtype) for path, (shape, dtype) in form.columns.items()
+                path: np.zeros((size, len(rows), *shape), dtype) for path, (shape, dtype) in form.columns.items()
             }
-            count, deadline, failure = 0, time.monotonic() + _CHUNK_SECONDS, None
-            most = 1 if steps.start == first else min(size, len(steps))
+            count, most, failure = 0, 1 if steps.start == first else min(size, len(steps)), None
+            deadline = time.monotonic() + _CHUNK_SECONDS if is_alone else math.inf
             try:
                 while count < most and (count == 0 or time.monotonic() < deadline):
                     if (batch := next(batches)) is None:
@@ -56,8 +66,8 @@ def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: i
                     count += 1
             except Exception as error:
                 failure = error  # the good batches go first
-            if count:
-                yield Chunk(steps[:count], jax.device_put(trees.nest(buffers.items()), sharding))
+            if count and (is_alone or not failure):
+                yield Chunk(steps[:count], _on_devices(trees.nest(buffers.items()), sharding, (size, batch_size)))
             if failure:
                 raise failure
             steps = steps[count:]
@@ -66,10 +76,22 @@ def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: i
 def evaluation_batches(
     reader: Reader, form: RowFormat, batch_size: int, sharding: Any
 ) -> Generator[tuple[np.ndarray, Batch], None, None]:
-    """The bounds of each batch's examples, and the batch. Padding repeats real rows, which give finite losses."""
-    with contextlib.closing(reader.in_order(batch_size)) as batches:
+    """The bounds of each batch's examples, and the batch."""
+    with contextlib.closing(reader.in_order(batch_size, _own_rows(sharding, (batch_size,)))) as batches:
         for number, batch in enumerate(batches):
-            start, stop = number * batch_size, min((number + 1) * batch_size, len(reader.source))
-            rows = np.arange(batch_size) % (stop - start)
-            padded = jax.tree.map(operator.itemgetter(rows), form.typed(batch))
-            yield np.array([start, stop], np.int32), jax.device_put(padded, sharding)
+            bounds = np.array([number * batch_size, min((number + 1) * batch_size, len(reader.source))], np.int32)
+            yield bounds, _on_devices(form.typed(batch), sharding, (batch_size,))
+
+
+def _own_rows(sharding: Any, leading: tuple[int, ...]) -> np.ndarray:
+    """The rows are the last of the `leading` axes."""
+    indices = sharding.addressable_devices_indices_map(leading).values()
+    return np.unique(np.concatenate([np.arange(leading[-1])[index[-1]] for index in indices]))
+
+
+def _on_devices(own: Batch, sharding: Any, leading: tuple[int, ...]) -> Batch:
+    if sharding.is_fully_addressable:
+        return jax.device_put(own, sharding)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, x, leading + x.shape[len(leading) :]), own
+    )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from elf import buckets
 from elf.config.imports import find_function
 from elf.config.paths import local_path
 from elf.data import folders, npz
@@ -54,7 +55,12 @@ def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None
     if where.startswith("python:"):
         function = find_function(where.removeprefix("python:"))
         return Located(text, lambda: as_source(function()), None, bounds)
-    path = local_path(where)
+    path = buckets.any_path(where)
+    if buckets.is_remote(path):
+        with buckets.reaching(path):
+            if not path.exists():
+                raise ConfigError(f"there is no file or folder {where!r}.")
+        path = buckets.staged(path)
     if os.path.isdir(path):
         folder = folders.scan(path, classes)
         return Located(text, folder.read, folder.identity(), bounds)

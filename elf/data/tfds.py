@@ -18,7 +18,8 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core import read_only_builder, registered, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
-from elf import console
+from elf import buckets, console
+from elf.config.paths import user_cache
 from elf.data import tfrecord
 from elf.data.source import Rows, Source
 from elf.errors import ConfigError, suggest
@@ -56,6 +57,9 @@ def find(text: str, root: Path) -> Split:
     if not _NAME.fullmatch(name) or not split:
         raise ConfigError(f"'tfds:{text}' is not of the form tfds:NAME@SPLIT, as in tfds:fashion_mnist@train[:90%].")
     stay_offline()
+    if buckets.is_remote(root):
+        copy = buckets.staged(root / _bare(name)).parent
+        root = copy if _prepared(name, copy) else user_cache() / "tfds"
     builder = _prepared(name, root) or _prepare(name, root)
     splits = builder.info.splits
     for word in re.findall(r"[^\W\d][\w.-]*", re.sub(r"\[.*?\]", "", split)):
@@ -94,7 +98,7 @@ def _prepared(name: str, root: Path) -> Any:
 def _prepare(name: str, root: Path) -> Any:
     from elf.data.builders import BUILDERS  # which imports much of TFDS's catalogue
 
-    bare = re.split("[/:]", name)[0]
+    bare = _bare(name)
     try:
         builder_class = BUILDERS.get(bare) or tfds.builder_cls(bare)
     except registered.DatasetNotFoundError:
@@ -118,6 +122,11 @@ def _prepare(name: str, root: Path) -> Any:
     except OSError as error:
         raise ConfigError(f"cannot prepare {name} in {root}: {error}. Set data.tfds_dir.") from None
     return _prepared(name, root) or _missing(name, root)
+
+
+def _bare(name: str) -> str:
+    """Without its config and version."""
+    return re.split("[/:]", name)[0]
 
 
 def _prepare_here(builder_class: Any, name: str, root: Path) -> None:

@@ -1,11 +1,12 @@
 """An NNX module as two pure functions over plain dicts, with the collections named as in Linen."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, nnx
 
 from elf import trees
 from elf.task import Variables
@@ -22,7 +23,7 @@ class NnxModel:
         self, key: jax.Array, arguments: list[Any], flags: dict[str, bool]
     ) -> tuple[Variables, dict[trees.Path, Any]]:
         """The variables that the module was built with, and each submodule by its path."""
-        variables = _collections(self.module)
+        variables = _collections(self.module, _boxed)
         kept = {name: tree for name, tree in variables.items() if name not in (self.collect, "intermediates")}
         return kept, dict(nnx.iter_modules(self.module))  # type: ignore[arg-type]
 
@@ -40,11 +41,11 @@ class NnxModel:
             elif isinstance(variable, nnx.RngCount):
                 variable.set_value(jnp.zeros_like(variable.get_value()))
             else:
-                variable.set_value(_at(variables[_collection(variable)], path))
+                variable.set_value(trees.unbox(_at(variables[_collection(variable)], path)))
         nnx.Module.train(module) if train else nnx.Module.eval(module)
         takes_rngs = "rngs" in inspect.signature(type(module).__call__).parameters
         outputs = module(*arguments, **flags, **({"rngs": nnx.Rngs(jax.random.fold_in(key, 0))} if takes_rngs else {}))
-        after = _collections(module)
+        after = _collections(module, lambda variable: variable.get_value())
         state = {name: tree for name, tree in after.items() if name in variables and name != "params"}
         return outputs, state, {self.collect: after.get(self.collect, {})} if self.collect else {}
 
@@ -54,10 +55,16 @@ def _collection(variable: Any) -> str:
     return next(kinds, type(variable).__name__)
 
 
-def _collections(module: nnx.Module) -> Variables:
+def _boxed(variable: Any) -> Any:
+    """Its partitioning metadata goes in the box that Linen uses."""
+    names = variable.get_metadata().get("out_sharding")
+    return linen.Partitioned(variable.get_value(), tuple(names)) if names else variable.get_value()
+
+
+def _collections(module: nnx.Module, value: Callable[[Any], Any]) -> Variables:
     found = nnx.to_flat_state(nnx.state(module, nnx.Variable))
     return trees.nest(
-        ((_collection(variable), *path), variable.get_value())
+        ((_collection(variable), *path), value(variable))
         for path, variable in found
         if not isinstance(variable, nnx.RngState)
     )

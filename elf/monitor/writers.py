@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,25 @@ Metrics = dict[str, float | int | str]
 
 
 class Log:
-    def __init__(self, workdir: Path, config: LogConfig, step: int) -> None:
-        self._path = workdir / "metrics.jsonl"
+    """It writes nothing, as every host but the first does."""
+
+    last: dict[str, Any] = {"step": 0}
+    """The newest record."""
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        pass
+
+    def sync(self) -> None:
+        """Makes the records outlive the machine, as the checkpoint that follows them will."""
+
+
+class FileLog(Log):
+    def __init__(self, workdir: Path, config: LogConfig, step: int, push: Callable[[], None] = lambda: None) -> None:
+        """`push` takes the files on to where they are kept."""
+        self._path, self._push = workdir / "metrics.jsonl", push
         self._failure: RunError | None = None
         with self._writing(self._path):
             self.last = _rewind(self._path, step)
-            """The newest record."""
             self._events = _Events(workdir / "tensorboard", self.last["step"] + 1) if config.tensorboard else None
 
     def write(self, step: int, metrics: Metrics) -> None:
@@ -38,9 +51,9 @@ class Log:
         self.last = record
 
     def sync(self) -> None:
-        """Makes the records outlive the machine, as the checkpoint that follows them will."""
         with self._writing(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
+        self._push()
 
     def close(self) -> None:
         if self._events:

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from elf import console
 from elf.checkpoint import store
+from elf.cluster import hosts
+from elf.cluster.joining import Rendezvous, has_peers, join
 from elf.cluster.stops import Stops
 from elf.config import layers
 from elf.config.schema import validate
 from elf.errors import Stopped
-from elf.run import inputs, loop
+from elf.run import loop
 from elf.run.assemble import Run, assemble
 from elf.run.config import Config
 from elf.run.setup import Setup
@@ -52,8 +55,10 @@ def iterate(
 
     Leaving the block saves, so early stopping is a `break`.
     """
+    stops = Stops()
     with (
-        _opened(layers.read(config), workdir, Stops(), (task, train_data, eval_data), None) as run,
+        _joined(stops, None),
+        _opened(layers.read(config), workdir, stops, (task, train_data, eval_data), None) as run,
         contextlib.closing(loop.loop(run, hooked=True)) as records,
     ):
         yield records
@@ -65,33 +70,51 @@ def run_through(
     stops: Stops,
     given: tuple[Any, Any, Any] = (None, None, None),
     stop: int | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> TrainState:
-    with _opened(config, directory, stops, given, stop) as run:
+    with _joined(stops, rendezvous), _opened(config, directory, stops, given, stop) as run:
         for _ in loop.loop(run, hooked=False):
             pass
     return run.stepper.state
 
 
 @contextlib.contextmanager
+def _joined(stops: Stops, rendezvous: Rendezvous | None) -> Iterator[None]:
+    with stops.caught():
+        stops.needs_agreement = has_peers(rendezvous)
+        join(rendezvous)
+        stops.needs_agreement = hosts.are_many()
+        if not hosts.is_first():
+            console.mute()
+        try:
+            yield
+        except BaseException as error:
+            if hosts.is_alone_with(error):
+                hosts.abandon(error)
+            raise
+
+
+@contextlib.contextmanager
 def _opened(
     layered: layers.Layers, directory: PathLike, stops: Stops, given: tuple[Any, Any, Any], stop: int | None
 ) -> Iterator[Run]:
-    with stops.caught(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         with layered.blamed():
-            config = validate(Config, layered.values)
-            workdir = Workdir(directory, stack)
+            with hosts.together(stops):
+                config = validate(Config, layered.values)
+            workdir = Workdir(directory, stops, stack)
             with stops.interruptible():
-                setup = Setup(config, inputs.gather(config, *given), workdir.path, stop)
+                setup = Setup(config, given, workdir.path, stop, stops)
         run = assemble(setup, workdir, stops, stack)
-        stops.has_started = True
+        stops.may_leave = False
         try:
             yield run
         except Stopped:
             if not stops.reason:  # from another run, inside the caller's block
                 raise
         finally:
-            if not isinstance(sys.exception(), KeyboardInterrupt):
+            if not isinstance(sys.exception(), KeyboardInterrupt) and not hosts.is_alone_with(sys.exception()):
                 loop.finish(run)
     step = run.stepper.step
     run.progress.summary(step, run.tally.skipped, run.log.last, step and store.folder(run.path, step))
-    stops.check()
+    hosts.check_stops(stops)

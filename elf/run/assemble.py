@@ -8,6 +8,7 @@ from typing import Any
 from elf import console
 from elf.checkpoint import store
 from elf.checkpoint.saver import Saver
+from elf.cluster import hosts
 from elf.cluster.stalls import StallTimer
 from elf.cluster.stops import Stops
 from elf.config.durations import Timeline
@@ -15,7 +16,7 @@ from elf.data import feed
 from elf.data.prefetch import Prefetcher
 from elf.monitor.progress import Progress
 from elf.monitor.tally import Tally
-from elf.monitor.writers import Log
+from elf.monitor.writers import FileLog, Log
 from elf.optim.groups import Plan
 from elf.run import overview, resume
 from elf.run.calendar import Calendar
@@ -50,23 +51,30 @@ def assemble(setup: Setup, workdir: Workdir, stops: Stops, stack: contextlib.Exi
     """`stack` gets whatever has to be closed."""
     config, timeline, start, model, path = setup.config, setup.timeline, setup.start, setup.model, workdir.path
     stops.check()  # a stop that broke off a restore must not pass for damage
-    workdir.claim(setup.inputs.written, setup.inputs.task.info)
-    with workdir.writing():
-        store.tidy(path, start.damaged)
     if steps := range(start.step, setup.calendar.stop):
         overview.show(config, timeline, model.optimizer, model.mesh)
         overview.warn_of_slow_averages(model.shapes, timeline.total_steps)
-    _announce(setup, workdir)
 
     def closed_later(part: Any) -> Any:
         return stack.enter_context(contextlib.closing(part))
 
+    log, own_step = Log(), start.step if start.is_resume else 0
+    with hosts.together(stops):
+        if hosts.is_first():
+            workdir.claim(setup.inputs.written, setup.inputs.task.info)
+            with workdir.writing():
+                store.tidy(path, start.damaged)
+            _announce(setup, workdir)
+            log = closed_later(FileLog(workdir.files, config.log, own_step, workdir.push))
+            workdir.push()
     chunks = feed.training_chunks(setup.inputs.train, setup.form, steps, config.batch_size, setup.chunk_sharding)
     prefetcher = closed_later(Prefetcher(chunks, config.data.prefetch))
-    log = closed_later(Log(path, config.log, start.step if start.is_resume else 0))
     progress = closed_later(Progress(start.step, timeline.total_steps, config.batch_size))
-    tally = start.tally(log.last["step"], timeline.total_steps)
-    with stops.interruptible():  # both now, so that a stop never waits for the compiler with steps unsaved
+    tally = start.tally(hosts.gather(log.last["step"])[0], timeline.total_steps)
+    with (
+        stops.interruptible(),
+        hosts.together(stops),
+    ):  # both now, so that a stop never waits for the compiler with steps unsaved
         program = setup.lowered.compile() if steps else None
         if steps or tally.due:
             setup.evaluator.compile()
@@ -86,7 +94,7 @@ def assemble(setup: Setup, workdir: Workdir, stops: Stops, stack: contextlib.Exi
         evaluator=setup.evaluator,
         log=log,
         progress=progress,
-        saver=closed_later(Saver(path, config.checkpoint, timeline)),
+        saver=closed_later(Saver(path, config.checkpoint, timeline, own_step)),
     )
 
 

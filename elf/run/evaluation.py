@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 
-from elf.cluster.mesh import rows_sharding
+from elf.cluster import hosts
+from elf.cluster.sharding import rows_sharding
+from elf.cluster.stops import Stops
 from elf.config.schema import show
-from elf.data.batches import Reader, RowFormat
-from elf.data.feed import evaluation_batches
+from elf.data.batches import Reader
+from elf.data.feed import evaluation_batches, first_batch
 from elf.data.prefetch import Prefetcher
 from elf.errors import ConfigError, during, warn
 from elf.monitor import meters
@@ -24,18 +26,24 @@ from elf.task import Task, hook
 
 class Evaluator:
     def __init__(
-        self, model: Model, readers: Mapping[str, Reader], weights: list[str], batch_size: int, prefetch: int
+        self,
+        model: Model,
+        readers: Mapping[str, Reader],
+        weights: list[str],
+        batch_size: int,
+        prefetch: int,
+        stops: Stops,
     ) -> None:
         """Traces the step on shapes, so that a mistake in it shows before any training."""
         self._model, self._readers, self._weights = model, readers, weights
-        self._batch_size, self._prefetch = batch_size, prefetch
+        self._batch_size, self._prefetch, self._stops = batch_size, prefetch, stops
         self._forms, self._lowered = {}, {}
         self._programs: dict[str, Any] = {}
         self.names: list[str] = []
         """Of the metrics that come from the loss."""
         for prefix, reader in readers.items():
             with during(f"reading the first batch of {prefix}"):
-                self._forms[prefix] = RowFormat.of(reader.first(batch_size))
+                self._forms[prefix] = first_batch(reader, batch_size, rows_sharding(model.mesh))[0]
             with during(f"tracing the loss on a batch of {prefix}"):
                 batch = self._forms[prefix].shapes((batch_size,), rows_sharding(model.mesh))
                 self._lowered[prefix] = model.lower_evaluation(batch)
@@ -70,6 +78,7 @@ class Evaluator:
         key = keys.derive(state.dropout_rng, keys.Use.EVAL_TASK)
         for prefix in self._readers or ["eval"]:
             for name in self._weights:
+                hosts.check_stops(self._stops)
                 whole = self._model.objective.whole(variables(state, name), self._model.constants)
                 with contextlib.closing(self._host_batches(prefix)) as batches:
                     scores = _checked("evaluate", self._model.objective.task.evaluate(whole, batches, key))
@@ -92,7 +101,9 @@ class Evaluator:
             self._readers[prefix], self._forms[prefix], self._batch_size, rows_sharding(self._model.mesh)
         )
         with Prefetcher(feed, self._prefetch) as batches:
-            for bounds, batch in batches:
+            for number, (bounds, batch) in enumerate(batches):
+                if number % 16 == 0:  # many hosts cannot be interrupted, so they ask one another
+                    hosts.check_stops(self._stops)
                 yield [self._programs[prefix](state, own, self._model.constants, batch, bounds) for own in each]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Generator
 
+from elf.cluster import hosts
 from elf.monitor.writers import Metrics
 from elf.run import records, stored
 from elf.run.assemble import Run
@@ -24,8 +25,7 @@ def loop(run: Run, *, hooked: bool) -> Generator[Record, None, None]:
     saves = True  # a fork starts with a checkpoint of its own
     while True:
         step, metrics = stepper.step, records.write_due(run)
-        is_best = calendar.needs_state(step) and saver.consider(step, metrics)
-        if saves or is_best:
+        if _is_best(run, metrics) or saves:
             _save(run)
         if hooked and metrics:
             yield Record(step, stepper.state, metrics)
@@ -34,7 +34,7 @@ def loop(run: Run, *, hooked: bool) -> Generator[Record, None, None]:
         if step >= calendar.stop:
             return
         stepper.dispatch(until=calendar.next_after(step))
-        saves = calendar.saves(stepper.step) or saver.is_overdue()
+        saves = calendar.saves(stepper.step) or saver.is_overdue(stepper.clock)
         pause = saves or calendar.needs_state(stepper.step) or (hooked and stepper.step in calendar.log)
         for span in stepper.finished(wait=pause):
             records.count(run, span)
@@ -53,8 +53,15 @@ def finish(run: Run) -> None:
         run.saver.settle()
 
 
+def _is_best(run: Run, metrics: Metrics) -> bool:
+    """The first host decides: a task's own score might differ between them."""
+    step = run.stepper.step
+    can_be = bool(run.config.checkpoint.best) and run.calendar.needs_state(step)
+    return can_be and hosts.gather(run.saver.consider(step, metrics))[0]
+
+
 def _save(run: Run) -> None:
     if run.stepper.step > run.saver.step:
         run.log.sync()
         facts = run.facts | {"tally": run.tally.to_json()}
-        run.saver.save(stored.to_checkpoint(run.stepper.state, run.stepper.step, run.plan, facts))
+        run.saver.save(stored.to_checkpoint(run.stepper.state, run.stepper.step, run.plan, facts), run.stepper.clock)

@@ -6,22 +6,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import core
+import numpy as np
 from jax.sharding import Mesh
 
 from elf import roles, selectors, trees
-from elf.cluster.mesh import replicated
+from elf.cluster import sharding
 from elf.config.durations import Timeline
-from elf.errors import ConfigError, listing, under
+from elf.errors import under
 from elf.optim.chain import Optimizer
+from elf.run import stored
 from elf.run.config import Config
-from elf.step import keys
+from elf.run.initial import Initializer
 from elf.step.evaluate import eval_step
 from elf.step.loops import is_slow_in_loops
 from elf.step.objective import Objective
 from elf.step.state import TrainState, variables
 from elf.step.train import Carry, TrainStep
-from elf.task import Batch, Task, Variables
+from elf.task import Batch, Task
 
 
 class Model:
@@ -29,16 +30,12 @@ class Model:
         self, config: Config, task: Task, timeline: Timeline, mesh: Mesh, batch: Batch, stored_roles: Mapping[str, Any]
     ) -> None:
         """`stored_roles` stand over the guessed ones, so that a better guess never changes a run midway."""
-        self._config, self._task, self._batch = config, task, batch
-        self.mesh = mesh
-        _check_batch_size(config, task.row_group, self.mesh.size)
-        self.jit = functools.partial(
-            jax.jit,
-            out_shardings=replicated(self.mesh),
-            compiler_options={"xla_gpu_deterministic_ops": True} if config.deterministic else None,
-        )
-        self._init = jax.jit(functools.partial(_init_variables, task, config.seed))
-        params = self._init.eval_shape(batch)["params"]
+        self._config, self._task, self._batch, self.mesh = config, task, batch, mesh
+        self._everywhere = sharding.replicated(mesh)
+        options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+        self._jit = functools.partial(jax.jit, compiler_options=options)
+        self._init = Initializer(task, config.seed, mesh, batch)
+        params = self._init.shapes["params"]
         parameters = selectors.with_roles(roles.describe(params, task.owners()), task.roles, stored_roles)
         section = config.optimizer
         if section.name == "muon" and section.options["ns_dtype"] is None:
@@ -48,37 +45,57 @@ class Model:
         with under("ema"):
             self._decays = config.ema.resolve(timeline) if config.ema else None
         self._tx = self.optimizer.transformation()
-        self._create = self.jit(self._new_state)
-        self.shapes: TrainState = self._placed(self._create.eval_shape(batch, {}))
-        self.constants = jax.device_put(trees.cast_floats(task.constants(), config.precision), replicated(self.mesh))
+        self.shapes: TrainState = self._sharded(jax.eval_shape(self._new_state, self._init.shapes))
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.shapes)
+        self.constants = jax.tree.map(self._constant, task.constants())
         self.objective = Objective(task, getattr(jnp, config.precision), timeline.total_steps)
-        self._evaluate = self.jit(functools.partial(eval_step, self.objective))
-        loops = not is_slow_in_loops(self.mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch)
+        with jax.set_mesh(mesh):
+            loops = not is_slow_in_loops(mesh.devices.flat[0].platform, self._loss, self.shapes, self.constants, batch)
         self.step = TrainStep(
-            self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self.mesh, loops
+            self.objective, self.optimizer, config.accumulation, config.guard.max_skipped, self._shardings, loops
         )
 
     def initial_state(self, given: Mapping[str, Any]) -> TrainState:
         """`given` arrays, by names such as `params/head/kernel`, take the place of the initial ones."""
-        return self._create(self._batch, given)
+        create = self._jit(lambda *inputs: self._new_state(self._init(*inputs)), out_shardings=self._shardings)
+        with self._init.context():
+            return create(self._batch, self._init.placed(given))
 
     def lower(self, chunk: Batch) -> Any:
         """Traces the program that runs steps on chunks of this shape."""
-        streak, bounds = self._placed([jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (2,))])
-        return self.jit(self.step.span, donate_argnums=0).lower(
-            Carry(self.shapes, streak), self.constants, chunk, bounds
-        )
+        outputs = Carry(self._shardings, self._everywhere), self._everywhere
+        with jax.set_mesh(self.mesh):
+            return self._jit(self.step.span, donate_argnums=0, out_shardings=outputs).lower(
+                Carry(self.shapes, self._integers()), self.constants, chunk, self._integers(2)
+            )
 
     def lower_evaluation(self, batch: Batch) -> Any:
-        bounds = self._placed(jax.ShapeDtypeStruct((2,), jnp.int32))
-        return self._evaluate.lower(self.shapes, variables(self.shapes, "raw"), self.constants, batch, bounds)
+        with jax.set_mesh(self.mesh):
+            return self._jit(functools.partial(eval_step, self.objective), out_shardings=self._everywhere).lower(
+                self.shapes, variables(self.shapes, "raw"), self.constants, batch, self._integers(2)
+            )
 
     def carry(self, state: TrainState, streak: int) -> Carry:
         # A run that the guard stopped gets one more try.
-        return jax.device_put(Carry(state, jnp.int32(min(streak, self.step.max_skipped))), replicated(self.mesh))
+        return Carry(state, sharding.place(np.int32(min(streak, self.step.max_skipped)), self._everywhere))
 
-    def _placed(self, shapes: trees.Tree) -> trees.Tree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(self.mesh)), shapes)
+    def _integers(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._everywhere)
+
+    def _constant(self, array: Any) -> jax.Array:
+        array = array if isinstance(array, jax.Array) else np.asarray(array)
+        array = array.astype(getattr(jnp, self._config.precision)) if trees.is_float(array) else array
+        return sharding.place(array, sharding.by_shape(self.mesh, array.shape))
+
+    def _sharded(self, state: TrainState) -> TrainState:
+        """Averages and the optimizer's slots lie as their variable does."""
+        known = trees.flatten(self._init.shapes)
+
+        def shape(name: str, x: Any) -> jax.ShapeDtypeStruct:
+            placed = sharding.like(self.mesh, x.shape, stored.variable_of(name), known)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
+
+        return jax.tree.map(shape, stored.names(state, self.optimizer.plan), state)
 
     def _loss(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
         """One micro-batch's, to be traced."""
@@ -88,39 +105,14 @@ class Model:
         )
         return self.objective(variables(state, "raw"), constants, jax.tree.map(lambda x: x[:rows], batch), context)
 
-    def _new_state(self, batch: Batch, given: Mapping[str, Any]) -> TrainState:
-        own = trees.map_named(given.get, self._init(batch))
+    def _new_state(self, own: Mapping[str, Any]) -> TrainState:
         return TrainState.create(
             apply_fn=getattr(getattr(self._task, "model", None), "apply", None),
-            params=own.pop("params"),
-            model_state=own,
+            params=own["params"],
+            model_state={name: tree for name, tree in own.items() if name != "params"},
             tx=self._tx,
             dropout_rng=jax.random.key(self._config.seed),
             ema_decay=self._decays,
             ema_warmup=bool(self._config.ema and self._config.ema.warmup),
             _frozen=self.optimizer.plan.frozen,
-        )
-
-
-def _init_variables(task: Task, seed: int, batch: Batch) -> Variables:
-    variables = task.init(keys.derive(jax.random.key(seed), keys.Use.INIT), batch)
-    if not isinstance(variables, Mapping) or not jax.tree.leaves(variables.get("params")):
-        raise ConfigError('the task\'s `init` must return variables with parameters in them: {"params": ...}.')
-    if "constants" in variables:
-        raise ConfigError("the collection `constants` comes from the task's `constants()`. Leave it out of `init`.")
-    variables = jax.tree.map(jnp.asarray, core.unfreeze(core.meta.unbox(dict(variables))))
-    if counted := [name for name, leaf in trees.flatten(variables["params"]).items() if not trees.is_float(leaf)]:
-        raise ConfigError(f"{listing(counted)} cannot be trained, being no real numbers. Move them out of `params`.")
-    return trees.cast_floats(variables, jnp.float32)
-
-
-def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
-    factors = {"micro-batches": config.accumulation.steps, "devices": devices, "rows that stay together": row_group}
-    unit = config.accumulation.steps * devices * row_group
-    if config.batch_size % unit:
-        parts = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)
-        raise ConfigError(
-            f"{config.batch_size} is not a multiple of {parts}. Use {max(1, round(config.batch_size / unit)) * unit}, "
-            "or change accumulation.steps or mesh.data.",
-            "batch_size",
         )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from elf.cluster import hosts
 from elf.errors import ConfigError, RunError, during, suggest, warn
 from elf.monitor import meters
 from elf.monitor.tally import Tally
@@ -27,11 +28,12 @@ def count(run: Run, span: Span) -> None:
             "train/skipped counts such steps."
         )
     if tally.streak > limit:
-        raise RunError(
+        error = RunError(
             f"Stopped at step {span.end}: more than guard.max_skipped ({limit}) steps in a row had a loss or gradient "
             f"that is not finite, or no weight. The last good state is saved in {run.path}. "
             "Lower the learning rate, or look for NaN in the data."
         )
+        raise hosts.everywhere(error)
 
 
 def write_due(run: Run, *, may_evaluate: bool = True) -> Metrics:
@@ -79,4 +81,6 @@ def _check_best_metric(run: Run, step: int, metrics: Metrics) -> None:
         makers = [calendar.eval, calendar.task_eval] if best.metric.startswith("eval") else [calendar.log]
         if all(step in every for every in makers if every.last):
             hint = suggest(best.metric, metrics)
-            raise ConfigError(f"step {step} has no metric {best.metric!r}. {hint}", "checkpoint.best.metric")
+            raise hosts.everywhere(
+                ConfigError(f"step {step} has no metric {best.metric!r}. {hint}", "checkpoint.best.metric")
+            )

@@ -57,22 +57,22 @@ def check(checkpoint: Checkpoint, now: dict[str, Any], inputs: Inputs) -> None:
 def show_changes(checkpoint: Checkpoint, now: dict[str, Any], rate: schedules.Value) -> dict[str, list[Any]]:
     """Prints what is not as it was, and returns the config's part: [before, now] by key."""
     then = checkpoint.facts
-    changes = _differences(then["config"], json.loads(json.dumps(now["config"])))
+    changes = differences(then["config"], json.loads(json.dumps(now["config"])))
     for key, (old, new) in changes.items():
         console.say(f"  {key}: {json.dumps(old, ensure_ascii=False)} -> {json.dumps(new, ensure_ascii=False)}")
     last = then["tally"]["applied"]["train/learning_rate"]
     if changes and not math.isclose(last, float(schedules.at(rate, checkpoint.step - 1)), rel_tol=1e-4):
         console.say(f"  The learning rate jumps from {last:.4g} to {float(schedules.at(rate, checkpoint.step)):.4g}.")
-    if moved := _differences(then["platform"], now["platform"]):
+    if moved := differences(then["platform"], now["platform"]):
         listed = ", ".join(f"{name}: {old} -> {new}" for name, (old, new) in moved.items())
         console.say(f"  {listed}. The run goes on the same to rounding, not to the bit.")
     return changes
 
 
-def _differences(old: Any, new: Any, key: str = "") -> dict[str, list[Any]]:
+def differences(old: Any, new: Any, key: str = "") -> dict[str, list[Any]]:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return {} if old == new else {key: [old, new]}
-    inner = (_differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in {**old, **new})
+    inner = (differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in {**old, **new})
     return {name: pair for found in inner for name, pair in found.items()}
 
 

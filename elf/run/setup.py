@@ -1,12 +1,16 @@
-"""Everything about a run that can be worked out and checked without writing a file."""
+"""Everything about a run that can be worked out and checked without writing to its directory."""
 
 from pathlib import Path
+from typing import Any
 
-from elf.cluster.mesh import make_mesh, replicated, rows_sharding
+from elf.checkpoint import store
+from elf.cluster import hosts
+from elf.cluster.mesh import make_mesh
+from elf.cluster.sharding import row_shards, rows_sharding
+from elf.cluster.stops import Stops
 from elf.data import feed
-from elf.data.batches import RowFormat
-from elf.errors import ConfigError, suggest
-from elf.run import resume
+from elf.errors import ConfigError, listing, suggest
+from elf.run import inputs, resume
 from elf.run.calendar import Calendar
 from elf.run.config import Config
 from elf.run.evaluation import Evaluator
@@ -17,33 +21,65 @@ from elf.task import hook
 
 
 class Setup:
-    def __init__(self, config: Config, inputs: Inputs, path: Path, stop: int | None) -> None:
-        """Only the last line compiles anything, so every check comes before it."""
-        self.config, self.inputs = config, inputs
-        mesh, has_hook = make_mesh(config.mesh), bool(hook(inputs.task, "evaluate"))
-        self.timeline = config.timeline(len(inputs.train.source))
-        self.calendar = Calendar.of(config, self.timeline, stop, has_sets=bool(inputs.evals), has_hook=has_hook)
-        first = inputs.train.first(config.batch_size)
-        self.form, self.facts = RowFormat.of(first), resume.facts(inputs, mesh)
+    def __init__(self, config: Config, given: tuple[Any, Any, Any], path: Path, stop: int | None, stops: Stops) -> None:
+        """`given` are the task and the data from Python. Every check of the config comes before anything compiles."""
+        self.config = config
+        _same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop})
+        for is_my_turn in (hosts.is_first(), not hosts.is_first()):  # the others find what the first one cached
+            with hosts.together(stops):
+                if is_my_turn:
+                    mesh = make_mesh(config.mesh)
+                    self.inputs = found = inputs.gather(config, *given)
+                    self.facts = resume.facts(found, mesh)
+        sizes = {prefix: len(reader.source) for prefix, reader in found.evals.items()}
+        _same_on_all_hosts("data", {"train": self.facts["data"], **sizes})
+        _same_on_all_hosts("views of the workdir", {"checkpoints": store.steps(path)})
 
-        self.start = start = Start.find(config, path, replicated(mesh))
-        if start.checkpoint and start.is_resume:
-            resume.check(start.checkpoint, self.facts, inputs)
+        with hosts.together(stops):
+            _check_batch_size(config, found.task.row_group, row_shards(mesh))
+            self.timeline, has_hook = config.timeline(len(found.train.source)), bool(hook(found.task, "evaluate"))
+            self.calendar = Calendar.of(config, self.timeline, stop, has_sets=bool(sizes), has_hook=has_hook)
+            self.start = start = Start(config, path)
+            if start.checkpoint and start.is_resume:
+                resume.check(start.checkpoint, self.facts, found)
+            self.form, first = feed.first_batch(found.train, config.batch_size, rows_sharding(mesh))
+            self.model = Model(config, found.task, self.timeline, mesh, first, start.roles)
+            start.check(self.model)
+            self.chunk_sharding = rows_sharding(mesh, axis=1)
+            self.lowered = self.model.lower(feed.chunk_shapes(self.form, config.batch_size, self.chunk_sharding))
+            self.evaluator = _evaluator(config, found, self.model, stops)
+        self.state = start.state(self.model)
         if start.step > (total := self.timeline.total_steps):
-            raise ConfigError(f"{total} is too few: the run is already at step {start.step}.", "steps")
-
-        self.model = Model(config, inputs.task, self.timeline, mesh, self.form.typed(first), start.roles)
-        self.chunk_sharding = rows_sharding(mesh, axis=1)
-        self.lowered = self.model.lower(feed.chunk_shapes(self.form, config.batch_size, self.chunk_sharding))
-        self.evaluator = _evaluator(config, inputs, self.model)
-        self.state = start.state(config, self.model)
+            raise hosts.everywhere(
+                ConfigError(f"{total} is too few: the run is already at step {start.step}.", "steps")
+            )
 
 
-def _evaluator(config: Config, inputs: Inputs, model: Model) -> Evaluator:
-    unit = model.mesh.size * inputs.task.row_group
+def _same_on_all_hosts(what: str, own: dict[str, Any]) -> None:
+    first, *others = hosts.gather(own)
+    for number, other in enumerate(others, 1):
+        if found := resume.differences(first, other):
+            details = listing(f"{key} is {a} on host 0 and {b} on host {number}" for key, (a, b) in found.items())
+            raise hosts.everywhere(ConfigError(f"the hosts have different {what}: {details}. Give them the same."))
+
+
+def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
+    factors = {"micro-batches": config.accumulation.steps, "devices": devices, "rows that stay together": row_group}
+    unit = config.accumulation.steps * devices * row_group
+    if config.batch_size % unit:
+        parts = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)
+        raise ConfigError(
+            f"{config.batch_size} is not a multiple of {parts}. Use {max(1, round(config.batch_size / unit)) * unit}, "
+            "or change accumulation.steps or mesh.data.",
+            "batch_size",
+        )
+
+
+def _evaluator(config: Config, found: Inputs, model: Model, stops: Stops) -> Evaluator:
+    unit = row_shards(model.mesh) * found.task.row_group
     batch_size = -(-(config.eval.batch_size or config.batch_size // config.accumulation.steps) // unit) * unit
     weights = list(dict.fromkeys(config.eval.weights or config.weights))
-    evaluator = Evaluator(model, inputs.evals, weights, batch_size, config.data.prefetch)
+    evaluator = Evaluator(model, found.evals, weights, batch_size, config.data.prefetch, stops)
     best = config.checkpoint.best
     if best and not best.metric.startswith("train/") and not evaluator.may_give(best.metric):
         hint = suggest(best.metric, evaluator.names) if evaluator.names else "Set data.eval."

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from elf import trees
+from elf.cluster import hosts
 from elf.cluster.stalls import StallTimer
 from elf.cluster.stops import Stops
 from elf.data.feed import Chunk
@@ -47,12 +48,15 @@ class Stepper:
         """Steps dispatched so far."""
         self.has_failed = False
         """Whether an error on the device took the state with it."""
+        self.clock = 0.0
+        """Seconds since the start, read late, and the same on all hosts."""
         self._program, self._carry, self._constants, self._chunks = program, carry, constants, chunks
-        self._stops, self._timer = stops, timer
+        self._stops, self._timer, self._born = stops, timer, time.monotonic()
         self._max_skipped, self._names = train_step.max_skipped, list(train_step.optimizer.logged)
         self._chunk = Chunk(range(self.step, self.step), {})
         self._in_flight: collections.deque[tuple[range, int, float, Any]] = collections.deque()
-        self._length, self._longest, self._last_finish = 1, 2**20 if train_step.loops else 1, 0.0
+        self._length = self._wish = 1
+        self._longest, self._last_finish = 2**20 if train_step.loops else 1, 0.0
 
     @property
     def state(self) -> TrainState:
@@ -70,7 +74,8 @@ class Stepper:
         bounds = np.array([rows.start, rows.stop], np.int32)
         with self._on_device(self.step, end):
             self._carry, results = self._program(self._carry, self._constants, self._chunk.batches, bounds)
-        self._in_flight.append((rows, first, started, results))
+            ballot = hosts.largest_later([self._stops.is_asked, started - self._born, -self._wish])
+        self._in_flight.append((rows, first, started, (results, ballot)))
         self.step = end
 
     def finished(self, *, wait: bool) -> Iterator[Span]:
@@ -78,9 +83,11 @@ class Stepper:
         while len(self._in_flight) > (0 if wait or not self._last_finish else 1):
             rows, first, started, on_device = self._in_flight[0]
             with self._on_device(first + rows.start, first + rows.stop):
-                results, applied = jax.device_get(on_device)
+                (results, applied), (is_asked, clock, wish) = jax.device_get(on_device)
             self._in_flight.popleft()
+            self._stops.agree(is_asked)
             self._pace(len(rows), started)
+            self.clock, self._length = float(clock), int(-wish) if hosts.are_many() else self._wish
             halts = [row for row in rows if results.streak[row] > self._max_skipped]
             if halts:  # the device did nothing after that step
                 rows, self.step = range(rows.start, halts[0] + 1), first + halts[0] + 1
@@ -90,15 +97,17 @@ class Stepper:
             values = {name: float(str(value)) for name, value in zip(self._names, applied, strict=True)}
             yield Span(first + rows.stop, results.meters, results.streak, values)
 
-    def _timed(self, what: str) -> contextlib.AbstractContextManager[None]:
+    def _timed(self, what: str, patience: float = 0) -> contextlib.AbstractContextManager[None]:
         """The first step may take any time: it fills the pipeline and, on many devices, opens their connections."""
-        return self._timer.waiting(what) if self._last_finish else contextlib.nullcontext()
+        return self._timer.waiting(what, patience) if self._last_finish else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _on_device(self, start: int, end: int) -> Iterator[None]:
         steps = f"step {end}" if end == start + 1 else f"steps {start + 1} to {end}"
+        # A host whose loader is stuck holds up every device, and it should be the one to say so.
+        who, patience = ("all hosts' devices", 10) if hosts.are_many() else ("the device", 0)
         try:
-            with self._timed(f"the device to finish {steps}"), during(f"running {steps}"):
+            with self._timed(f"{who} to finish {steps}", patience), during(f"running {steps}"):
                 yield
         except Exception:
             self.has_failed = True
@@ -109,4 +118,4 @@ class Stepper:
         """Spans may follow the clock, since how steps are grouped changes no result."""
         now = time.monotonic()
         took, self._last_finish = now - max(started, self._last_finish), now
-        self._length = int(np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, self._longest)))
+        self._wish = int(np.clip(_SPAN_SECONDS * steps / max(took, 1e-9), 1, min(2 * self._length, self._longest)))

@@ -24,8 +24,8 @@ def to_checkpoint(state: TrainState, step: int, plan: Plan, facts: Mapping[str, 
     return Checkpoint(step, arrays, layout | dict(facts))
 
 
-def from_checkpoint(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> TrainState:
-    """The stored arrays in the places that `shapes` has for them, whatever the groups were when they were saved."""
+def places(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> dict[str, Any]:
+    """The sharding for each stored array that `shapes` needs, whatever the groups were when they were saved."""
     wanted, stored = _named(shapes, plan), checkpoint.arrays
     sources = {name: _source(name, checkpoint) for name in wanted}
     data = {name: jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf for name, leaf in wanted.items()}
@@ -39,16 +39,29 @@ def from_checkpoint(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> T
     problems += [f"this config has no {name}" for name in stored if name not in kept]
     if problems:
         raise ConfigError(f"the checkpoint of step {checkpoint.step} does not fit this config: {listing(problems, 3)}.")
+    return {source: wanted[name].sharding for name, source in sources.items()}
+
+
+def from_checkpoint(checkpoint: Checkpoint, shapes: TrainState, plan: Plan) -> TrainState:
+    stored = checkpoint.arrays
 
     def restore(name: str, like: Any) -> Any:
         # An array that several groups now start from is copied, since a buffer can be donated only once.
-        array = stored[name] if name in stored else jax.numpy.copy(stored[sources[name]])
+        array = stored[name] if name in stored else jax.numpy.copy(stored[_source(name, checkpoint)])
         return jax.random.wrap_key_data(array, impl=_key_impl(like)) if _is_key(like) else array
 
-    return jax.tree.map(restore, _names(shapes, plan), shapes)
+    return jax.tree.map(restore, names(shapes, plan), shapes)
 
 
-def _names(state: TrainState, plan: Plan) -> TrainState:
+def variable_of(name: str) -> str:
+    """`ema/params/w` and `optimizer/mu/w` both belong to `params/w`."""
+    kind, _, rest = name.partition("/")
+    return f"params/{rest.partition('/')[2]}" if kind == "optimizer" else rest
+
+
+def names(state: TrainState, plan: Plan) -> TrainState:
+    """The same tree, with each array's stored name."""
+
     def below(prefix: str, tree: trees.Tree) -> trees.Tree:
         return trees.map_named(lambda name, _: f"{prefix}/{name}", tree)
 
@@ -64,7 +77,7 @@ def _names(state: TrainState, plan: Plan) -> TrainState:
 
 
 def _named(state: TrainState, plan: Plan) -> dict[str, Any]:
-    return dict(zip(jax.tree.leaves(_names(state, plan)), jax.tree.leaves(state), strict=True))
+    return dict(zip(jax.tree.leaves(names(state, plan)), jax.tree.leaves(state), strict=True))
 
 
 def _source(name: str, checkpoint: Checkpoint) -> str:

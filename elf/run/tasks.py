@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pydantic
+from flax import nnx
 
 from elf.config.imports import find_function, typed, with_defaults
 from elf.config.schema import Count, Section, show, validate
@@ -36,7 +37,8 @@ def make_task(config: TaskConfig | None) -> tuple[Task, dict[str, Any]]:
     with under("name"):
         factory = _factory(config.name)
     options = with_defaults(factory, config.model_extra or {}, config.name)
-    return checked(factory(**typed(factory, options))), {"name": config.name, **options}
+    with nnx.use_eager_sharding(False):  # elf applies the metadata, once it has a mesh
+        return checked(factory(**typed(factory, options))), {"name": config.name, **options}
 
 
 def checked(task: Any) -> Task:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from elf import trees
-from elf.cluster.mesh import rows_sharding
+from elf.cluster.sharding import rows_sharding
 from elf.monitor.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.chain import Optimizer
@@ -21,7 +20,7 @@ from elf.task import Batch, Variables
 
 class Carry(NamedTuple):
     state: TrainState
-    streak: jax.Array
+    streak: Any
     """Steps skipped in a row. Past the limit steps do nothing, so the host may find out late."""
 
 
@@ -37,7 +36,8 @@ class TrainStep:
     optimizer: Optimizer
     accumulation: AccumulationConfig
     max_skipped: int
-    mesh: Mesh
+    shardings: TrainState
+    """Where each array of the state lies."""
     loops: bool
     """False where the model would be slow inside a loop: spans are then one step, and micro-batches unrolled."""
 
@@ -55,6 +55,7 @@ class TrainStep:
             return advance(state.replace(opt_state=opt_state, model_state=model_state), updates)
 
         state = jax.lax.cond(good, take, lambda: state.replace(step=state.step + alive))
+        state = jax.lax.with_sharding_constraint(state, self.shardings)
         streak = jnp.where(good, 0, carry.streak + alive)
         meters = jax.tree.map(lambda x: jnp.where(good, x, 0), meters | {"grad_norm": Mean(norm, jnp.float32(1))})
         return Carry(state, streak), StepResult(meters, streak)
@@ -81,10 +82,11 @@ class TrainStep:
         return carry, (results, jnp.array(applied, jnp.float32))
 
     def _micro_batches(self, batch: Batch) -> Any:
+        mesh = self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]
         parts, group = self.accumulation.steps, self.objective.task.row_group
         places = jnp.arange(len(jax.tree.leaves(batch)[0]))
         micros = jax.tree.map(lambda x: accumulation.split(x, parts, group), (batch, places))
-        return jnp.arange(parts), jax.lax.with_sharding_constraint(micros, rows_sharding(self.mesh, axis=1))
+        return jnp.arange(parts), jax.lax.with_sharding_constraint(micros, rows_sharding(mesh, axis=1))
 
     def _gradient(self, state: TrainState, constants: trees.Tree) -> Gradient:
         root, trainable = state.dropout_rng, trees.without(state.params, self.optimizer.plan.frozen)
@@ -99,7 +101,9 @@ class TrainStep:
                 row_keys=keys.for_rows(keys.derive(root, keys.Use.TRAIN_ROW, state.step), places),
                 mask=jnp.ones(len(places), bool),
             )
-            own = {"params": trees.fill(trainable, state.params), **model_state}
+            # The constraint holds for the gradient too, so that no device has to keep a whole one.
+            params = jax.lax.with_sharding_constraint(trees.fill(trainable, state.params), self.shardings.params)
+            own = {"params": params, **model_state}
             meters: Any
             meters, model_state = self.objective(own, constants, batch, context)
             return meters["loss"].total, (meters, model_state)

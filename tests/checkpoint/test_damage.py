@@ -1,12 +1,13 @@
 import functools
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
 import elf
 from elf.checkpoint import form, store
+from elf.cluster.mesh import MeshConfig, make_mesh
+from elf.cluster.sharding import replicated
 from elf.errors import RunError
 from tests import runs, toys
 
@@ -47,7 +48,8 @@ def largest(folder):
 
 def test_whichever_file_is_deleted_truncated_or_flipped_a_resume_gets_a_true_state(workdir):
     """Through the very call that a resume makes. Whole resumes of every case are in scripts/reproduce/damage.py."""
-    read = functools.partial(form.read, sharding=jax.sharding.NamedSharding(jax.make_mesh((1,), "a"), jax.P()))
+    names = form.read_outline(store.folder(workdir, 6)).arrays
+    read = functools.partial(form.read, places=dict.fromkeys(names, replicated(make_mesh(MeshConfig()))))
     true, found = {step: read(store.folder(workdir, step)) for step in (3, 6)}, []
     for path in sorted(path for path in (workdir / "checkpoints" / "6").rglob("*") if path.is_file()):
         data = path.read_bytes()

@@ -14,7 +14,11 @@ def jitter(example, rng, *, train):
 
 def stream(data, steps, batch_size=4, threads=0):
     reader = Reader(as_source(data), jitter, train=True, seed=0, threads=threads)
-    return np.concatenate([batch["x"] for batch in reader.training(steps, batch_size)]).ravel().tolist()
+    return (
+        np.concatenate([batch["x"] for batch in reader.training(steps, batch_size, np.arange(batch_size))])
+        .ravel()
+        .tolist()
+    )
 
 
 def test_the_stream_is_the_same_for_any_workers_batch_size_start_or_kind_of_data():

@@ -4,12 +4,12 @@ import math
 import pytest
 
 from elf.monitor.config import LogConfig
-from elf.monitor.writers import Log
+from elf.monitor.writers import FileLog
 from tests import runs
 
 
 def write(workdir, start, steps, value):
-    log = Log(workdir, LogConfig(), start)
+    log = FileLog(workdir, LogConfig(), start)
     for step in steps:
         log.write(step, {"loss": value})
     log.close()
@@ -28,7 +28,7 @@ def test_a_log_cut_at_any_byte_resumes_with_whole_lines(tmp_path):
     text = "".join(json.dumps({"step": step, "loss": 1.0}) + "\n" for step in (1, 2))
     for end in range(len(text) + 1):
         (tmp_path / "metrics.jsonl").write_text(text[:end])
-        Log(tmp_path, LogConfig(tensorboard=False), 2).write(3, {})
+        FileLog(tmp_path, LogConfig(tensorboard=False), 2).write(3, {})
         assert [record["step"] for record in runs.records(tmp_path)] == [*[1, 2][: text[:end].count("\n")], 3]
 
 

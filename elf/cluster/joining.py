@@ -1,0 +1,86 @@
+"""Whether this process is one of several hosts, and joining them. It imports JAX only to join."""
+
+import dataclasses
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from elf.errors import ConfigError
+
+_HEARTBEAT_SECONDS = 20  # how long a host outlives one that died
+_GOOGLE, _TPUS = 0x1AE0, {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}  # PCI ids, from v2 to the 8th generation
+
+
+@dataclasses.dataclass(frozen=True)
+class Rendezvous:
+    coordinator: str
+    num_processes: int
+    process_id: int
+
+    def __post_init__(self) -> None:
+        match = re.fullmatch(r".+:(\d{1,5})", self.coordinator, re.ASCII)
+        if not match or not 0 < int(match[1]) < 2**16:
+            raise ConfigError(f"--coordinator is {self.coordinator!r}. Write it as HOST:PORT, such as node0:8476.")
+        if not 0 <= self.process_id < self.num_processes:
+            raise ConfigError(f"--process_id is {self.process_id}, but {self.num_processes} processes count from 0.")
+
+    @property
+    def is_loopback(self) -> bool:
+        host = self.coordinator.rpartition(":")[0].strip("[]")
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+
+def has_peers(given: Rendezvous | None) -> bool:
+    """From the local environment alone, so that a laptop never touches the network."""
+    if given:
+        return given.num_processes > 1
+    # Slurm's batch shell has SLURM_NTASKS too. Only a task of srun has a step's list of nodes.
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") if "SLURM_STEP_NODELIST" in os.environ else None
+    return (tasks or os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) != "1" or _is_tpu_pod()
+
+
+def _is_tpu_pod() -> bool:
+    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu") or not _has_tpu():
+        return False
+    workers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    if workers is None:  # a TPU VM, whose peers only JAX can tell. A notebook's TPU turns that look-up off.
+        return "TPU_SKIP_MDS_QUERY" not in os.environ
+    return "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1"
+
+
+def _has_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
+    ids = ([int((device / name).read_text(), 16) for name in ("vendor", "device")] for device in pci.glob("*"))
+    return any(vendor == _GOOGLE and device in _TPUS for vendor, device in ids)
+
+
+def join(given: Rendezvous | None) -> None:
+    import jax
+
+    if jax.distributed.is_initialized() or not has_peers(given):
+        return
+    options: dict[str, Any] = {}
+    if given:
+        options = {
+            "coordinator_address": given.coordinator,
+            "num_processes": given.num_processes,
+            "process_id": given.process_id,
+            "cluster_detection_method": "deactivate",
+            "coordinator_bind_address": given.coordinator if given.is_loopback else None,
+        }
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+    except (ValueError, RuntimeError) as error:
+        if "before any JAX" in str(error):
+            raise ConfigError(
+                "this process is one of several hosts, but JAX was used before they could join. Name the task in the "
+                "config, or call jax.distributed.initialize() at the top of your script."
+            ) from None
+        raise ConfigError(
+            f"cannot join the other hosts: {error} Give --coordinator, --num_processes and --process_id."
+        ) from None

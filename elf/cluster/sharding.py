@@ -1,0 +1,81 @@
+"""How arrays lie on the mesh."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from elf import trees
+from elf.errors import ConfigError
+
+_ROWS = ("data", "fsdp")
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def rows_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
+    """For arrays whose examples run along `axis`."""
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
+
+
+def row_shards(mesh: Mesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in _ROWS)
+
+
+def by_shape(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    """Split over `fsdp` along the largest axis that it divides, if there is one."""
+    fitting = [axis for axis, size in enumerate(shape) if size and size % mesh.shape["fsdp"] == 0]
+    if mesh.shape["fsdp"] == 1 or not fitting:
+        return replicated(mesh)
+    return NamedSharding(mesh, PartitionSpec(*[None] * max(fitting, key=shape.__getitem__), "fsdp"))
+
+
+def of_variables(mesh: Mesh, boxed: trees.Tree) -> dict[str, NamedSharding]:
+    """By name, from Flax's partitioning metadata. What that leaves whole is split by its shape."""
+    shardings = {name: _of_box(mesh, name, box) for name, box in trees.boxes(boxed).items()}
+    if mesh.shape["tensor"] > 1 and not any("tensor" in jax.tree.leaves(tuple(s.spec)) for s in shardings.values()):
+        raise ConfigError(
+            f"it is {mesh.shape['tensor']}, but no parameter names the axis. Give kernels metadata, as in "
+            "nn.with_partitioning(init, (None, 'tensor')), or use mesh.fsdp.",
+            "mesh.tensor",
+        )
+    return shardings
+
+
+def _of_box(mesh: Mesh, name: str, box: Any) -> NamedSharding:
+    shape, names = np.shape(jax.tree.leaves(box)[0]), getattr(box, "names", ())
+    if isinstance(box, linen.LogicallyPartitioned):
+        rules = (*(box.rules or linen.get_logical_axis_rules()), *((axis, axis) for axis in mesh.axis_names))
+        names = linen.logical_to_mesh_axes(names, rules)
+    if mesh.size == mesh.shape["data"]:  # so that a model made for any mesh trains on this one
+        return replicated(mesh)
+    spec = []
+    for size, entry in zip(shape, names, strict=False):
+        for axis in (axis for axis in jax.tree.leaves(entry) if axis not in mesh.shape):
+            raise ConfigError(
+                f"{name} is partitioned over {axis!r}. The mesh's axes are data, fsdp and tensor.", "mesh"
+            )
+        axes = tuple(axis for axis in jax.tree.leaves(entry) if mesh.shape[axis] > 1)
+        if size % (parts := math.prod(mesh.shape[axis] for axis in axes)):
+            raise ConfigError(f"{name} {shape} has an axis of {size}, which {parts} devices cannot split.", "mesh")
+        spec.append(axes or None)
+    return NamedSharding(mesh, PartitionSpec(*spec)) if any(spec) else by_shape(mesh, shape)
+
+
+def like(mesh: Mesh, shape: tuple[int, ...], name: str, known: Mapping[str, Any]) -> NamedSharding:
+    """That of the `known` array of this name, if it has the same shape."""
+    return known[name].sharding if name in known and known[name].shape == shape else by_shape(mesh, shape)
+
+
+def place(array: Any, sharding: NamedSharding) -> jax.Array:
+    """From a whole copy on every host. Each device gets only its part, and no host waits for another."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    array = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
