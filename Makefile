@@ -25,6 +25,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	@if command -v shellcheck >/dev/null; then shellcheck -x scripts/*.sh tests/launch/*.sh .ci/run; \
+	else echo "shellcheck is not installed, so the shell scripts are not checked."; fi
 
 bench: install
 	set -e; for script in scripts/bench/[a-z]*.py; do $(BIN)/python -m scripts.bench.$$(basename $$script .py); done

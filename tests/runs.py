@@ -62,10 +62,14 @@ def bits(tree):
 
 
 def start(*arguments, **options):
-    """Python in another process, where this checkout's `elf` and `tests` can be imported."""
+    return start_program(sys.executable, *arguments, **options)
+
+
+def start_program(*command, **options):
+    """Another process, where this checkout's `elf` and `tests` can be imported."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     env = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes | options)
+    return subprocess.Popen(list(map(str, command)), env=env, **pipes | options)
 
 
 def finish(process):

@@ -1,0 +1,71 @@
+# What the launchers share. It is sourced, and keeps to what macOS's bash 3.2 has.
+# shellcheck shell=bash disable=SC2034
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=python3
+[[ ! -x $root/.venv/bin/python ]] || python=$root/.venv/bin/python
+dry_run=false
+train=()
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+refuse() { say "error: $*"; exit 2; }
+
+# The comment at the top of the script is its help, and its list of flags.
+usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+
+# Sets the variable of each --name=value or --switch, and puts what follows -- in `train`.
+parse() {
+  local flag name listed
+  while (($#)); do
+    flag=$1 name=${1%%=*}
+    shift
+    case $flag in
+      -h | --help) usage; exit 0 ;;
+      --) train=("$@"); break ;;
+    esac
+    listed=$(usage | sed -n 's/^  \(--[a-z_]*=\{0,1\}\).*/\1/p')
+    if grep -qxF -- "$name=" <<<"$listed"; then
+      if [[ $flag != *=* ]]; then
+        [[ $# -gt 0 && $1 != --* ]] || refuse "$name has no value. Write $name=VALUE."
+        flag=$name=$1
+        shift
+      fi
+      set_flag "${name#--}" "${flag#*=}"
+    elif [[ $flag == --* ]] && grep -qxF -- "$flag" <<<"$listed"; then
+      set_flag "${name#--}" true
+    else
+      refuse "there is no flag $flag. Flags for train.py go after --. This script's are: ${listed//$'\n'/ }"
+    fi
+  done
+  ((${#train[@]})) || refuse "give train.py's flags after --, as in: -- --config=digits --workdir=runs/a"
+}
+
+# --extra may be given many times.
+extras=()
+set_flag() { if [[ $1 == extra ]]; then extras+=("$2"); else printf -v "$1" %s "$2"; fi; }
+
+need_numbers() {
+  local name
+  for name; do
+    [[ ${!name} =~ ^(0|[1-9][0-9]{0,8})$ ]] || refuse "--$name is '${!name}'. Give a whole number."
+  done
+}
+
+# The arguments as one line that any POSIX shell reads back as the same arguments.
+quoted() {
+  local word line='' escaped="'\\''"
+  for word; do
+    [[ $word =~ ^[A-Za-z0-9_./:=@%+,-]+$ ]] || word="'${word//\'/$escaped}'"
+    line+=" $word"
+  done
+  printf %s "${line# }"
+}
+
+# Shell code for XLA's settings on GPUs. What the user has set comes last, and so wins.
+gpu_settings() {
+  cat <<'END'
+export XLA_FLAGS="--xla_gpu_enable_latency_hiding_scheduler=true ${XLA_FLAGS:-}"
+export XLA_PYTHON_CLIENT_MEM_FRACTION="${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}"
+export JAX_COMPILATION_CACHE_DIR="${JAX_COMPILATION_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/elf/xla}"
+END
+}
