@@ -17,12 +17,13 @@ def checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
 
 
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:
-    return [name for name, is_finite in jax.device_get(_are_finite(dict(arrays))).items() if not is_finite]
+    flags = {name: _is_finite(a) if _spread(a) else np.isfinite(np.asarray(a)).all() for name, a in arrays.items()}
+    return [name for name, is_finite in jax.device_get(flags).items() if not is_finite]
 
 
 @jax.jit
-def _are_finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: jnp.isfinite(array).all() for name, array in arrays.items()}
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
 
 
 def _spread(array: Any) -> bool:

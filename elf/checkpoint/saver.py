@@ -53,13 +53,13 @@ class Saver:
         self.step = step = checkpoint.step
         is_milestone = bool(self._milestones and step % self._milestones == 0)
         checkpoint = dataclasses.replace(checkpoint, facts={**checkpoint.facts, "milestone": is_milestone})
-        with self._saving():
-            # The step itself guards the model's other collections, where a mask may hold infinities.
-            learned = {n: a for n, a in checkpoint.arrays.items() if n.startswith(("raw/params/", "optimizer/"))}
-            if bad := not_finite(learned):
-                raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
-            self._orbax.save(store.folder(self._workdir, step), args=form.save_arguments(checkpoint))
-        self._landing = self._thread.submit(self._land, step, best.best_step(self._scores))
+        if jax.process_count() == 1:
+            with self._saving():
+                checkpoint = dataclasses.replace(checkpoint, arrays=jax.device_get(checkpoint.arrays))
+            self._landing = self._thread.submit(self._land, best.best_step(self._scores), checkpoint)
+        else:  # no host has the whole, so the devices check it, which only this thread may ask of them
+            self._begin(checkpoint)
+            self._landing = self._thread.submit(self._land, best.best_step(self._scores))
         self._saved_at = clock
 
     def check(self) -> None:
@@ -80,14 +80,24 @@ class Saver:
                 self._rotate(best.best_step(self._scores))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
+        self._thread.shutdown(wait=not self._landing)
 
-    def _land(self, step: int, best_step: int | None) -> None:
+    def _begin(self, checkpoint: form.Checkpoint) -> None:
+        with self._saving():
+            # The step itself guards the model's other collections, where a mask may hold infinities.
+            learned = {n: a for n, a in checkpoint.arrays.items() if n.startswith(("raw/params/", "optimizer/"))}
+            if bad := not_finite(learned):
+                raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
+            self._orbax.save(store.folder(self._workdir, self.step), args=form.save_arguments(checkpoint))
+
+    def _land(self, best_step: int | None, not_begun: form.Checkpoint | None = None) -> None:
+        if not_begun:
+            self._begin(not_begun)
         # Not in Orbax's post_finalization_callback, which runs before the folder gets its name.
         with self._saving():
             self._orbax.wait_until_finished()
             if self._is_first_host:
-                store.sync(self._workdir, step)
+                store.sync(self._workdir, self.step)
                 self._rotate(best_step)
 
     def _rotate(self, best_step: int | None) -> None:

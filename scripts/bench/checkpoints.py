@@ -44,18 +44,21 @@ def resume_seconds(workdir: Path) -> float:
 def large_saves(workdir: Path) -> str:
     """A save comes just before its step's record, so it blocks for as long as that record takes more than others."""
     config = {"steps": 100, "batch_size": 8, "log": {"every": 1}, "checkpoint": {"every": 4, "keep": 1}}
-    shares, blocked, whole = [], [], []
+    shares, blocked, whole, slowed = [], [], [], []
     with elf.iterate(config, workdir, **problem(17, 2048)) as run:  # 67M parameters, two moments and an average
+        next(run)
         for step in range(4, 21, 4):
-            *_, plain = (seconds(run.__next__) for _ in range(3))
+            *_, plain = (seconds(run.__next__) for _ in range(2))
             blocked.append(seconds(run.__next__) - plain)
             returned = time.perf_counter()
+            slowed.append(seconds(run.__next__) - plain)
             while not store.folder(workdir, step).exists():
                 time.sleep(0.01)
             whole.append(blocked[-1] + time.perf_counter() - returned)
             shares.append(blocked[-1] / whole[-1])
             time.sleep(2)  # for the rotation
-    return "{:.3f} ({:.2f} s / {:.2f} s)".format(*map(statistics.median, (shares, blocked, whole)))
+    text = "{:.3f} ({:.2f} s / {:.2f} s). The next step, which shares the cores with the save, takes {:.2f} s more."
+    return text.format(*map(statistics.median, (shares, blocked, whole, slowed)))
 
 
 def peak_memory(workdir: Path) -> list[int]:

@@ -1,11 +1,12 @@
 import math
 import signal
+import threading
 
 import numpy as np
 import pytest
 
 import elf
-from elf.checkpoint import store
+from elf.checkpoint import form, store
 from tests import runs, toys
 
 SGD = {"name": "sgd", "learning_rate": 1}
@@ -86,3 +87,14 @@ def test_load_names_what_a_run_has_when_it_lacks_what_was_asked(tmp_path):
             elf.load(tmp_path / "base", **options)
     with pytest.raises(elf.ConfigError, match="Give the run's directory"):
         elf.load(tmp_path / "base" / "checkpoints" / "6")
+
+
+def test_a_slow_save_holds_its_own_step_though_training_goes_on_in_the_same_buffers(tmp_path, monkeypatch):
+    arguments, trained_on = form.save_arguments, threading.Event()
+    monkeypatch.setattr(form, "save_arguments", lambda checkpoint: trained_on.wait(60) and arguments(checkpoint))
+    config = runs.config(steps=8, optimizer=SGD | {"clip": None}, checkpoint={"every": 4}, log={"every": 1})
+    with elf.iterate(config, tmp_path, task=toys.Linear(), train_data={"x": np.ones((8, 50_000))}) as run:
+        for record in run:
+            if record.step == 7:
+                trained_on.set()
+    assert (elf.load(tmp_path, step=4, weights="raw")["params"]["w"] == -4).all()

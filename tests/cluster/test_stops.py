@@ -65,7 +65,7 @@ def calm(tmp_path_factory):
         ("loading", signal.SIGUSR1, range(30)),
         ("logging", signal.SIGINT, range(4, 9)),
         ("evaluating", signal.SIGTERM, [10]),
-        ("saving", signal.SIGTERM, [15]),
+        ("saving", signal.SIGTERM, range(15, 31)),
     ],
 )
 def test_a_signal_anywhere_saves_and_the_resume_loses_no_step_and_no_record(
