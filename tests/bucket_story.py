@@ -1,6 +1,7 @@
 """Runs on gs://, against an emulator that it starts. test_buckets.py gives it a network namespace of its own."""
 
 import shutil
+import socketserver
 import sys
 from pathlib import Path
 
@@ -26,7 +27,7 @@ CONFIG = runs.config(
 )
 # It is killed once its save of step 6 has landed, and leaves what a save of step 9 would have begun with.
 VICTIM = f"""
-import os, elf
+import os, time, elf
 from elf import buckets
 from elf.run import locks
 locks._RENEW_SECONDS = 0.3
@@ -34,7 +35,7 @@ run = buckets.any_path({RUN!r})
 with elf.iterate({CONFIG!r}, run) as records:
     for record in records:
         while record.step == 8 and not (run / "checkpoints/6/commit_success.txt").exists():
-            pass
+            time.sleep(0.1)
         if record.step == 8:
             (run / "checkpoints/9/manifest/metadata").write_text("{{")
             os.kill(os.getpid(), 9)
@@ -50,6 +51,7 @@ def start_emulator():
             response["x-goog-generation"] = stored["generation"]
 
     plain, objects.download = objects.download, download
+    socketserver.TCPServer.request_queue_size = 256  # or a save's many connections wait for retries
     emulator = server.create_server("127.0.0.1", 9023, in_memory=True, default_bucket="bucket")
     emulator.start()
     return emulator
@@ -64,7 +66,7 @@ def put(folder, remote):
 def a_killed_run_resumes(folder):
     np.savez(folder / "blobs.npz", **toys.blobs())
     put(folder, "gs://bucket")
-    code, output = runs.finish(runs.start("-c", VICTIM, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}))
+    code, output = runs.finish(runs.start("-c", VICTIM))
     assert code == -9, output
     with pytest.warns(UserWarning, match="save of step 9 did not finish"), elf.iterate(CONFIG, RUN) as records:
         with pytest.raises(elf.ConfigError, match="another run is using"):

@@ -13,8 +13,7 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-# Compiling takes most of the time here. Child processes compile as a user's do.
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time here
 
 hypothesis.settings.register_profile("elf", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("elf")
@@ -42,8 +41,11 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(root / "cache"))
         patch.setenv("TFDS_DATA_DIR", str(root / "tfds"))
         patch.delenv("ELF_FASHION_MNIST", raising=False)
-        # Many tests compile the same few programs.
-        compiled = {"jax_compilation_cache_dir": str(root / "xla"), "jax_persistent_cache_min_compile_time_secs": 0}
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        # Many tests, on all workers, compile the same few programs.
+        shared = root.parents[1 if "PYTEST_XDIST_WORKER" in os.environ else 0]
+        compiled = {"jax_compilation_cache_dir": str(shared / "xla"), "jax_persistent_cache_min_compile_time_secs": 0}
         for name, value in compiled.items():
             patch.setenv(name.upper(), str(value))
             jax.config.update(name, value)

@@ -18,6 +18,5 @@ ANONYMOUS = {
 
 
 def test_a_run_in_a_bucket_is_killed_and_resumes_with_its_data_and_cache_there(tmp_path):
-    env = ANONYMOUS | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    code, output = isolated.run(sys.executable, "-m", "tests.bucket_story", tmp_path, env=env)
+    code, output = isolated.run(sys.executable, "-m", "tests.bucket_story", tmp_path, env=ANONYMOUS)
     assert code == 0 and "all went well" in output, output

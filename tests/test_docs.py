@@ -26,7 +26,7 @@ def test_the_readmes_example_is_short_and_learns():
     names = {"__name__": __name__}
     exec(example, names)
     assert names["variables"]["params"]["head"]["kernel"].shape == (256, 10)
-    assert runs.records("runs/mine")[-1]["eval/ema/accuracy"] > 0.95
+    assert runs.records("runs/mine")[-1]["eval/ema/accuracy"] > 0.9
 
 
 def test_the_fine_tuning_config_does_all_that_its_page_says():

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,6 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import elf
+
+top_k = jax.jit(elf.metrics.top_k, static_argnums=2)
 
 
 @given(
@@ -15,7 +18,7 @@ import elf
 def test_top_k_agrees_with_a_stable_sort_for_every_form_of_label(logits, labels, k):
     expected = (np.argsort(-logits, kind="stable")[:, :k] == labels[:, None]).any(1).tolist()
     for form in (labels, labels[:, None], 0.1 + 0.6 * np.eye(4)[labels]):
-        assert elf.metrics.top_k(logits.astype(np.float32), form, k).tolist() == expected
+        assert top_k(logits.astype(np.float32), form, k).tolist() == expected
 
 
 def test_nan_logits_and_labels_outside_the_classes_are_wrong():
@@ -31,5 +34,6 @@ def test_labels_of_another_shape_are_refused():
 @pytest.mark.reference
 def test_top_k_matches_the_reference(reference):
     for case in reference("optim/accuracy.json")["cases"]:
-        found = [100 * float(elf.metrics.top_k(case["logits"], case["labels"], k).mean()) for k in case["k"]]
+        logits, labels = np.array(case["logits"]), np.array(case["labels"])
+        found = [100 * np.asarray(top_k(logits, labels, k)).mean() for k in case["k"]]
         assert found[-1] == 100 if "error" in case else found == pytest.approx(case["percent"], abs=1e-4)

@@ -1,13 +1,12 @@
 """Picks the command, and turns errors into messages and exit codes."""
 
 import importlib
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from elf.cluster.stops import SIGNALS, ProcessStops, Stops
+from elf.cluster.stops import ProcessStops, Stops
 from elf.errors import DURING, ConfigError, ElfWarning, RunError, suggest
 
 COMMANDS = {"train": "Runs a config, or resumes it."}
@@ -15,8 +14,6 @@ COMMANDS = {"train": "Runs a config, or resumes it."}
 
 def script(*command: str) -> NoReturn:
     """`main`, as a process of its own."""
-    for number in SIGNALS:  # for after `main`, when a late signal could only spoil the exit code
-        signal.signal(number, signal.SIG_IGN)
     sys.exit(main([*command, *sys.argv[1:]], ProcessStops()))
 
 

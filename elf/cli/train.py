@@ -34,6 +34,8 @@ def main(arguments: Sequence[str], stops: Stops) -> None:
     flags.DEFINE_integer("process_id", None, "Which of them this is, from 0.", flag_values=values)
     overrides = parse(values, arguments, USAGE)
     parts = values.coordinator, values.num_processes, values.process_id
+    if values.num_processes == 1:  # alone, even as one of srun's tasks
+        parts = "localhost:1", 1, values.process_id or 0
     if 0 < parts.count(None) < 3:
         raise ConfigError("--coordinator, --num_processes and --process_id go together. Give all three.")
     rendezvous = None if None in parts else Rendezvous(*parts)

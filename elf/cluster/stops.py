@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from elf.errors import Stopped
 
@@ -65,9 +65,12 @@ class Stops:
 
     def _install(self, undo: contextlib.ExitStack) -> None:
         for number in SIGNALS:
-            undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
+            undo.callback(self._restore, number, signal.signal(number, self._handle) or signal.SIG_DFL)
         self._is_caught = True
         undo.callback(setattr, self, "_is_caught", False)
+
+    def _restore(self, number: int, handler: Any) -> None:
+        signal.signal(number, handler)
 
     def _handle(self, number: int, _: object) -> None:
         if number == signal.SIGINT and self._had_ctrl_c:
@@ -86,11 +89,16 @@ class ProcessStops(Stops):
 
     def _install(self, undo: contextlib.ExitStack) -> None:
         super()._install(undo)
+        self._pid = os.getpid()
         reading, writing = os.pipe()
         os.set_blocking(writing, False)
         undo.callback(os.close, writing)
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
         threading.Thread(target=self._watch, args=(reading,), name="elf-signals", daemon=True).start()
+
+    def _restore(self, number: int, handler: Any) -> None:
+        """Once the run is over, a late signal could only spoil the exit code."""
+        signal.signal(number, signal.SIG_IGN if os.getpid() == self._pid else handler)
 
     def _handle(self, number: int, frame: object) -> None:
         self._leave_if_due(number, self._had_ctrl_c)

@@ -73,8 +73,13 @@ def with_defaults(
     for name, parameter in known.items():
         if parameter.default is _EMPTY and name not in given:
             raise ConfigError(f"{owner} requires this option.", name)
-    storable = bool | int | float | str | None
-    return {name: p.default for name, p in known.items() if isinstance(p.default, storable)} | dict(given)
+    return {name: p.default for name, p in known.items() if _is_storable(p.default)} | dict(given)
+
+
+def _is_storable(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_storable, value))
+    return type(value) in (bool, int, float, str, type(None))
 
 
 def typed(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,4 +103,6 @@ def _guess_type(default: Any, value: Any) -> Any:
     """Without an annotation, the default only settles what YAML left open."""
     if isinstance(default, bool) and str(value).lower() in ("yes", "no", "on", "off"):
         return bool
+    if type(default) is tuple and isinstance(value, list):
+        return tuple
     return int if type(default) is int and isinstance(value, float) and value.is_integer() else Any

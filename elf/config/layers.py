@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import runpy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -87,9 +88,12 @@ def _read_file(path: Path) -> Layers:
                 raise ConfigError(f"{path} must define get_config(), which returns the config.")
             values = _mapping(plain(get_config()), f"get_config() in {path}")
         return Layers(values, dict.fromkeys(values, str(path)))
-    text = read_text(path)
-    if path.suffix.lower() == ".json":  # which is YAML too, but for tabs; one reader gives both their lines
-        text = text.replace("\t", " ")
+    # Text from a web page has no-break spaces where it was indented.
+    text = re.sub(r"(^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), read_text(path), flags=re.M)
+    if (
+        path.suffix.lower() == ".json"
+    ):  # which is YAML too, but for tabs and comments; one reader gives both their lines
+        text = re.sub(r"^ *//.*", "", text.replace("\t", " "), flags=re.M)
     values, lines = parse_yaml(text, str(path))
     values = _mapping({} if values is None else values, str(path))
     return Layers(values, {key: f"{path}:{line}" for key, line in lines.items()})

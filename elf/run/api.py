@@ -113,8 +113,11 @@ def _opened(
             if not stops.reason:  # from another run, inside the caller's block
                 raise
         finally:
-            if not isinstance(sys.exception(), KeyboardInterrupt) and not hosts.is_alone_with(sys.exception()):
+            error = sys.exception()
+            if not isinstance(error, KeyboardInterrupt) and not hosts.is_alone_with(error):
                 loop.finish(run)
+                if error and (saved := store.steps(run.path)):
+                    console.say(f"The run is saved at step {saved[-1]}.")
     step = run.stepper.step
     run.progress.summary(step, run.tally.skipped, run.log.last, step and store.folder(run.path, step))
     hosts.check_stops(stops)

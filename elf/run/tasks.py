@@ -38,7 +38,7 @@ def make_task(config: TaskConfig | None) -> tuple[Task, dict[str, Any]]:
         factory = _factory(config.name)
     options = with_defaults(factory, config.model_extra or {}, config.name)
     with nnx.use_eager_sharding(False):  # elf applies the metadata, once it has a mesh
-        return checked(factory(**typed(factory, options))), {"name": config.name, **options}
+        return checked(factory(**typed(factory, options))), plain({"name": config.name, **options})
 
 
 def checked(task: Any) -> Task:

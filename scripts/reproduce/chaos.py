@@ -5,6 +5,7 @@ python -m scripts.reproduce.chaos [KILLS [SEED]]
 
 import collections
 import json
+import logging
 import os
 import random
 import signal
@@ -25,7 +26,7 @@ from elf.checkpoint import form, store
 
 ROOT = Path(__file__).parents[2]
 PHASES = ("start-up", "steps", "evaluation", "save")
-STEPS_A_KILL = 250  # more than a process makes between its start and its kill
+STEPS_A_KILL = 150  # more than a process makes, on average, between its start and its kill
 
 
 class Network(linen.Module):
@@ -118,6 +119,7 @@ class Life:
 def outcome(workdir: Path) -> dict[str, Any]:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # the runs need not load it
 
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each restart
     saved = {step: form.read(store.folder(workdir, step)).arrays for step in store.steps(workdir)}
     events = EventAccumulator(str(workdir / "tensorboard"), {"scalars": 0}).Reload()
     tags = (tag for tag in events.Tags()["scalars"] if not tag.startswith("perf/"))
@@ -135,7 +137,7 @@ def records(workdir: Path) -> list[dict[str, Any]]:
 
 def run(folder: Path, kills: int, seed: int) -> str:
     rng = random.Random(seed)
-    (folder / "config.json").write_text(json.dumps(config(STEPS_A_KILL * (kills + 1))))
+    (folder / "config.json").write_text(json.dumps(config(STEPS_A_KILL * (kills + 2))))
     calm = Life(folder, "calm")
     assert calm.end() == 0, calm.output()
 

@@ -19,11 +19,8 @@ MESHES = {
 
 
 def train(workdir: Path, mesh: dict[str, int], hosts: int, devices: int, stop: int = 24) -> None:
-    optimised = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     flag = f"--stop_after_step={stop}"
-    pod.assert_ends(
-        pod.train(workdir, pod.config(mesh=mesh), flag, hosts=hosts, devices=devices, env=optimised), *[0] * hosts
-    )
+    pod.assert_ends(pod.train(workdir, pod.config(mesh=mesh), flag, hosts=hosts, devices=devices), *[0] * hosts)
 
 
 def weights(workdir: Path) -> dict[str, np.ndarray]:

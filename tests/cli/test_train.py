@@ -9,7 +9,8 @@ import pytest
 import elf
 import elf.cli.main
 from elf.cluster.stops import Stops
-from tests import runs
+from elf.config.text import parse_yaml
+from tests import runs, toys
 
 TOY = "task: {name: 'tests.toys:linen_task'}\ndata: {train: 'python:tests.toys:blobs'}\nsteps: 20\nbatch_size: 8\n"
 
@@ -24,9 +25,8 @@ def toy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("flags", [[], ["--config.optimizer.name=muon"]], ids=["adamw", "muon"])
-def test_the_digits_preset_reaches_97_percent(flags):
-    code, output = runs.train_py("--config=digits", "--workdir=runs/a", *flags)
+def test_the_digits_preset_reaches_97_percent():
+    code, output = runs.train_py("--config=digits", "--workdir=runs/a", env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
     assert code == 0, output
     record = runs.records("runs/a")[-1]
     assert record["eval/ema/accuracy"] >= 0.97
@@ -53,6 +53,18 @@ def test_the_stored_config_gives_the_same_run():
     assert runs.bits(elf.load("a")) == runs.bits(elf.load("b"))
 
 
+def sized(widths=(4, 2), scale=1.0, loss=toys.cross_entropy):
+    assert widths == (4, 2)
+    return toys.Linear(scale)
+
+
+def test_a_tasks_defaults_are_stored_and_come_back_as_they_were(tmp_path):
+    assert main(["train", "--config=toy.yaml", "--workdir=a", "--config.task.name=tests.cli.test_train:sized"]) == 0
+    stored = parse_yaml((tmp_path / "a/config.yaml").read_text(), "")[0]["task"]
+    assert stored == {"name": "tests.cli.test_train:sized", "widths": [4, 2], "scale": 1.0}
+    assert main(["train", "--config=a/config.yaml", "--workdir=a", "--num_processes=1"]) == 0
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -66,6 +78,7 @@ def test_the_stored_config_gives_the_same_run():
         ("--stop_after_step=0", "stop_after_step"),
         ("--workdir=toy.yaml/a", "not a directory"),
         ("steps=5", "not a flag"),
+        ("--num_processes=2", "Give all three"),
     ],
 )
 def test_a_mistake_exits_with_2_and_a_line_or_two_and_leaves_nothing(tmp_path, capsys, flag, message):

@@ -84,7 +84,7 @@ def train(workdir, settings, *flags, hosts=2, devices=2, last_flags=(), last_env
     path.write_text(json.dumps(settings))
     for number in range(hosts):
         own = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={hosts}", f"--process_id={number}"]
-        variables = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **(env or {})}
+        variables = {"JAX_NUM_CPU_DEVICES": str(devices), **(env or {})}
         if number == hosts - 1:
             own, variables = [*own, *last_flags], variables | (last_env or {})
         command = [runs.ROOT / "train.py", f"--config={path}", f"--workdir={workdir}", *flags, *own]

@@ -46,6 +46,7 @@ def test_numbers_and_flags_mean_what_their_writer_meant(read):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \r"),
+        CLEAN.replace(" ", "\xa0"),
         "---\n" + CLEAN.rstrip(),
     ],
 )
@@ -60,7 +61,7 @@ def test_a_windows_1252_file_is_read_with_a_warning(read):
 
 def test_json_and_python_files_give_the_same_config(read):
     values = parse_yaml(CLEAN, "")[0]
-    assert read(json.dumps(values, indent="\t"), name="run.json") == read(CLEAN)
+    assert read("// a note\n" + json.dumps(values, indent="\t"), name="run.json") == read(CLEAN)
     assert read(f"def get_config(): return {values!r}", name="run.py") == read(CLEAN)
     code = f"import ml_collections\ndef get_config(): return ml_collections.ConfigDict({values!r})"
     assert read(code, name="run.py") == read(CLEAN)

@@ -123,9 +123,8 @@ def test_a_workdir_that_would_be_deleted_with_the_tpu_is_refused(cloud):
     assert code == 2 and "Use gs://" in output and not list(cloud.iterdir())
 
 
-CONFIG = pod.config(steps=300, checkpoint={"every": 100}, eval={"every": None}, log={"every": 10})
+CONFIG = pod.config(steps=120, accumulation={}, checkpoint={"every": 40}, eval={"every": None}, log={"every": 10})
 CONFIG["optimizer"] = {"name": "sgd", "momentum": 0.9, "learning_rate": 0.003}
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +134,7 @@ def calm(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(CONFIG))
     flags = [f"--python={sys.executable}", f"--coordinator=localhost:{port}", "--num_processes=2"]
     train = ["--", f"--config={folder}/config.json", f"--workdir={folder}/run"]
-    processes = [runs.start_program(GPU, *flags, f"--process_id={n}", *train, env=QUICK) for n in (0, 1)]
+    processes = [runs.start_program(GPU, *flags, f"--process_id={n}", *train) for n in (0, 1)]
     pod.assert_ends([runs.finish(process) for process in processes], 0, 0)
     return runs.bits(elf.load(folder / "run")), runs.records(folder / "run")
 
@@ -143,7 +142,7 @@ def calm(tmp_path_factory):
 def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, cloud, calm):
     (tmp_path / "project" / "my config.json").write_text(json.dumps(CONFIG))
     joining = f"--coordinator=127.0.0.1:{pod.free_port()} --num_processes=2 --process_id=$WORKER"
-    python = program("python", f'JAX_DISABLE_MOST_OPTIMIZATIONS=1 exec {shlex.quote(sys.executable)} "$@" {joining}')
+    python = program("python", f'exec {shlex.quote(sys.executable)} "$@" {joining}')
     process = on_tpu(python, "--config=my config.json", f"--workdir={tmp_path}/run")
     try:
         wait_for(lambda: runs.saved(tmp_path / "run"), process)
@@ -152,7 +151,7 @@ def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, 
         (cloud / "state").write_text("SUSPENDED")
     finally:
         code, output = runs.finish(process)
-    assert code == 0 and re.search("was preempted.*Resuming from step.*Finished at step 300", output, re.S), output
+    assert code == 0 and re.search("was preempted.*Resuming from step.*Finished at step 120", output, re.S), output
     assert (cloud / "calls").read_text().split() == ["create", "delete"] * 2
     assert (runs.bits(elf.load(tmp_path / "run")), runs.records(tmp_path / "run")) == calm
 
@@ -162,7 +161,7 @@ def test_a_signalled_slurm_job_is_requeued_and_ends_as_a_calm_one(tmp_path, requ
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     program("stoppable", STOPPABLE)
     job = [f"--python={sys.executable}", "--gpus_per_node=0", "--tasks_per_node=2", "--time=60"]
-    script, env = runs.ROOT / "tests/launch/slurm.sh", QUICK | {"PATH": f"{os.environ['PATH']}:/usr/sbin"}
+    script, env = runs.ROOT / "tests/launch/slurm.sh", {"PATH": f"{os.environ['PATH']}:/usr/sbin"}
     code, output = isolated.run(script, tmp_path, SLURM, *job, "--", "--config=config.json", "--workdir=run", env=env)
     assert code == 0, output
     assert re.findall(r"JobState=(\w+).*?Restarts=(\d)", output, re.S) == [("COMPLETED", "1"), ("CANCELLED", "0")], (

@@ -3,7 +3,6 @@
 import contextlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,7 +31,7 @@ def rates(case):
     total = s.get("total_steps") or s["epochs"] * s["steps_per_epoch"]
     with pytest.warns(UserWarning) if spec["warmup"] > total else contextlib.nullcontext():
         schedule = elf.optim.schedule(spec, total_steps=total, steps_per_epoch=s.get("steps_per_epoch"))
-    return np.array(schedule(jnp.arange(len(case["values"]))))
+    return np.array(jax.jit(schedule)(np.arange(len(case["values"]))))
 
 
 def test_schedules_match_and_their_known_flaws_are_corrected(reference):

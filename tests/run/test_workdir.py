@@ -42,4 +42,5 @@ def test_a_killed_run_leaves_no_lock_even_if_its_worker_lives_on(tmp_path):
         assert train().step == 4
     finally:
         process.kill()
-        os.kill(int(re.search(r"worker (\d+)", output)[1]), signal.SIGKILL)
+        os.kill(int(re.search(r"worker (\d+)", output)[1]), signal.SIGTERM)
+    runs.finish(process)  # its output ends only if the worker did, which elf's own handlers must not prevent
