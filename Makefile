@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	@if command -v shellcheck >/dev/null; then shellcheck -x scripts/*.sh tests/launch/*.sh .ci/run; \
+	@if command -v shellcheck >/dev/null; then shellcheck scripts/*.sh tests/launch/*.sh .ci/run; \
 	else echo "shellcheck is not installed, so the shell scripts are not checked."; fi
 
 bench: install

@@ -11,7 +11,7 @@
 #   --python=PATH            By default the checkout's .venv, or python3.
 #   --dry_run                Prints what it would run.
 set -euo pipefail
-# shellcheck source=scripts/_launch.sh
+# shellcheck source=_launch.sh
 source "$(dirname "$0")/_launch.sh"
 
 coordinator='' num_processes='' process_id='' max_restarts=3

@@ -17,7 +17,7 @@
 #   --python=PATH       By default the checkout's .venv, or python3.
 #   --dry_run           Prints the command and the batch script.
 set -euo pipefail
-# shellcheck source=scripts/_launch.sh
+# shellcheck source=_launch.sh
 source "$(dirname "$0")/_launch.sh"
 
 nodes=1 gpus_per_node=8 tasks_per_node='' cpus_per_task='' time='' partition='' name=elf

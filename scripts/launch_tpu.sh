@@ -21,7 +21,7 @@
 #   --dry_run                Prints the commands of one whole turn.
 set -euo pipefail
 shopt -s extglob
-# shellcheck source=scripts/_launch.sh
+# shellcheck source=_launch.sh
 source "$(dirname "$0")/_launch.sh"
 
 name=elf accelerator_type=v5litepod-8 runtime_version='' zone='' project='' slices=1 spot=false keep=false

@@ -30,7 +30,7 @@ VICTIM = f"""
 import os, time, elf
 from elf import buckets
 from elf.run import locks
-locks._RENEW_SECONDS = 0.3
+locks._RENEW_SECONDS = 1
 run = buckets.any_path({RUN!r})
 with elf.iterate({CONFIG!r}, run) as records:
     for record in records:
@@ -100,7 +100,7 @@ def mistakes_are_named(folder):
 
 
 if __name__ == "__main__":
-    locks._RENEW_SECONDS = 0.3
+    locks._RENEW_SECONDS = 1
     emulator = start_emulator()
     try:
         for story in (a_killed_run_resumes, data_and_the_cache_may_be_in_the_bucket, mistakes_are_named):

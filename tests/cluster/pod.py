@@ -49,6 +49,8 @@ class Task(elf.FlaxTask):
 
     def summarize(self, means):
         self.records += 1
+        while self.records == 6 and os.path.exists(os.environ.get("HOLD", "")):  # so that a test is never too late
+            time.sleep(0.05)
         if self.records == int(self.event[1]) and self.event[0] != "stall":
             os.kill(os.getpid(), signal.Signals[self.event[0]])  # a KeyError for a name that is no signal's
         return {}

@@ -28,8 +28,8 @@ class DeadShare:
 
 @pytest.mark.parametrize(("data", "saved"), [({"workers": 0, "prefetch": 0}, 1), ({"workers": 2}, 5)])
 def test_a_stalled_loader_is_named_with_its_stack_and_its_good_steps_are_saved(tmp_path, capsys, data, saved):
-    config, share = runs.config(steps=10, guard={"stall_seconds": 1}, data=data), DeadShare()
-    with pytest.raises(RunError, match=rf"waited over 1 s .* for the data loader's batches from step {saved + 1} on"):
+    config, share = runs.config(steps=10, guard={"stall_seconds": 2}, data=data), DeadShare()
+    with pytest.raises(RunError, match=rf"waited over 2 s .* for the data loader's batches from step {saved + 1} on"):
         elf.train(config, tmp_path, task=toys.Linear(), train_data=share)
     share.back.set()
     assert "self.back.wait(30)" in capsys.readouterr().err

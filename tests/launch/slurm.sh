@@ -49,9 +49,12 @@ daemons+=($!)
 slurmd -D -N "$host" 2>>daemons.log &
 daemons+=($!)
 
-"$@"
+touch hold
+HOLD=$PWD/hold "$@"
 await test -s run/metrics.jsonl
 scancel --signal=USR1 1 # what Slurm sends before the time limit
+await grep -q 'SIGUSR1: stopping' elf-1.log
+rm hold
 await job_has 1 'JobState=PENDING'
 echo "Requeued, with checkpoints: $(ls run/checkpoints)"
 sleep 2 # the node refuses a job that it saw end in the same second

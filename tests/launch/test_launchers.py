@@ -142,12 +142,14 @@ def calm(tmp_path_factory):
 def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, cloud, calm):
     (tmp_path / "project" / "my config.json").write_text(json.dumps(CONFIG))
     joining = f"--coordinator=127.0.0.1:{pod.free_port()} --num_processes=2 --process_id=$WORKER"
-    python = program("python", f'exec {shlex.quote(sys.executable)} "$@" {joining}')
+    (tmp_path / "hold").touch()
+    python = program("python", f'HOLD={tmp_path}/hold exec {shlex.quote(sys.executable)} "$@" {joining}')
     process = on_tpu(python, "--config=my config.json", f"--workdir={tmp_path}/run")
     try:
         wait_for(lambda: runs.saved(tmp_path / "run"), process)
         (cloud / "state").write_text("SUSPENDING")
         gcloud.power_off(cloud)
+        (tmp_path / "hold").unlink()
         (cloud / "state").write_text("SUSPENDED")
     finally:
         code, output = runs.finish(process)
