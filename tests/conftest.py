@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -13,7 +14,13 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling takes most of the time here
+# Compiling takes most of the time here. Later releases abort on the second flag.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+if jax.__version__.startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started with & ignores it, and so would its children
 
 hypothesis.settings.register_profile("elf", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("elf")

@@ -26,7 +26,9 @@ def toy(tmp_path, monkeypatch):
 
 
 def test_the_digits_preset_reaches_97_percent():
-    code, output = runs.train_py("--config=digits", "--workdir=runs/a", env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
+    code, output = runs.train_py(
+        "--config=digits", "--workdir=runs/a", env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    )
     assert code == 0, output
     record = runs.records("runs/a")[-1]
     assert record["eval/ema/accuracy"] >= 0.97
