@@ -75,7 +75,7 @@ def start_program(*command, **options):
 def finish(process):
     """The exit code and the output."""
     try:
-        output, _ = process.communicate(timeout=240)
+        output, _ = process.communicate(timeout=200)
     finally:
         process.kill()
     return process.returncode, output

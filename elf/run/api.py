@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+
 from elf import console
 from elf.checkpoint import store
 from elf.cluster import hosts
@@ -84,6 +86,9 @@ def _joined(stops: Stops, rendezvous: Rendezvous | None) -> Iterator[None]:
         stops.needs_agreement = has_peers(rendezvous)
         join(rendezvous)
         stops.needs_agreement = hosts.are_many()
+        if hosts.are_many() and jax.default_backend() == "cpu":
+            # Only the first host finds its programs there, and with jax 0.12 they hang against the others' fresh ones.
+            jax.config.update("jax_enable_compilation_cache", False)
         if not hosts.is_first():
             console.mute()
         try:

@@ -1,4 +1,7 @@
-"""Real processes on loopback. scripts/reproduce/elastic.py does the same for every kind of mesh."""
+"""Real processes on loopback, with JAX's compilation cache on, as under the launchers.
+
+scripts/reproduce/elastic.py moves a run between devices for every kind of mesh.
+"""
 
 import numpy as np
 import pytest
