@@ -87,8 +87,10 @@ def _joined(stops: Stops, rendezvous: Rendezvous | None) -> Iterator[None]:
         join(rendezvous)
         stops.needs_agreement = hosts.are_many()
         if hosts.are_many() and jax.default_backend() == "cpu":
-            # Only the first host finds its programs there, and with jax 0.12 they hang against the others' fresh ones.
+            # With jax 0.12 a program hangs against another host's unless the two are the very same: not one from the
+            # cache and one fresh, nor compiled from source files at different paths.
             jax.config.update("jax_enable_compilation_cache", False)
+            jax.config.update("jax_traceback_in_locations_limit", 0)
         if not hosts.is_first():
             console.mute()
         try:
