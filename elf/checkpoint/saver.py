@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -116,7 +117,9 @@ class Saver:
         except Exception as error:  # Orbax raises every kind
             self._has_failed = True
             last = "".join(f" The checkpoint of step {step} is kept." for step in store.steps(self._workdir)[-1:])
-            cause = re.sub(r" ?\[(source locations|os_error_code|tensorstore_spec).*", "", str(error), flags=re.S)
+            # TensorStore buries the system's own words in a page of detail.
+            system = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(system[1])) if system else str(error).partition(" [source locations")[0]
             raise RunError(
                 f"Saving {store.folder(self._workdir, self.step)} failed: {cause}.{last} "
                 "Mend that, and run again to resume."

@@ -127,7 +127,7 @@ def test_a_full_disk_stops_the_run_with_the_path_and_it_resumes_once_there_is_ro
     flags = [f"--config={tmp_path}/run.yaml", f"--workdir={tmp_path}/run"]
     code, output = runs.finish(runs.start("-Bc", limited, "train", *flags, env={"JAX_ENABLE_COMPILATION_CACHE": "0"}))
     assert code == 1 and "Traceback" not in output
-    assert f"Saving {tmp_path}/run/checkpoints/6 failed" in output and "File too large" in output
+    assert f"Saving {tmp_path}/run/checkpoints/6 failed: File too large. The checkpoint of step 3 is kept." in output
     assert runs.saved(tmp_path / "run") == [3]
     with pytest.warns(UserWarning, match="did not finish"):
         resumed = elf.train(tmp_path / "run.yaml", tmp_path / "run")
