@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PLAN_VENV = $(VENV)-plan
+export ELF_PLAN_PYTHON = $(PLAN_VENV)/bin/python
+PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 CONFIG ?= digits
 WORKDIR ?= runs/$(basename $(notdir $(CONFIG)))
 
-.PHONY: install models train test lint bench reproduce constraints
+.PHONY: install models gpu-compiler train test test-all lint bench reproduce constraints
 
 install: $(VENV)/.installed
 
@@ -22,7 +25,19 @@ models: install
 	-$(BIN)/python -m scripts.fetch_models
 
 test: models
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	$(PYTEST) -m 'not slow'
+
+# XLA's GPU compiler gets an environment of its own: without a GPU, it would make every run print an error.
+$(PLAN_VENV)/.installed: pyproject.toml constraints.txt | install
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[plan,text]'
+	touch $@
+
+gpu-compiler:
+	$(MAKE) $(PLAN_VENV)/.installed || { echo "XLA's GPU compiler needs Linux."; rm -rf $(PLAN_VENV); }
+
+test-all: models gpu-compiler
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -38,7 +53,7 @@ lint: install
 	$(BIN)/python -m pip freeze | grep -E '^(jax|jaxlib)==' | xargs $(@D)/bin/python -m pip install --quiet kauldron==1.4.4
 	touch $@
 
-bench: models
+bench: models gpu-compiler
 	$(MAKE) .venv-kauldron/.installed || { echo "Kauldron needs Python 3.12 or later."; rm -rf .venv-kauldron; }
 	set -e; for script in scripts/bench/[a-z]*.py; do $(BIN)/python -m scripts.bench.$$(basename $$script .py); done
 
@@ -47,5 +62,5 @@ reproduce: install
 
 # Moves every pin to the newest release for each Python version. Needs uv.
 constraints:
-	uv pip compile pyproject.toml --extra=dev --universal --python-version=3.11 --upgrade --quiet \
+	uv pip compile pyproject.toml --all-extras --universal --python-version=3.11 --upgrade --quiet \
 		--no-header --no-annotate --output-file=constraints.txt

@@ -11,6 +11,7 @@ data: {train: embedded-language-flows/openwebtext-t5}
 seed: 42
 epochs: 5
 batch_size: 512
+precision: bfloat16  # The published runs used float32.
 optimizer:
   name: muon
   learning_rate: {schedule: constant, base: 2.0e-3, warmup: 0.5 epochs}

@@ -5,19 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elf import metrics, optim
-    from elf.checkpoint.weights import load
     from elf.data.prefetch import prefetch_to_device
-    from elf.errors import ConfigError, Stopped
+    from elf.errors import ConfigError, ElfWarning, RunError, Stopped
     from elf.flax_task import FlaxTask
-    from elf.run.api import iterate, train
+    from elf.rundir.weights import load
     from elf.step.state import TrainState
     from elf.task import Context, Output, Task
+    from elf.trainer.api import iterate, train
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ConfigError",
     "Context",
+    "ElfWarning",
     "FlaxTask",
     "Output",
+    "RunError",
     "Stopped",
     "Task",
     "TrainState",
@@ -33,15 +37,17 @@ __all__ = [
 _HOMES = {
     "ConfigError": "errors",
     "Context": "task",
+    "ElfWarning": "errors",
     "FlaxTask": "flax_task",
     "Output": "task",
+    "RunError": "errors",
     "Stopped": "errors",
     "Task": "task",
     "TrainState": "step.state",
-    "iterate": "run.api",
-    "load": "checkpoint.weights",
+    "iterate": "trainer.api",
+    "load": "rundir.weights",
     "prefetch_to_device": "data.prefetch",
-    "train": "run.api",
+    "train": "trainer.api",
 }
 
 

@@ -4,8 +4,10 @@ import contextlib
 import difflib
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 DURING = "This happened while"
+E = TypeVar("E", bound=BaseException)
 
 
 class ConfigError(ValueError):
@@ -14,8 +16,8 @@ class ConfigError(ValueError):
     def __init__(self, problem: str, key: object = "") -> None:
         super().__init__(problem)
         self.problem = problem
-        self.key = str(key)  # dotted, as in a flag
-        self.origin = ""  # the file and line that set the key
+        self.key = str(key)  # The key is dotted, as in a flag.
+        self.origin = ""  # This becomes the file and line that set the key, if they are known.
 
     def __str__(self) -> str:
         return ": ".join(part for part in (self.origin, self.key, self.problem) if part)
@@ -23,6 +25,10 @@ class ConfigError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed for a reason that the message gives in full."""
+
+
+class MachineError(ConfigError, RunError):
+    """Reading a run's files kept failing. The command exits with 1, since running it again later may work."""
 
 
 class Stopped(SystemExit):
@@ -40,9 +46,15 @@ def warn(message: str) -> None:
     warnings.warn(message, ElfWarning, stacklevel=2)
 
 
+def on_all_hosts(error: E) -> E:
+    """Marks an error that all hosts raise at the same point, so that they can still save and exit together."""
+    error.is_on_all_hosts = True  # type: ignore[attr-defined]
+    return error
+
+
 @contextlib.contextmanager
 def under(*keys: object) -> Iterator[None]:
-    """Puts a ConfigError from inside the block below these keys, so that code need not know where it sits."""
+    """Prefixes these keys to the key of a ConfigError from the block, so that inner code need not know its full key."""
     try:
         yield
     except ConfigError as error:
@@ -52,7 +64,7 @@ def under(*keys: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def during(activity: str) -> Iterator[None]:
-    """Says what was going on when an exception, usually from the user's code, left the block."""
+    """Adds a note that names the activity to any exception from the block, which usually runs the user's code."""
     try:
         yield
     except Exception as error:
@@ -61,16 +73,21 @@ def during(activity: str) -> Iterator[None]:
 
 
 def suggest(name: object, valid: Iterable[object]) -> str:
-    """A sentence with the valid name nearest to `name`, or else with some of the valid names."""
-    names = {str(option).lower(): str(option) for option in valid}
+    """Returns a sentence that suggests the valid name nearest to `name`, or else lists some of the valid names."""
+    by_lowercase = {str(option).lower(): str(option) for option in valid}
+    if not by_lowercase:
+        return "There is nothing to choose from."
     wrong = str(name).lower()
-    close = difflib.get_close_matches(wrong, names, n=1) or [n for n in names if wrong and wrong in n]
+    close = difflib.get_close_matches(wrong, by_lowercase, n=1)
+    if wrong and not close:
+        close = [option for option in by_lowercase if wrong in option]
     if close:
-        return f"Did you mean {names[close[0]]!r}?"
-    return f"Choose from: {listing(names.values(), 20)}." if names else "There is nothing to choose from."
+        return f"Did you mean {by_lowercase[close[0]]!r}?"
+    return f"Choose from: {listing(by_lowercase.values(), 20)}."
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:
-    """`a, b, c and 4 more`."""
-    shown = [str(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    """Returns the first `most` names and a count of the rest, as in `a, b, c and 4 more`."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown

@@ -22,7 +22,7 @@ def top_k(logits: jax.typing.ArrayLike, labels: jax.typing.ArrayLike, k: int) ->
     """1.0 for each example whose class is among the `k` largest logits, else 0.0.
 
     Logits are `[B, C]`. Labels are `[B]`, `[B, 1]` or soft `[B, C]`, where the heaviest class counts.
-    Ties go to the lower class. A row with a NaN, or with a label outside the classes, is wrong.
+    Ties go to the lower class. A row with a NaN, or with a label outside the classes or all zeros, is wrong.
     """
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     if k < 1:
@@ -30,7 +30,7 @@ def top_k(logits: jax.typing.ArrayLike, labels: jax.typing.ArrayLike, k: int) ->
     if labels.shape == (*logits.shape[:-1], 1):
         labels = labels[..., 0]
     elif labels.shape == logits.shape:
-        labels = labels.argmax(-1)
+        labels = jnp.where(labels.any(-1), labels.argmax(-1), -1)
     elif labels.shape != logits.shape[:-1]:
         raise ConfigError(f"top_k got logits {logits.shape} and labels {labels.shape}: they do not match.")
     classes, label = jnp.arange(logits.shape[-1]), labels[..., None]

@@ -1,26 +1,149 @@
-"""Selectors: mappings that pick parameters. A parameter must match every key, and any value in a key's list."""
+"""A model's parameters, the role of each, and the selectors that pick some of them.
 
+A role says what a parameter is for. It is guessed from the parameter's name, its shape, the other parameters of its
+layer, and its owner, which is the class of the module that holds it.
+
+A selector is a mapping. A parameter must match every key, and any value in a key's list.
+"""
+
+import collections
 import dataclasses
 import functools
+import math
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import PlainValidator
 from wcmatch import fnmatch
 
+from elf import trees
 from elf.config.schema import Natural, show, validate
 from elf.errors import ConfigError, suggest, under
-from elf.roles import Parameter, Role
 
-_GLOB_FLAGS = fnmatch.EXTMATCH | fnmatch.SPLIT | fnmatch.CASE | fnmatch.DOTMATCH | fnmatch.FORCEUNIX
+Role = Literal["matrix", "embedding", "head", "bias", "norm", "other"]
+
 _TYPES: dict[str, Any] = {"glob": str, "regex": str, "module": str, "ndim": Natural, "role": Role}
 KEYS = (*_TYPES, "any", "not")
+_GLOB_FLAGS = fnmatch.EXTMATCH | fnmatch.SPLIT | fnmatch.CASE | fnmatch.DOTMATCH | fnmatch.FORCEUNIX
+
+# These words in a name suggest a role.
+_WEIGHT = {"kernel", "weight", "weights", "w"}
+_BIAS = {"bias", "biases", "b", "offset", "beta"}
+_SCALE = {"scale", "gamma", "gain"}
+_NORM = {"norm", "ln", "bn", "gn", "layernorm", "batchnorm", "groupnorm", "rmsnorm", "normalization"}
+_EMBEDDING = {"emb", "embed", "embeds", "embedder", "embedding", "embeddings", "posemb", "wte", "wpe"}
+_TABLE = _EMBEDDING | {"pos", "position", "positions", "token", "tokens", "cls", "table", "codebook", "latents"}
+_DEPTHWISE = {"depthwise", "dw", "dwconv"}
+_HEAD = re.compile(r"(?!.*(multi|attn|attention))(\w+_)?(head|classifier|readout)|(\w+_)?(logits?|unembed\w*)(_\w+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    owner: type | None = None
+    role: Role = "other"
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def owned_by(self, pattern: str) -> bool:
+        """Returns whether the owner, or a class that it extends, has a name that matches."""
+        return self.owner is not None and any(re.search(pattern, cls.__name__) for cls in self.owner.__mro__)
+
+
+def describe_parameters(params: trees.Tree, owners: Mapping[Any, type] | None = None) -> list[Parameter]:
+    """Returns every parameter with its guessed role. `owners` is keyed by a parameter's or layer's name or path."""
+    classes = {}
+    for key, cls in (owners or {}).items():
+        classes[key if isinstance(key, str) else trees.name_of(key)] = cls
+    parameters = []
+    for name, leaf in trees.flatten(params).items():
+        layer = name.rpartition("/")[0]
+        owner = classes.get(name, classes.get(layer))
+        parameters.append(Parameter(name, np.shape(leaf), owner))
+    layers = by_layer(parameters)
+    return [dataclasses.replace(p, role=_guess_role(p, layers[p.layer])) for p in parameters]
+
+
+def with_roles(parameters: list[Parameter], roles: Mapping[str, str], stored: Mapping[str, Role]) -> list[Parameter]:
+    """Returns the parameters with their guessed roles overridden.
+
+    The first glob in `roles` that matches a parameter wins. Otherwise its entry in `stored` applies, if it has one.
+    """
+    chosen: dict[str, Role] = {}
+    for pattern, role in roles.items():
+        with under("task.roles"):
+            names = _matching_item("glob", pattern, parameters)
+            checked_role = validate(Role, role)
+        for name in names:
+            chosen.setdefault(name, checked_role)
+    overrides = {**stored, **chosen}
+    return [dataclasses.replace(p, role=overrides.get(p.name, p.role)) for p in parameters]
+
+
+def by_layer(parameters: list[Parameter]) -> dict[str, list[Parameter]]:
+    """Returns the parameters grouped by the name of their layer."""
+    layers = collections.defaultdict(list)
+    for parameter in parameters:
+        layers[parameter.layer].append(parameter)
+    return layers
+
+
+def words(name: str) -> list[str]:
+    """Returns the lowercase words of a name: `adaLN_proj_0` gives ada, ln and proj.
+
+    Roles go by whole words, since `subnet` contains `bn` but is not a norm.
+    """
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def _guess_role(parameter: Parameter, neighbours: list[Parameter]) -> Role:
+    leaf_words = set(words(parameter.leaf))
+    layer_words = set(words(parameter.layer.rpartition("/")[2]))
+    is_kernel = "kernel" in leaf_words
+    if not parameter.shape:
+        return "bias" if leaf_words & _BIAS else "other"
+    if _in_norm_layer(parameter, neighbours, layer_words) or (leaf_words & (_SCALE | _NORM) and not is_kernel):
+        return "norm"
+    # `lora_b`, and a matrix named with a lone capital B, are low-rank factors and not biases.
+    is_low_rank = "lora" in leaf_words | layer_words or (parameter.leaf == "B" and len(parameter.shape) > 1)
+    if leaf_words & _BIAS and not is_low_rank:
+        return "bias"
+    if len(parameter.shape) < 2:
+        return "other"
+    if any(_HEAD.fullmatch("_".join(words(part))) for part in parameter.name.split("/")):
+        return "head"
+    is_table = leaf_words & _TABLE and not leaf_words & _WEIGHT
+    if is_table or parameter.owned_by("^Embed(ding)?$") or (layer_words & _EMBEDDING and not is_kernel):
+        return "embedding"
+    if layer_words & _DEPTHWISE and parameter.shape[-2] == 1:
+        return "other"
+    long_axes = sum(size > 1 for size in parameter.shape)
+    return "matrix" if leaf_words & _WEIGHT or long_axes > 1 else "other"
+
+
+def _in_norm_layer(parameter: Parameter, neighbours: list[Parameter], layer_words: set[str]) -> bool:
+    if any(other.shape != parameter.shape or other.leaf == "kernel" for other in neighbours):
+        return False
+    has_scale = any(other.leaf in _SCALE for other in neighbours)
+    return has_scale or bool(layer_words & _NORM) or parameter.owned_by(r"Norm(alization)?(\dd)?$")
 
 
 def check_selector(selector: Any) -> dict[str, Any]:
-    """Finds the mistakes that can be found without the parameters."""
+    """Returns the selector as plain values, or raises for any mistake that shows without the parameters."""
     if not isinstance(selector, Mapping) or not selector:
         raise ConfigError(f"expected a selector, such as {{glob: 'head/*'}}, got {show(selector)}.")
     checked: dict[str, Any] = {}
@@ -39,24 +162,18 @@ Selector = Annotated[Any, PlainValidator(check_selector)]
 
 
 def matching(selector: Mapping[str, Any], parameters: list[Parameter]) -> set[str]:
-    """The names that a checked selector picks."""
-    names = {p.name for p in parameters}
-    picked = set(names)
+    """Returns the names of the parameters that a checked selector picks."""
+    picked = {p.name for p in parameters}
     for key, value in selector.items():
+        matched: set[str] = set()
         with under(key):
-            found = set().union(*(_matching_item(key, item, parameters) for item in _items(value)))
-        picked &= names - found if key == "not" else found
+            for item in _items(value):
+                matched |= _matching_item(key, item, parameters)
+        if key == "not":
+            picked -= matched
+        else:
+            picked &= matched
     return picked
-
-
-def with_roles(parameters: list[Parameter], roles: Mapping[str, str], stored: Mapping[str, Role]) -> list[Parameter]:
-    """Overrides the guessed roles by glob, where the first match wins, and else by name."""
-    chosen: dict[str, Role] = {}
-    for pattern, role in roles.items():
-        with under("task.roles"):
-            names = _matching_item("glob", pattern, parameters)
-            chosen = dict.fromkeys(names, validate(Role, role)) | chosen
-    return [dataclasses.replace(p, role=chosen.get(p.name) or stored.get(p.name, p.role)) for p in parameters]
 
 
 def _items(value: Any) -> list[Any]:
@@ -85,7 +202,7 @@ def compile_regex(pattern: str) -> re.Pattern[str]:
 def _compile_glob(pattern: str) -> Any:
     try:
         return fnmatch.compile(pattern, flags=_GLOB_FLAGS)
-    except Exception as error:  # wcmatch keeps the class of its own private
+    except Exception as error:  # wcmatch does not export the class of its exception.
         raise ConfigError(f"{show(pattern)} is not a glob: {error}. Write a list of simpler ones.") from None
 
 
@@ -99,23 +216,33 @@ def _matching_item(key: str, item: Any, parameters: list[Parameter]) -> set[str]
         "ndim": lambda p: len(p.shape) == item,
         "role": lambda p: p.role == item,
     }
-    found = {p.name for p in parameters if tests[key](p)}
-    if not found and key in ("glob", "regex", "module"):
+    matched = {p.name for p in parameters if tests[key](p)}
+    if not matched and key in ("glob", "regex", "module"):
         raise ConfigError(f"{item!r} matches no parameter. {_hint(key, item, parameters)}")
-    return found
+    return matched
 
 
 def _is_class(owner: type, name: str) -> bool:
-    """By any dotted name that the class goes by, without importing anything: an owner's module is loaded."""
-    first, *rest = name.replace(":", ".").split(".")
-    named = functools.reduce(lambda found, part: getattr(found, part, None), rest, sys.modules.get(first))
-    return any(cls is named or name in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in owner.__mro__)
+    """Returns whether the owner is or extends the class that has this bare or dotted name.
+
+    Nothing needs importing, since an owner's module is already loaded.
+    """
+    module, *attributes = name.replace(":", ".").split(".")
+    target: Any = sys.modules.get(module)
+    for attribute in attributes:
+        target = getattr(target, attribute, None)
+    return any(cls is target or name in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in owner.__mro__)
 
 
 def _hint(key: str, item: str, parameters: list[Parameter]) -> str:
+    """Returns a sentence that suggests what a glob, regex or module that matched nothing was meant to be."""
     if key == "module":
         owners = sorted({p.owner.__name__ for p in parameters if p.owner})
         return suggest(item.rpartition(".")[2], owners) if owners else "No owners are known: give `owners`."
-    parts = [p.name.split("/") for p in parameters]
-    prefixes = {"/".join(path[:end]) for path in parts for end in range(1, len(path) + 1)}
-    return suggest(item.strip("^$*/."), sorted(prefixes | {part for path in parts for part in path}))
+    candidates = set()
+    for p in parameters:
+        parts = p.name.split("/")
+        for end, part in enumerate(parts, 1):
+            candidates.add(part)
+            candidates.add("/".join(parts[:end]))
+    return suggest(item.strip("^$*/."), sorted(candidates))

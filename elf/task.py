@@ -1,4 +1,4 @@
-"""What a researcher brings: a Task, and the two values that its loss takes and gives."""
+"""The Task that a user writes, the Context that its loss takes, and the Output that its loss returns."""
 
 import abc
 import dataclasses
@@ -19,9 +19,9 @@ class Context:
 
     train: bool = dataclasses.field(metadata={"static": True})
     step: jax.Array
-    """Steps done so far."""
+    """The number of steps done so far."""
     progress: jax.Array
-    """step / steps."""
+    """The fraction of the run that is done: step / steps."""
     key: jax.Array
     """A key for this call: give it to dropout."""
     row_keys: jax.Array
@@ -29,9 +29,11 @@ class Context:
     mask: jax.Array
     """`[B]`: false on the rows that pad an evaluation's last batch."""
     ema: Mapping[str, Variables]
-    """The whole variables of each average, without gradient."""
+    """The complete variables of each moving average, by its name. They get no gradient."""
     dtype: Any = dataclasses.field(metadata={"static": True})
     """The type to compute in."""
+    _frozen_state: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    """The state that `optimizer.freeze_statistics` keeps, by names such as `batch_stats/norm/mean`."""
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +43,7 @@ class Output:
 
     loss: Any
     weight: Any = None
-    """1 by default. Like a metric, it may leave off trailing axes. It gets no gradient."""
+    """The weight of each loss, 1 by default. Like a metric, it may leave off trailing axes. It gets no gradient."""
     _: dataclasses.KW_ONLY
     metrics: Mapping[str, Any] | None = None
     """Values that are averaged like the loss, pairs `(values, weight)`, or `elf.metrics.Sum(values)`."""
@@ -59,22 +61,24 @@ class Task(abc.ABC):
     row_group: int = 1
     """How many consecutive rows of a batch stay in one micro-batch."""
     data_options: Sequence[str] | None = None
-    """The only attributes that `describe` and `prepare` read, so that other options may change and keep the cache."""
+    """The only attributes that `describe` and `prepare` read. Changing any other option then keeps the cache."""
+    _corrections_seen: Sequence[str] = ()
+    """What `_step_corrections` reports. A task adds to it while it is traced."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array, batch: Batch) -> Variables:
-        """Flax variables: `{"params": ..., other collections}`."""
+        """Returns the initial Flax variables: `{"params": ..., other collections}`."""
 
     @abc.abstractmethod
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Output:
-        """The loss of each row."""
+        """Returns the loss of each row."""
 
     def describe(self, source: Any) -> dict[str, Any]:
-        """Facts about the training data, as JSON."""
+        """Returns metadata about the training data, as values that JSON can hold. It becomes `info`."""
         return {}
 
     def prepare(self, source: Any, *, train: bool) -> Any:
-        """The run's examples, made from the source's by deterministic work that is cached. It may yield them."""
+        """Returns or yields the run's examples, made from the source's. It is cached and must be deterministic."""
         return source
 
     def transform(self, example: Batch, rng: np.random.Generator, *, train: bool) -> Batch:
@@ -82,27 +86,57 @@ class Task(abc.ABC):
         return example
 
     def constants(self) -> dict[str, Any]:
-        """Arrays for `variables["constants"]`, loaded at each start and never trained or saved."""
+        """Returns the arrays for `variables["constants"]`. They are loaded at each start, never trained or saved."""
         return {}
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Metrics that are derived from the reduced ones, such as perplexity."""
+        """Returns metrics that are derived from the reduced ones, such as perplexity."""
         return {}
 
     def sample(self, variables: Variables, key: jax.Array, *, num_samples: int, prompt: str | None = None) -> Any:
-        """Strings or images, for `elf sample`. Any further keywords become flags of that command."""
+        """Returns strings or images for `elf sample`. Any further keywords become flags of that command."""
         return []
 
     def evaluate(self, variables: Variables, batches: Iterator[Batch], key: jax.Array) -> dict[str, Any]:
-        """Numbers or text that need the whole evaluation set, such as BLEU."""
+        """Returns numbers or text that need the whole evaluation set, such as BLEU."""
         return {}
 
     def owners(self) -> Mapping[str, type]:
-        """Parameter name -> the class of the module that holds it."""
+        """Returns the class of the module that holds each parameter, by the parameter's name."""
         return {}
+
+    def _class_labels(self) -> tuple[str, int] | None:
+        """Returns the field that holds each example's class, and the number of classes, for elf to check every row."""
+        return None
+
+    def _step_corrections(self) -> list[str]:
+        """Returns a sentence for each way in which this task trains differently than it did in elf 0.1.
+
+        It is called after `init` and `loss` were traced. A run that elf 0.1 saved shows each as a warning.
+        """
+        sentences = [sentence for task in tasks_within(self) for sentence in task._corrections_seen]
+        return list(dict.fromkeys(sentences))
+
+    def _data_corrections(self) -> list[str]:
+        """Returns a sentence for each reason why `prepare` may give other examples than it did in elf 0.1.
+
+        If there is any, a run that elf 0.1 saved resumes on the changed examples with a warning.
+        """
+        return ["elf 0.1 could reuse a stale cache of the task's `prepare`."] if hook(self, "prepare") else []
+
+
+def tasks_within(task: Task) -> list[Task]:
+    """Returns the task, and those that it holds as attributes at any depth."""
+    tasks = [task]
+    for outer in tasks:  # The list grows during the loop, so nested tasks are searched too.
+        for value in vars(outer).values():
+            if isinstance(value, Task) and not any(value is known for known in tasks):
+                tasks.append(value)
+    return tasks
 
 
 def hook(task: Task, name: str) -> Callable[..., Any] | None:
-    """The task's own version of an optional method, or None if it kept the default."""
+    """Returns the task's override of an optional method, or None if it kept the default."""
     method = getattr(task, name)
-    return None if getattr(method, "__func__", None) is getattr(Task, name) else method
+    is_default = getattr(method, "__func__", None) is getattr(Task, name)
+    return None if is_default else method

@@ -1,5 +1,7 @@
 """Names for the leaves of any pytree: a leaf's path, joined by `/`."""
 
+import ast
+import contextlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -19,40 +21,45 @@ def name_of(path: Iterable[object]) -> str:
 
 
 def paths(tree: Tree) -> list[tuple[Path, Any]]:
-    boxes = jax.tree.leaves_with_path(tree, is_leaf=_is_box)
-    return [(_plain(path), leaf) for path, box in boxes for leaf in jax.tree.leaves(box)]
+    """Returns each leaf with its path. Leaves are taken out of Flax's boxes."""
+    leaves: list[tuple[Path, Any]] = []
+    for path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+        leaves += [(_plain(path), leaf) for leaf in jax.tree.leaves(box)]
+    return leaves
 
 
 def flatten(tree: Tree) -> dict[str, Any]:
+    """Returns the leaves by name."""
     flat = {}
     for path, leaf in paths(tree):
-        if name_of(path) in flat:
-            raise ConfigError(f"two arrays are both named {name_of(path)!r}. Rename one of them.")
-        flat[name_of(path)] = leaf
+        name = name_of(path)
+        if name in flat:
+            raise ConfigError(f"two arrays are both named {name!r}. Rename one of them.")
+        flat[name] = leaf
     return flat
 
 
 def boxes(tree: Tree) -> dict[str, Any]:
-    """Like `flatten`, but with Flax's boxes, and their metadata, left on."""
+    """Returns the leaves by name, like `flatten`, but keeps Flax's boxes and their metadata."""
     return {name_of(_plain(path)): box for path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box)}
 
 
 def unbox(tree: Tree) -> Tree:
-    """Flax's own `unbox` also applies the metadata, to whatever mesh is current."""
+    """Returns the tree without Flax's boxes. Flax's own `unbox` would also shard the arrays over the current mesh."""
     return jax.tree.map(lambda box: jax.tree.leaves(box)[0], tree, is_leaf=_is_box)
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
-    """Like `jax.tree.map`, but the function gets each leaf's name first."""
+    """Returns the tree with each leaf replaced by `function(name, leaf)`."""
 
-    def inside(path: Any, box: Any) -> Any:
+    def map_box(path: Any, box: Any) -> Any:
         return jax.tree.map(lambda leaf: function(name_of(_plain(path)), leaf), box)
 
-    return jax.tree.map_with_path(inside, tree, is_leaf=_is_box)
+    return jax.tree.map_with_path(map_box, tree, is_leaf=_is_box)
 
 
 def nest(items: Iterable[tuple[Iterable[Any], Any]]) -> dict[Any, Any]:
-    """Nested dicts, from paths and their values."""
+    """Returns nested dicts that hold each value at its path."""
     root: dict[Any, Any] = {}
     for (*parents, last), value in items:
         node = root
@@ -62,30 +69,78 @@ def nest(items: Iterable[tuple[Iterable[Any], Any]]) -> dict[Any, Any]:
     return root
 
 
+def literal_keys(tree: Tree) -> list[str]:
+    """Returns the name of each node whose key is a tuple or another literal that `paths` turns into text."""
+    names = set()
+    for path, _ in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+        for depth, entry in enumerate(path, 1):
+            if isinstance(entry, jax.tree_util.DictKey) and isinstance(entry.key, tuple | float | None):
+                names.add(name_of(_plain(path[:depth])))
+    return sorted(names)
+
+
+def with_literal_keys(path: Path, names: Collection[str] | None) -> tuple[Any, ...]:
+    """Returns the path with the keys that `literal_keys` named turned from text back into literals.
+
+    elf 0.1 stored no such names, so `names` may be None. Then only the last key of a batch statistic is converted,
+    since `nnx.SpectralNorm` makes that key a tuple.
+    """
+    if names is None:
+        is_tuple = path[0] == "batch_stats" and str(path[-1]).startswith("(")
+        names = [name_of(path)] if is_tuple else []
+    keys: list[Any] = list(path)
+    for depth, key in enumerate(path, 1):
+        if name_of(path[:depth]) in names:
+            with contextlib.suppress(ValueError, SyntaxError):  # A tuple of other objects stays text.
+                keys[depth - 1] = ast.literal_eval(str(key))
+    return tuple(keys)
+
+
 def without(tree: Tree, names: Collection[str]) -> Tree:
-    """The tree with None for these leaves, which JAX then passes over."""
+    """Returns the tree with None in place of the named leaves, so that JAX skips them."""
     return map_named(lambda name, leaf: None if name in names else leaf, tree)
 
 
 def fill(part: Tree, whole: Tree) -> Tree:
-    """`part`, with its None leaves taken from `whole`."""
-    return jax.tree.map(lambda p, w: w if p is None else p, part, whole, is_leaf=lambda p: p is None)
+    """Returns `part` with each None replaced by the value that `whole` has there."""
+
+    def choose(leaf: Any, fallback: Any) -> Any:
+        return fallback if leaf is None else leaf
+
+    return jax.tree.map(choose, part, whole, is_leaf=lambda leaf: leaf is None)
 
 
 def is_float(leaf: Any) -> bool:
-    dtype = leaf.dtype if hasattr(leaf, "dtype") else type(leaf)
-    return jnp.issubdtype(dtype, jnp.floating)
+    return jnp.issubdtype(_dtype(leaf), jnp.floating)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Returns whether the leaf holds real or complex floating-point numbers."""
+    return jnp.issubdtype(_dtype(leaf), jnp.inexact)
 
 
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
+def _dtype(leaf: Any) -> Any:
+    return leaf.dtype if hasattr(leaf, "dtype") else type(leaf)
+
+
 def _is_box(node: Any) -> bool:
-    """Flax wraps some arrays in a box, which adds nothing to their name."""
+    """Returns whether the node is one of the boxes in which Flax wraps arrays. A box adds nothing to a name."""
     return isinstance(node, nnx.Variable | AxisMetadata)
 
 
 def _plain(path: Iterable[Any]) -> Path:
-    keys = (getattr(entry, "key", getattr(entry, "idx", getattr(entry, "name", entry))) for entry in path)
-    return tuple(key if isinstance(key, int) else str(key) for key in keys)
+    """Returns one of JAX's key paths as strings and integers."""
+    return tuple(_plain_key(entry) for entry in path)
+
+
+def _plain_key(entry: Any) -> str | int:
+    key = entry
+    for attribute in ("key", "idx", "name"):  # JAX has a class of entry for dicts, for sequences and for attributes.
+        if hasattr(entry, attribute):
+            key = getattr(entry, attribute)
+            break
+    return key if isinstance(key, int) else str(key)

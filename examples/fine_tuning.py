@@ -33,7 +33,7 @@ def config(export, folder):
 
 
 def fine_tune(config, workdir):
-    """Stops once so many evaluations in a row have not improved, and returns the best weights."""
+    """StopSignals once so many evaluations in a row have not improved, and returns the best weights."""
     losses = []
     with elf.iterate(config, workdir) as run:
         for record in run:

@@ -16,7 +16,7 @@ from elf.optim.schedules import ScheduleConfig, StepConfig, WsdConfig
 from elf.recipes.classify.task import Classify
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.lm.task import LanguageModel
-from elf.run.config import Config
+from elf.trainer.config import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "config-keys.md"
 

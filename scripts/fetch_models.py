@@ -3,7 +3,7 @@
 import sys
 
 MODELS = ("google-t5/t5-small", "distilbert/distilgpt2")
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
+FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 if __name__ == "__main__":
     from elf.errors import ConfigError

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import pytest
 
-import elf.run.closing
 from scripts import fetch_models
+from tests import needs
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # Pretrained models come from where `make models` put them, though the tests move the other caches.
@@ -29,7 +29,9 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if jax.__version__.startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started with & ignores it, and so would its children
+# A job that was started with & or nohup ignores these, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 hypothesis.settings.register_profile("elf", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("elf")
@@ -68,20 +70,6 @@ def private_folders(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def closing():
-    """Hundreds of runs here need no samples and report. A test that does asks for `reports`."""
-    with pytest.MonkeyPatch.context() as patch:
-        leave = elf.run.closing.leave
-        patch.setattr(elf.run.closing, "leave", lambda run: None)
-        yield leave
-
-
-@pytest.fixture
-def reports(closing, monkeypatch):
-    monkeypatch.setattr(elf.run.closing, "leave", closing)
-
-
 @pytest.fixture(scope="session")
 def reference():
     """Reads expected values, such as `optim/globs.json`, or gives a folder's path. Mark the test `reference` too."""
@@ -89,7 +77,7 @@ def reference():
     def read(name):
         path = Path(os.environ.get("ELF_SHARED", Path(__file__).parents[2] / "shared")) / "reference" / name
         if not path.exists():
-            pytest.skip(f"the reference values are absent: set $ELF_SHARED to a folder with reference/{name}")
+            needs.lacking(f"the reference values are absent: set $ELF_SHARED to a folder with reference/{name}")
         if path.suffix == ".npz":
             return dict(np.load(path))
         return path if path.is_dir() else json.loads(path.read_text())

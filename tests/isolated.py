@@ -3,15 +3,13 @@
 import shutil
 import subprocess
 
-import pytest
-
-from tests import runs
+from tests import needs, runs
 
 
 def run(*command, env):
     """Its exit code and output. Whatever it leaves running ends with it."""
     unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.call([*unshare, "true"]):
-        pytest.skip("a network namespace needs root, unshare and ip")
+        needs.lacking("a network namespace needs root, unshare and ip")
     inside = ["bash", "-c", 'ip link set lo up && "$@"; exit $?', "bash", *map(str, command)]
     return runs.finish(runs.start_program(*unshare, *inside, env=env))

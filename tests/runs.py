@@ -1,4 +1,8 @@
-"""Starting runs, in this process or as a user would, and reading what they leave."""
+"""Starting runs, in this process or as a user would, and reading what they leave.
+
+Tests of behaviour use elf's public names and this file. Only this file, and the unit tests of one algorithm, know
+where elf keeps its code.
+"""
 
 import json
 import os
@@ -8,15 +12,25 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from elf import trees
 from elf.cli.main import main
-from elf.cluster.stops import Stops
-from elf.config import layers
-from elf.run.api import run_through
-from elf.run.inputs import Given
+from elf.cluster.signals import StopSignals
+from elf.config import layers, syntax
+from elf.config.schema import validate
+from elf.data.sampler import shuffled
+from elf.rundir.directory import RunDir
+from elf.trainer.api import run
+from elf.trainer.build import build
+from elf.trainer.config import Config
+from elf.trainer.inputs import Arguments, make_inputs, make_task
+from elf.trainer.restore import restore
 
 ROOT = Path(__file__).parents[1]
+
+flatten, nest, dump_yaml = trees.flatten, trees.nest, syntax.dump_yaml
 
 
 def config(**keys):
@@ -25,14 +39,59 @@ def config(**keys):
     return {"steps": 4, "batch_size": 8, "mesh": {"data": 1}, **quiet, **keys}
 
 
+def checked(config, *flags):
+    """The config as a command reads it, with flags such as `seed=1`."""
+    layered = layers.read(config).overridden(flag.split("=", 1) for flag in flags)
+    with layered.locating_errors():
+        return validate(Config, layered.values)
+
+
+def task_of(config):
+    return make_task(checked(config).task)[0]
+
+
+def parse_yaml(text):
+    return syntax.parse_yaml(text, "the text")[0]
+
+
+def inputs(config, task=None, train_data=None):
+    """The task and the loaders of a run, which does not train."""
+    return make_inputs(checked(config), Arguments(task, train_data))
+
+
+def host_batches(config, task, train_data, steps):
+    """The training batches of these steps, before they go to the devices."""
+    size = config["batch_size"]
+    return inputs(config, task, train_data).train.training_batches(steps, size, np.arange(size))
+
+
+def restorer(config, workdir, task, train_data):
+    """A function that gives the run's state at a step, or at the newest good one, as a resume would."""
+    job = build(checked(config), Arguments(task, train_data), RunDir(workdir), StopSignals())
+    return lambda step=None: restore(job, RunDir(workdir), step).state
+
+
+def lowered_for(platform, config, workdir, train_data, monkeypatch):
+    """The text of a run's step, as JAX hands it to the compiler of a platform that need not be here."""
+    lower = jax.stages.Traced.lower
+    monkeypatch.setattr(jax.stages.Traced, "lower", lambda traced: lower(traced, lowering_platforms=(platform,)))
+    job = build(checked(config), Arguments(train_data=train_data), RunDir(workdir), StopSignals())
+    return job.lowered_step.as_text()
+
+
+def order(places, size, seed):
+    """The index of the example at each place of a run's stream."""
+    return shuffled(np.asarray(places), size, seed)
+
+
 def train(config, workdir, stop, task=None, train_data=None, eval_data=None):
     """`elf.train` with the command line's --stop_after_step."""
-    return run_through(layers.read(config), workdir, Stops(), Given(task, train_data, eval_data), stop)
+    return run(layers.read(config), workdir, Arguments(task, train_data, eval_data), StopSignals(), stop)
 
 
 def command(*arguments):
     """`elf ...` in this process. It gives the exit code."""
-    return main(list(map(str, arguments)), Stops())
+    return main(list(map(str, arguments)), StopSignals())
 
 
 def files(folder):
@@ -54,9 +113,24 @@ def events(workdir):
     return {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in tags}
 
 
-def saved(workdir):
-    """The steps that have a checkpoint."""
-    return sorted(int(path.name) for path in Path(workdir).glob("checkpoints/*") if path.name.isdecimal())
+def saved(workdir, kind="checkpoints"):
+    """The steps that have a checkpoint, or with `posthoc` a snapshot."""
+    return sorted(int(path.name) for path in Path(workdir).glob(f"{kind}/*") if path.name.isdecimal())
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest/metadata").read_text())
+
+
+def before_each_save(monkeypatch, action):
+    """Calls `action` whenever Orbax is asked to write, in the thread that asks."""
+    save = ocp.AsyncCheckpointer.save
+
+    def save_later(*arguments, **options):
+        action()
+        return save(*arguments, **options)
+
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", save_later)
 
 
 def bits(tree):
@@ -79,10 +153,10 @@ def start_program(*command, **options):
     return subprocess.Popen(list(map(str, command)), env=env, **pipes | options)
 
 
-def finish(process):
+def finish(process, seconds=200):
     """The exit code and the output."""
     try:
-        output, _ = process.communicate(timeout=200)
+        output, _ = process.communicate(timeout=seconds)
     finally:
         process.kill()
     return process.returncode, output
@@ -90,3 +164,9 @@ def finish(process):
 
 def train_py(*flags, **options):
     return finish(start(ROOT / "train.py", *flags, **options))
+
+
+def history(workdir):
+    """The step and the changes of each start."""
+    lines = map(json.loads, (Path(workdir) / "history.jsonl").read_text().splitlines())
+    return [(line["step"], line["changes"]) for line in lines]

@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from tests import isolated
 
 EMULATOR = "127.0.0.1:9023"
@@ -17,6 +19,16 @@ ANONYMOUS = {
 }
 
 
-def test_a_run_in_a_bucket_is_killed_and_resumes_with_its_data_and_cache_there(tmp_path):
-    code, output = isolated.run(sys.executable, "-m", "tests.bucket_story", tmp_path, env=ANONYMOUS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "story",
+    [
+        "a_killed_run_resumes",
+        "a_run_that_has_lost_its_lease_stops_and_leaves_the_others_in_place",
+        "data_and_the_cache_may_be_in_the_bucket",
+        "mistakes_are_named",
+    ],
+)
+def test_in_a_bucket(tmp_path, story):
+    code, output = isolated.run(sys.executable, "-m", "tests.bucket_story", story, tmp_path, env=ANONYMOUS)
     assert code == 0 and "all went well" in output, output

@@ -6,10 +6,6 @@ import pytest
 
 import elf
 from elf.config import layers
-from elf.config.schema import validate
-from elf.config.syntax import dump_yaml, parse_yaml
-from elf.run.config import Config
-from elf.run.tasks import make_task
 from scripts import config_keys
 from tests import runs
 
@@ -38,8 +34,8 @@ GIVEN = {
         elf train --config=digits --workdir=runs/a --config.checkpoint.best='{metric: eval/ema/loss, mode: min}'
         elf train --config=shakespeare_muon --workdir=runs/bard"""
 }
-# These need a download, or are another program's. The flow recipe's tests run its commands, and ELF's files.
-PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml")
+# These need a download, or are another program's. The tests of flow and of the GPU compiler run their commands.
+PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
 PAGES = [runs.ROOT / "README.md", *sorted(runs.ROOT.glob("docs/*.md"))]
 
 
@@ -52,18 +48,21 @@ def run_commands(text):
 
 
 def check_config(text):
-    values = parse_yaml(text, "")[0]
+    values = runs.parse_yaml(text)
     whole = values if "batch_size" in values else {"extends": "digits"} | values
-    make_task(validate(Config, layers.read(whole).values).task)
+    runs.task_of(whole)
 
 
 @pytest.mark.filterwarnings("ignore:posthoc.* is rough")
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     (tmp_path / "presets").mkdir()
     for preset in layers.PRESETS.iterdir():
         base, keys = PRESETS.get(preset.stem, (preset.stem, {}))
-        (tmp_path / "presets" / preset.name).write_text(dump_yaml(keys | {"extends": f"{layers.PRESETS / base}.yaml"}))
+        (tmp_path / "presets" / preset.name).write_text(
+            runs.dump_yaml(keys | {"extends": f"{layers.PRESETS / base}.yaml"})
+        )
     monkeypatch.setattr(layers, "PRESETS", tmp_path / "presets")
     (tmp_path / "a.txt").write_text("ROMEO: and so on\n" * 20)
     np.savez("other.npz", image=np.zeros((3, 8, 8, 1), np.uint8), label=[0, 1, 2])
@@ -86,8 +85,9 @@ def test_the_readmes_example_is_short():
     assert example.count("\n") <= 20
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_config_does_all_that_its_page_says():
-    config = parse_yaml(blocks("docs/optimizers.md", "yaml")[0], "")[0]
+    config = runs.parse_yaml(blocks("docs/optimizers.md", "yaml")[0])
     config |= runs.config(steps=20, task=config["task"] | {"widths": [2, 2], "depth": 1})
     del config["data"]["eval"]
     elf.train(config | {"init": None, "optimizer": {}, "steps": 1}, "runs/base")
@@ -104,9 +104,9 @@ def test_each_config_on_the_coming_from_page_is_valid():
     cells = re.findall(r"^\|.*?\| `((?:\{|\w+: )[^`]*)`", (runs.ROOT / "docs/coming-from.md").read_text(), re.M)
     assert len(cells) > 20
     for cell in cells:
-        keys = parse_yaml(cell.replace("steps: K", "steps: 2"), cell)[0]
-        keys = keys if keys.keys() <= Config.model_fields.keys() else {"optimizer": keys}
-        validate(Config, {"batch_size": 2, "epochs": 1} | keys)
+        keys = runs.parse_yaml(cell.replace("steps: K", "steps: 2"))
+        keys = keys if keys.keys() <= runs.checked("digits").plain().keys() else {"optimizer": keys}
+        runs.checked({"batch_size": 2, "epochs": 1} | keys)
 
 
 def test_the_page_of_config_keys_is_current():

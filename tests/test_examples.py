@@ -14,12 +14,15 @@ from tests import runs
 SMALL = ["--config.mesh.data=1", "--config.checkpoint.every=null", "--config.eval.every=50%"]
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(runs.ROOT / "examples", tmp_path / "mine"))
 
 
-def test_diffusion_learns_and_its_report_shows_samples_of_the_ema(reports, tmp_path):
+def test_diffusion_learns_and_its_report_shows_samples_of_the_ema(tmp_path):
     data = "--config.data={train: tfds:digits@train, eval: tfds:digits@test}"
     flags = ["--config.task.width=8", "--config.steps=60", "--config.optimizer.name=adamw", data, *SMALL]
     assert runs.command("train", "--config=diffusion.py", "--workdir=run", *flags) == 0

@@ -14,8 +14,8 @@ from elf.config.durations import Duration, Interval, Timeline
 from elf.config.schema import validate
 from elf.data.config import DataConfig
 from elf.data.locate import locate
-from elf.run.config import Config
 from elf.selectors import KEYS
+from elf.trainer.config import Config
 from scripts import config_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::elf.errors.ElfWarning")

@@ -1,14 +1,18 @@
 """Programs keep working: public.txt pins every public name, argument, config key and flag.
 
-A line there may be added, and never changed or removed. `python -m tests.test_public` prints today's.
+A line there may be added, and never removed. The one change allowed is that a required argument gains a default.
+releases/ holds the file as each release had it. `python -m tests.test_public` prints today's lines.
 """
 
 import contextlib
 import dataclasses
+import hashlib
 import inspect
 import io
 import re
 import subprocess
+
+import pytest
 
 import elf
 from elf import selectors
@@ -16,12 +20,17 @@ from elf.cli.main import COMMANDS
 from elf.config.layers import PRESETS
 from elf.data.prefetch import Prefetcher
 from elf.data.source import Source
-from elf.optim import modifiers, schedules
+from elf.optim import rules, schedules
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm.task import LanguageModel
-from elf.run.loop import Record
+from elf.trainer.loop import Record
 from scripts import config_keys
 from tests import runs
+
+PINNED = runs.ROOT / "tests/public.txt"
+# The digests keep a released line from being deleted here and in public.txt together.
+RELEASES = {"0.1.txt": "1a5f07c119dcc76da651b975097dddb1035034476e7b6cb2397832df9332d598"}
+MADE_BY_ELF = (elf.ConfigError, elf.ElfWarning, elf.RunError, elf.Stopped, elf.Context, elf.TrainState, elf.Task)
 
 
 def arguments(name, function):
@@ -45,7 +54,7 @@ def python(module=elf):
         value, whole = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
             yield from python(value)
-        elif value in (elf.ConfigError, elf.Stopped, elf.Context, elf.TrainState, elf.Task):  # elf makes these
+        elif value in MADE_BY_ELF:
             yield f"{whole} extends {value.__base__.__name__}"
         else:
             yield from arguments(whole, value)
@@ -61,7 +70,7 @@ def config():
             yield from (f"{key} may be {word}" for word in re.findall("`(.*?)`", meaning.partition("One of ")[2]))
     yield from (f"selector {key}" for key in selectors.KEYS)
     yield from (f"schedule {kind}" for kind in schedules.KINDS)
-    yield from (line for line in arguments("layer_decay", modifiers.layer_decay) if ":" not in line)
+    yield from (line for line in arguments("layer_decay", rules.layer_decay) if ":" not in line)
     yield from (f"preset {path.stem}" for path in sorted(PRESETS.glob("*.yaml")))
 
 
@@ -79,6 +88,7 @@ def flags():
 def surface():
     return [
         *python(),
+        *(["elf.__version__"] if elf.__version__ else []),
         *members("record", Record),
         *members("source", Source, ["classes", "is_one_text", "where"]),
         *members("prefetcher", Prefetcher, ["close"]),
@@ -90,9 +100,38 @@ def surface():
 
 
 def test_the_public_interface_is_as_pinned():
-    pinned, now = set((runs.ROOT / "tests/public.txt").read_text().splitlines()), set(surface())
+    pinned, now = set(PINNED.read_text().splitlines()), set(surface())
     assert not sorted(pinned - now), "this breaks users' programs"
     assert not sorted(now - pinned), "if this is to be public for good, add it to tests/public.txt"
+
+
+def broken(released, pinned):
+    """Returns the released lines that are gone, apart from required arguments that have gained a default."""
+    without_defaults = {re.sub(r"^([\w.]+\((?:\d+: )?\w+)=.*\)$", r"\1)", line) for line in pinned}
+    return [line for line in released if line not in pinned and line not in without_defaults]
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_every_released_line_is_still_pinned(name):
+    content = (runs.ROOT / "tests/releases" / name).read_bytes()
+    assert hashlib.sha256(content).hexdigest() == RELEASES[name], "the record of a release never changes"
+    assert not broken(content.decode().splitlines(), PINNED.read_text().splitlines()), "this breaks users' programs"
+
+
+@pytest.mark.parametrize(
+    ("released", "now", "is_kept"),
+    [
+        ("elf.f(inputs)", "elf.f(inputs=None)", True),
+        ("elf.f(0: x)", "elf.f(0: x=(1, 2))", True),
+        ("elf.f(inputs)", "elf.g(inputs)", False),
+        ("elf.f(0: x)", "elf.f(1: x=None)", False),
+        ("elf.f(size=2)", "elf.f(size=3)", False),
+        ("elf.f(size=2)", "elf.f(size)", False),
+        ("ema: decay = 0.999", "ema: decay = 0.99", False),
+    ],
+)
+def test_a_released_line_may_only_gain_a_default(released, now, is_kept):
+    assert (not broken([released], [now])) == is_kept
 
 
 if __name__ == "__main__":

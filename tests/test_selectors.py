@@ -3,13 +3,12 @@ import pytest
 from flax import linen
 
 import elf
-from elf import trees
 from tests import runs, toys
 from tests.models import transformer
 
 
 def picked(selector, params, owners=None):
-    return {name for name, yes in trees.flatten(elf.optim.select(selector, params, owners=owners)).items() if yes}
+    return {name for name, yes in runs.flatten(elf.optim.select(selector, params, owners=owners)).items() if yes}
 
 
 @pytest.mark.parametrize("library", ["linen", "nnx"])
@@ -17,7 +16,7 @@ def picked(selector, params, owners=None):
 @pytest.mark.parametrize("with_owners", [False, True])
 def test_roles_go_by_what_a_parameter_is_and_not_by_its_rank_or_by_letters_in_its_name(library, scanned, with_owners):
     task, params = transformer(library, scanned=scanned)
-    names = set(trees.flatten(params))
+    names = set(runs.flatten(params))
     expected = {
         "embedding": {"lookup/embedding", "pos_embed"},
         "head": {"lm_head/kernel"},

@@ -59,3 +59,19 @@ def blobs(count=100, seed=0):
     rng = np.random.default_rng(seed)
     label = rng.integers(3, size=count)
     return {"x": (2 * np.eye(4)[label] + rng.normal(size=(count, 4))).astype(np.float32), "label": label}
+
+
+class Fit(elf.Task):
+    """Least squares, for the data of `line`."""
+
+    def init(self, key, batch):
+        return {"params": {"w": jnp.zeros(batch["x"].shape[-1])}}
+
+    def loss(self, variables, batch, context):
+        return elf.Output((batch["x"] @ variables["params"]["w"] - batch["y"]) ** 2)
+
+
+def line(count=64, seed=0):
+    """Points in four dimensions, and a linear function of them."""
+    x = np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
+    return {"x": x, "y": x @ np.float32([1, -2, 3, 0.5])}

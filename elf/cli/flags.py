@@ -1,4 +1,4 @@
-"""absl flags, with `--config.a.b=VALUE` beside them."""
+"""Parses a command's flags with absl, and the `--config.a.b=VALUE` overrides beside them."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -16,7 +16,8 @@ class Flags:
     """One command's flags."""
 
     def __init__(self, usage: str) -> None:
-        self._usage, self._values = usage, flags.FlagValues()
+        self._usage = usage
+        self._values = flags.FlagValues()
 
     def text(self, name: str, meaning: str, *, required: bool = False) -> None:
         flags.DEFINE_string(name, None, meaning, self._values, required=required)
@@ -38,16 +39,15 @@ class Flags:
         )
 
     def parse(self, arguments: Sequence[str], *, takes_overrides: bool = True, takes_others: bool = False) -> Any:
-        """The values by name, with `overrides` in their order and any `others` as text. Answers --help and exits."""
+        """Returns the values by name, with `overrides` in their order and any `others` as text. --help exits."""
         values = self._values
         if {"-h", "--help"} & set(arguments):
             lines = (f"  --{name}\n{flags.text_wrap(values[name].help, indent=' ' * 6)}" for name in values)
             print(self._usage, "", *lines, sep="\n")
             raise SystemExit(0)
         try:
-            overrides, rest = _split(
-                values.read_flags_from_files(list(arguments)), lambda name: name.startswith(_OVERRIDE)
-            )
+            rest = values.read_flags_from_files(list(arguments))
+            overrides, rest = _split(rest, lambda name: name.startswith(_OVERRIDE))
             others, rest = _split(rest, lambda name: takes_others and name not in values)
             _, *stray = values(["elf", *rest])
         except flags.UnrecognizedFlagError as error:
@@ -56,9 +56,9 @@ class Flags:
             raise ConfigError(f"there is no flag --{error.flagname}. {close} {hint}") from None
         except flags.Error as error:
             missing = [f"--{name}" for name in values if values[name].value is None and f"--{name}=None" in str(error)]
-            raise ConfigError(
-                f"{' and '.join(missing)} must be given. {self._usage}" if missing else str(error)
-            ) from None
+            if missing:
+                raise ConfigError(f"{' and '.join(missing)} must be given. {self._usage}") from None
+            raise ConfigError(str(error)) from None
         if overrides and not takes_overrides:
             raise ConfigError(f"this command reads no config, so --{overrides[0][0]} would do nothing.")
         if stray:
@@ -75,7 +75,7 @@ class _StepParser(flags.ArgumentParser[Any]):
 
 
 def _split(arguments: list[str], is_wanted: Callable[[str], bool]) -> tuple[Overrides, list[str]]:
-    """The names and values of the wanted flags, and the other arguments."""
+    """Returns the names and values of the wanted flags, and the other arguments."""
     wanted, rest = [], []
     while arguments:
         argument = arguments.pop(0)

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from elf.cluster.stops import ProcessStops, Stops
+from elf import console
+from elf.cluster.signals import ProcessStopSignals, StopSignals
 from elf.errors import DURING, ConfigError, ElfWarning, RunError, suggest
 
 COMMANDS = {
@@ -24,33 +25,41 @@ _RECIPES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "recipes")
 
 
 def script(*command: str) -> NoReturn:
-    """`main`, as a process of its own."""
-    sys.exit(main([*command, *sys.argv[1:]], ProcessStops()))
+    """Runs `main` as the whole program, and exits with its code."""
+    console.tolerate_closed_streams()
+    sys.exit(main([*command, *sys.argv[1:]], ProcessStopSignals()))
 
 
-def main(arguments: Sequence[str], stops: Stops) -> int:
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
     name, *rest = arguments or [""]
     if name in ("", "help", "-h", "--help"):
         listed = "\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items())
         print(f"Usage: elf COMMAND [--help] [flags]\n\n{listed}", file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
     # Only a training run has anything to save, so a signal ends the other commands as it would any program.
-    with stops.caught() if name == "train" else contextlib.nullcontext(), warnings.catch_warnings():
+    with signals.caught() if name == "train" else contextlib.nullcontext(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
             if name not in COMMANDS:
                 raise ConfigError(f"{name!r} is not a command. {suggest(name, COMMANDS)}")
-            importlib.import_module(f"elf.cli.{name}").main(rest, stops)
+            command = importlib.import_module(f"elf.cli.{name}")
+            if name == "train":
+                command.main(rest, signals)
+            else:
+                command.main(rest)
         except (ConfigError, RunError) as error:
-            notes = (note for note in getattr(error, "__notes__", ()) if note.startswith(DURING))  # JAX adds others
+            notes = (note for note in getattr(error, "__notes__", ()) if note.startswith(DURING))  # JAX adds others.
             print(f"elf: error: {error}", *notes, sep="\n", file=sys.stderr)
-            return 2 if isinstance(error, ConfigError) else 1
+            return 1 if isinstance(error, RunError) else 2
         except KeyboardInterrupt:
             return 130
     return 0
 
 
 def _show_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
-    ours = issubclass(category, ElfWarning) or filename.startswith(_RECIPES)
-    text = f"elf: warning: {message}\n" if ours else warnings.formatwarning(message, category, filename, lineno, line)
-    sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text)  # over the progress bar
+    if issubclass(category, ElfWarning) or filename.startswith(_RECIPES):
+        text = f"elf: warning: {message}\n"
+    else:
+        text = warnings.formatwarning(message, category, filename, lineno, line)
+    erase_bar = "\r\033[K" if sys.stderr.isatty() else ""
+    sys.stderr.write(erase_bar + text)

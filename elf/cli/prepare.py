@@ -4,25 +4,22 @@ from collections.abc import Sequence
 
 from elf import console
 from elf.cli.flags import Flags
-from elf.cluster.stops import Stops
 from elf.config import layers
-from elf.config.schema import validate
 
 USAGE = "Usage: elf prepare --config=gpt2_small [--config.data.cache_dir=gs://bucket/cache ...]"
 
 
-def main(arguments: Sequence[str], stops: Stops) -> None:
+def main(arguments: Sequence[str]) -> None:
     flags = Flags(USAGE)
     flags.config()
-    given = flags.parse(arguments)
-    layered = layers.read(given.config).overridden(given.overrides)
+    values = flags.parse(arguments)
+    config_layers = layers.read(values.config).overridden(values.overrides)
 
-    from elf.run import inputs
-    from elf.run.config import Config
+    from elf.trainer.config import checked_config
+    from elf.trainer.inputs import Arguments, make_inputs
 
-    with layered.blamed():
-        config = validate(Config, layered.values)
-        found = inputs.gather(config, inputs.Given())
-    for name, reader in {"train": found.train, **found.evals}.items():
-        console.say(f"{name}: {len(reader.source):,} examples.")
+    with checked_config(config_layers) as config:
+        inputs = make_inputs(config, Arguments())
+    for name, loader in {"train": inputs.train, **inputs.evals}.items():
+        console.say(f"{name}: {len(loader.source):,} examples.")
     console.say(f"What can be cached is in {config.data.cache_root}.")

@@ -3,27 +3,30 @@
 import os
 from collections.abc import Sequence
 
-from elf import buckets, console
+from elf import console
 from elf.cli.flags import Flags
-from elf.cluster.stops import Stops
 from elf.errors import ConfigError
-from elf.monitor import directory
+from elf.rundir.directory import RunDir
+from elf.storage import paths
 
 USAGE = "Usage: elf report --workdir=runs/a[,runs/b ...] [--out=page.html]"
 
 
-def main(arguments: Sequence[str], stops: Stops) -> None:
+def main(arguments: Sequence[str]) -> None:
     flags = Flags(USAGE)
     flags.text("workdir", "A run, or several joined by commas to compare them. They may be live.", required=True)
     flags.text("out", "The page to write. By default report.html in the first run's directory.")
-    given = flags.parse(arguments, takes_overrides=False)
-    names = [given.workdir] if os.path.isdir(given.workdir) else given.workdir.strip(", ").split(",")
-    runs = list(dict.fromkeys(directory.find(name.strip()) for name in names))
-    out = buckets.any_path(given.out) if given.out else runs[0] / "report.html"
+    values = flags.parse(arguments, takes_overrides=False)
+    names = [values.workdir] if os.path.isdir(values.workdir) else values.workdir.strip(", ").split(",")
+    opened = (RunDir.open(name.strip()) for name in names)
+    rundirs = list({rundir.path: rundir for rundir in opened}.values())  # A run that is named twice counts once.
+    out = paths.parse(values.out) if values.out else rundirs[0].report_file
     if out.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"--out is {given.out!r}. It must end in .html.")
+        raise ConfigError(f"--out is {values.out!r}. It must end in .html.")
+    if not values.out:
+        rundirs[0].check_report_place()
 
-    from elf.monitor import report
+    from elf.report import page
 
-    report.write(runs, out)
+    page.write(rundirs, out)
     console.say(f"Wrote {out}.")

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from elf.cli.flags import Flags
 from elf.cluster.joining import Rendezvous, has_peers
-from elf.cluster.stops import Stops
+from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.errors import ConfigError
 
 USAGE = "Usage: elf train --config=digits --workdir=runs/a [--config.optimizer.name=muon ...]"
 
 
-def main(arguments: Sequence[str], stops: Stops) -> None:
+def main(arguments: Sequence[str], signals: StopSignals) -> None:
     flags = Flags(USAGE)
     flags.config()
     flags.text("workdir", "The run's directory. If it has a checkpoint, the run resumes.", required=True)
@@ -19,21 +19,23 @@ def main(arguments: Sequence[str], stops: Stops) -> None:
     flags.text("coordinator", "HOST:PORT of process 0, where no scheduler tells it.")
     flags.number("num_processes", "How many processes join the coordinator.")
     flags.number("process_id", "Which of them this is, from 0.")
-    given = flags.parse(arguments)
-    parts = given.coordinator, given.num_processes, given.process_id
-    if given.num_processes == 1:  # alone, even as one of srun's tasks
-        parts = "localhost:1", 1, given.process_id or 0
-    if 0 < parts.count(None) < 3:
+    values = flags.parse(arguments)
+    rendezvous = _rendezvous(values.coordinator, values.num_processes, values.process_id)
+    signals.begin_launch(has_peers=has_peers(rendezvous))
+    config_layers = layers.read(values.config).overridden(values.overrides)
+
+    from elf.trainer.api import run
+    from elf.trainer.inputs import Arguments
+
+    run(config_layers, values.workdir, Arguments(), signals, values.stop_after_step, rendezvous)
+
+
+def _rendezvous(coordinator: str | None, num_processes: int | None, process_id: int | None) -> Rendezvous | None:
+    """Returns where the processes meet, or None if that is left to a scheduler."""
+    if num_processes == 1:  # The process runs alone, even as one of srun's tasks.
+        return Rendezvous("localhost:1", 1, process_id or 0)
+    if coordinator is None and num_processes is None and process_id is None:
+        return None
+    if coordinator is None or num_processes is None or process_id is None:
         raise ConfigError("--coordinator, --num_processes and --process_id go together. Give all three.")
-    rendezvous = None if None in parts else Rendezvous(*parts)
-    if has_peers(rendezvous):  # they would wait for this host, so a signal so far has to wait for them
-        stops.needs_agreement, stops.reason = True, None
-    else:
-        stops.may_leave = True
-        stops.check()
-    config = layers.read(given.config).overridden(given.overrides)
-
-    from elf.run.api import run_through  # imports JAX, which --help and a wrong flag need not wait for
-    from elf.run.inputs import Given
-
-    run_through(config, given.workdir, stops, Given(), stop=given.stop_after_step, rendezvous=rendezvous)
+    return Rendezvous(coordinator, num_processes, process_id)

@@ -9,25 +9,24 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from elf.cluster.stops import Stops
-from elf.errors import DURING, ConfigError, Stopped
+from elf import console
+from elf.cluster.signals import StopSignals
+from elf.errors import DURING, ConfigError, MachineError, RunError, Stopped, on_all_hosts
 
-E = TypeVar("E", bound=BaseException)
 
-
-def are_many() -> bool:
+def is_multihost() -> bool:
     return jax.process_count() > 1
 
 
-def is_first() -> bool:
-    """The host that writes the run's logs."""
+def is_primary() -> bool:
+    """Returns whether this is host 0, which writes the run's logs."""
     return jax.process_index() == 0
 
 
@@ -35,83 +34,90 @@ def name() -> str:
     return f"host {jax.process_index()} ({socket.gethostname()})"
 
 
-def gather(value: Any) -> list[Any]:
-    """Each host's value, through JSON. It waits for all of them."""
-    if not are_many():
+def all_gather(value: Any) -> list[Any]:
+    """Returns each host's value, which must be JSON. It waits for all hosts."""
+    if not is_multihost():
         return [value]
-    data, size = json.dumps(value).encode(), 256
-    while True:  # in few sizes, since each is compiled
-        padded = np.frombuffer(len(data).to_bytes(4, "little") + data[:size].ljust(size), np.uint8)
-        rows = [bytes(row) for row in multihost_utils.process_allgather(padded)]
+    data = json.dumps(value).encode()
+    size = 256
+    while True:
+        message = len(data).to_bytes(4, "little") + data[:size].ljust(size)
+        rows = [bytes(row) for row in multihost_utils.process_allgather(np.frombuffer(message, np.uint8))]
         if all(int.from_bytes(row[:4], "little") <= size for row in rows):
             return [json.loads(row[4:]) for row in rows]
-        size *= 64
+        size *= 64  # Each size compiles a program, so there are few.
+
+
+def broadcast(value: Any) -> Any:
+    """Returns the primary host's value."""
+    return all_gather(value)[0]
 
 
 def any_of(value: Any) -> Any:
-    """The first true value among the hosts', or None."""
-    return next(filter(None, gather(value)), None)
+    """Returns the first true value among the hosts', or None."""
+    return next(filter(None, all_gather(value)), None)
 
 
-def largest_later(numbers: Sequence[float]) -> Any:
-    """The largest of each number over all hosts, as an array that is still on its way: so nothing waits now."""
-    if not are_many():
+def all_reduce_max(numbers: Sequence[float]) -> Any:
+    """Returns the largest of each number over all hosts. Nothing waits until the resulting array is read."""
+    if not is_multihost():
         return np.array(numbers)
-    sharding, largest = _largest()
-    own = np.tile(np.array(numbers, np.float32), (jax.local_device_count(), 1))
-    return largest(jax.make_array_from_process_local_data(sharding, own))
+    sharding, maximum = _max_program()
+    rows = np.tile(np.array(numbers, np.float32), (jax.local_device_count(), 1))
+    return maximum(jax.make_array_from_process_local_data(sharding, rows))
 
 
 @functools.cache
-def _largest() -> tuple[NamedSharding, Any]:
+def _max_program() -> tuple[NamedSharding, Any]:
     mesh = Mesh(np.array(jax.devices()), ("all",))
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(lambda rows: rows.max(0), out_shardings=everywhere)
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(lambda rows: rows.max(0), out_shardings=replicated)
 
 
-def check_stops(stops: Stops) -> None:
-    """Raises on all hosts if any has had a signal."""
-    stops.agree(bool(any_of(stops.is_asked)))
-    stops.check()
+def check_signals(signals: StopSignals) -> None:
+    """Raises on all hosts if any of them has had a stop signal."""
+    signals.agree(bool(any_of(signals.is_requested)))
+    signals.check()
 
 
 @contextlib.contextmanager
-def together(stops: Stops) -> Iterator[None]:
-    """A ConfigError or a stop on any host is raised on all, after the block, which must not wait for them."""
-    if not are_many():
+def barrier(signals: StopSignals) -> Iterator[None]:
+    """Waits for all hosts at the end of the block, and then raises any host's ConfigError or stop on all of them.
+
+    The block itself must not wait for other hosts, since one of them may have left it early.
+    """
+    if not is_multihost():
         yield
         return
-    own = None
+    local_error = None
     try:
         yield
     except ConfigError as error:
-        own = error
-    problem = any_of(own and f"on {name()}: {own}")
-    if problem:
-        raise everywhere(own or ConfigError(problem))
-    check_stops(stops)
+        local_error = error
+    failure = any_of(local_error and [f"on {name()}: {local_error}", isinstance(local_error, MachineError)])
+    if failure:
+        problem, is_machine_error = failure
+        error_class = MachineError if is_machine_error else ConfigError
+        raise on_all_hosts(local_error or error_class(problem))
+    check_signals(signals)
 
 
-def everywhere(error: E) -> E:
-    """Marks an error that all hosts raise at the same point, so that they can still save and leave together."""
-    error.is_everywhere = True  # type: ignore[attr-defined]
-    return error
+def is_local_failure(error: BaseException | None) -> bool:
+    """Returns whether this host has failed while the others go on, so that it can no longer work with them."""
+    is_shared = isinstance(error, Stopped) or hasattr(error, "is_on_all_hosts")
+    return is_multihost() and error is not None and not is_shared
 
 
-def is_alone_with(error: BaseException | None) -> bool:
-    return are_many() and error is not None and not (isinstance(error, Stopped) or hasattr(error, "is_everywhere"))
-
-
-def abandon(error: BaseException) -> None:
-    """Sees to it that this process ends promptly, which is how the others find out. JAX would wait for them."""
+def abort(error: BaseException) -> None:
+    """Makes sure that this process ends soon, which is how the other hosts find out. JAX would wait for them."""
     error.add_note(f"{DURING} running as {name()}. The run resumes from its last checkpoint.")
 
     def end() -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(2 if isinstance(error, ConfigError) else 1)
+        console.write(sys.stdout, "")
+        console.write(sys.stderr, "")
+        os._exit(2 if isinstance(error, ConfigError) and not isinstance(error, RunError) else 1)
 
     atexit.register(end)
-    deadline = threading.Timer(10, end)  # a save that waits for the others would hold up the exit
+    deadline = threading.Timer(10, end)  # A save that waits for the other hosts would hold up the exit.
     deadline.daemon = True
     deadline.start()

@@ -9,9 +9,10 @@ from typing import Any
 
 from elf.errors import ConfigError
 
-_HEARTBEAT_SECONDS = 20  # how long a host outlives one that died
-# PCI ids, from v2 to the 8th generation.
-_GOOGLE, _TPUS = 0x1AE0, {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
+_HEARTBEAT_SECONDS = 20  # A host exits this long after another has died.
+# The PCI ids of TPUs, from v2 to the 8th generation.
+_GOOGLE = 0x1AE0
+_TPUS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Rendezvous:
 
 
 def has_peers(given: Rendezvous | None) -> bool:
-    """From the local environment alone, so that a laptop never touches the network."""
+    """Returns whether there are other hosts. It reads only the local environment, and never the network."""
     if given:
         return given.num_processes > 1
     # Slurm's batch shell has SLURM_NTASKS too. Only a task of srun has a step's list of nodes.
@@ -49,12 +50,13 @@ def _is_tpu_pod() -> bool:
     if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu") or not _has_tpu():
         return False
     workers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
-    if workers is None:  # a TPU VM, whose peers only JAX can tell. A notebook's TPU turns that look-up off.
+    if workers is None:  # On a TPU VM only JAX can find the peers. A notebook's TPU turns that look-up off.
         return "TPU_SKIP_MDS_QUERY" not in os.environ
     return "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1"
 
 
-def _has_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
+def _has_tpu() -> bool:
+    pci = Path("/sys/bus/pci/devices")
     ids = ([int((device / name).read_text(), 16) for name in ("vendor", "device")] for device in pci.glob("*"))
     return any(vendor == _GOOGLE and device in _TPUS for vendor, device in ids)
 
@@ -83,7 +85,7 @@ def _initialize(given: Rendezvous | None) -> None:
             "cluster_detection_method": "deactivate",
             "coordinator_bind_address": given.coordinator if given.is_loopback else None,
         }
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    jax.config.update("jax_enable_preemption_service", False)  # That service would catch SIGTERM itself.
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
     except (ValueError, RuntimeError) as error:

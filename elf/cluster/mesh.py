@@ -25,26 +25,29 @@ class MeshConfig(Section):
 
 
 def simulate(devices: int) -> None:
-    """Makes the process's devices so many CPUs, which stand in for any hardware where only shapes are traced."""
-    with contextlib.suppress(RuntimeError):  # a backend has started
+    """Gives the process this many CPU devices. They can stand in for any hardware while only shapes are traced."""
+    with contextlib.suppress(RuntimeError):  # JAX raises this once a backend has started.
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", devices)
     if jax.device_count() != devices:
         raise ConfigError(f"JAX has already started with {jax.device_count()} devices. Plan in a new process.")
 
 
-def make_mesh(config: MeshConfig) -> Mesh:
-    sizes = _sizes(config.plain(), jax.device_count())
-    if jax.process_count() > 1 and math.prod(sizes.values()) < jax.device_count():
-        raise ConfigError(f"{sizes} leaves some of the hosts' {jax.device_count()} devices out. Use -1.", "mesh")
-    return Mesh(arrange(jax.devices()[: math.prod(sizes.values())], tuple(sizes.values())), tuple(sizes))
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """Returns the mesh over these devices, or by default over those of all hosts."""
+    devices = devices or jax.devices()
+    sizes = _sizes(config.plain(), len(devices))
+    if jax.process_count() > 1 and math.prod(sizes.values()) < len(devices):
+        raise ConfigError(f"{sizes} leaves some of the hosts' {len(devices)} devices out. Use -1.", "mesh")
+    return Mesh(arrange(devices[: math.prod(sizes.values())], tuple(sizes.values())), tuple(sizes))
 
 
 def _sizes(sizes: dict[str, int], devices: int) -> dict[str, int]:
     for axis, size in sizes.items():
         if size < 1 and size != -1:
             raise ConfigError(f"{size} is not valid. Give a number of devices, or -1 for the rest.", f"mesh.{axis}")
-    free, fixed = [axis for axis in sizes if sizes[axis] == -1], abs(math.prod(sizes.values()))
+    free = [axis for axis in sizes if sizes[axis] == -1]
+    fixed = abs(math.prod(sizes.values()))
     if len(free) > 1:
         raise ConfigError(f"{' and '.join(free)} are -1, but only one axis can take the rest. Set data to 1.", "mesh")
     if fixed > devices or (free and devices % fixed):
@@ -53,7 +56,7 @@ def _sizes(sizes: dict[str, int], devices: int) -> dict[str, int]:
 
 
 def arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
-    """The last axes get the fastest links, and only the first crosses TPU slices."""
+    """Returns the devices in this shape. The last axes get the fastest links, and only the first spans TPU slices."""
     if devices[0].platform != "tpu":
         return np.array(devices).reshape(shape)
 

@@ -1,4 +1,4 @@
-"""How arrays lie on the mesh."""
+"""How batches, variables and other arrays are sharded over the mesh."""
 
 import math
 from collections.abc import Mapping
@@ -20,16 +20,17 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def rows_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
-    """For arrays whose examples run along `axis`."""
+    """Returns the sharding of arrays whose examples run along `axis`."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
 
 
 def row_shards(mesh: Mesh) -> int:
+    """Returns how many parts a batch is split into."""
     return math.prod(mesh.shape[axis] for axis in _ROWS)
 
 
 def by_shape(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-    """Split over `fsdp` along the largest axis that it divides, if there is one."""
+    """Returns a sharding over `fsdp` along the largest axis that it divides, if there is one."""
     fitting = [axis for axis, size in enumerate(shape) if size and size % mesh.shape["fsdp"] == 0]
     if mesh.shape["fsdp"] == 1 or not fitting:
         return replicated(mesh)
@@ -37,7 +38,7 @@ def by_shape(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
 
 
 def of_variables(mesh: Mesh, boxed: trees.Tree) -> dict[str, NamedSharding]:
-    """By name, from Flax's partitioning metadata. What that leaves whole is split by its shape."""
+    """Returns each variable's sharding by name. It follows Flax's partitioning metadata, or else the shape."""
     shardings = {name: _of_box(mesh, name, box) for name, box in trees.boxes(boxed).items()}
     if mesh.shape["tensor"] > 1 and not any("tensor" in jax.tree.leaves(tuple(s.spec)) for s in shardings.values()):
         raise ConfigError(
@@ -49,18 +50,18 @@ def of_variables(mesh: Mesh, boxed: trees.Tree) -> dict[str, NamedSharding]:
 
 
 def _of_box(mesh: Mesh, name: str, box: Any) -> NamedSharding:
-    shape, names = np.shape(jax.tree.leaves(box)[0]), getattr(box, "names", ())
+    shape = np.shape(jax.tree.leaves(box)[0])
+    names = getattr(box, "names", ())
     if isinstance(box, linen.LogicallyPartitioned):
         rules = (*(box.rules or linen.get_logical_axis_rules()), *((axis, axis) for axis in mesh.axis_names))
         names = linen.logical_to_mesh_axes(names, rules)
-    if mesh.size == mesh.shape["data"]:  # so that a model made for any mesh trains on this one
+    if mesh.size == mesh.shape["data"]:  # A model that was written for any other mesh still trains on this one.
         return replicated(mesh)
     spec = []
     for size, entry in zip(shape, names, strict=False):
-        for axis in (axis for axis in jax.tree.leaves(entry) if axis not in mesh.shape):
-            raise ConfigError(
-                f"{name} is partitioned over {axis!r}. The mesh's axes are data, fsdp and tensor.", "mesh"
-            )
+        if unknown := [axis for axis in jax.tree.leaves(entry) if axis not in mesh.shape]:
+            problem = f"{name} is partitioned over {unknown[0]!r}. The mesh's axes are data, fsdp and tensor."
+            raise ConfigError(problem, "mesh")
         axes = tuple(axis for axis in jax.tree.leaves(entry) if mesh.shape[axis] > 1)
         if size % (parts := math.prod(mesh.shape[axis] for axis in axes)):
             raise ConfigError(f"{name} {shape} has an axis of {size}, which {parts} devices cannot split.", "mesh")
@@ -69,12 +70,22 @@ def _of_box(mesh: Mesh, name: str, box: Any) -> NamedSharding:
 
 
 def like(mesh: Mesh, shape: tuple[int, ...], name: str, known: Mapping[str, Any]) -> NamedSharding:
-    """That of the `known` array of this name, if it has the same shape."""
+    """Returns the sharding of the `known` array of this name if that has the same shape, and otherwise `by_shape`."""
     return known[name].sharding if name in known and known[name].shape == shape else by_shape(mesh, shape)
 
 
+def bytes_on_device(tree: trees.Tree) -> int:
+    """Returns what one device holds of these sharded arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def abstract(tree: trees.Tree, sharding: NamedSharding) -> trees.Tree:
+    """Returns the shapes and types of the arrays, each with this sharding."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
 def place(array: Any, sharding: NamedSharding) -> jax.Array:
-    """From a whole copy on every host. Each device gets only its part, and no host waits for another."""
+    """Puts an array that every host has in full on the devices. No host waits for another."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return jax.device_put(array, sharding)
     array = np.asarray(array)

@@ -1,67 +1,117 @@
-"""The stall timer: a thread that notices when the loop has waited too long for one thing."""
+"""The stall timer. Code marks what it is waiting for, and a thread stops the run if one wait lasts too long."""
 
 import contextlib
+import contextvars
 import dataclasses
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import TypeVar
 
+from elf import console
 from elf.cluster import hosts
-from elf.cluster.stops import Stops, leave
+from elf.cluster.signals import StopSignals, exit_now
 from elf.errors import RunError
 
-_GRACE_SECONDS = 3
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
 class _Wait:
     what: str
     patience: float
+    """Seconds that are added to the limit."""
     seconds: float = 0.0
 
 
-class StallTimer:
-    def __init__(self, limit: float | None, stops: Stops) -> None:
-        self._stops, self._closed = stops, threading.Event()
-        self._wait: _Wait | None = None
-        self._thread = threading.Thread(target=self._watch, args=(limit,), name="elf-stalls", daemon=True)
-        if limit:
-            self._thread.start()
+@dataclasses.dataclass
+class _Waiter:
+    """The present wait of one thread, which any other thread may read."""
 
-    @contextlib.contextmanager
-    def waiting(self, what: str, patience: float = 0) -> Iterator[None]:
-        """`patience` is added to the limit."""
-        self._wait = _Wait(what, patience)
+    wait: _Wait | None = None
+
+
+_WAITER: contextvars.ContextVar[_Waiter | None] = contextvars.ContextVar("waiter", default=None)
+
+
+@contextlib.contextmanager
+def waiting(what: str, patience: float = 0) -> Iterator[None]:
+    """Marks a wait for `what`. Of nested waits, the outermost counts."""
+    waiter = _WAITER.get()
+    if not waiter or waiter.wait:
+        yield
+        return
+    waiter.wait = _Wait(what, patience)
+    try:
+        yield
+    finally:
+        waiter.wait = None
+
+
+def each_waited_for(items: Iterator[T], what: str) -> Iterator[T]:
+    """Yields the items. The wait for each one is marked, and the time between them is not."""
+    while True:
         try:
+            with waiting(what):
+                item = next(items)
+        except StopIteration:
+            return
+        yield item
+
+
+_GRACE_SECONDS = 3
+
+
+@contextlib.contextmanager
+def timed(limit: float | None, signals: StopSignals) -> Iterator[None]:
+    """Within the block, a marked wait of this thread that lasts over `limit` seconds stops the run."""
+    if not limit:
+        yield
+        return
+    before = _WAITER.get()
+    waiter = _Waiter()
+    _WAITER.set(waiter)
+    try:
+        with contextlib.closing(_StallTimer(waiter, limit, signals)):
             yield
-        finally:
-            self._wait = None
+    finally:
+        _WAITER.set(before)
+
+
+class _StallTimer:
+    def __init__(self, waiter: _Waiter, limit: float, signals: StopSignals) -> None:
+        self._waiter = waiter
+        self._signals = signals
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=(limit,), name="elf-stalls", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._thread.join()
 
     def _watch(self, limit: float) -> None:
         tick = min(1, limit / 10)
         while not self._closed.wait(tick):
-            if wait := self._wait:
-                wait.seconds += tick  # by ticks and not by the clock, so that a suspended process has not stalled
+            if wait := self._waiter.wait:
+                wait.seconds += tick  # By the clock, a process that was suspended would seem to have stalled.
                 if wait.seconds > limit + wait.patience:
-                    who = f"{hosts.name()} " * hosts.are_many()
+                    who = f"{hosts.name()} " if hosts.is_multihost() else ""
                     self._give_up(wait, f"Stalled: {who}waited over {limit:g} s (guard.stall_seconds) for {wait.what}.")
 
     def _give_up(self, wait: _Wait, message: str) -> None:
-        print(f"elf: {message} The threads are at:\n\n{_stacks()}", file=sys.stderr, flush=True)
-        self._stops.interrupt(RunError(message))
-        if not self._closed.wait(_GRACE_SECONDS) and self._wait is wait:
-            leave(
-                1, f"error: {message} That wait cannot be broken off, so the steps since the last save are not saved."
-            )
+        console.write(sys.stderr, f"elf: {message} The threads are at:\n\n{_stacks()}\n")
+        self._signals.interrupt(RunError(message))
+        if not self._closed.wait(_GRACE_SECONDS) and self._waiter.wait is wait:
+            exit_now(1, f"error: {message} That wait cannot be interrupted, so nothing more is saved.")
 
 
 def _stacks() -> str:
     frames = sys._current_frames()
-    others = (t for t in threading.enumerate() if t.ident in frames and t is not threading.current_thread())
-    return "\n".join(f"{t.name}:\n{''.join(traceback.format_stack(frames[t.ident or 0], limit=8))}" for t in others)
+    texts = []
+    for thread in threading.enumerate():
+        if thread.ident in frames and thread is not threading.current_thread():
+            stack = "".join(traceback.format_stack(frames[thread.ident or 0], limit=8))
+            texts.append(f"{thread.name}:\n{stack}")
+    return "\n".join(texts)

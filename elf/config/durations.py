@@ -15,11 +15,13 @@ _DURATION = re.compile(r"([-+]?(?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)
 
 
 def _parse(value: Any) -> tuple[Fraction, str]:
+    """Returns a duration's amount and its unit, which is "step", "epoch" or "%"."""
     text = str(value).strip().lower().replace("_", "")
     match = _DURATION.fullmatch(" ".join(text.split()))
     if not match:
         raise ConfigError(f"{show(value)} is not a duration. Write steps (500), a share (5%) or epochs (2 epochs).")
-    amount, unit = Fraction(match[1]), match[2].rstrip("s") or "step"
+    amount = Fraction(match[1])
+    unit = match[2].rstrip("s") or "step"
     if unit == "step" and amount.denominator != 1:
         raise ConfigError(f"{show(value)} is not a whole number of steps. For a share of the run, write it as in 5%.")
     return amount, unit
@@ -31,7 +33,8 @@ def _duration(value: Any) -> int | str:
 
 
 def _interval(value: Any) -> int | str:
-    if _parse(value)[0] <= 0:
+    amount, _ = _parse(value)
+    if amount <= 0:
         raise ConfigError(f"{show(value)} is not valid: an interval must be above 0.")
     return _duration(value)
 
@@ -42,12 +45,13 @@ Interval = Annotated[Any, PlainValidator(_interval)]
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """What a duration is measured against."""
+    """The length of a run and of an epoch, which convert durations to steps."""
 
     total_steps: int
     steps_per_epoch: Fraction | None = None
 
     def steps(self, duration: int | str) -> int:
+        """Returns the duration in steps, rounded down."""
         amount, unit = _parse(duration)
         if unit == "%":
             amount *= Fraction(self.total_steps, 100)
@@ -58,4 +62,5 @@ class Timeline:
         return math.floor(amount)
 
     def interval(self, duration: int | str) -> int:
+        """Returns the duration in steps, but at least 1."""
         return max(1, self.steps(duration))

@@ -2,21 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.metadata
 import os
-import re
 import runpy
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from elf.config import limits
+from elf.config import syntax
 from elf.config.imports import working_directory_on_path
 from elf.config.schema import show
-from elf.config.syntax import parse_yaml, plain
-from elf.config.text import read_text
+from elf.config.syntax import parse_json, parse_yaml, plain
 from elf.errors import ConfigError, suggest
+from elf.text import read_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the presets inside the package; a checkout keeps them beside it.
@@ -33,22 +31,27 @@ class Layers:
     origins: dict[str, str]
 
     def overridden(self, overrides: Iterable[tuple[str, str]]) -> "Layers":
-        """As flags `--config.KEY=TEXT`, in order: each sets that one key and keeps its neighbours."""
-        return functools.reduce(lambda layers, flag: layers._with(*flag), overrides, self)
+        """Returns the layers with the flags `--config.KEY=TEXT` applied in order. Each flag changes only its key."""
+        layers = self
+        for key, text in overrides:
+            layers = layers._with_flag(key, text)
+        return layers
 
-    def _with(self, key: str, text: str) -> "Layers":
+    def _with_flag(self, key: str, text: str) -> "Layers":
         path = key.split(".")
-        if len(path) > limits.DEPTH:
-            raise ConfigError(f"--config.{key:.60}...: a config may nest {limits.DEPTH} levels deep. Flatten it.")
+        if len(path) > syntax.MAX_DEPTH:
+            raise ConfigError(f"--config.{key:.60}...: a config may nest {syntax.MAX_DEPTH} levels deep. Flatten it.")
         if not all(path):
             raise ConfigError(f"--config.{key} has an empty key. Write it as in --config.optimizer.name=muon.")
         value, _ = parse_yaml(text, f"--config.{key}")
-        values = _set(_without_other_length(self.values, {key: value}), path, value, key)
-        origins = {k: origin for k, origin in self.origins.items() if not f"{k}.".startswith(f"{key}.")}
+        values = _without_other_length(self.values, {key: value})
+        values = _set(values, path, value, key)
+        # The key, and all keys below it, no longer come from a file.
+        origins = {other: origin for other, origin in self.origins.items() if not f"{other}.".startswith(f"{key}.")}
         return Layers(values, origins)
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """Adds the file and line to a ConfigError about one of these keys."""
         try:
             yield
@@ -58,38 +61,47 @@ class Layers:
 
 
 def read(config: Any, folder: Path = Path(), seen: tuple[Path, ...] = ()) -> Layers:
-    """Reads a mapping, a path or a preset's name, over whatever it extends."""
+    """Reads a mapping, a path or a preset's name, and returns it merged over the config that it extends.
+
+    Paths are relative to `folder`. `seen` holds the files that led here, so that a cycle is an error.
+    """
     if isinstance(config, str | os.PathLike):
         path = _find(os.fspath(config), folder, seen)
-        own, folder, seen = _translated(read_file(path)), path.parent, (*seen, path.resolve())
+        layer = _translated(read_file(path))
+        folder = path.parent
+        seen = (*seen, path.resolve())
     else:
-        own = Layers(_mapping(plain(config), "the config"), {})
-    parent = own.values.pop("extends", None)
+        layer = Layers(_mapping(plain(config), "the config"), {})
+    parent = layer.values.pop("extends", None)
     if parent is None:
-        return own
-    with own.blamed():
+        return layer
+    with layer.locating_errors():
         if not isinstance(parent, str):
             raise ConfigError(f"expected a preset's name or a path, got {show(parent)}.", "extends")
         base = read(parent, folder, seen)
-    values = _merge(_without_other_length(base.values, own.values), own.values)
-    return Layers(values, base.origins | own.origins)
+    inherited = _without_other_length(base.values, layer.values)
+    return Layers(_merge(inherited, layer.values), base.origins | layer.origins)
 
 
 def _find(name: str, folder: Path, seen: tuple[Path, ...]) -> Path:
+    """Returns the path of the file with this name, or else of the preset."""
     key = "extends" if seen else ""
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
     path = folder / os.path.expanduser(name)
     if not os.path.isfile(path):
         if name not in presets:
-            beside = [os.path.join(os.path.dirname(name), p.name) for p in path.parent.glob("*.*ml")]
-            raise ConfigError(f"there is no config file or preset {name!r}. {suggest(name, [*presets, *beside])}", key)
+            siblings = [os.path.join(os.path.dirname(name), p.name) for p in path.parent.glob("*.*ml")]
+            hint = suggest(name, [*presets, *siblings])
+            raise ConfigError(f"there is no config file or preset {name!r}. {hint}", key)
         path = presets[name]
     if path.resolve() in seen:
-        raise ConfigError(f"{name!r} leads back to itself: {' -> '.join(p.name for p in (*seen, path))}.", key)
+        cycle = " -> ".join(p.name for p in (*seen, path))
+        raise ConfigError(f"{name!r} leads back to itself: {cycle}.", key)
     return path
 
 
 def read_file(path: Path) -> Layers:
+    """Reads one Python, JSON or YAML file, without following `extends`."""
     if path.suffix == ".py":
         with working_directory_on_path():
             get_config = runpy.run_path(str(path)).get("get_config")
@@ -97,24 +109,34 @@ def read_file(path: Path) -> Layers:
                 raise ConfigError(f"{path} must define get_config(), which returns the config.")
             values = _mapping(plain(get_config()), f"get_config() in {path}")
         return Layers(values, dict.fromkeys(values, str(path)))
-    text = read_text(path, limits.BYTES)
-    # Text from a web page has no-break spaces where it was indented.
-    text = re.sub(r"(^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text, flags=re.M)
-    if path.suffix.lower() == ".json":  # which is YAML too, but for tabs and comments
-        text = re.sub(r"^ *//.*", "", text.replace("\t", " "), flags=re.M)
-    values, lines = parse_yaml(text, str(path))
+    parse = parse_json if path.suffix.lower() == ".json" else parse_yaml
+    values, lines = parse(_text(path), str(path))
     values = _mapping({} if values is None else values, str(path))
     return Layers(values, {key: f"{path}:{line}" for key, line in lines.items()})
 
 
-def _translated(own: Layers) -> Layers:
-    """A file that names no task may be another program's, which a recipe can read."""
-    if not {"task", "extends"} & own.values.keys():
-        for dialect in importlib.metadata.entry_points(group="elf.dialects"):
-            with own.blamed():
-                if (values := dialect.load()(own.values)) is not None:
-                    return Layers(values, {f"task.{key}": origin for key, origin in own.origins.items()})
-    return own
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > syntax.MAX_BYTES:
+            raise ConfigError(
+                f"{path} is larger than {syntax.MAX_BYTES:,} bytes, the limit for a config. Is it the right file?"
+            )
+        return read_text(path)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def _translated(layer: Layers) -> Layers:
+    """Returns the layer as an elf config. A file that names no task may be another program's, which a recipe reads."""
+    if "task" in layer.values or "extends" in layer.values:
+        return layer
+    for dialect in importlib.metadata.entry_points(group="elf.dialects"):
+        with layer.locating_errors():
+            translate = dialect.load()
+            values = translate(layer.values)
+        if values is not None:
+            return Layers(values, {f"task.{key}": origin for key, origin in layer.origins.items()})
+    return layer
 
 
 def _mapping(value: Any, where: str) -> dict[str, Any]:
@@ -124,28 +146,38 @@ def _mapping(value: Any, where: str) -> dict[str, Any]:
 
 
 def _without_other_length(base: dict[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Setting `steps` clears `epochs`, and the reverse."""
-    return {key: value for key, value in base.items() if over.get(_OTHER_LENGTH.get(key, "")) is None}
+    """Returns `base` without `epochs` if `over` sets `steps`, and without `steps` if it sets `epochs`."""
+    cleared = {other for key, other in _OTHER_LENGTH.items() if over.get(key) is not None}
+    return {key: value for key, value in base.items() if key not in cleared}
 
 
 def _merge(base: Any, over: Any, key: str = "") -> Any:
+    """Returns `over` merged into `base`. Mappings merge key by key, and any other value replaces the old one."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
-    # Another task, optimizer or schedule has other options, so it starts afresh.
+    # A different task, optimizer or schedule takes different options, so it inherits none.
     identity = "name" if key in _DEFAULT_NAMES else "schedule"
     if identity in over and over[identity] != base.get(identity, _DEFAULT_NAMES.get(key)):
         return over
-    return base | {k: _merge(base.get(k), value, f"{key}.{k}".lstrip(".")) for k, value in over.items()}
+    merged = dict(base)
+    for name, value in over.items():
+        child_key = f"{key}.{name}".lstrip(".")
+        merged[name] = _merge(base.get(name), value, child_key)
+    return merged
 
 
 def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
+    """Returns a copy of `node` with `value` at `path`. `key` is the whole dotted key, for messages."""
     if not path:
         return value
     first, *rest = path
     if isinstance(node, list):
         if first not in map(str, range(len(node))):
-            raise ConfigError(f"{first!r} is not a place in a list of {len(node)}. Count from 0.", key)
-        return [_set(item, rest, value, key) if str(i) == first else item for i, item in enumerate(node)]
+            raise ConfigError(f"{first!r} is not an index in a list of {len(node)}. Count from 0.", key)
+        index = int(first)
+        items = list(node)
+        items[index] = _set(node[index], rest, value, key)
+        return items
     if node is not None and not isinstance(node, dict):
         raise ConfigError(f"cannot set {first!r} inside {show(node)}. Give the whole mapping, as in '{{a: 1}}'.", key)
     node = node or {}

@@ -31,7 +31,7 @@ class Section(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         keys = [field.alias or name for name, field in cls.model_fields.items()]
@@ -42,11 +42,12 @@ class Section(pydantic.BaseModel):
         return {key: None if isinstance(value, str) and value == "None" else value for key, value in given.items()}
 
     def plain(self) -> dict[str, Any]:
+        """Returns the section as plain values that YAML can hold."""
         return self.model_dump(mode="json", by_alias=True)
 
 
 def validate(kind: Any, value: Any) -> Any:
-    """`value` as a `kind`, or a ConfigError for the first thing that is wrong with it."""
+    """Returns `value` converted to the type `kind`, or raises a ConfigError for the first thing that is wrong."""
     try:
         return pydantic.TypeAdapter(kind).validate_python(value)
     except pydantic.ValidationError as errors:
@@ -54,7 +55,7 @@ def validate(kind: Any, value: Any) -> Any:
 
 
 def natural_or(word: str, number: str) -> pydantic.PlainValidator:
-    """For a key that takes this word, or else what `number` describes."""
+    """Returns a validator that accepts `word` or an integer from 0. `number` describes that integer in the message."""
 
     def check(value: Any) -> int | str:
         try:
@@ -66,7 +67,7 @@ def natural_or(word: str, number: str) -> pydantic.PlainValidator:
 
 
 def show(value: Any) -> str:
-    """A value as a message quotes it: short, and with YAML's words."""
+    """Returns a value as text for a message. It is shortened, and None and booleans are spelled as in YAML."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     short = reprlib.Repr()
@@ -75,20 +76,26 @@ def show(value: Any) -> str:
 
 
 def _explain(error: Any, value: Any) -> ConfigError:
+    """Returns one of pydantic's errors about `value` as a ConfigError, with a dotted key and plain words."""
     keys = []
-    for part in error["loc"]:  # which also holds the labels of a union's members
-        if (isinstance(value, Mapping) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+    # The location also holds the labels of a union's members, so keep only the parts that index the value.
+    for part in error["loc"]:
+        is_key = isinstance(value, Mapping) and part in value
+        is_index = isinstance(value, list) and isinstance(part, int)
+        if is_key or is_index:
             keys.append(part)
             value = value[part]
-    given, cause = error["input"], error.get("ctx", {}).get("error")
+    given = error["input"]
+    cause = error.get("ctx", {}).get("error")
     if isinstance(cause, ConfigError):
         problem = cause.problem
-        keys += [cause.key] if cause.key else []
+        if cause.key:
+            keys.append(cause.key)
     elif error["type"] == "missing":
         problem = "this key is required."
         keys.append(error["loc"][-1])
     elif error["type"] == "literal_error":
-        problem = f"{show(given)} is not valid. {suggest(given, re.findall(r'[^ ,]+', _choices(error)))}"
+        problem = f"{show(given)} is not valid. {suggest(given, _choices(error))}"
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"expected a mapping of keys to values, got {show(given)}."
     else:
@@ -96,5 +103,7 @@ def _explain(error: Any, value: Any) -> ConfigError:
     return ConfigError(problem, ".".join(map(str, keys)))
 
 
-def _choices(error: Any) -> str:
-    return error["ctx"]["expected"].replace(" or ", " ").replace("'", "")
+def _choices(error: Any) -> list[str]:
+    """Returns the values of a Literal, which pydantic gives only as text such as `'a', 'b' or 'c'`."""
+    text = error["ctx"]["expected"].replace(" or ", " ").replace("'", "")
+    return re.findall(r"[^ ,]+", text)

@@ -1,1 +1,1 @@
-"""A batch flows one way: source, cache, order, transform, prefetch."""
+"""A batch flows one way: source, cache, sampler, loader, feed."""

@@ -19,7 +19,7 @@ from tensorflow_datasets.image_classification import mnist
 from elf.errors import ConfigError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-# Of the unpacked bytes: Debian's copies differ from upstream's in their gzip headers.
+# These are digests of the unpacked bytes, because Debian's copies differ from upstream's in their gzip headers.
 SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -43,14 +43,14 @@ class Digits(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: 
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        from sklearn.datasets import load_digits  # slow to import, and needed once
+        from sklearn.datasets import load_digits  # It is slow to import, and needed only once.
 
         digits = load_digits()
         images = np.round(digits.images * 255 / 16).astype(np.uint8)
-        test = np.arange(len(images)) % 5 == 0
+        is_test = np.arange(len(images)) % 5 == 0
         return {
-            name: self._generate_examples(images[rows], digits.target[rows])
-            for name, rows in (("train", ~test), ("test", test))
+            "train": self._generate_examples(images[~is_test], digits.target[~is_test]),
+            "test": self._generate_examples(images[is_test], digits.target[is_test]),
         }
 
     def _generate_examples(self, images: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
@@ -58,13 +58,13 @@ class Digits(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: 
 
 
 class FashionMNIST(mnist.FashionMNIST, skip_registration=True):  # type: ignore[call-arg]
-    """TFDS's own data set, with the same examples in the same order (Xiao, Rasul and Vollgraf, 2017)."""
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), with the examples and the order that TFDS's builder gives."""
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
         arrays = read_fashion_mnist(Path(self._data_dir_root))
         return {
-            split: _examples(arrays[f"{stem}-images-idx3-ubyte"], arrays[f"{stem}-labels-idx1-ubyte"])
-            for split, stem in (("train", "train"), ("test", "t10k"))
+            "train": _examples(arrays["train-images-idx3-ubyte"], arrays["train-labels-idx1-ubyte"]),
+            "test": _examples(arrays["t10k-images-idx3-ubyte"], arrays["t10k-labels-idx1-ubyte"]),
         }
 
 
@@ -72,7 +72,9 @@ BUILDERS = {"digits": Digits, "fashion_mnist": FashionMNIST}
 
 
 def read_fashion_mnist(root: Path) -> dict[str, np.ndarray]:
-    return {name: _idx(name, [root, root / "downloads" / "manual", DEBIAN_FOLDER], FashionMNIST.URL) for name in SHA256}
+    """Returns the array in each of the data set's four files, by the file's name."""
+    folders = [root, root / "downloads" / "manual", DEBIAN_FOLDER]
+    return {name: _read_idx(name, folders, FashionMNIST.URL) for name in SHA256}
 
 
 def _examples(images: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
@@ -81,20 +83,23 @@ def _examples(images: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
         yield key, {"image": Image.fromarray(image), "label": int(label)}
 
 
-def _idx(name: str, folders: list[Path], url: str) -> np.ndarray:
-    """One of the four files, from the folder or address in $ELF_FASHION_MNIST, a known folder, or its authors."""
-    given = os.environ.get("ELF_FASHION_MNIST", "")
-    if "://" in given:
-        folders, url = [], given
-    elif given:
-        folders, url = [Path(given).expanduser()], ""
-    path = next((p for folder in folders for p in (folder / f"{name}.gz", folder / name) if p.is_file()), None)
-    if not path and not url:
-        raise ConfigError(f"$ELF_FASHION_MNIST is {given!r}, which has no {name}.gz.")
+def _read_idx(name: str, folders: list[Path], url: str) -> np.ndarray:
+    """Returns the array in one IDX file, from `folders` or else from `url`. $ELF_FASHION_MNIST overrides both."""
+    override = os.environ.get("ELF_FASHION_MNIST", "")
+    if "://" in override:
+        path = None
+        url = override
+    elif override:
+        path = _find_file(name, [Path(override).expanduser()])
+        if not path:
+            raise ConfigError(f"$ELF_FASHION_MNIST is {override!r}, which has no {name}.gz.")
+    else:
+        path = _find_file(name, folders)
     origin = str(path or f"{url.rstrip('/')}/{name}.gz")
     try:
         data = path.read_bytes() if path else _download(origin)
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data  # browsers unpack them
+        if data.startswith(b"\x1f\x8b"):  # The name does not tell, since a browser may have unpacked the file.
+            data = gzip.decompress(data)
         if hashlib.sha256(data).hexdigest() != SHA256[name]:
             raise ValueError("its checksum is wrong")
     except (OSError, ValueError, EOFError, zlib.error, http.client.HTTPException) as error:
@@ -102,8 +107,18 @@ def _idx(name: str, folders: list[Path], url: str) -> np.ndarray:
             f"cannot get Fashion-MNIST from {origin}: {error}. Install Debian's dataset-fashion-mnist, "
             "or set $ELF_FASHION_MNIST to a folder or an address that has its four files."
         ) from None
-    axes = data[3]
-    return np.frombuffer(data, np.uint8, offset=4 + 4 * axes).reshape(np.frombuffer(data, ">u4", axes, 4))
+    # The header is four bytes, of which the last is the number of axes, and then the size of each axis.
+    ndim = data[3]
+    shape = np.frombuffer(data, ">u4", count=ndim, offset=4)
+    return np.frombuffer(data, np.uint8, offset=4 + 4 * ndim).reshape(shape)
+
+
+def _find_file(name: str, folders: list[Path]) -> Path | None:
+    for folder in folders:
+        for path in (folder / f"{name}.gz", folder / name):
+            if path.is_file():
+                return path
+    return None
 
 
 def _download(url: str) -> bytes:

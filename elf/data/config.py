@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from elf import buckets
-from elf.config.paths import user_cache
 from elf.config.schema import Natural, Section, natural_or, show
 from elf.errors import ConfigError, under
+from elf.storage import paths
+from elf.storage.paths import user_cache
 
 
 def _source(value: Any) -> str:
@@ -28,9 +28,15 @@ def _eval_sources(value: Any) -> str | dict[str, str]:
         with under(name):
             if not re.fullmatch(r"[\w.-]+", str(name)):
                 raise ConfigError("a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'.")
-            if source is not None:  # null drops a set that `extends` gave
+            if source is not None:  # A null drops a set that came from `extends`.
                 sources[str(name)] = _source(source)
     return sources
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class DataConfig(Section):
@@ -49,20 +55,21 @@ class DataConfig(Section):
 
     @property
     def eval_sources(self) -> dict[str, str]:
-        """By the name of each set; a lone source has the empty name."""
-        return {"": self.eval} if isinstance(self.eval, str) else self.eval or {}
+        """The source of each evaluation set, by the set's name. A single unnamed source has an empty name."""
+        if isinstance(self.eval, str):
+            return {"": self.eval}
+        return self.eval or {}
 
     @property
     def threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores, 16) if self.workers == "auto" else self.workers
+        return min(_usable_cores(), 16) if self.workers == "auto" else self.workers
 
     @property
     def cache_root(self) -> Path:
         with under("data.cache_dir"):
-            return buckets.any_path(self.cache_dir) if self.cache_dir else user_cache()
+            return paths.parse(self.cache_dir) if self.cache_dir else user_cache()
 
     @property
     def tfds_root(self) -> Path:
         with under("data.tfds_dir"):
-            return buckets.any_path(self.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+            return paths.parse(self.tfds_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")

@@ -1,98 +1,164 @@
-"""Host batches to device batches of one fixed shape, so that each program is compiled once.
+"""Puts a loader's batches on the devices, ahead of time and in one fixed shape, so that each program compiles once.
 
 Each host reads only the rows that its own devices take.
 """
 
 import contextlib
 import math
+import operator
 import time
-from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from elf import trees
-from elf.data.batches import Reader
-from elf.data.rows import RowFormat
+from elf.cluster.sharding import rows_sharding
+from elf.data import gaps
+from elf.data.loader import DataLoader
+from elf.data.prefetch import Prefetcher
+from elf.data.sampler import Samples
+from elf.data.spec import ElementSpec
 from elf.errors import during
 from elf.task import Batch
 
+_ALIGNMENT_BYTES = 64
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_STEPS = 100
-_CHUNK_SECONDS = 0.25  # a slow loader hands over what it has, so that the device does not wait for a full chunk
+_CHUNK_SECONDS = 0.25  # A slow loader delivers what it has by then, so the device does not wait for a full chunk.
 
 
 class Chunk(NamedTuple):
+    """The batches of consecutive steps, which go to the devices in one transfer."""
+
     steps: range
     batches: Batch
-    """`[K, B, ...]`, padded beyond `len(steps)`."""
+    """Arrays `[K, B, ...]`, which are padded beyond `len(steps)`."""
 
 
-def first_batch(reader: Reader, batch_size: int, sharding: Any) -> tuple[RowFormat, Batch]:
-    batch = reader.first(batch_size, _own_rows(sharding, (batch_size,)))
-    form = RowFormat.of(batch)
-    return form, _on_devices(form.typed(batch), sharding, (batch_size,))
+class EvalBatch(NamedTuple):
+    bounds: np.ndarray
+    """The index of the first example and of the one after the last. Any further rows are padding."""
+    batch: Batch
 
 
-def chunk_shapes(form: RowFormat, batch_size: int, sharding: Any) -> Batch:
-    return form.shapes((_chunk_size(form, batch_size), batch_size), sharding)
+class Feed:
+    """The device side of a loader. The first batch is read at once, and fixes the `spec` of all others."""
+
+    def __init__(self, loader: DataLoader, batch_size: int, mesh: Mesh, prefetch: int) -> None:
+        self.loader = loader
+        self.batch_size = batch_size
+        self._prefetch = prefetch
+        self._batch_sharding = rows_sharding(mesh)
+        self._chunk_sharding = rows_sharding(mesh, axis=1)
+        self._local_rows = _local_rows(self._batch_sharding, batch_size)
+        batch = loader.first_batch(batch_size, self._local_rows)
+        self.spec = ElementSpec.of(batch)
+        gaps.refuse(loader, self.spec)
+        self.first_batch = self._put(self.spec.typed(batch))
+        # The size is part of the compiled program, so it depends on the bytes alone, and never on timing.
+        self._chunk_size = int(np.clip(_CHUNK_BYTES // max(1, self.spec.row_bytes * batch_size), 1, _CHUNK_STEPS))
+
+    def batch_shapes(self) -> Batch:
+        return self.spec.shapes((self.batch_size,), self._batch_sharding)
+
+    def chunk_shapes(self) -> Batch:
+        return self.spec.shapes((self._chunk_size, self.batch_size), self._chunk_sharding)
+
+    def chunks(self, steps: range) -> Prefetcher[Chunk]:
+        """Returns the training batches of these steps. `range(3, 4)` is the batch of the fourth update."""
+        return Prefetcher(self._chunks(steps), self._prefetch)
+
+    def chunk_of_step(self, step: int) -> Chunk:
+        """Returns the batch with which a run reaches this step."""
+        (chunk,) = self._chunks(range(step - 1, step))  # Reading to the end closes the workers.
+        return chunk
+
+    def eval_batches(self) -> Prefetcher[EvalBatch]:
+        """Returns every example once, in order."""
+        return Prefetcher(self._eval_batches(), self._prefetch)
+
+    def last_batch_padded_twice(self, kept_rows: int) -> list[Batch]:
+        """Returns the last evaluation batch as it is, and with the first example in all rows after `kept_rows`."""
+        examples = len(self.loader.source)
+        start = (examples - 1) // self.batch_size * self.batch_size
+        usual = start + self._local_rows % (examples - start)
+        other = np.where(self._local_rows < kept_rows, usual, 0)
+        # One read serves both, so that a source with random values gives them the same real rows.
+        distinct, repeats = np.unique([usual, other], return_inverse=True)
+        batch = self.spec.typed(self.loader.read(Samples.at(distinct)))
+        return [self._put(jax.tree.map(operator.itemgetter(rows), batch)) for rows in repeats.reshape(2, -1)]
+
+    def _chunks(self, steps: range) -> Iterator[Chunk]:
+        """The first chunk is one step, so that the device starts at once. Many hosts must cut their chunks alike."""
+        is_one_host = self._chunk_sharding.is_fully_addressable
+        leading = (self._chunk_size, self.batch_size)
+        most_steps = 1
+        batches = self.loader.training_batches(steps, self.batch_size, self._local_rows, _CHUNK_SECONDS)
+        with contextlib.closing(batches):
+            while steps:
+                # The buffers are new each time, since on a CPU the device array is this very memory.
+                buffers = {
+                    path: _aligned_empty((self._chunk_size, len(self._local_rows), *shape), dtype)
+                    for path, (shape, dtype) in self.spec.columns.items()
+                }
+                deadline = time.monotonic() + _CHUNK_SECONDS if is_one_host else math.inf
+                count = 0
+                failure = None
+                try:
+                    while count < most_steps and (count == 0 or time.monotonic() < deadline):
+                        batch = next(batches)
+                        if batch is None:
+                            continue
+                        with during(f"checking the batch of step {steps[count] + 1}"):
+                            columns = self.spec.columns_of(batch)
+                        for path, column in columns.items():
+                            buffers[path][count] = column
+                        count += 1
+                except Exception as error:
+                    failure = error  # The good batches before it are delivered first.
+                if count and (is_one_host or not failure):
+                    for buffer in buffers.values():
+                        buffer[count:] = 0  # The padding would otherwise hold whatever was in memory.
+                    yield Chunk(steps[:count], _device_put(trees.nest(buffers.items()), self._chunk_sharding, leading))
+                if failure:
+                    raise failure
+                steps = steps[count:]
+                most_steps = min(self._chunk_size, len(steps))
+
+    def _eval_batches(self) -> Iterator[EvalBatch]:
+        with contextlib.closing(self.loader.ordered_batches(self.batch_size, self._local_rows)) as batches:
+            for number, batch in enumerate(batches):
+                start = number * self.batch_size
+                end = min(start + self.batch_size, len(self.loader.source))
+                yield EvalBatch(np.array([start, end], np.int32), self._put(self.spec.typed(batch)))
+
+    def _put(self, local_batch: Batch) -> Batch:
+        return _device_put(local_batch, self._batch_sharding, (self.batch_size,))
 
 
-def _chunk_size(form: RowFormat, batch_size: int) -> int:
-    """From the bytes alone, never from timing: the size is part of the compiled program."""
-    return int(np.clip(_CHUNK_BYTES // max(1, form.row_bytes * batch_size), 1, _CHUNK_STEPS))
+def _local_rows(sharding: NamedSharding, batch_size: int) -> np.ndarray:
+    """Returns the rows of a batch that this host's devices take."""
+    parts = sharding.addressable_devices_indices_map((batch_size,)).values()
+    return np.unique(np.concatenate([np.arange(batch_size)[part] for part in parts]))
 
 
-def training_chunks(reader: Reader, form: RowFormat, steps: range, batch_size: int, sharding: Any) -> Iterator[Chunk]:
-    """The first chunk is one step, so that the device starts at once. Many hosts must cut theirs alike."""
-    size, first, is_alone = _chunk_size(form, batch_size), steps.start, sharding.is_fully_addressable
-    rows = _own_rows(sharding, (size, batch_size))
-    with contextlib.closing(reader.training(steps, batch_size, rows, _CHUNK_SECONDS)) as batches:
-        while steps:
-            # New buffers each time: on a CPU the device array is this very memory.
-            buffers = {
-                path: np.zeros((size, len(rows), *shape), dtype) for path, (shape, dtype) in form.columns.items()
-            }
-            count, most, failure = 0, 1 if steps.start == first else min(size, len(steps)), None
-            deadline = time.monotonic() + _CHUNK_SECONDS if is_alone else math.inf
-            try:
-                while count < most and (count == 0 or time.monotonic() < deadline):
-                    if (batch := next(batches)) is None:
-                        continue
-                    with during(f"checking the batch of step {steps[count] + 1}"):
-                        columns = form.columns_of(batch)
-                    for path, column in columns.items():
-                        buffers[path][count] = column
-                    count += 1
-            except Exception as error:
-                failure = error  # the good batches go first
-            if count and (is_alone or not failure):
-                yield Chunk(steps[:count], _on_devices(trees.nest(buffers.items()), sharding, (size, batch_size)))
-            if failure:
-                raise failure
-            steps = steps[count:]
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an array that a CPU device can use where it is. XLA copies one that is not aligned."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT_BYTES
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def evaluation_batches(
-    reader: Reader, form: RowFormat, batch_size: int, sharding: Any
-) -> Generator[tuple[np.ndarray, Batch], None, None]:
-    """The bounds of each batch's examples, and the batch."""
-    with contextlib.closing(reader.in_order(batch_size, _own_rows(sharding, (batch_size,)))) as batches:
-        for number, batch in enumerate(batches):
-            bounds = np.array([number * batch_size, min((number + 1) * batch_size, len(reader.source))], np.int32)
-            yield bounds, _on_devices(form.typed(batch), sharding, (batch_size,))
-
-
-def _own_rows(sharding: Any, leading: tuple[int, ...]) -> np.ndarray:
-    """The rows are the last of the `leading` axes."""
-    indices = sharding.addressable_devices_indices_map(leading).values()
-    return np.unique(np.concatenate([np.arange(leading[-1])[index[-1]] for index in indices]))
-
-
-def _on_devices(own: Batch, sharding: Any, leading: tuple[int, ...]) -> Batch:
+def _device_put(local: Batch, sharding: NamedSharding, leading: tuple[int, ...]) -> Batch:
+    """Returns global arrays with these `leading` axes, from this host's rows of them."""
     if sharding.is_fully_addressable:
-        return jax.device_put(own, sharding)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, x, leading + x.shape[len(leading) :]), own
-    )
+        return jax.device_put(local, sharding)
+
+    def put(array: np.ndarray) -> jax.Array:
+        return jax.make_array_from_process_local_data(sharding, array, leading + array.shape[len(leading) :])
+
+    return jax.tree.map(put, local)

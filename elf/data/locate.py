@@ -1,27 +1,31 @@
-"""Source strings: where the data is, and which rows of it."""
+"""Parses a source string, which says where the data is and which of its rows to use."""
 
 import dataclasses
 import functools
 import math
-import os
 import re
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from elf import buckets, npz
 from elf.config.imports import find_function, keywords
-from elf.config.paths import local_path
-from elf.data import folders, lines, tables
+from elf.data import folders, json_types, lines, tables
 from elf.data.config import DataConfig
-from elf.data.source import Columns, Source, as_source
+from elf.data.source import Columns, Source
 from elf.errors import ConfigError, suggest
+from elf.storage import files, npz, paths, retries
 
 _BOUND = r"\s*(-?\d{1,18}(?:\.\d{1,18})?\s*%|-?\d{1,18})?\s*"
 _SLICE = re.compile(rf"(.+)\[{_BOUND}:{_BOUND}\]", re.ASCII | re.DOTALL)
+_KINDS = (
+    "A source is tfds:NAME@SPLIT, an .npz, .txt or .jsonl file, a saved Hugging Face table, "
+    "a folder of images by class, or python:module:function."
+)
 
 Bounds = tuple[str | None, str | None]
+"""The start and the stop of a slice as they were written, such as "100" or "90%"."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,87 +33,113 @@ class Located:
     """Data that has been found and not yet read."""
 
     name: str
-    read: Callable[[], Source]
+    read: Callable[..., Source]
     identity: object = None
-    """Changes whenever the files do. None for Python data, which is never decoded into the cache."""
+    """A value that changes whenever the files do. It is None for Python data, which is never decoded into the cache."""
     bounds: Bounds = (None, None)
     is_text: bool = False
-    """A text file has no classes, and takes a pass to open. A task always reads the file itself, to name its lines."""
+    """Whether it is a `.txt` or `.jsonl` file, which has no classes and takes a full pass to open.
+
+    A task always reads such a file and not its cached copy, so that errors can name a line.
+    """
+    is_jsonl: bool = False
+    files: Sequence[Path] = ()
+    """The local files that `identity` covers."""
+
+    def leniently(self) -> "Located":
+        """Returns the same data, but a text file in a legacy encoding is read as Windows-1252 and not refused."""
+        if not self.is_text:
+            return self
+        return dataclasses.replace(self, read=functools.partial(self.read, lenient=True))
 
     def sliced(self, source: Source) -> Source:
-        rows = _within(self.bounds, "row", len(source))
+        """Returns the rows of the source that lie within `bounds`. There must be at least one."""
+        rows = _slice_range(self.bounds, "row", len(source))
+        if not len(source):
+            raise ConfigError(f"{self.name} has no examples.")
         if not rows:
-            raise ConfigError(
-                f"{self.name} has no examples" + (f": the whole has {len(source)}." if len(source) else ".")
-            )
+            raise ConfigError(f"{self.name} has no examples: without the slice it has {len(source)}.")
         return source if len(rows) == len(source) else source.part(rows)
 
 
 def from_python(data: Any, name: str) -> Located:
-    source = as_source(data)
+    source = json_types.source_of(data)
     return Located(name, lambda: source)
 
 
 def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None) -> Located:
+    """Finds the data that a source string names. `classes` are the training data's, for a folder of images."""
     if text.startswith("tfds:"):
-        from elf.data import tfds  # slow to import
+        from elf.data import tfds  # It is slow to import.
 
         split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
-        return Located(text, split.read, split.identity())
-    match = None if os.path.exists(text) else _SLICE.fullmatch(text)
-    where, bounds = (match[1], (match[2], match[3])) if match else (text, (None, None))
+        return Located(text, split.read, split.identity(), files=[Path(part.filename) for part in split.parts])
+    where, bounds = _split_slice(text)
     if where.startswith("python:"):
         function = find_function(where.removeprefix("python:"))
-        if needed := [name for name, p in keywords(function).items() if p.default is p.empty]:
-            raise ConfigError(f"{where} is called with no arguments, but it needs {needed[0]!r}. Give that a default.")
-        return Located(text, lambda: as_source(function()), None, bounds)
-    path = buckets.any_path(where)
-    if buckets.is_remote(path):
-        with buckets.reaching(path):
-            if not path.exists():
-                raise ConfigError(f"there is no file or folder {where!r}.")
-        path = buckets.staged(path)
-    if os.path.isdir(path) and (table := tables.find(path)):
-        return Located(text, lambda: tables.Table(table), [_stamp(file) for file in sorted(table.iterdir())], bounds)
-    if os.path.isdir(path):
+        for name, parameter in keywords(function).items():
+            if parameter.default is parameter.empty:
+                raise ConfigError(f"{where} is called with no arguments, but it needs {name!r}. Give that a default.")
+        return Located(text, lambda: json_types.source_of(function()), None, bounds)
+    path = paths.parse(where)
+    if not files.exists(path):
+        raise ConfigError(f"there is no file or folder {where!r}. {_hint(path)}")
+    path = files.local_copy(path)
+    located = retries.retrying(path, lambda: _locate_path(text, path, bounds, classes))
+    if located is None:
+        raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
+    return located if located.files else dataclasses.replace(located, files=[path])
+
+
+def _split_slice(text: str) -> tuple[str, Bounds]:
+    """Returns the string without its slice, and the slice's bounds. An existing file's name is never split."""
+    match = _SLICE.fullmatch(text)
+    if match and (text.startswith("python:") or not files.exists(paths.parse(text))):
+        return match[1], (match[2], match[3])
+    return text, (None, None)
+
+
+def _locate_path(text: str, path: Path, bounds: Bounds, classes: tuple[str, ...] | None) -> Located | None:
+    """Returns the data in a local file or folder, or None for a kind of file that elf does not read."""
+    is_folder = stat.S_ISDIR(path.stat().st_mode)
+    if is_folder and (table := tables.find(path)):
+        parts = sorted(table.iterdir())
+        return Located(text, lambda: tables.Table(table), list(map(_stamp, parts)), bounds, files=parts)
+    if is_folder:
         folder = folders.scan(path, classes)
-        return Located(text, folder.read, folder.identity(), bounds)
-    if not os.path.exists(path):
-        raise ConfigError(f"there is no file or folder {where!r}. {_hint(where)}")
+        return Located(text, folder.read, folder.identity(), bounds, files=[file for file, _ in folder.files])
     match path.suffix.lower():
         case ".npz":
             return Located(text, lambda: Columns(npz.read(path)), npz.identity(path), bounds)
         case ".jsonl":
-            return Located(text, lambda: lines.JsonLines(path), _stamp(path), bounds, is_text=True)
+            read: Callable[[], Source] = functools.partial(lines.JsonLines, path)
+            return Located(text, read, _stamp(path), bounds, is_text=True, is_jsonl=True)
         case ".txt":
-            choose = functools.partial(_within, bounds, "character")
-            return Located(text, lambda: lines.TextFile(path, choose), (_stamp(path), bounds), is_text=True)
-    raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
-
-
-_KINDS = (
-    "A source is tfds:NAME@SPLIT, an .npz, .txt or .jsonl file, a saved Hugging Face table, "
-    "a folder of images by class, or python:module:function."
-)
+            # A text is sliced by characters as it is read, so the bounds are part of its identity.
+            choose = functools.partial(_slice_range, bounds, "character")
+            read = functools.partial(lines.TextFile, path, choose)
+            return Located(text, read, (_stamp(path), bounds), is_text=True)
+    return None
 
 
 def _stamp(path: Path) -> object:
     return str(path), path.stat().st_size, path.stat().st_mtime_ns
 
 
-def _hint(where: str) -> str:
-    if where.endswith("]"):
+def _hint(path: Path) -> str:
+    if path.name.endswith("]"):
         return "A slice is written as in [:90%] or [100:200]."
-    folder, name = os.path.split(local_path(where))
-    close = suggest(name, os.listdir(folder)) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ""
-    return close if close.startswith("Did") else _KINDS
+    suggestion = suggest(path.name, paths.neighbours(path))
+    return suggestion if suggestion.startswith("Did") else _KINDS
 
 
-def _within(bounds: Bounds, unit: str, length: int) -> range:
-    return range(length)[slice(*(_place(bound, unit, length) for bound in bounds))]
+def _slice_range(bounds: Bounds, unit: str, length: int) -> range:
+    """Returns the indices that a slice selects among `length` items. `unit` names an item in messages."""
+    start, stop = (_bound_index(bound, unit, length) for bound in bounds)
+    return range(length)[start:stop]
 
 
-def _place(bound: str | None, unit: str, length: int) -> int | None:
+def _bound_index(bound: str | None, unit: str, length: int) -> int | None:
     if bound is None:
         return None
     if not bound.endswith("%"):
@@ -118,5 +148,7 @@ def _place(bound: str | None, unit: str, length: int) -> int | None:
         return int(bound)
     share = Fraction(bound[:-1].strip()) / 100
     if abs(share) > 1:
-        raise ConfigError(f"the slice reaches {bound}, beyond the whole.")
-    return math.floor((share if share >= 0 else 1 + share) * length)  # so [:90%] and [-10%:] meet
+        raise ConfigError(f"the slice reaches {bound}, but a percentage must be between -100% and 100%.")
+    if share < 0:  # It is converted before rounding, so that [:90%] ends where [-10%:] starts.
+        share += 1
+    return math.floor(share * length)

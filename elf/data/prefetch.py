@@ -19,12 +19,12 @@ _CLOSE_SECONDS = 1.5
 
 
 class _Channel:
-    """What the two threads share. The producer holds only this, so a dropped Prefetcher can be collected."""
+    """The queue between the two threads. The producer holds only this, so a dropped Prefetcher can be collected."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.items: collections.deque[Any] = collections.deque()
-        self.ending: BaseException | None = None  # what follows the last item
+        self.ending: BaseException | None = None  # It is raised after the last item.
         self.changed = threading.Condition()
 
     def produce(self, source: Iterator[Any]) -> None:
@@ -42,6 +42,7 @@ class _Channel:
             _close(source)
 
     def _wait_for_room(self) -> bool:
+        """Waits until another item fits, and returns True. It returns False once the channel is shut."""
         with self.changed:
             self.changed.wait_for(lambda: self.ending is not None or len(self.items) < self.size)
             return self.ending is None
@@ -49,7 +50,8 @@ class _Channel:
     def shut(self) -> None:
         with self.changed:
             self.items.clear()
-            self.size, self.ending = 0, StopIteration()
+            self.size = 0
+            self.ending = StopIteration()
             self.changed.notify_all()
 
 
@@ -57,20 +59,24 @@ class Prefetcher(Generic[T]):
     """Yields the source's items in order, then raises whatever the source raised. Size 0 uses no thread."""
 
     def __init__(self, source: Iterator[T], size: int) -> None:
-        self._source, self._channel, self._thread = source, _Channel(size), None
+        self._source = source
+        self._channel = _Channel(size)
+        self._thread: threading.Thread | None = None
         self._shut = weakref.finalize(self, self._channel.shut)
         if size:
-            # A daemon, since a source that is blocked cannot be interrupted and must not hold up the exit.
+            # The thread is a daemon, since a blocked source cannot be interrupted and must not hold up the exit.
             self._thread = threading.Thread(
                 target=self._channel.produce, args=(source,), name="elf-prefetch", daemon=True
             )
             self._thread.start()
 
     def ready(self, timeout: float | None) -> bool:
-        """Waits until `next` would not wait for the thread, and says whether that is so."""
+        """Waits up to `timeout` seconds, and returns whether `next` can go on without waiting for the thread."""
+        if not self._thread:
+            return True
         channel = self._channel
         with channel.changed:
-            return not self._thread or channel.changed.wait_for(lambda: bool(channel.items or channel.ending), timeout)
+            return channel.changed.wait_for(lambda: bool(channel.items or channel.ending), timeout)
 
     def __next__(self) -> T:
         channel = self._channel
@@ -81,7 +87,8 @@ class Prefetcher(Generic[T]):
             if channel.items and channel.size:
                 channel.changed.notify_all()
                 return channel.items.popleft()
-            ending, channel.ending = channel.ending, StopIteration()
+            ending = channel.ending
+            channel.ending = StopIteration()  # The source's error is raised only once.
         self.close()
         raise ending or StopIteration
 
@@ -89,7 +96,7 @@ class Prefetcher(Generic[T]):
         return self
 
     def close(self) -> None:
-        """Ends the thread. One that is blocked inside the source ends when the source returns."""
+        """Ends the thread. If it is blocked inside the source, it ends when the source returns."""
         _close_all([self])
 
     def __enter__(self) -> Self:
@@ -120,21 +127,24 @@ def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = N
 
     def place(item: Any) -> Any:
         # On a CPU the device array may share the host's buffer, which a loader is free to fill again.
-        return jax.device_put(jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, item), sharding)
+        copied = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, item)
+        return jax.device_put(copied, sharding)
 
     with under("size"):
         return Prefetcher(map(place, iterator), validate(Natural, size))
 
 
-def in_turn(
-    lane: Callable[[range], Iterator[T]], work: range, threads: int, patience: float | None = None
+def parallel_ordered(
+    work_through: Callable[[range], Iterator[T]], work: range, threads: int, patience: float | None = None
 ) -> Generator[Any, None, None]:
-    """One item for each piece of `work`, in order, made ahead by threads that each run a lane over their share.
+    """Yields one item for each element of `work`, in order, while threads compute the next ones.
 
-    An item that takes longer than `patience` seconds gets a None before it.
+    Each thread calls `work_through` once with its share of `work`, and it yields an item for each element of that.
+    If an item takes longer than `patience` seconds, a None is yielded before it.
     """
     count = max(1, min(threads, len(work)))
-    workers = [Prefetcher(lane(work[first::count]), size=2 if threads else 0) for first in range(count)]
+    queue_size = 2 if threads else 0
+    workers = [Prefetcher(work_through(work[first::count]), queue_size) for first in range(count)]
     try:
         with contextlib.suppress(StopIteration):
             while workers:

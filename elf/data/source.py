@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 
 from elf import console
+from elf.cluster import stalls
 from elf.config.schema import show
 from elf.errors import ConfigError, during, listing
 from elf.task import Batch
 
+ClassNames = Mapping[str, tuple[str, ...]]
+"""The names of each field's classes, in the order of their numbers."""
+
 
 class Source(abc.ABC):
-    classes: tuple[str, ...] | None = None
-    """The name of each value of `label`, where the source knows them."""
+    class_names: ClassNames = {}
     is_one_text = False
     """Whether the rows are the lines of one text, rather than examples that stand alone."""
 
@@ -24,6 +27,15 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def example(self, index: int) -> Batch: ...
 
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The name of each value of `label`, where the source knows them."""
+        return self.class_names.get("label")
+
+    def column(self, field: str) -> np.ndarray | None:
+        """Returns one field of all rows as an array, or None if that would take reading every example."""
+        return None
+
     def __getitem__(self, index: int) -> Batch:
         return self.example(range(len(self))[index])
 
@@ -31,7 +43,7 @@ class Source(abc.ABC):
         return map(self.example, console.bar(range(len(self)), desc="Reading", unit=" rows", delay=1))
 
     def where(self, index: int) -> str:
-        """A row as a message names it: by its file and line, where it has them."""
+        """Returns the words that name a row in a message: its file and line, if the source has them."""
         return f"example {index}"
 
     def take(self, indices: np.ndarray) -> Batch:
@@ -43,7 +55,9 @@ class Source(abc.ABC):
 
 class _Part(Source):
     def __init__(self, whole: Source, rows: range) -> None:
-        self._whole, self._rows, self.classes = whole, rows, whole.classes
+        self._whole = whole
+        self._rows = rows
+        self.class_names = whole.class_names
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -54,35 +68,37 @@ class _Part(Source):
     def where(self, index: int) -> str:
         return self._whole.where(self._rows[index])
 
+    def column(self, field: str) -> np.ndarray | None:
+        column = self._whole.column(field)
+        return None if column is None else column[self._rows.start : self._rows.stop]
+
 
 class Rows(Source):
     """Examples that are read or decoded one at a time: `read(items[index])`."""
 
-    def __init__(
-        self, items: Sequence[Any], read: Callable[[Any], Any], classes: tuple[str, ...] | None = None
-    ) -> None:
-        self._items, self._read, self.classes = items, read, classes
+    def __init__(self, items: Sequence[Any], read: Callable[[Any], Any], class_names: ClassNames | None = None) -> None:
+        self._items = items
+        self._read = read
+        self.class_names = class_names or {}
 
     def __len__(self) -> int:
         return len(self._items)
 
     def example(self, index: int) -> Batch:
-        with during(f"reading example {index}"):
+        with during(f"reading example {index}"), stalls.waiting(f"example {index} of the data"):
             return as_example(self._read(self._items[index]))
 
 
 class Columns(Source):
     """A dict of arrays, from which a whole batch is taken at once. A column of unequal rows is a sequence."""
 
-    def __init__(self, columns: Batch, classes: tuple[str, ...] | None = None) -> None:
-        lengths = {name: len(c) if getattr(c, "shape", [0]) else None for name, c in fields(columns).items()}
-        if len(set(lengths.values())) != 1 or None in lengths.values():
-            sizes = (
-                listing((f"{'/'.join(name)} has {n or 0}" for name, n in lengths.items()), 10) or "there is no array"
-            )
-            raise ConfigError(f"each array needs one row for each example, but {sizes}. Keep only such arrays.")
-        self.columns, self.classes, self._length = columns, classes, len(next(iter(fields(columns).values())))
-        self.is_even = all(isinstance(c, np.ndarray) and c.dtype != object for c in fields(columns).values())
+    def __init__(self, columns: Batch, class_names: ClassNames | None = None) -> None:
+        flat = fields(columns)
+        self._length = _common_length(flat)
+        self.columns = columns
+        self.class_names = class_names or {}
+        self.is_even = all(map(_is_even, flat.values()))
+        """Whether every column is one array, so that all of its rows have the same shape."""
 
     def __len__(self) -> int:
         return self._length
@@ -90,21 +106,27 @@ class Columns(Source):
     def example(self, index: int) -> Batch:
         return map_fields(lambda column: _plain_text(column[index]), self.columns)
 
+    def column(self, field: str) -> np.ndarray | None:
+        column = self.columns.get(field)
+        return column if _is_even(column) else None
+
     def take(self, indices: np.ndarray) -> Batch:
-        return map_fields(lambda column: column[indices], self.columns) if self.is_even else super().take(indices)
+        if not self.is_even:
+            return super().take(indices)
+        return map_fields(lambda column: column[indices], self.columns)
 
     def part(self, rows: range) -> Source:
         if not self.is_even:
             return super().part(rows)
-        return Columns(map_fields(lambda column: column[rows.start : rows.stop], self.columns), self.classes)
+        return Columns(map_fields(lambda column: column[rows.start : rows.stop], self.columns), self.class_names)
 
 
 def as_source(data: Any) -> Source:
-    """From a dict of arrays, or from anything with `__len__` and `__getitem__` that gives dicts."""
+    """Returns a source for a dict of arrays, or for any object with `__len__` and a `__getitem__` that gives dicts."""
     if isinstance(data, Source):
         return data
     if isinstance(data, Mapping):
-        return Columns(map_fields(_column, data))
+        return Columns(map_fields(_as_column, data))
     if isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise ConfigError(
             f"expected a dict of arrays, or an object with __len__ and __getitem__, got {show(data)}. "
@@ -122,24 +144,34 @@ def as_example(value: Any) -> Batch:
 
 
 def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Batch:
-    """Only mappings nest: a list is one field's value, as in Hugging Face's tables."""
-    return {key: map_fields(function, v) if isinstance(v, Mapping) else function(v) for key, v in example.items()}
+    """Applies a function to each field. Only mappings nest: a list is one value, as in Hugging Face's tables."""
+    return {
+        key: map_fields(function, value) if isinstance(value, Mapping) else function(value)
+        for key, value in example.items()
+    }
 
 
 def fields(example: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Returns a flat dict of the fields, in which each key is the path through the nested mappings."""
     flat: dict[tuple[str, ...], Any] = {}
     for key, value in example.items():
-        inner = fields(value) if isinstance(value, Mapping) else {(): value}
-        flat |= {(str(key), *path): leaf for path, leaf in inner.items()}
+        if isinstance(value, Mapping):
+            for path, leaf in fields(value).items():
+                flat[(str(key), *path)] = leaf
+        else:
+            flat[(str(key),)] = value
     return flat
 
 
 def collate(examples: Sequence[Mapping[str, Any]]) -> Batch:
+    """Stacks examples into a batch."""
+    keys = examples[0].keys()
+    for example in examples:
+        if example.keys() != keys:
+            raise ConfigError(
+                f"examples must have the same keys, but one has {list(keys)} and another {list(example)}."
+            )
     batch = {}
-    for other in (example for example in examples if example.keys() != examples[0].keys()):
-        raise ConfigError(
-            f"examples must have the same keys, but one has {list(examples[0])} and another {list(other)}."
-        )
     for key, first in examples[0].items():
         values = [example[key] for example in examples]
         batch[key] = collate(values) if isinstance(first, Mapping) else _stack(key, values)
@@ -157,10 +189,28 @@ def _stack(key: str, values: list[Any]) -> np.ndarray:
     return np.stack(arrays)
 
 
-def _column(values: Any) -> Any:
+def _common_length(columns: Mapping[tuple[str, ...], Any]) -> int:
+    """Returns the number of rows, which must be the same in every column."""
+    lengths = {}
+    for path, column in columns.items():
+        is_scalar = not getattr(column, "shape", True)
+        lengths[path] = None if is_scalar else len(column)
+    distinct = set(lengths.values())
+    if len(distinct) == 1 and (length := distinct.pop()) is not None:
+        return length
+    sizes = [f"{'/'.join(path)} has {rows or 0}" for path, rows in lengths.items()]
+    problem = listing(sizes, 10) or "there is no array"
+    raise ConfigError(f"each array needs one row for each example, but {problem}. Keep only such arrays.")
+
+
+def _is_even(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype != object
+
+
+def _as_column(values: Any) -> Any:
     try:
         return np.asarray(values)
-    except ValueError:  # rows of unequal length, for `transform` to even out
+    except ValueError:  # The rows have unequal lengths. The task's `transform` may still give them one shape.
         return list(values)
 
 

@@ -1,7 +1,11 @@
-"""TFDS data sets, read without TensorFlow. Imported only when a config names one."""
+"""Finds and prepares TFDS data sets, and reads their ArrayRecord or TFRecord files without TensorFlow.
+
+It is slow to import, so it is imported only when a config names such a data set. Run as a script, it prepares one.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import io
 import logging
@@ -9,59 +13,92 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO
 
+import google_crc32c
+import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import read_only_builder, registered, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
-from elf import buckets, console
-from elf.config.paths import exclusive, user_cache
-from elf.data import tfrecord
-from elf.data.source import Rows, Source
+from elf import console
+from elf.data.source import ClassNames, Rows, Source
 from elf.errors import ConfigError, suggest
+from elf.storage import files, retries
+from elf.storage.locks import exclusive
+from elf.storage.paths import user_cache
 
-_NAME = re.compile(r"([a-zA-Z]\w*)(/[\w.+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)
+_NAME = re.compile(r"([a-zA-Z]\w*)(/[\w.+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)  # It is name/config:version.
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """A split of a prepared data set. `parts` are TFDS's file instructions, each with `filename`, `skip` and `take`."""
+
     builder: Any
     split: str
     parts: list[Any]
 
     def identity(self) -> object:
-        stats = ((part, os.stat(part.filename)) for part in self.parts)
-        return [(os.fspath(p.filename), p.skip, p.take, stat.st_size, stat.st_mtime_ns) for p, stat in stats]
+        """Returns a value that changes whenever the split's files or class names do."""
+        stamps = []
+        for part in self.parts:
+            stat = os.stat(part.filename)
+            stamps.append((os.fspath(part.filename), part.skip, part.take, stat.st_size, stat.st_mtime_ns))
+        return stamps, _class_names(self.builder.info.features)
 
     def read(self) -> Source:
         info = self.builder.info
-        label = info.features["label"] if "label" in getattr(info.features, "keys", list)() else None
-        classes = tuple(label.names) if isinstance(label, tfds.features.ClassLabel) and label.num_classes else None
         if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
-            records = tfrecord.Records(self.parts)
+            records = _TFRecords(self.parts)
         else:
             records = self.builder.as_data_source(self.split).data_source
-        source = Rows(records, info.features.deserialize_example_np, classes)
+
+        def example(index: int) -> Any:
+            try:
+                record = records[index]
+            except RuntimeError as error:  # ArrayRecord raises it for every failure.
+                raise ConfigError(
+                    f"cannot read the records in {self.builder.data_dir} ({_first_line(error)}). "
+                    "If they are damaged, remove that folder to prepare it again."
+                ) from None
+            return info.features.deserialize_example_np(record)
+
+        source = Rows(range(len(records)), example, _class_names(info.features))
         with _quiet():
-            source[0]  # the first image logs that OpenCV is absent, and the first read opens the files
+            source[0]  # The first read logs as it opens the files, and the first image logs that OpenCV is absent.
         return source
 
 
+def _class_names(features: Any) -> ClassNames:
+    """Returns the names of each ClassLabel field, or of each field that is a sequence of them."""
+    if not hasattr(features, "items"):
+        return {}
+    class_names = {}
+    for field, feature in features.items():
+        inner = feature.feature if isinstance(feature, tfds.features.Sequence) else feature
+        if isinstance(inner, tfds.features.ClassLabel) and inner.num_classes:
+            class_names[field] = tuple(inner.names)
+    return class_names
+
+
 def find(text: str, root: Path) -> Split:
-    """`text` is `NAME@SPLIT`, with TFDS's own forms of both. Prepares the data set if need be."""
+    """Returns the split that `NAME@SPLIT` names, in TFDS's syntax for both. It prepares the data set if needed."""
     name, _, split = text.partition("@")
     if not _NAME.fullmatch(name) or not split:
         raise ConfigError(f"'tfds:{text}' is not of the form tfds:NAME@SPLIT, as in tfds:fashion_mnist@train[:90%].")
-    stay_offline()
-    if buckets.is_remote(root):
-        copy = buckets.staged(root / _bare(name)).parent
-        root = copy if _prepared(name, copy) else user_cache() / "tfds"
-    builder = _prepared(name, root) or _prepare(name, root)
+    _stay_offline()
+    local_root = files.local_copy(root / _bare_name(name)).parent
+    if local_root != root:  # The root is a bucket. A data set that it lacks is prepared locally.
+        root = local_root if _open_prepared(name, local_root) else user_cache() / "tfds"
+    builder = _open_prepared(name, root) or _prepare(name, root)
     splits = builder.info.splits
-    for word in re.findall(r"[^\W\d][\w.-]*", re.sub(r"\[.*?\]", "", split)):
+    without_slices = re.sub(r"\[.*?\]", "", split)
+    for word in re.findall(r"[^\W\d][\w.-]*", without_slices):
         if word not in (*splits, "all"):
             raise ConfigError(f"{name} has no split {word!r}. {suggest(word, splits)}")
     try:
@@ -70,23 +107,27 @@ def find(text: str, root: Path) -> Split:
         raise ConfigError(f"TFDS cannot take the split {split!r} of {name}: {_first_line(error)}") from None
     if not parts:
         raise ConfigError(f"the split {split!r} of {name} has no examples.")
-    for part in (part for part in parts if not os.path.exists(part.filename)):
-        raise ConfigError(f"{part.filename} is missing. Remove {builder.data_dir} to prepare it again.")
+    if missing := [part.filename for part in parts if not retries.exists(part.filename)]:
+        raise ConfigError(f"{missing[0]} is missing. Remove {builder.data_dir} to prepare it again.")
     return Split(builder, split, parts)
 
 
-def stay_offline() -> None:
-    """Left alone, TFDS may look in Google's buckets and in a community index."""
+def _stay_offline() -> None:
+    """Stops TFDS from looking in Google's buckets and in a community index."""
     gcs_utils._is_gcs_disabled = True
     visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
 
 
-def prepare(builder: Any) -> None:
-    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+def _bare_name(name: str) -> str:
+    """Returns a data set's name without its config and version."""
+    return re.split("[/:]", name)[0]
 
 
-def _prepared(name: str, root: Path) -> Any:
-    """From the files alone, so that neither the builder's code nor its version has to be at hand."""
+def _open_prepared(name: str, root: Path) -> Any:
+    """Returns a builder for a prepared data set, or None if there is none.
+
+    It is made from the files alone, so the data set's code need not be installed, in that version or any other.
+    """
     try:
         with _quiet():
             return read_only_builder.builder_from_files(name, data_dir=os.fspath(root))
@@ -95,38 +136,41 @@ def _prepared(name: str, root: Path) -> Any:
 
 
 def _prepare(name: str, root: Path) -> Any:
-    from elf.data.builders import BUILDERS  # which imports much of TFDS's catalogue
+    """Prepares a data set in `root`, and returns its builder."""
+    from elf.data.builders import BUILDERS  # It imports much of TFDS's catalogue, which is slow.
 
-    bare = _bare(name)
+    bare = _bare_name(name)
     try:
         builder_class = BUILDERS.get(bare) or tfds.builder_cls(bare)
     except registered.DatasetNotFoundError:
-        names = {*BUILDERS, *tfds.list_builders(with_community_datasets=False), *(p.name for p in root.glob("*/"))}
+        names = {*BUILDERS, *tfds.list_builders(with_community_datasets=False)}
+        names.update(folder.name for folder in root.glob("*/"))
         raise ConfigError(
             f"TFDS has no data set {bare!r}, and {root} holds none. {suggest(bare, sorted(names))}"
         ) from None
-    is_stock = builder_class.__module__.startswith("tensorflow_datasets.")
-    if is_stock and not importlib.util.find_spec("tensorflow"):
+    needs_tensorflow = builder_class.__module__.startswith("tensorflow_datasets.")
+    if needs_tensorflow and not importlib.util.find_spec("tensorflow"):
         raise ConfigError(
             f"{name} is not prepared in {root}, and TFDS needs TensorFlow to prepare it. Install elf's extra for that "
             "(pip install '.[tfds-prepare]' in elf's checkout), or point data.tfds_dir at a prepared copy."
         )
     try:
-        with exclusive(root / f".{bare}.lock"):  # another run may be preparing it
-            if not _prepared(name, root):
+        with exclusive(root / f".{bare}.lock"):  # Another run may be preparing it.
+            if not _open_prepared(name, root):
                 console.say(f"Preparing {name} in {root}. This happens once.")
-                _prepare_apart(name, root) if is_stock else _prepare_here(builder_class, name, root)
+                if needs_tensorflow:
+                    _prepare_in_subprocess(name, root)
+                else:
+                    _prepare_in_process(builder_class, name, root)
     except OSError as error:
         raise ConfigError(f"cannot prepare {name} in {root}: {error}. Set data.tfds_dir.") from None
-    return _prepared(name, root) or _missing(name, root)
+    builder = _open_prepared(name, root)
+    if not builder:
+        raise _not_prepared(name, root)
+    return builder
 
 
-def _bare(name: str) -> str:
-    """Without its config and version."""
-    return re.split("[/:]", name)[0]
-
-
-def _prepare_here(builder_class: Any, name: str, root: Path) -> None:
+def _prepare_in_process(builder_class: Any, name: str, root: Path) -> None:
     _, options = tfds.core.naming.parse_builder_name_kwargs(name)
     try:
         builder = builder_class(data_dir=root, file_format="array_record", **options)
@@ -134,26 +178,30 @@ def _prepare_here(builder_class: Any, name: str, root: Path) -> None:
         raise ConfigError(f"TFDS cannot build {name}: {_first_line(error)}") from None
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
-    with _quiet(), contextlib.redirect_stdout(io.StringIO()):  # TFDS says "Downloading" even when it is not
-        prepare(builder)
+    with _quiet(), contextlib.redirect_stdout(io.StringIO()):  # TFDS prints "Downloading" even when it does not.
+        _download_and_prepare(builder)
 
 
-def _prepare_apart(name: str, root: Path) -> None:
-    """In another process, so that TensorFlow never shares this one, or its accelerators, with JAX."""
+def _prepare_in_subprocess(name: str, root: Path) -> None:
+    """Runs this module as a script, so that TensorFlow never shares a process or an accelerator with JAX."""
     command = [sys.executable, "-m", "elf.data.tfds", name, os.fspath(root)]
-    if subprocess.run(
-        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}, check=False
-    ).returncode:
-        _missing(name, root)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, env=environment, check=False)
+    if result.returncode != 0:
+        raise _not_prepared(name, root)
 
 
-def _missing(name: str, root: Path) -> NoReturn:
-    raise ConfigError(f"TFDS did not prepare {name} in {root}. Its own message is above.")
+def _download_and_prepare(builder: Any) -> None:
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+
+
+def _not_prepared(name: str, root: Path) -> ConfigError:
+    return ConfigError(f"TFDS did not prepare {name} in {root}. Its own message is above.")
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """TFDS logs what it tried and did not need, which reads like an error."""
+    """Silences TFDS's log inside the block. It reports harmless failed attempts, which read like errors."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -167,6 +215,69 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+class _TFRecords(Sequence[bytes]):
+    """Random access to the records that TFDS's file instructions select in TFRecord files.
+
+    A record is its length (8 bytes), that length's checksum (4), the data, and the data's checksum (4).
+    """
+
+    def __init__(self, instructions: Iterable[Any]) -> None:
+        parts = list(instructions)
+        self._files = [os.fspath(part.filename) for part in parts]
+        self._offsets = [
+            retries.retrying(file, functools.partial(_record_offsets, file, part.skip, part.take))
+            for file, part in zip(self._files, parts, strict=True)
+        ]
+        self._ends = np.cumsum([len(offsets) for offsets in self._offsets])
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        shard = int(np.searchsorted(self._ends, index, side="right"))
+        from_end = index - self._ends[shard]  # It is negative, so it counts back from the shard's last record.
+        offset = int(self._offsets[shard][from_end])
+        path = self._files[shard]
+        return retries.retrying(path, lambda: _read_record(path, offset))
+
+
+def _record_offsets(path: str, skip: int, take: int) -> np.ndarray:
+    """Returns the byte offsets of `take` records after the first `skip`. A negative `take` means all the rest."""
+    offsets: list[int] = []
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+
+        def needs_more() -> bool:
+            return file.tell() < size if take < 0 else len(offsets) < skip + take
+
+        while needs_more():
+            offsets.append(file.tell())
+            file.seek(_read_length(file) + _CHECKSUM_BYTES, os.SEEK_CUR)
+    return np.array(offsets[skip:], np.int64)
+
+
+def _read_record(path: str, offset: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return _read_checked(file, _read_length(file))
+
+
+def _read_length(file: BinaryIO) -> int:
+    return int.from_bytes(_read_checked(file, _LENGTH_BYTES), "little")
+
+
+def _read_checked(file: BinaryIO, size: int) -> bytes:
+    """Returns the next `size` bytes, after comparing them with the checksum that follows them."""
+    offset = file.tell()
+    data = file.read(size)
+    stored = file.read(_CHECKSUM_BYTES)
+    crc = google_crc32c.value(data)
+    masked = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32  # The format rotates the CRC and adds a constant.
+    if stored != masked.to_bytes(_CHECKSUM_BYTES, "little"):
+        raise ConfigError(f"{file.name} is damaged or cut short at byte {offset}. Copy or prepare it again.")
+    return data
+
+
 if __name__ == "__main__":
-    stay_offline()
-    prepare(tfds.builder(sys.argv[1], data_dir=sys.argv[2], file_format="array_record"))
+    _stay_offline()
+    _download_and_prepare(tfds.builder(sys.argv[1], data_dir=sys.argv[2], file_format="array_record"))

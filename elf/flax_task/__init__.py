@@ -1,4 +1,4 @@
-"""A Task from a plain Flax module, Linen or NNX."""
+"""Turns a plain Flax module, Linen or NNX, into a Task."""
 
 from elf.flax_task.task import FlaxTask
 

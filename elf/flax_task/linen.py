@@ -1,56 +1,205 @@
-"""A Linen module as two pure functions."""
+"""Wraps a Linen module as two pure functions, `init` and `apply`, and watches its layers during each call."""
 
 import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import flax.errors
 import jax
 from flax import core, linen
 
 from elf import trees
+from elf.errors import ConfigError
+from elf.flax_task import calling
+from elf.flax_task.calling import Invoke, Mode, Observations
+from elf.flax_task.streams import StreamFinder, Streams
 from elf.task import Variables
 
+# Flax writes the transforms that a scope lies in into its debug path. These are the ones that take `split_rngs`.
+_LOOP = re.compile(r"\b(scan|vmap|while_loop)\(")
+_DROPOUT_NAME = re.compile(r"drop|stochastic_?depth", re.IGNORECASE)
 
-@dataclasses.dataclass(frozen=True)
+
 class LinenModel:
-    module: linen.Module
-    collect: str | None
+    def __init__(self, module: linen.Module, collect: str | None) -> None:
+        self.module = module
+        self.collect = collect
+        self._streams = StreamFinder()
 
-    def init(
-        self, key: jax.Array, arguments: list[Any], flags: dict[str, Any]
-    ) -> tuple[Variables, dict[trees.Path, Any]]:
-        """The variables, and each submodule by its path."""
-        modules: dict[trees.Path, Any] = {}
+    def init(self, key: jax.Array, invoke: Invoke, modules: dict[trees.Path, Any]) -> Variables:
+        """Returns the variables, and fills `modules` with each submodule by its path."""
+        seen = Observations()
 
-        def note_module(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            if context.module.scope is not None:
-                modules[context.module.path] = context.module
-            return call(*args, **kwargs)
+        def call(streams: Streams) -> Any:
+            watcher = _Watcher(Mode(train=True, has_key=True), streams, seen)
+            variables = self.module.init(_rngs(key, streams), method=watcher.wrap(invoke))
+            modules.update(watcher.modules)
+            return variables
 
-        with linen.intercept_methods(note_module):
-            variables = dict(core.unfreeze(self.module.init(_streams(key), *arguments, **flags)))
-        state = {name: tree for name, tree in variables.items() if name != self.collect and not _sown(tree)}
-        return state, modules
+        variables = core.unfreeze(self._streams.run(call))
+        return {name: tree for name, tree in variables.items() if name != self.collect and not _is_sown(tree)}
 
     def apply(
-        self, variables: Variables, key: jax.Array, arguments: list[Any], flags: dict[str, Any], *, train: bool
+        self, variables: Variables, key: jax.Array, invoke: Invoke, *, mode: Mode, seen: Observations
     ) -> tuple[Any, Variables, dict[str, Any]]:
-        """The outputs, the updated collections and the collected one."""
-        mutable = [name for name in variables if train and name not in ("params", "constants")]
+        """Returns the outputs, the updated collections, and the collection that `collect` names."""
+        module = self.module if mode.train else self._for_evaluation(seen)
+        mutable = [name for name in variables if mode.train and name not in ("params", "constants")]
         collected = [self.collect] if self.collect else []
-        outputs, updated = self.module.apply(
-            variables, *arguments, **flags, rngs=_streams(key), mutable=mutable + collected
-        )
+
+        def call(streams: Streams) -> Any:
+            method = _Watcher(mode, streams, seen).wrap(invoke)
+            return module.apply(variables, rngs=_rngs(key, streams), mutable=mutable + collected, method=method)
+
+        try:
+            outputs, updated = self._streams.run(call)
+        except flax.errors.ModifyScopeVariableError as error:
+            if mode.train:
+                raise
+            raise ConfigError(
+                "the model changes its state in evaluation, so a layer such as BatchNorm is still in training mode: "
+                f"{str(error).partition(' (http')[0]} {calling.CALL_ADVICE}"
+            ) from error
         state = dict(core.unfreeze(updated))
         sown = {name: state.pop(name, {}) for name in collected}
         return outputs, state, sown
 
+    def mode_fields(self) -> dict[str, Any]:
+        """Returns the module's fields that are named like a mode flag, or none if its call takes such a flag."""
+        if calling.declares_flag(self.module):
+            return {}
+        names = (field.name for field in dataclasses.fields(self.module))
+        return {name: getattr(self.module, name) for name in names if name in calling.mode_flags(train=True)}
 
-def _streams(key: jax.Array) -> dict[str, jax.Array]:
-    # Linen serves a stream of any other name from "params".
-    return {"params": key, "dropout": jax.random.fold_in(key, 1)}
+    def _for_evaluation(self, seen: Observations) -> linen.Module:
+        """Returns the module with its mode fields switched from training to evaluation."""
+        training = calling.mode_flags(train=True)
+        fields = self.mode_fields()
+        switched: dict[str, Any] = {name: not value for name, value in fields.items() if value is training[name]}
+        for name in switched:
+            seen.note_mode_field(name)
+        return self.module.clone(**switched) if switched else self.module
 
 
-def _sown(collection: trees.Tree) -> bool:
-    """`sow` appends to tuples, which would grow with each step if they were kept as state."""
+class _Watcher:
+    """Intercepts the methods of a model's submodules during one call."""
+
+    def __init__(self, mode: Mode, streams: Streams, seen: Observations) -> None:
+        self.modules: dict[trees.Path, Any] = {}
+        self._mode = mode
+        self._streams = streams
+        self._seen = seen
+        # Interceptors do not run when `nn.jit` reuses a trace, which it does only for the same scope flags.
+        self._flag = (streams.cache_key, mode.has_key, *sorted(mode.frozen_state))
+
+    def wrap(self, invoke: Invoke) -> Callable[[linen.Module], Any]:
+        """Returns a method for Linen's `init` or `apply` that runs `invoke` under the interceptor."""
+
+        def method(module: Any) -> Any:
+            for scope in _existing_scopes(module):  # A scope that is made later inherits its parent's flags.
+                scope.flags = core.freeze({**scope.flags, "elf": self._flag})
+            with linen.intercept_methods(self._intercept):
+                return invoke(module)
+
+        return method
+
+    def _intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        scope = module.scope
+        if scope is None or not scope.has_flag("elf"):  # It belongs to another model, which this one applies itself.
+            return call(*args, **kwargs)
+        self.modules[module.path] = module
+        object.__setattr__(module, "has_rng", functools.partial(self._has_rng, scope))
+        drawn: set[str] = set()
+        scope.make_rng = functools.partial(self._make_rng, scope, drawn)
+
+        if isinstance(module, linen.BatchNorm) and context.method_name == "__call__":
+            bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
+            return self._call_batch_norm(module, call, bound)
+        outputs = call(*args, **kwargs)
+        name = trees.name_of(module.path)
+        if isinstance(module, linen.Dropout) and context.method_name == "__call__" and module.rate != 0:
+            # In evaluation mode, Dropout returns the very array that it was given.
+            is_identity = any(outputs is x for x in [*args, *kwargs.values()])
+            self._seen.note_layer("dropout", name, is_training=not is_identity)
+        elif _looks_like_dropout(module, drawn):
+            self._seen.note_layer("dropout", name, is_training=True)
+        elif isinstance(module, linen.MultiHeadDotProductAttention) and module.dropout_rate != 0:
+            self._seen.note_layer("dropout", name, is_training=False)
+        return outputs
+
+    def _make_rng(self, scope: core.Scope, drawn: set[str], name: str = "params") -> Any:
+        drawn.add(name)
+        if not scope.has_rng(name):
+            self._note_fallback(scope, name)
+        elif name in self._streams.own:
+            self._seen.note_own_stream(name)
+        return core.Scope.make_rng(scope, name)
+
+    def _note_fallback(self, scope: core.Scope, name: str) -> None:
+        """Notes a draw from a stream that has no key in this scope, which Linen then serves from "params"."""
+        in_loop = any(map(_LOOP.search, scope.debug_path))
+        if name not in ("params", "dropout", *self._streams.own):
+            if in_loop or not scope.has_rng("params"):
+                self._streams.missing.add(name)
+        elif in_loop:
+            self._seen.warnings.append(
+                f"the model draws from the stream {name!r} inside nn.scan or nn.vmap, whose `split_rngs` does not list "
+                "it. It follows the entry for 'params', so every iteration may get the same random numbers. "
+                f"Add {name!r}: True to `split_rngs`, or False if they are meant to be the same."
+            )
+
+    def _has_rng(self, scope: core.Scope, name: str) -> bool:
+        """Returns what `has_rng` would in a plain loop, which passes keys in training only. Some models rely on it."""
+        is_given = scope.has_rng(name)
+        if name == "params" or (name == "dropout" and self._mode.has_key):
+            return is_given
+        if self._mode.has_key or name == "dropout":
+            self._seen.corrections.append(
+                f"The model's `has_rng({name!r})` is now true in training and false in evaluation. "
+                "In elf 0.1 it was the same in both."
+            )
+        return self._mode.has_key
+
+    def _call_batch_norm(self, layer: linen.BatchNorm, call: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+        """Calls a BatchNorm and notes its mode. A frozen one is made to use its running statistics."""
+        field = layer.use_running_average
+        if not self._mode.freezes(layer.path):
+            uses_batch = field is False or bound.arguments.get("use_running_average") is False
+            self._seen.note_layer("BatchNorm", trees.name_of(layer.path), is_training=uses_batch)
+            return call(*bound.args, **bound.kwargs)
+        if "use_running_average" in bound.arguments:  # Flax refuses to get it as both a field and an argument.
+            bound.arguments["use_running_average"] = None
+        object.__setattr__(layer, "use_running_average", True)
+        try:
+            return call(*bound.args, **bound.kwargs)
+        finally:
+            object.__setattr__(layer, "use_running_average", field)
+
+
+def _looks_like_dropout(module: linen.Module, drawn: set[str]) -> bool:
+    """Returns whether a module drew random numbers, and its class or one of the streams is named like dropout."""
+    if not drawn or "params" in drawn:  # "params" is drawn by `init`, and by `nn.jit`, which forks every stream.
+        return False
+    return any(map(_DROPOUT_NAME.search, (type(module).__name__, *drawn)))
+
+
+def _existing_scopes(module: Any) -> Iterator[core.Scope]:
+    """Yields the scope of a module that was just bound, and those of the modules that it was given as fields."""
+    yield module.scope
+    for child in module._state.children.values():
+        if isinstance(child, linen.Module):
+            yield from _existing_scopes(child)
+
+
+def _rngs(key: jax.Array, streams: Streams) -> dict[str, jax.Array]:
+    return {"params": key, "dropout": jax.random.fold_in(key, 1), **streams.keys(key)}
+
+
+def _is_sown(collection: trees.Tree) -> bool:
+    """Returns whether `sow` filled a collection. It appends to tuples, which as state would grow with each step."""
     leaves = jax.tree.leaves(collection, is_leaf=lambda node: type(node) is tuple)
     return all(type(leaf) is tuple for leaf in leaves)

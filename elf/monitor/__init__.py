@@ -1,1 +1,1 @@
-"""Watching a run: meters, logs and progress."""
+"""Watching a run: the writers of its metrics, its progress, its speed, and a loss that diverges."""

@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal, and plain lines in a log."""
+"""Shows a run's progress: as a bar on a terminal, and as plain lines in a log."""
 
 import time
 from collections.abc import Mapping
@@ -12,59 +12,72 @@ _BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}, {rate_noinv_fmt}, ETA {remaining}"
 
 
 class Progress:
-    def __init__(self, step: int, total: int) -> None:
-        self._total, self._first = total, step
-        self._bar = console.bar(initial=step, total=total, unit=" steps", bar_format=_BAR, desc="compiling")
+    def __init__(self, first_step: int, total_steps: int) -> None:
+        self._first_step = first_step
+        self._total_steps = total_steps
+        self._bar = console.bar(initial=first_step, total=total_steps, unit=" steps", bar_format=_BAR, desc="compiling")
         self._started = time.monotonic()
 
-    def show(self, step: int, latest: float, running: float, rate: float) -> None:
-        self._bar.set_description_str(f"loss {latest:.4g} (mean {running:.4g}), lr {rate:.3g}", refresh=False)
+    def update_bar(self, step: int, loss: float, mean_loss: float, learning_rate: float) -> None:
+        self._bar.set_description_str(f"loss {loss:.4g} (mean {mean_loss:.4g}), lr {learning_rate:.3g}", refresh=False)
         self._bar.update(step - self._bar.n)
 
-    def record(self, step: int, metrics: Mapping[str, Any]) -> None:
-        parts = _by_prefix(metrics)
-        if self._bar.disable and "train" in parts:
-            shown = {name: value for name, value in parts["train"].items() if name != "skipped" or value}
-            speed = metrics.get("perf/steps_per_second")
-            pace = (
-                f"  {tqdm.format_sizeof(speed)} steps/s  ETA {tqdm.format_interval((self._total - step) / speed)}"
-                if speed
-                else ""
-            )
-            pace += (
-                f"  {tqdm.format_sizeof(tokens)} tokens/s" if (tokens := metrics.get("perf/tokens_per_second")) else ""
-            )
-            pace += f"  MFU {mfu:.1%}" if (mfu := metrics.get("perf/mfu")) else ""
-            console.say(f"step {step}/{self._total}  {_pairs(shown)}{pace}")
-        for prefix, values in parts.items():
+    def show_record(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Prints the scores of an evaluation, and the training metrics too if there is no bar."""
+        groups = _by_prefix(metrics)
+        if self._bar.disable and "train" in groups:
+            shown = {name: value for name, value in groups["train"].items() if name != "skipped" or value}
+            console.say(f"step {step}/{self._total_steps}  {_format(shown)}{self._speed(step, metrics)}")
+        for prefix, values in groups.items():
             if _is_scores(prefix):
-                console.say(f"step {step}/{self._total}  {prefix}  {_pairs(values)}")
+                console.say(f"step {step}/{self._total_steps}  {prefix}  {_format(values)}")
+
+    def show_summary(
+        self, step: int, skipped: int, last_record: Mapping[str, Any], seconds: Mapping[str, float], checkpoint: object
+    ) -> None:
+        duration = tqdm.format_interval(time.monotonic() - self._started)
+        steps_made = step - self._first_step
+        is_finished = step >= self._total_steps
+        verb = "Finished" if is_finished else "Stopped"
+        lines = [
+            f"{verb} at step {step}/{self._total_steps}: {steps_made} steps in {duration}, {skipped} skipped in all."
+        ]
+        if last_record["step"] == step:
+            lines += _record_lines(last_record)
+        if steps_made:
+            shares = {kind: spent / sum(seconds.values()) for kind, spent in seconds.items()}
+            listed = "  ".join(f"{kind} {share:.0%}" for kind, share in shares.items() if share >= 0.005)
+            lines.append(f"  {'time':<10} {listed}")
+        if checkpoint:
+            hint = "" if is_finished else " Run the same command to go on."
+            lines.append(f"Saved in {checkpoint}.{hint}")
+        console.say("\n".join(lines))
 
     def close(self) -> None:
         self._bar.close()
 
-    def summary(
-        self, step: int, skipped: int, last: Mapping[str, Any], seconds: Mapping[str, float], saved: object
-    ) -> None:
-        took, made = time.monotonic() - self._started, step - self._first
-        verb = "Finished" if step >= self._total else "Stopped"
-        lines = [
-            f"{verb} at step {step}/{self._total}: {made} steps in {tqdm.format_interval(took)}, "
-            f"{skipped} skipped in all."
-        ]
-        if last["step"] == step:
-            parts = _by_prefix(last)
-            for prefix in (prefix for prefix in parts if prefix == "train" or _is_scores(prefix)):
-                examples = parts.get(prefix.partition("/")[0], {}).get("examples") if _is_scores(prefix) else None
-                lines.append(
-                    f"  {prefix:<10} {_pairs(parts[prefix])}" + (f"  on {examples:,} examples" if examples else "")
-                )
-        if made:
-            shares = {kind: spent / sum(seconds.values()) for kind, spent in seconds.items()}
-            lines.append(f"  {'time':<10} " + "  ".join(f"{kind} {s:.0%}" for kind, s in shares.items() if s >= 0.005))
-        if saved:
-            lines.append(f"Saved in {saved}." + ("" if step >= self._total else " Run the same command to go on."))
-        console.say("\n".join(lines))
+    def _speed(self, step: int, metrics: Mapping[str, Any]) -> str:
+        text = ""
+        if speed := metrics.get("perf/steps_per_second"):
+            eta = tqdm.format_interval((self._total_steps - step) / speed)
+            text += f"  {tqdm.format_sizeof(speed)} steps/s  ETA {eta}"
+        if tokens := metrics.get("perf/tokens_per_second"):
+            text += f"  {tqdm.format_sizeof(tokens)} tokens/s"
+        if mfu := metrics.get("perf/mfu"):
+            text += f"  MFU {mfu:.1%}"
+        return text
+
+
+def _record_lines(record: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for prefix, values in _by_prefix(record).items():
+        line = f"  {prefix:<10} {_format(values)}"
+        if prefix == "train":
+            lines.append(line)
+        elif _is_scores(prefix):
+            examples = record.get(f"{prefix.partition('/')[0]}/examples")
+            lines.append(f"{line}  on {examples:,} examples" if examples else line)
+    return lines
 
 
 def _is_scores(prefix: str) -> bool:
@@ -72,12 +85,13 @@ def _is_scores(prefix: str) -> bool:
 
 
 def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    parts: dict[str, dict[str, Any]] = {}
+    """Returns the metrics in groups such as `train` and `eval/ema`."""
+    groups: dict[str, dict[str, Any]] = {}
     for name, value in metrics.items():
-        *prefix, short = name.split("/", 2 if name.startswith("eval") else 1)
-        parts.setdefault("/".join(prefix), {})[short] = value
-    return parts
+        *prefix, short_name = name.split("/", 2 if name.startswith("eval") else 1)
+        groups.setdefault("/".join(prefix), {})[short_name] = value
+    return groups
 
 
-def _pairs(values: Mapping[str, Any]) -> str:
+def _format(values: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v!r:.80}" for name, v in values.items())

@@ -1,120 +1,137 @@
-"""A run's records, in metrics.jsonl and for TensorBoard. Both start again from the step that a run resumes at."""
+"""The `Writer` protocol, and the writers for TensorBoard and for Weights & Biases."""
 
 import contextlib
-import json
-import math
-import mmap
+import importlib.util
 import os
+import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from elf.errors import RunError
-from elf.monitor.config import LogConfig
-
-Metrics = dict[str, float | int | str]
-
-
-def as_record(step: int, metrics: Metrics) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
-    return {"step": step} | {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()
-    }
+from elf.config.durations import Duration, Interval
+from elf.config.schema import Count, Section
+from elf.errors import ConfigError, warn
+from elf.storage import files
 
 
-class Log:
-    """It writes nothing, as every host but the first does."""
-
-    last: dict[str, Any] = {"step": 0}
-    """The newest record."""
-
-    def write(self, step: int, metrics: Metrics) -> None:
-        pass
-
-    def sync(self) -> None:
-        """Makes the records outlive the machine, as the checkpoint that follows them will."""
+class WandbConfig(Section):
+    project: str | None = None
+    """By default wandb's own."""
+    entity: str | None = None
+    """The user or team. By default that of the login."""
+    name: str | None = None
+    """By default the workdir's."""
+    tags: list[str] = []
+    """Labels for the run."""
 
 
-class FileLog(Log):
-    def __init__(self, workdir: Path, config: LogConfig, step: int, push: Callable[[], None] = lambda: None) -> None:
-        """`push` takes the files on to where they are kept."""
-        self._path, self._push = workdir / "metrics.jsonl", push
-        self._failure: RunError | None = None
-        with self._writing(self._path):
-            self.last = _rewind(self._path, step)
-            self._events = _Events(workdir / "tensorboard", self.last["step"] + 1) if config.tensorboard else None
-
-    def write(self, step: int, metrics: Metrics) -> None:
-        if self._failure:  # it may have left half a line, which only a resume cuts off
-            raise self._failure
-        record = as_record(step, metrics)
-        if self._events:  # first, since a resume keeps the events of the steps that metrics.jsonl has
-            with self._writing(self._events.folder):
-                self._events.write(step, metrics)
-        with self._writing(self._path), self._path.open("a") as file:
-            file.write(json.dumps(record) + "\n")
-        self.last = record
-
-    def sync(self) -> None:
-        with self._writing(self._path), self._path.open("a") as file:
-            os.fsync(file.fileno())
-        self._push()
-
-    def close(self) -> None:
-        if self._events:
-            with contextlib.suppress(OSError):  # each record was flushed, and any failure raised, as it was written
-                self._events.close()
-
-    @contextlib.contextmanager
-    def _writing(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._failure = RunError(f"Cannot write {path}: {error.strerror}. Mend that, and run again to resume.")
-            raise self._failure from None
+class ProfileConfig(Section):
+    start: Duration = 20
+    """How many steps are done before the trace starts."""
+    steps: Count = 5
+    """How many steps it covers."""
 
 
-def _rewind(path: Path, step: int) -> dict[str, Any]:
-    """Cuts off half a line and the records after `step`, and returns the last one. It reads from the end."""
-    with path.open("a+b") as file:
-        end, last = os.fstat(file.fileno()).st_size, {"step": 0}
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if end else contextlib.nullcontext(b"") as text:
-            while end:
-                start = text.rfind(b"\n", 0, end - 1) + 1
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    if text[end - 1 : end] == b"\n" and (record := json.loads(text[start:end]))["step"] <= step:
-                        last = record
-                        break
-                end = start
-        if end < os.fstat(file.fileno()).st_size:
-            file.truncate(end)
-    return last
+class LogConfig(Section):
+    every: Interval = 50
+    """How often to write a line of training metrics. The last step always has one."""
+    tensorboard: bool = True
+    """Also writes TensorBoard events."""
+    wandb: WandbConfig | None = None
+    """Also logs to Weights & Biases. It needs the extra `wandb`."""
+    profile: ProfileConfig | None = None
+    """Captures a JAX trace of a few steps."""
 
 
-class _Events:
-    """tensorboardX's SummaryWriter queues events, and a kill would lose them. Its plain writer does not."""
+class Writer(Protocol):
+    """Takes a run's records in the order of their steps. A failure that must stop the run is a RunError."""
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoardWriter:
+    """tensorboardX's SummaryWriter queues events, and a kill would lose them. So this uses its plain writer."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX import event_file_writer, summary  # slow to import
         from tensorboardX.proto import event_pb2
 
-        self.folder, self._summary, self._event = folder, summary, event_pb2.Event
-        folder.mkdir(exist_ok=True)
-        self._writer = event_file_writer.EventsWriter(os.fspath(folder / "events"), f".{time.time_ns()}")
+        self._folder = folder
+        self._text_summary = summary.text
+        self._event = event_pb2.Event
+        with files.writing(folder):
+            folder.mkdir(exist_ok=True)
+            self._writer = event_file_writer.EventsWriter(os.fspath(folder / "events"), f".{time.time_ns()}")
         # This tells TensorBoard to drop what earlier files hold from this step on.
-        self._put(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        self._write_event(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         values = [
-            self._summary.text(name, value).value[0] if isinstance(value, str) else {"tag": name, "simple_value": value}
+            self._text_summary(name, value).value[0] if isinstance(value, str) else {"tag": name, "simple_value": value}
             for name, value in metrics.items()
         ]
-        self._put(step, summary={"value": values})
-
-    def _put(self, step: int, **content: Any) -> None:
-        self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+        self._write_event(step, summary={"value": values})
 
     def close(self) -> None:
-        self._writer.close()
+        with contextlib.suppress(OSError):  # Each event was flushed, and any failure raised, as it was written.
+            self._writer.close()
+
+    def _write_event(self, step: int, **content: Any) -> None:
+        with files.writing(self._folder):
+            self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
+            self._writer.flush()
+
+
+class WandbWriter:
+    """The run's own log has every record, so once this writer has started, its failures only warn."""
+
+    def __init__(
+        self, config: WandbConfig, run_config: Mapping[str, Any], *, default_name: str, id_file: Path, folder: Path
+    ) -> None:
+        """`id_file` keeps the id under which a resume continues. `folder` is for wandb's own files."""
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # The config asks to send metrics, and nothing else.
+        import wandb
+
+        if not (id_file.exists() and id_file.read_text().strip()):
+            id_file.write_text(secrets.token_hex(8) + "\n")
+        try:
+            self._run: Any = wandb.init(
+                project=config.project,
+                entity=config.entity,
+                name=config.name or default_name,
+                tags=config.tags,
+                id=id_file.read_text().strip(),
+                resume="allow",
+                dir=os.environ.get("WANDB_DIR") or folder,
+                settings=wandb.Settings(console="off", quiet=True, reinit="create_new"),
+            )
+            self._run.config.update(dict(run_config), allow_val_change=True)
+        except Exception as error:
+            raise ConfigError(
+                f"cannot start Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.", "log.wandb"
+            ) from None
+        self._first_step = self._run.step
+        self._has_failed = False
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        # wandb cannot go back, and steps that are made again have the same values.
+        if self._has_failed or step < self._first_step:
+            return
+        try:
+            self._run.log(dict(metrics), step=step, commit=True)
+        except Exception as error:
+            self._has_failed = True
+            warn(f"Weights & Biases gets no more records, from step {step} on: {error}")
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self._run.finish()
+
+
+def check_installed(config: LogConfig) -> None:
+    """Refuses a config that asks for a writer whose library is missing."""
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise ConfigError("this needs wandb. In elf's checkout, run: pip install '.[wandb]'", "log.wandb")

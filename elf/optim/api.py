@@ -6,11 +6,11 @@ from typing import Any
 
 import optax
 
-from elf import roles, selectors, trees
+from elf import selectors, trees
 from elf.config.durations import Timeline
 from elf.config.schema import Count, Positive, validate
 from elf.config.syntax import plain
-from elf.errors import under
+from elf.errors import under, warn
 from elf.optim import schedules
 from elf.optim.chain import Optimizer
 from elf.optim.config import OptimizerConfig
@@ -25,35 +25,40 @@ def build(
     multisteps: int = 1,
     owners: Mapping[Any, type] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The `optimizer` section as an optax transformation.
+    """Returns the optax transformation that an `optimizer` section describes.
 
-    Its `update` takes `step=`, the number of updates made so far, and counts for itself without it.
-    With `multisteps`, it is `clip -> optax.MultiSteps(optimizer)`.
+    Its `update` takes `step=`, the number of updates made so far, and keeps its own count if that is left out.
+    With `multisteps`, the transformation is `clip -> optax.MultiSteps(optimizer)`.
     """
     timeline = _timeline(total_steps, steps_per_epoch)
     with under("multisteps"):
         multisteps = validate(Count, multisteps)
     with under("optimizer"):
         section = validate(OptimizerConfig, plain(config))
-        return Optimizer(section, params, roles.describe(params, owners), timeline).transformation(multisteps)
+        if section.freeze_statistics:
+            warn("optimizer.freeze_statistics has no effect here, since an optax transformation never sees that state.")
+        parameters = selectors.describe_parameters(params, owners)
+        return Optimizer(section, params, parameters, timeline).transformation(multisteps)
 
 
 def schedule(
     spec: float | Mapping[str, Any], *, total_steps: int, steps_per_epoch: float | None = None
 ) -> optax.Schedule:
-    """A number or a schedule's mapping, as a function of the step."""
-    value = schedules.resolve(schedules.check_value(plain(spec)), _timeline(total_steps, steps_per_epoch))
+    """Returns the function of the step that a number or a schedule's mapping describes."""
+    checked = schedules.check_value(plain(spec))
+    value = schedules.resolve(checked, _timeline(total_steps, steps_per_epoch))
     return value if callable(value) else optax.constant_schedule(value)
 
 
 def select(selector: Mapping[str, Any], params: trees.Tree, *, owners: Mapping[Any, type] | None = None) -> trees.Tree:
-    """The same tree, with True for each parameter that the selector picks."""
-    picked = selectors.matching(selectors.check_selector(selector), roles.describe(params, owners))
+    """Returns a tree like `params` that holds True for each parameter that the selector picks, and else False."""
+    checked = selectors.check_selector(selector)
+    picked = selectors.matching(checked, selectors.describe_parameters(params, owners))
     return trees.map_named(lambda name, _: name in picked, params)
 
 
 def names(params: trees.Tree) -> trees.Tree:
-    """The same tree, with each parameter's name."""
+    """Returns a tree like `params` that holds each parameter's name."""
     return trees.map_named(lambda name, _: name, params)
 
 
@@ -63,5 +68,6 @@ def _timeline(total_steps: int, steps_per_epoch: float | None) -> Timeline:
     if steps_per_epoch is None:
         return Timeline(total_steps)
     with under("steps_per_epoch"):
-        # Examples over batch size is a simple fraction, and a float of it would round 3 x 100/3 down to 99.
-        return Timeline(total_steps, Fraction(validate(Positive, plain(steps_per_epoch))).limit_denominator(10**7))
+        steps_per_epoch = validate(Positive, plain(steps_per_epoch))
+    # Recover the exact ratio of examples to batch size. As a float, 3 epochs of 100/3 steps would round down to 99.
+    return Timeline(total_steps, Fraction(steps_per_epoch).limit_denominator(10**7))

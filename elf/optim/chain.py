@@ -1,17 +1,22 @@
-"""The whole optimizer: clip, then each group's own optax transformation."""
+"""The whole optimizer, which clips the gradient and then runs each group's optax transformation.
+
+This module also gives the arrays of the optimizer's state the names under which they are stored.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import DictKey, GetAttrKey, keystr
 
 from elf import trees
 from elf.config.durations import Timeline
 from elf.errors import ConfigError
 from elf.optim import groups, schedules
 from elf.optim.config import OptimizerConfig
-from elf.roles import Parameter
+from elf.optim.groups import Group
+from elf.selectors import Parameter
 
 _CLIPS = {
     "global_norm": optax.clip_by_global_norm,
@@ -28,84 +33,148 @@ class OptimizerState(NamedTuple):
 
 
 class Optimizer:
+    """An `optimizer` section, applied to one model's parameters and one run's length."""
+
     def __init__(
         self, config: OptimizerConfig, params: trees.Tree, parameters: list[Parameter], timeline: Timeline
     ) -> None:
-        self.plan = groups.plan(config, params, parameters, timeline)
+        self.grouping = groups.make_grouping(config, params, parameters, timeline)
         self._clip = _CLIPS[config.clip.method](config.clip.value) if config.clip else optax.identity()
-        self.logged = _logged(self.plan)
+        self.logged = _logged_options(self.grouping)
         """The values to log, by their metric's name."""
         shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
-        kinds = {(group.algorithm, *map(callable, group.options.values())): group for group in self.plan.groups}
+        # Groups with the same algorithm and the same scheduled options trace alike, so one of each kind is enough.
+        kinds = {}
+        for group in self.grouping.groups:
+            is_scheduled = tuple(callable(value) for value in group.options.values())
+            kinds[group.algorithm, is_scheduled] = group
         for group in kinds.values():
-            _try_out(group, {group.names[0]: shapes[group.names[0]]})
+            first = group.names[0]
+            _check_by_tracing(group, {first: shapes[first]})
 
     def transformation(self, multisteps: int = 1) -> optax.GradientTransformationExtraArgs:
-        """Frozen parameters get a zero update, or None where their gradient is None."""
+        """Returns the optax transformation. A frozen parameter's update is zero, or None if its gradient is None."""
         inner: Any = optax.GradientTransformationExtraArgs(self._init, self._update)  # type: ignore[arg-type]
         if multisteps > 1:
             inner = optax.MultiSteps(inner, multisteps)
 
-        @jax.named_scope("optimizer")  # for profiles, and for counting FLOPs
+        def init(params: Any) -> Any:
+            return inner.init(self.trainable(params))
+
+        @jax.named_scope("optimizer")  # Profiles and the FLOP count find the optimizer by this name.
         def update(grads: Any, state: Any, params: Any = None, *, step: Any = None, **_: Any) -> tuple[Any, Any]:
             params = None if params is None else self.trainable(params)
             clipped, _state = self._clip.update(self.trainable(grads), optax.EmptyState(), params)
             updates, state = inner.update(clipped, state, params, step=step)
-            return trees.map_named(lambda n, g: updates[n] if n in updates else jnp.zeros_like(g), grads), state
 
-        return optax.GradientTransformationExtraArgs(lambda params: inner.init(self.trainable(params)), update)  # type: ignore[arg-type]
+            def update_or_zero(name: str, grad: Any) -> Any:
+                return updates[name] if name in updates else jnp.zeros_like(grad)
+
+            return trees.map_named(update_or_zero, grads), state
+
+        return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
     def trainable(self, tree: trees.Tree) -> dict[str, Any]:
-        return {name: leaf for name, leaf in trees.flatten(tree).items() if name not in self.plan.frozen}
+        """Returns the leaves that are not frozen, by name."""
+        return {name: leaf for name, leaf in trees.flatten(tree).items() if name not in self.grouping.frozen}
 
     def _init(self, params: dict[str, Any]) -> OptimizerState:
-        states = {group.names[0]: group.at(0).init(group.pick(params)) for group in self.plan.groups}
+        states = {group.names[0]: group.at(0).init(group.pick(params)) for group in self.grouping.groups}
         return OptimizerState(jnp.zeros((), jnp.int32), states)
 
     def _update(self, grads: Any, state: OptimizerState, params: Any, *, step: Any) -> tuple[Any, OptimizerState]:
         step = state.step if step is None else jnp.asarray(step, jnp.int32)
         updates: dict[str, Any] = {}
         states = {}
-        for group in self.plan.groups:
+        for group in self.grouping.groups:
             first = group.names[0]
-            own, states[first] = group.at(step).update(group.pick(grads), state.groups[first], group.pick(params))
-            updates |= own
+            transformation = group.at(step)
+            group_updates, states[first] = transformation.update(
+                group.pick(grads), state.groups[first], group.pick(params)
+            )
+            updates |= group_updates
         return updates, OptimizerState(step + 1, optax.tree.cast_like(states, state.groups))
 
 
-def _logged(plan: groups.Plan) -> dict[str, schedules.Value]:
-    """Each group's rate and decay, and any other option that moves or differs between groups."""
-    real = [{k: v for k, v in group.options.items() if callable(v) or isinstance(v, float)} for group in plan.groups]
-    values: dict[str, set[Any]] = {}
-    for key, value in (item for options in real for item in options.items()):
-        values.setdefault(key, set()).add(value)
-    keys = {"learning_rate", "weight_decay"} | {
-        k for k, seen in values.items() if len(seen) > 1 or any(map(callable, seen))
-    }
-    each = {
-        f"group/{n}/{key}": value for n, options in enumerate(real) for key, value in options.items() if key in keys
-    }
-    return {"train/learning_rate": plan.learning_rate} | each
+def _logged_options(grouping: groups.Grouping) -> dict[str, schedules.Value]:
+    """Returns each group's rate and decay, and any other option that is scheduled or differs between groups."""
+    real_options = []
+    distinct_values: dict[str, set[Any]] = {}
+    for index, group in enumerate(grouping.groups):
+        for key, value in group.options.items():
+            if callable(value) or isinstance(value, float):
+                real_options.append((index, key, value))
+                distinct_values.setdefault(key, set()).add(value)
+
+    logged = {"train/learning_rate": grouping.learning_rate}
+    for index, key, value in real_options:
+        if key in ("learning_rate", "weight_decay") or callable(value) or len(distinct_values[key]) > 1:
+            logged[f"group/{index}/{key}"] = value
+    return logged
 
 
-def _try_out(group: groups.Group, params: dict[str, Any]) -> None:
-    """Traces one update, so that an option which the optimizer rejects or would ignore is an error now."""
+def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
+    """Traces one update, so that an option which the optimizer rejects or would ignore fails before training."""
     scheduled = [key for key, value in group.options.items() if callable(value)]
 
     def update(values: list[Any], params: Any) -> Any:
-        tx = optax.with_extra_args_support(group.factory(**group.options | dict(zip(scheduled, values, strict=True))))
-        return tx.update(params, group.at(0).init(params), params)
+        options = group.options | dict(zip(scheduled, values, strict=True))
+        transformation = optax.with_extra_args_support(group.factory(**options))
+        return transformation.update(params, group.at(0).init(params), params)
 
+    scalars = [jax.ShapeDtypeStruct((), jnp.float32) for _ in scheduled]
     try:
-        traced = jax.make_jaxpr(update)([jax.ShapeDtypeStruct((), jnp.float32)] * len(scheduled), params).jaxpr
+        traced = jax.make_jaxpr(update)(scalars, params).jaxpr
     except jax.errors.ConcretizationTypeError:
         raise ConfigError(f"{group.algorithm} needs a fixed number, not a schedule, for one of {scheduled}.") from None
     except (TypeError, ValueError, AttributeError) as error:
         if ":" in group.algorithm:
-            raise  # the user's own code, with its traceback
+            raise  # The error is in the user's code, so keep its traceback.
         options = ", ".join(f"{key}={value}" for key, value in group.options.items())
         raise ConfigError(f"optax cannot run {group.algorithm}({options}): {error}") from None
     used = {id(variable) for equation in traced.eqns for variable in equation.invars}
     for key, variable in zip(scheduled, traced.invars, strict=False):
         if id(variable) not in used:
             raise ConfigError(f"{group.algorithm} reads this at most once, at the start. Give it a number.", key)
+
+
+def slot_names(state: OptimizerState, groups: list[Group]) -> OptimizerState:
+    """Returns a tree like `state` that holds a name `SLOT/PARAMETER` for each array, such as `mu/head/kernel`.
+
+    The names depend neither on how parameters are grouped nor on positions in an optax chain. An array that a whole
+    group shares, such as `count`, is named after the group's first parameter.
+    """
+    names = {}
+    for group in groups:
+        first = group.names[0]
+        names[first] = _group_slot_names(state.groups[first], group)
+    return OptimizerState("step", names)  # type: ignore[arg-type]
+
+
+def _group_slot_names(state: Any, group: Group) -> Any:
+    members = set(group.names)
+    slot_paths: dict[str, list[Any]] = {}
+
+    def split(path: Any) -> tuple[Any, Any, Any]:
+        """Returns the path down to the slot, the parameter's name, and the path below the parameter."""
+        for index, key in enumerate(path):
+            if isinstance(key, DictKey) and key.key in members:
+                return path[:index], key.key, path[index + 1 :]
+        return path, group.names[0], ()
+
+    def name(path: Any, _: Any) -> str:
+        slot_path, parameter, inner_path = split(path)
+        fields = [key.name for key in slot_path if isinstance(key, GetAttrKey)]
+        slot = fields[-1] if fields else "state"
+        # A chain may hold the same slot twice, so repeats are numbered: `mu`, `mu_2`.
+        seen = slot_paths.setdefault(slot, [])
+        if slot_path not in seen:
+            seen.append(slot_path)
+        occurrence = seen.index(slot_path) + 1
+        if occurrence > 1:
+            slot += f"_{occurrence}"
+        for key in inner_path:
+            slot += f"_{keystr((key,), simple=True)}"
+        return f"{slot}/{parameter}"
+
+    return jax.tree.map_with_path(name, state)

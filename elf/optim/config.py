@@ -9,8 +9,8 @@ from elf.config.imports import keywords, with_defaults
 from elf.config.schema import Count, Positive, Section, show, validate
 from elf.errors import ConfigError, suggest, under
 from elf.optim import factories, rules, schedules
-from elf.optim.modifiers import Modifier
 from elf.optim.muon import MuonConfig
+from elf.optim.rules import Modifier
 from elf.selectors import Selector
 
 _DECAYS = ("b1", "b2", "b3", "momentum")
@@ -38,6 +38,8 @@ class OptimizerConfig(Section):
     """Limits the gradient of the trainable parameters. null for none."""
     freeze: Selector | None = None
     """Parameters that get no gradient, optimizer state or EMA copy."""
+    freeze_statistics: bool = False
+    """A layer whose parameters are all frozen keeps its state. In a `FlaxTask`, its BatchNorm also uses that state."""
     modifiers: list[Modifier] = []
     """Applied in order, after the rules."""
 
@@ -47,29 +49,33 @@ class OptimizerConfig(Section):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _own_options(cls, given: Any) -> Any:
+    def _resolve_options(cls, given: Any) -> Any:
+        """Checks the options of the optimizer that `name` picks, and writes out its defaults."""
         if not isinstance(given, Mapping):
             return given
         with under("name"):
             name = validate(str, given.get("name", "adamw"))
             factory = None if name == "muon" else factories.find(name)
-        own = {key: value for key, value in given.items() if key not in cls.model_fields}
+        extra = {key: value for key, value in given.items() if key not in cls.model_fields}
         if factory is None:
-            _refuse_unknown(own, name, [*cls.model_fields, *MuonConfig.model_fields])
-            return {**given, **validate(MuonConfig, own).plain()}
+            _refuse_unknown(extra, name, [*cls.model_fields, *MuonConfig.model_fields])
+            return {**given, **validate(MuonConfig, extra).plain()}
+
         supplied = ("learning_rate", *factories.DECAY_NAMES, *factories.MASK_NAMES)
-        declared = {key: p.default for key, p in keywords(factory).items()}
+        defaults = {key: parameter.default for key, parameter in keywords(factory).items()}
         if ":" not in name:
-            _refuse_unknown(own, name, [*cls.model_fields, *(key for key in declared if key not in supplied)])
-        options = with_defaults(factory, own, name, supplied)
-        for key, value in own.items():
+            settable = [key for key in defaults if key not in supplied]
+            _refuse_unknown(extra, name, [*cls.model_fields, *settable])
+        options = with_defaults(factory, extra, name, supplied)
+        for key, value in extra.items():
             with under(key):
-                options[key] = _like(declared.get(key), value)
-        rate = {"learning_rate": declared["learning_rate"]} if isinstance(declared["learning_rate"], float) else {}
-        return {**rate, **given, **options}
+                options[key] = _check_against_default(value, defaults.get(key))
+        if isinstance(defaults["learning_rate"], float):
+            return {"learning_rate": defaults["learning_rate"], **given, **options}
+        return {**given, **options}
 
     @pydantic.model_validator(mode="after")
-    def _ranges(self) -> Self:
+    def _check_ranges(self) -> Self:
         for option in ("learning_rate", "weight_decay", *_DECAYS):
             for key, value in rules.values(self.options.get(option)).items():
                 with under(option, key):
@@ -77,31 +83,34 @@ class OptimizerConfig(Section):
         return self
 
 
-def _refuse_unknown(own: Mapping[str, Any], name: str, keys: list[str]) -> None:
-    for key in own.keys() - set(keys):
-        hint = "Give `weight_decay` rules instead." if key in factories.MASK_NAMES else suggest(key, keys)
-        raise ConfigError(f"unknown option of {name} (set to {show(own[key])}). {hint}", key)
+def _refuse_unknown(options: Mapping[str, Any], name: str, valid_keys: list[str]) -> None:
+    for key, value in options.items():
+        if key not in valid_keys:
+            hint = "Give `weight_decay` rules instead." if key in factories.MASK_NAMES else suggest(key, valid_keys)
+            raise ConfigError(f"unknown option of {name} (set to {show(value)}). {hint}", key)
 
 
-def _like(default: Any, value: Any) -> Any:
-    """Checks an option against the kind of its default, since optax's annotations admit nearly anything."""
+def _check_against_default(value: Any, default: Any) -> Any:
+    """Returns an option, checked against the type of its default, since optax's annotations admit nearly anything."""
     if value is None or value == "None":
         return None
     if isinstance(default, bool):
         return validate(bool, value)
-    if isinstance(default, float) or rules.is_rules(value) or (isinstance(value, Mapping) and "schedule" in value):
+    if isinstance(default, float) or rules.is_rules(value) or schedules.is_schedule(value):
         return rules.check_option(value)
-    return (
-        validate(Count, value)
-        if isinstance(default, int) and isinstance(value, float) and value % 1 == 0 < value
-        else value
-    )
+    if isinstance(default, int) and isinstance(value, float) and value.is_integer() and value > 0:
+        return validate(Count, value)  # YAML reads 1e3 as a float.
+    return value
 
 
 def _check_range(option: str, value: Any) -> None:
-    for number in [] if value is None else schedules.extremes(schedules.check_value(value)):
-        if number < 0 or (option in _DECAYS and number >= 1):
-            raise ConfigError(f"{number} is not valid: it should be at least 0{' and below 1' * (option in _DECAYS)}.")
+    if value is None:
+        return
+    is_decay = option in _DECAYS
+    for number in schedules.extremes(schedules.check_value(value)):
+        if number < 0 or (is_decay and number >= 1):
+            valid_range = "at least 0 and below 1" if is_decay else "at least 0"
+            raise ConfigError(f"{number} is not valid: it should be {valid_range}.")
     is_cosine = isinstance(value, Mapping) and value["schedule"] == "cosine"
     if option == "learning_rate" and is_cosine and value["end"] > value["base"]:
         raise ConfigError(

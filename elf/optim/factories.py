@@ -1,4 +1,4 @@
-"""Optimizers by name, from optax, optax.contrib or the user's code, all taking the same weight decay."""
+"""Finds optimizers by name, in optax, optax.contrib or the user's code, and gives each a `weight_decay` option."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from elf.errors import ConfigError, suggest
 Factory = Callable[..., optax.GradientTransformation]
 
 DECAY_NAMES = ("weight_decay", "weight_decay_rate")
-MASK_NAMES = ("mask", "weight_decay_mask")  # rules do their job
+MASK_NAMES = ("mask", "weight_decay_mask")  # Rules for `weight_decay` replace these.
 
 _REFUSED = {
     **dict.fromkeys(("lbfgs", "polyak_sgd", "momo", "momo_adam"), "needs the loss as well as its gradient"),
@@ -27,16 +27,20 @@ _REFUSED = {
 
 
 def catalogue() -> dict[str, Factory]:
-    return {
-        name: function
-        for module in (optax.contrib, optax)
-        for name, function in vars(module).items()
-        if inspect.isfunction(function) or name.startswith("nadam")  # those two are partials
-        if "learning_rate" in keywords(function) and not name.startswith(("scale_by", "_")) and name not in _REFUSED
-    }
+    """Returns the optimizers of optax and optax.contrib that elf can run, by name."""
+    optimizers = {}
+    for module in (optax.contrib, optax):
+        for name, value in vars(module).items():
+            if name.startswith(("scale_by", "_")) or name in _REFUSED:
+                continue
+            is_function = inspect.isfunction(value) or name.startswith("nadam")  # nadam and nadamw are partials.
+            if is_function and "learning_rate" in keywords(value):
+                optimizers[name] = value
+    return optimizers
 
 
 def find(name: str) -> Factory:
+    """Returns the factory for an optimizer's name or a `module:function`."""
     if ":" in name:
         factory = find_function(name)
         if "learning_rate" not in keywords(factory):
@@ -51,12 +55,15 @@ def find(name: str) -> Factory:
 
 
 def with_weight_decay(factory: Factory) -> Factory:
-    """Uses the optimizer's own decay where it has one, and else adds it to the gradient."""
-    own = next((name for name in DECAY_NAMES if name in keywords(factory)), None)
+    """Returns a factory that takes `weight_decay`.
+
+    The decay goes to the optimizer's own option if it has one. Otherwise it is added to the gradient.
+    """
+    decay_name = next((name for name in DECAY_NAMES if name in keywords(factory)), None)
 
     def decayed(weight_decay: Any, **options: Any) -> optax.GradientTransformation:
-        if own:
-            return factory(**{own: weight_decay}, **options)
+        if decay_name:
+            return factory(**{decay_name: weight_decay}, **options)
         if isinstance(weight_decay, float) and weight_decay == 0:
             return factory(**options)
         return optax.chain(optax.add_decayed_weights(weight_decay), factory(**options))

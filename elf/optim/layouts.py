@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from elf.roles import Parameter, by_layer, words
+from elf.selectors import Parameter, by_layer, words
 
 _TO_HEADS = {"query", "key", "value", "q", "k", "v", "qkv"}
 _FROM_HEADS = {"out", "o", "output"}
@@ -11,29 +11,39 @@ _FROM_HEADS = {"out", "o", "output"}
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """An array's shape as `stack` matrices, each of `inputs` rows and `outputs` columns."""
+
     stack: int
     inputs: int
     outputs: int
 
     def __str__(self) -> str:
-        return (f"{self.stack} of " if self.stack > 1 else "") + f"{self.inputs}x{self.outputs}"
+        matrix = f"{self.inputs}x{self.outputs}"
+        return f"{self.stack} of {matrix}" if self.stack > 1 else matrix
 
 
 def layouts(parameters: list[Parameter]) -> dict[str, Layout]:
-    """For each parameter of two axes or more. Flax puts stacked axes first, then inputs, then outputs."""
+    """Returns the layout of each parameter that has two or more axes.
+
+    Flax puts stacked axes first, then inputs, then outputs. A parameter's depth is its number of stacked axes.
+    """
     layers = by_layer(parameters)
-    depths = {p.name: _own_depth(p, layers[p.layer]) for p in parameters}
-    found = {}
+    depths = {p.name: _depth_from_layer(p, layers[p.layer]) for p in parameters}
+    by_name = {}
     for p in parameters:
-        if len(p.shape) >= 2:
-            depth = depths[p.name]
-            depth = _inherited_depth(p, parameters, depths) if depth is None else depth
-            depth = min(depth, len(p.shape) - 2)
-            split = len(p.shape) - _output_axes(p, depth, layers[p.layer])
-            found[p.name] = Layout(
-                *(math.prod(part) for part in (p.shape[:depth], p.shape[depth:split], p.shape[split:]))
-            )
-    return found
+        if len(p.shape) < 2:
+            continue
+        depth = depths[p.name]
+        if depth is None:
+            depth = _inherited_depth(p, parameters, depths)
+        depth = min(depth, len(p.shape) - 2)
+        first_output = len(p.shape) - _output_axes(p, depth, layers[p.layer])
+        by_name[p.name] = Layout(
+            stack=math.prod(p.shape[:depth]),
+            inputs=math.prod(p.shape[depth:first_output]),
+            outputs=math.prod(p.shape[first_output:]),
+        )
+    return by_name
 
 
 def _layer_words(p: Parameter) -> set[str]:
@@ -49,17 +59,24 @@ def _is_attention(p: Parameter) -> bool:
 
 
 def _bias_fits(p: Parameter, neighbours: list[Parameter]) -> dict[int, int]:
-    """Stacked axes -> output axes, for each way in which the layer's bias has the stack's and the outputs' shape."""
+    """Returns each reading of the kernel that its layer's bias fits, as a dict from depth to number of output axes.
+
+    A bias has the shape of the kernel's stacked axes, followed by that of its output axes.
+    """
     biases = [other.shape for other in neighbours if other.role == "bias" and len(other.shape) < len(p.shape)]
     if len(biases) != 1 or len(neighbours) != 2:
         return {}
     (bias,) = biases
-    fits = (d for d in range(len(bias)) if bias == p.shape[:d] + p.shape[d - len(bias) :])
-    return {depth: len(bias) - depth for depth in fits}
+    fits = {}
+    for depth in range(len(bias)):
+        outputs = len(bias) - depth
+        if bias == p.shape[:depth] + p.shape[-outputs:]:
+            fits[depth] = outputs
+    return fits
 
 
-def _own_depth(p: Parameter, neighbours: list[Parameter]) -> int | None:
-    """The number of stacked axes, where the layer itself shows it."""
+def _depth_from_layer(p: Parameter, neighbours: list[Parameter]) -> int | None:
+    """Returns the number of stacked axes, or None if the parameter's layer does not show it."""
     if p.role == "norm":
         return len(p.shape) - 1
     if p.role != "matrix":
@@ -75,29 +92,38 @@ def _own_depth(p: Parameter, neighbours: list[Parameter]) -> int | None:
 
 
 def _inherited_depth(p: Parameter, parameters: list[Parameter], depths: dict[str, int | None]) -> int:
-    """A scan stacks every array of a block alike, so the nearest block with a known depth may show it."""
+    """Returns the number of stacked axes that the enclosing block shows, or else a guess from the kind of layer.
+
+    A scan stacks every array of a block alike, so the nearest block that holds a known depth decides.
+    """
     block = p.layer
     while block and len(p.shape) > 2:
         block = block.rpartition("/")[0]
-        inside = [other for other in parameters if other.name.startswith(f"{block}/" if block else "")]
-        known = [depth for other in inside if (depth := depths[other.name]) is not None]
-        if known:
-            if min(known) and len({other.shape[: min(known)] for other in inside}) == 1:
-                return min(known)
+        prefix = f"{block}/" if block else ""
+        members = [other for other in parameters if other.name.startswith(prefix)]
+        known_depths = [depth for other in members if (depth := depths[other.name]) is not None]
+        if known_depths:
+            block_depth = min(known_depths)
+            leading_shapes = {other.shape[:block_depth] for other in members}
+            if block_depth and len(leading_shapes) == 1:
+                return block_depth
             break
     if _is_conv(p) or p.owned_by("General$|Einsum"):
         return 0
     if _is_attention(p):
         return max(0, len(p.shape) - 3)
-    return 1 if len(p.shape) == 3 else 0  # experts or layers; with more axes, a convolution
+    # Three axes suggest a stack of experts or layers, and more suggest a convolution.
+    return 1 if len(p.shape) == 3 else 0
 
 
 def _output_axes(p: Parameter, depth: int, neighbours: list[Parameter]) -> int:
+    """Returns how many of the parameter's last axes are outputs."""
     shape = p.shape[depth:]
     if outputs := _bias_fits(p, neighbours).get(depth):
         return outputs
     if len(shape) == 3 and _is_attention(p):
         return 2 if _layer_words(p) & _TO_HEADS else 1
-    if p.owned_by("General$|Einsum"):  # no name or bias to go by: the squarest reading
+    if p.owned_by("General$|Einsum"):
+        # Neither a name nor a bias tells, so take the split that is closest to square.
         return min(range(1, len(shape)), key=lambda n: math.prod(shape[:-n]) + math.prod(shape[-n:]))
     return 1

@@ -1,26 +1,45 @@
 """Muon: momentum whose matrices are orthogonalised before they are applied.
 
+This module holds Muon's options, its optax transformation, and the batching of its matrices over devices.
+
 Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks". The `rms` scale is from
 Liu et al. 2025 (arXiv 2502.16982), and Polar Express from Amsel et al. 2025 (arXiv 2505.16932).
 """
 
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pydantic
+from jax.sharding import PartitionSpec
 
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError
 from elf.optim.layouts import Layout
 from elf.optim.rules import Option
-from elf.optim.stacks import map_matrices
 from elf.selectors import Selector
 
+Function = Callable[[jax.Array], jax.Array]
+
+MUON_OPTIONS = ("learning_rate", "weight_decay", "momentum", "ns_steps", "coefficients", "ns_dtype", "scale")
+# The config's keys for the parameters that AdamW takes, and optax's name for each.
+ADAMW_OPTIONS = {
+    "learning_rate": "learning_rate",
+    "weight_decay": "weight_decay",
+    "b1": "b1",
+    "b2": "b2",
+    "eps": "eps",
+    "adam_nesterov": "nesterov",
+}
+
+# Newton-Schulz coefficients. The classic ones serve every iteration, and Polar Express has a row for each.
 _CLASSIC = (3.4445, -4.7750, 2.0315)
 _POLAR_EXPRESS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
@@ -54,18 +73,12 @@ class MuonConfig(Section):
     """AdamW's `nesterov`."""
 
     @pydantic.model_validator(mode="after")
-    def _table_fits(self) -> Self:
+    def _check_ns_steps(self) -> Self:
         if self.coefficients == "polar_express" and self.ns_steps != len(_POLAR_EXPRESS):
             raise ConfigError(
                 f"the polar_express table is made for 5 steps, not {self.ns_steps}. Use classic.", "ns_steps"
             )
         return self
-
-
-MUON_OPTIONS = ("learning_rate", "weight_decay", "momentum", "ns_steps", "coefficients", "ns_dtype", "scale")
-ADAMW_OPTIONS = {name: name for name in ("learning_rate", "weight_decay", "b1", "b2", "eps")} | {
-    "adam_nesterov": "nesterov"
-}
 
 
 class MuonState(NamedTuple):
@@ -83,23 +96,27 @@ def muon(
     ns_dtype: str | None,
     scale: str,
 ) -> optax.GradientTransformation:
-    """For a flat dict of parameters, each with its layout."""
-
+    """Returns Muon as an optax transformation of a flat dict of parameters, each of which has an entry in `layouts`."""
     iterate = functools.partial(orthogonalize, steps=ns_steps, coefficients=coefficients, dtype=ns_dtype or "float32")
 
-    def size(inputs: int, outputs: int) -> float:
-        return 0.2 * math.sqrt(max(inputs, outputs)) if scale == "rms" else math.sqrt(max(1, outputs / inputs))
+    def update_scale(layout: Layout) -> float:
+        if scale == "rms":
+            return 0.2 * math.sqrt(max(layout.inputs, layout.outputs))
+        return math.sqrt(max(1, layout.outputs / layout.inputs))
 
     def init(params: Any) -> MuonState:
         return MuonState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params))
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, MuonState]:
-        count, mu = state.count + 1, optax.tree.update_moment(grads, state.mu, momentum, 1)
-        # Nesterov's look-ahead, with both of its parts corrected for starting at zero.
-        of_mu, of_grad = momentum / (1 - momentum ** (count + 1)), (1 - momentum) / (1 - momentum**count)
-        ahead = optax.tree.cast_like({name: of_mu * mu[name] + of_grad * grads[name] for name in grads}, grads)
-        directions = map_matrices(iterate, ahead, layouts)
-        return {n: size(layouts[n].inputs, layouts[n].outputs) * x for n, x in directions.items()}, MuonState(count, mu)
+        count = state.count + 1
+        mu = optax.tree.update_moment(grads, state.mu, momentum, 1)
+        # This is Nesterov's look-ahead, with both terms corrected for the bias of starting at zero.
+        mu_weight = momentum / (1 - momentum ** (count + 1))
+        grad_weight = (1 - momentum) / (1 - momentum**count)
+        lookahead = {name: mu_weight * mu[name] + grad_weight * grads[name] for name in grads}
+        directions = map_matrices(iterate, optax.tree.cast_like(lookahead, grads), layouts)
+        updates = {name: update_scale(layouts[name]) * direction for name, direction in directions.items()}
+        return updates, MuonState(count, mu)
 
     return optax.chain(
         optax.GradientTransformation(init, update),
@@ -109,16 +126,89 @@ def muon(
 
 
 def orthogonalize(matrices: jax.Array, steps: int, coefficients: str, dtype: str) -> jax.Array:
-    """Pushes the singular values of each of `[N, rows, columns]` toward 1."""
+    """Returns the matrices `[N, rows, columns]` with their singular values pushed toward 1 by Newton-Schulz steps."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices  # so that x @ x.T is the smaller square
+    x = matrices.mT if tall else matrices  # This makes x @ x.T the smaller of the two Gram matrices.
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
     if coefficients == "classic":
-        table, x = (_CLASSIC,) * steps, x / (norm + 1e-8)
-    else:  # this table was derived with a margin above the norm
-        table, x = _POLAR_EXPRESS, x / (1.02 * norm + 1e-6)
+        table = (_CLASSIC,) * steps
+        x = x / (norm + 1e-8)
+    else:
+        table = _POLAR_EXPRESS
+        x = x / (1.02 * norm + 1e-6)  # The table was derived with this margin above the norm.
     x = x.astype(dtype)
     for a, b, c in table:
         gram = x @ x.mT
         x = a * x + (b * gram + c * (gram @ gram)) @ x
     return (x.mT if tall else x).astype(matrices.dtype)
+
+
+def map_matrices(
+    function: Function, arrays: Mapping[str, jax.Array], layouts: Mapping[str, Layout]
+) -> dict[str, jax.Array]:
+    """Applies `function` to every matrix of the arrays, and returns the results in the arrays' shapes.
+
+    Matrices of equal shape and dtype are stacked, so that one call handles many. `function` gets `[N, rows, columns]`,
+    with tall matrices transposed, and must treat each matrix independently.
+    """
+
+    def transpose_if_tall(name: str, x: jax.Array) -> jax.Array:
+        return x.mT if layouts[name].inputs > layouts[name].outputs else x
+
+    buckets: dict[object, dict[str, jax.Array]] = collections.defaultdict(dict)
+    for name, array in arrays.items():
+        layout = layouts[name]
+        wide = transpose_if_tall(name, array.reshape(layout.stack, layout.inputs, layout.outputs))
+        buckets[wide.shape[1:], wide.dtype][name] = wide
+    results: dict[str, jax.Array] = {}
+    for bucket in buckets.values():
+        stack = _apply_sharded(function, jnp.concatenate(list(bucket.values())))
+        ends = np.cumsum([len(matrices) for matrices in bucket.values()])
+        for name, part in zip(bucket, jnp.split(stack, ends[:-1]), strict=True):
+            results[name] = transpose_if_tall(name, part).reshape(arrays[name].shape)
+    return results
+
+
+def _apply_sharded(function: Function, stack: jax.Array) -> jax.Array:
+    """Returns `function(stack)`, computed on as many devices as the mesh's axes allow.
+
+    Each device gets whole matrices, and the stack is padded to divide evenly.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    count = len(stack)
+
+    def device_count(axes: tuple[str, ...]) -> int:
+        return math.prod(mesh.shape[axis] for axis in axes)
+
+    axes = tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
+    subsets = [subset for size in range(len(axes) + 1) for subset in itertools.combinations(axes, size)]
+    # More devices would need so much padding that gathering the results would cost about what sharding saves.
+    max_devices = max(1, 4 * (count - 1))
+    stack_axes = max((subset for subset in subsets if device_count(subset) <= max_devices), key=device_count)
+    if not stack_axes:
+        return function(stack)
+    by_matrix = PartitionSpec(stack_axes)
+
+    # Before and after the call, every matrix is split much as the weights are, so that no device holds the whole stack.
+    # `data` splits them too where it can. XLA gathers the stack if that axis first appears on the way to `by_matrix`.
+    weight_axes = tuple(axis for axis in axes if axis != "data")
+    choices = [axes, weight_axes] if weight_axes and "data" in stack_axes else [weight_axes]
+    specs = (
+        PartitionSpec(*[None] * dimension, choice)
+        for choice in choices
+        for dimension in (2, 1)
+        if stack.shape[dimension] % device_count(choice) == 0
+    )
+    like_weights = next(specs, PartitionSpec())
+
+    padding = -count % device_count(stack_axes)
+    stack = jnp.pad(stack, ((0, padding), (0, 0), (0, 0)))
+    stack = jax.lax.with_sharding_constraint(stack, like_weights)
+    stack = jax.lax.with_sharding_constraint(stack, by_matrix)
+    stack = function(stack)
+    stack = jax.lax.with_sharding_constraint(stack, by_matrix)
+    stack = jax.lax.with_sharding_constraint(stack, like_weights)[:count]
+    # XLA also gathers the stack if it must drop an axis and move another to the weights' own dimension at once.
+    if "fsdp" in axes:
+        stack = jax.lax.with_sharding_constraint(stack, PartitionSpec(*(part and "fsdp" for part in like_weights)))
+    return stack

@@ -46,22 +46,31 @@ class WsdConfig(ScheduleConfig):
     """The last part of the run, over which the value goes from `base` to `end`."""
 
 
-KINDS = dict.fromkeys(("constant", "linear", "cosine", "rsqrt"), ScheduleConfig) | {
+KINDS: dict[str, type[ScheduleConfig]] = {
+    "constant": ScheduleConfig,
+    "linear": ScheduleConfig,
+    "cosine": ScheduleConfig,
+    "rsqrt": ScheduleConfig,
     "step": StepConfig,
     "wsd": WsdConfig,
 }
 
 
+def is_schedule(value: Any) -> bool:
+    """Returns whether a config value is a schedule's mapping."""
+    return isinstance(value, Mapping) and "schedule" in value
+
+
 def check_value(value: Any) -> Any:
-    """A number, or a schedule's mapping with its defaults written out."""
+    """Returns a checked number, or a checked schedule's mapping with its defaults written out."""
     if not isinstance(value, Mapping):
         return validate(Real, value)
     if "schedule" not in value:
         raise ConfigError(f"{show(value)} has no key `schedule`. Write it as in {{schedule: cosine, base: 0.001}}.")
     kind = str(value["schedule"])
     if ":" in kind:
-        for key in value.keys() - {"schedule"}:
-            raise ConfigError(f"{kind} gives the value itself, so it takes no other key.", key)
+        if other_keys := [key for key in value if key != "schedule"]:
+            raise ConfigError(f"{kind} gives the value itself, so it takes no other key.", other_keys[0])
         with under("schedule"):
             find_function(kind)
         return dict(value)
@@ -71,19 +80,20 @@ def check_value(value: Any) -> Any:
 
 
 def extremes(value: Any) -> list[float]:
-    """The numbers between which a checked value moves, as far as the config tells."""
+    """Returns the numbers between which a checked value moves, as far as the config tells."""
     if not isinstance(value, Mapping):
         return [value]
     return [value[key] for key in ("base", "end", "warmup_from") if key in value]
 
 
 def at(value: Value, step: Any) -> Any:
+    """Returns a schedule's value at `step`. A number is returned as it is."""
     return value(step) if callable(value) else value
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A function of the step. Equal schedules compare equal, and `0.5 * schedule` is one too."""
+    """A function of the step. Schedules compare by label and scale, and `0.5 * schedule` is a Schedule too."""
 
     label: str
     curve: Callable[[jax.Array], jax.Array] = dataclasses.field(compare=False)
@@ -102,7 +112,7 @@ class Schedule:
 
 
 def resolve(value: Any, timeline: Timeline) -> Value:
-    """A checked value, with its durations measured against a run."""
+    """Returns a checked value as a number or a Schedule, with its durations converted to the run's steps."""
     if not isinstance(value, Mapping):
         return value
     kind = value["schedule"]
@@ -118,14 +128,20 @@ def resolve(value: Any, timeline: Timeline) -> Value:
         ramp = config.warmup_from + (config.base - config.warmup_from) * t / max(warmup, 1)
         return jnp.where(t < warmup, ramp, decay(t))
 
-    keys = config.model_dump(exclude_defaults=True, exclude={"schedule"})
-    return Schedule(f"{kind}({', '.join(f'{key}={item}' for key, item in keys.items())})", curve)
+    settings = config.model_dump(exclude_defaults=True, exclude={"schedule"})
+    arguments = ", ".join(f"{key}={setting}" for key, setting in settings.items())
+    return Schedule(f"{kind}({arguments})", curve)
 
 
 def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
+    """Returns the length of the warm-up in steps, after checking that it fits the run."""
+    total = timeline.total_steps
+    kind = config.schedule
     with under("warmup"):
-        warmup, total, kind = timeline.steps(config.warmup), timeline.total_steps, config.schedule
-        given = f"`warmup` is {config.warmup}" + ("" if warmup == config.warmup else f" ({warmup} steps)")
+        warmup = timeline.steps(config.warmup)
+        given = f"`warmup` is {config.warmup}"
+        if warmup != config.warmup:
+            given += f" ({warmup} steps)"
         if warmup < 0:
             raise ConfigError(f"{given}, but it must be between 0 and `steps` ({total}).")
         if warmup >= total and kind != "constant":
@@ -138,7 +154,9 @@ def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
 
 
 def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[[jax.Array], Any]:
-    base, end, total = config.base, config.end, timeline.total_steps
+    """Returns the function of the step that applies after the warm-up."""
+    base, end = config.base, config.end
+    total = timeline.total_steps
     start = 0 if config.from_start else warmup
     if isinstance(config, StepConfig):
         with under("every"):
@@ -152,23 +170,25 @@ def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[
                     f"`cooldown` ({config.cooldown}) and `warmup` ({config.warmup}) overlap in {total} steps."
                 )
 
-    def left(t: jax.Array) -> jax.Array:
+    def remaining(t: jax.Array) -> jax.Array:
+        """Returns the fraction of the decay that is still to come."""
         return jnp.clip((total - t) / (total - start), 0, 1)
 
     return {
         "constant": lambda t: base,
-        "linear": lambda t: end + (base - end) * left(t),
-        "wsd": lambda t: end + (base - end) * left(t),
-        "cosine": lambda t: end + (base - end) * jnp.sin(jnp.pi / 2 * left(t)) ** 2,
+        "linear": lambda t: end + (base - end) * remaining(t),
+        "wsd": lambda t: end + (base - end) * remaining(t),
+        "cosine": lambda t: end + (base - end) * jnp.sin(jnp.pi / 2 * remaining(t)) ** 2,
         "rsqrt": lambda t: jnp.maximum(end, base * jnp.sqrt(warmup / jnp.maximum(t, 1))),
     }[config.schedule]
 
 
 def _of_progress(function: Callable[[Any], Any], total: int) -> Callable[[jax.Array], jax.Array]:
+    """Returns a function of the step, given the user's function of the run's progress from 0 to 1."""
     try:
         jax.eval_shape(function, 0.0)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        # Plain Python, with `if` or `math`: it cannot be traced, but it can be tabulated.
+        # Plain Python that uses `if` or `math` cannot be traced, so its value at every step goes into a table.
         table = np.array([function(t / total) for t in range(total + 1)], np.float32)
         return lambda t: jnp.asarray(table)[jnp.clip(t, 0, total)]
     return lambda t: function(jnp.clip(t / total, 0, 1))

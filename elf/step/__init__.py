@@ -1,1 +1,1 @@
-"""The train state, and the pure functions that train and evaluate it."""
+"""Everything that is traced: the state, the loss, the gradients, the guard and the update. Start with train.py."""

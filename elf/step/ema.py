@@ -1,19 +1,17 @@
 """Exponential moving averages of the weights."""
 
 import dataclasses
-import math
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from pydantic import PlainValidator
 
 from elf import trees
 from elf.config.durations import Interval, Timeline
 from elf.config.schema import Section
-from elf.errors import ConfigError, under, warn
+from elf.errors import ConfigError, suggest, under
 from elf.optim import schedules
 
 
@@ -22,8 +20,8 @@ def check_decay(decay: Any) -> Any:
         if not decay:
             raise ConfigError("the list is empty. For no average, write `ema: null`.")
         checked = []
-        for place, item in enumerate(decay):
-            with under(place):
+        for index, item in enumerate(decay):
+            with under(index):
                 checked.append(_check_one(item))
         return checked
     return _check_one(decay)
@@ -42,6 +40,8 @@ class EmaConfig(Section):
     """A number or a schedule. A list of them keeps several averages: `ema`, `ema2`, ..."""
     warmup: bool = True
     """Caps the decay after step t at (1 + t) / (10 + t), so that the initial weights fade quickly."""
+    collections: list[str] | None = None
+    """The collections that are averaged beside `params`. Others are copied as they are. null averages all of them."""
     posthoc_every: Interval | None = None
     """How often to snapshot two more averages, from which `posthoc:SIGMA` makes any other after the run."""
 
@@ -53,6 +53,11 @@ class EmaConfig(Section):
         with under("decay"):
             return [schedules.resolve(decay, timeline) for decay in self.decays]
 
+    def check_collections(self, known: Collection[str]) -> None:
+        for name in self.collections or ():
+            if name not in known:
+                raise ConfigError(f"the model has no collection {name!r}. {suggest(name, known)}", "collections")
+
 
 def ema_names(count: int) -> list[str]:
     return ["ema" if number == 1 else f"ema{number}" for number in range(1, count + 1)]
@@ -63,9 +68,14 @@ class Average:
     name: str
     decay: schedules.Value
     warmup: bool
+    collections: tuple[str, ...] | None = None
+    """The collections of the model's state that are averaged. None stands for all of them."""
+
+    def covers(self, collection: str) -> bool:
+        return self.collections is None or collection in self.collections
 
     def share(self, step: Any) -> Any:
-        """1 - decay for update number `step`. A fixed decay is subtracted in float64: float32 would lose it."""
+        """Returns 1 - decay for update number `step`. A fixed decay is subtracted in float64, to keep its digits."""
         share = 1 - schedules.at(self.decay, step)
         return jnp.maximum(share, 9 / (11 + step)) if self.warmup else share
 
@@ -73,36 +83,38 @@ class Average:
         share = self.share(step)
 
         def move(old: Any, new: Any) -> Any:
-            if old is None:  # frozen
+            if old is None:  # The parameter is frozen.
                 return None
-            if not trees.is_float(old):
+            if not trees.is_inexact(old):
                 return jnp.copy(new)
-            return jnp.where(new == old, old, old + share * (new.astype(jnp.float32) - old))  # inf - inf is NaN
+            return jnp.where(new == old, old, old + share * (new.astype(old.dtype) - old))  # inf - inf would be NaN.
 
         return jax.tree.map(move, average, current, is_leaf=lambda leaf: leaf is None)
 
+    def update_state(self, average: Mapping[str, Any], current: Mapping[str, Any], step: Any) -> trees.Tree:
+        """Returns the average of the collections that it covers, and a copy of the others."""
+        if self.collections is None:
+            return self.update(average, current, step)
+        return {
+            name: self.update(average[name], tree, step) if self.covers(name) else start(tree)
+            for name, tree in current.items()
+        }
+
 
 class PowerAverage(Average):
-    """It weighs step s by s^`decay`, so its reach grows with the run."""
+    """An average that weighs step s by s^`decay`, so that its window grows with the run."""
 
     def share(self, step: Any) -> Any:
         return -jnp.expm1((self.decay + 1) * jnp.log1p(-1 / (step + jnp.float32(1))))  # type: ignore[operator]
 
 
 def start(tree: trees.Tree) -> trees.Tree:
-    """A real copy, since two leaves that share a buffer cannot both be donated."""
-    return jax.tree.map(jnp.array, trees.cast_floats(tree, jnp.float32))
+    """Returns a copy in float32 or wider. It is a real copy, since two leaves cannot donate one buffer."""
 
+    def copy(leaf: Any) -> jax.Array:
+        leaf = jnp.array(leaf)
+        if not trees.is_inexact(leaf):
+            return leaf
+        return leaf.astype(leaf.dtype if leaf.dtype.itemsize > 4 else jnp.float32)
 
-def warn_if_slow(averages: Iterable[Average], total_steps: int) -> None:
-    for average in averages:
-        if average.warmup or isinstance(average, PowerAverage):
-            continue
-        steps = np.linspace(0, total_steps - 1, min(total_steps, 1000)).round().astype(np.int32)
-        shares = jax.vmap(average.share)(steps) if callable(average.decay) else average.share(steps)
-        initial = math.exp(total_steps * np.log(np.maximum(1 - np.asarray(shares, np.float64), 1e-300)).mean())
-        if initial > 0.05:
-            warn(
-                f"after {total_steps} steps at decay {average.decay}, the weights `{average.name}` will still be "
-                f"{initial:.0%} the initial ones. Lower ema.decay, or set ema.warmup to true."
-            )
+    return jax.tree.map(copy, tree)

@@ -1,4 +1,4 @@
-"""Every random key of a run. Each comes from the seed and a place in the run, never from the key before it."""
+"""Every random key of a run. Each comes from the seed and a position in the run, never from the key before it."""
 
 import enum
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 
 
 class Use(enum.IntEnum):
-    """These numbers are part of every stored run."""
+    """What a key is for. These numbers are part of every stored run."""
 
     INIT = 0
     TRAIN_CALL = 1
@@ -18,12 +18,12 @@ class Use(enum.IntEnum):
     SAMPLE = 6
 
 
-def derive(root: jax.Array, use: Use, *places: Any) -> jax.Array:
+def derive(root: jax.Array, use: Use, *positions: Any) -> jax.Array:
     key = jax.random.fold_in(root, int(use))
-    for place in places:
-        key = jax.random.fold_in(key, place)
+    for position in positions:
+        key = jax.random.fold_in(key, position)
     return key
 
 
-def for_rows(key: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+def for_rows(key: jax.Array, positions: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, positions)

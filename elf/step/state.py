@@ -1,4 +1,4 @@
-"""Everything that a step reads and writes."""
+"""The train state, which holds everything that a step reads and writes."""
 
 from collections.abc import Callable, Collection
 from typing import Any, Self
@@ -16,11 +16,11 @@ from elf.task import Variables
 
 
 class TrainState(train_state.TrainState):
-    """Flax's TrainState, with the model's other collections, float32 averages of both, and a root key."""
+    """Flax's TrainState, with the model's other collections, averages of both, and a root key."""
 
     model_state: dict[str, Any]
     ema_params: dict[str, Any]
-    """By name: `ema`, `ema2`, ... A frozen parameter is None there."""
+    """The averages by name: `ema`, `ema2`, ... A frozen parameter is None there."""
     ema_state: dict[str, Any]
     dropout_rng: jax.Array
     """It never changes: fold the step into it."""
@@ -38,14 +38,18 @@ class TrainState(train_state.TrainState):
         ema_decay: Any = None,
         ema_warmup: bool = False,
         _frozen: Collection[str] = (),
-        _more: tuple[ema.Average, ...] = (),
+        _collections: tuple[str, ...] | None = None,
+        _extra_averages: tuple[ema.Average, ...] = (),
         **fields: Any,
     ) -> Self:
-        """`ema_decay` is a number or an optax schedule, or a list of them."""
-        decays = [] if ema_decay is None else ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
+        """Returns the state at step 0. `ema_decay` is a number or an optax schedule, or a list of them."""
+        if ema_decay is None:
+            ema_decay = []
+        decays = ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
         with under("ema_decay"):
             decays = [decay if callable(decay) else ema.check_decay(decay) for decay in decays]
-        averages = (*map(ema.Average, ema.ema_names(len(decays)), decays, [ema_warmup] * len(decays)), *_more)
+        named = zip(ema.ema_names(len(decays)), decays, strict=True)
+        averages = (*(ema.Average(name, decay, ema_warmup, _collections) for name, decay in named), *_extra_averages)
         names = [average.name for average in averages]
         model_state = {} if model_state is None else model_state
         return cls(
@@ -63,26 +67,36 @@ class TrainState(train_state.TrainState):
         )
 
     def apply_gradients(self, *, grads: trees.Tree, **fields: Any) -> Self:
-        """One step: updates the weights, replaces `fields` such as `model_state`, then moves the averages."""
+        """Makes one step: it updates the weights, replaces `fields` such as `model_state`, and moves the averages."""
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params)
-        return advance(self.replace(opt_state=opt_state, **fields), updates)
+        return apply_updates(self.replace(opt_state=opt_state, **fields), updates)
 
 
-def advance(state: Any, updates: trees.Tree) -> Any:
+def apply_updates(state: Any, updates: trees.Tree) -> Any:
     """Adds the updates, which are None for frozen parameters, and moves the averages and the step."""
-    params = jax.tree.map(
-        lambda u, p: p if u is None else (p + u).astype(p.dtype), updates, state.params, is_leaf=lambda u: u is None
-    )
+
+    def add(update: Any, parameter: jax.Array) -> jax.Array:
+        return parameter if update is None else (parameter + update).astype(parameter.dtype)
+
+    params = jax.tree.map(add, updates, state.params, is_leaf=lambda update: update is None)
     return state.replace(
         step=state.step + 1,
         params=params,
         ema_params={a.name: a.update(state.ema_params[a.name], params, state.step) for a in state._averages},
-        ema_state={a.name: a.update(state.ema_state[a.name], state.model_state, state.step) for a in state._averages},
+        ema_state={
+            a.name: a.update_state(state.ema_state[a.name], state.model_state, state.step) for a in state._averages
+        },
     )
 
 
 def variables(state: TrainState, weights: str) -> Variables:
-    """The whole variables of `raw`, `ema`, `ema2`, ..."""
+    """Returns the whole variables of `raw`, `ema`, `ema2`, ..."""
     if weights == "raw":
         return {"params": state.params, **state.model_state}
     return {"params": trees.fill(state.ema_params[weights], state.params), **state.ema_state[weights]}
+
+
+def average_names(state: TrainState) -> list[str]:
+    """Returns the names of the averages that a user has asked for, without those that serve the post-hoc EMA."""
+    hidden = {average.name for average in state._averages if isinstance(average, ema.PowerAverage)}
+    return [name for name in state.ema_params if name not in hidden]

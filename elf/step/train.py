@@ -8,25 +8,30 @@ import jax.numpy as jnp
 
 from elf import trees
 from elf.cluster.sharding import rows_sharding
-from elf.monitor.meters import Mean, Meters
+from elf.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.chain import Optimizer
-from elf.step import accumulation, keys
-from elf.step.accumulation import AccumulationConfig, Gradient
-from elf.step.objective import Objective
-from elf.step.state import TrainState, advance
+from elf.step import keys
+from elf.step.control_flow import ControlFlow
+from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps, split
+from elf.step.guard import Guard, GuardState, Verdict
+from elf.step.loss import Objective
+from elf.step.state import TrainState, apply_updates
 from elf.task import Batch, Variables
 
 
 class Carry(NamedTuple):
+    """What one step passes on to the next."""
+
     state: TrainState
-    streak: Any
-    """Steps skipped in a row. Past the limit steps do nothing, so the host may find out late."""
+    guard: GuardState
 
 
-class StepResult(NamedTuple):
+class Statistics(NamedTuple):
+    """What the host learns of one step."""
+
     meters: Meters
-    """All zero for a skipped step."""
+    """They are all zero for a skipped step. Once the guard has halted, a step still measures its batch."""
     streak: Any
 
 
@@ -35,91 +40,97 @@ class TrainStep:
     objective: Objective
     optimizer: Optimizer
     accumulation: AccumulationConfig
-    max_skipped: int
+    guard: Guard
     shardings: TrainState
-    """Where each array of the state lies."""
-    loops: bool
-    """False where the model would be slow inside a loop: spans are then one step, and micro-batches unrolled."""
+    control_flow: ControlFlow
 
-    def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, StepResult]:
-        state, alive = carry.state, carry.streak <= self.max_skipped
-        propose = accumulation.fused if self.accumulation.mode == "fused" else accumulation.multisteps
-        meters, model_state, norm, update = propose(
-            state, self.optimizer, self._gradient(state, constants), self._micro_batches(batch), not self.loops
-        )
-        loss: Any = meters["loss"]
-        good = alive & (loss.weight > 0) & _all_finite(loss, norm, _changes(state.model_state, model_state))
-
-        def take() -> TrainState:
-            updates, opt_state = update()
-            return advance(state.replace(opt_state=opt_state, model_state=model_state), updates)
-
-        state = jax.lax.cond(good, take, lambda: state.replace(step=state.step + alive))
-        state = jax.lax.with_sharding_constraint(state, self.shardings)
-        streak = jnp.where(good, 0, carry.streak + alive)
-        meters = jax.tree.map(lambda x: jnp.where(good, x, 0), meters | {"grad_norm": Mean(norm, jnp.float32(1))})
-        return Carry(state, streak), StepResult(meters, streak)
+    def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, Statistics]:
+        gradients = self._gradients(carry.state, constants, batch)
+        verdict, guard_state = self.guard.check(carry.guard, gradients, carry.state.model_state)
+        state = self._update(carry.state, gradients, verdict)
+        statistics = self._statistics(gradients, verdict, guard_state)
+        return Carry(state, guard_state), statistics
 
     def span(self, carry: Carry, constants: trees.Tree, chunk: Batch, bounds: jax.Array) -> tuple[Carry, Any]:
-        """Runs steps `bounds[0]` to `bounds[1]` of a chunk `[K, B, ...]`, and returns results `[K]`.
+        """Runs steps `bounds[0]` to `bounds[1]` of a chunk `[K, B, ...]`.
 
-        Every step goes through this one program: two programs for the same maths do not give the same bits.
+        It returns the carry, the statistics `[K]`, and the optimizer's hyperparameters in the last step. Every step
+        goes through this one program, since two programs for the same maths do not give the same bits.
         """
-        step = jax.jit(self.__call__, inline=True)  # traced once, for both uses below
+        step = jax.jit(self.__call__, inline=True)  # It is traced once, for both uses below.
 
-        def body(index: Any, looped: Any) -> Any:
-            carry, result = step(looped[0], constants, jax.tree.map(lambda x: x[index], chunk))
-            return carry, jax.tree.map(lambda stack, x: stack.at[index].set(x), looped[1], result)
+        def body(index: Any, looped: tuple[Carry, Statistics]) -> tuple[Carry, Statistics]:
+            carry, stacked = looped
+            carry, statistics = step(carry, constants, jax.tree.map(lambda x: x[index], chunk))
+            return carry, jax.tree.map(lambda stack, x: stack.at[index].set(x), stacked, statistics)
 
-        size = len(jax.tree.leaves(chunk)[0])
+        chunk_size = len(jax.tree.leaves(chunk)[0])
         _, shapes = jax.eval_shape(step, carry, constants, jax.tree.map(lambda x: x[0], chunk))
-        blank = jax.tree.map(lambda x: jnp.zeros(size, x.dtype), shapes)
-        if self.loops:
-            carry, results = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, blank))
+        zeros = jax.tree.map(lambda x: jnp.zeros(chunk_size, x.dtype), shapes)
+        if self.control_flow.loops_over_steps:
+            carry, stacked = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, zeros))
         else:
-            carry, results = body(bounds[0], (carry, blank))
-        applied = [schedules.at(value, carry.state.step - 1) for value in self.optimizer.logged.values()]
-        return carry, (results, jnp.array(applied, jnp.float32))
+            carry, stacked = body(bounds[0], (carry, zeros))
+        hyperparameters = [schedules.at(value, carry.state.step - 1) for value in self.optimizer.logged.values()]
+        return carry, (stacked, jnp.array(hyperparameters, jnp.float32))
 
     def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
-        """That of one micro-batch of any size, for a plan to trace."""
-        places = jnp.arange(len(jax.tree.leaves(batch)[0]))
-        return self._gradient(state, constants)(state.model_state, (0, (batch, places)))
+        """Returns the gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
+        rows = jnp.arange(len(jax.tree.leaves(batch)[0]))
+        return self._gradient_function(state, constants)(state.model_state, MicroBatch(0, batch, rows))
 
-    def _micro_batches(self, batch: Batch) -> Any:
+    def _gradients(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
+        accumulate = fused if self.accumulation.mode == "fused" else multisteps
+        gradient = self._gradient_function(state, constants)
+        unroll = self.control_flow.unrolls_micro_batches
+        return accumulate(state, self.optimizer, gradient, self._micro_batches(batch), unroll=unroll)
+
+    def _update(self, state: TrainState, gradients: Gradients, verdict: Verdict) -> TrainState:
+        def accept() -> TrainState:
+            updates, opt_state = gradients.to_updates()
+            return apply_updates(state.replace(opt_state=opt_state, model_state=gradients.model_state), updates)
+
+        def skip() -> TrainState:
+            return state.replace(step=state.step + verdict.is_running)
+
+        def select(accepted: jax.Array, skipped: jax.Array) -> jax.Array:
+            return skipped if accepted is skipped else jnp.where(verdict.is_accepted, accepted, skipped)
+
+        if self.control_flow.branches_to_skip:
+            state = jax.lax.cond(verdict.is_accepted, accept, skip)
+        else:
+            state = jax.tree.map(select, accept(), skip())
+        return jax.lax.with_sharding_constraint(state, self.shardings)
+
+    def _statistics(self, gradients: Gradients, verdict: Verdict, guard_state: GuardState) -> Statistics:
+        meters = gradients.meters | {"grad_norm": Mean(gradients.norm, jnp.float32(1))}
+        counts = verdict.is_accepted | ~verdict.is_running
+        return Statistics(jax.tree.map(lambda x: jnp.where(counts, x, 0), meters), guard_state.streak)
+
+    def _micro_batches(self, batch: Batch) -> MicroBatch:
         mesh = self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]
-        parts, group = self.accumulation.steps, self.objective.task.row_group
-        places = jnp.arange(len(jax.tree.leaves(batch)[0]))
-        micros = jax.tree.map(lambda x: accumulation.split(x, parts, group), (batch, places))
-        return jnp.arange(parts), jax.lax.with_sharding_constraint(micros, rows_sharding(mesh, axis=1))
+        parts = self.accumulation.steps
+        rows = jnp.arange(len(jax.tree.leaves(batch)[0]))
+        stacked = jax.tree.map(lambda x: split(x, parts, self.objective.task.row_group), (batch, rows))
+        return MicroBatch(jnp.arange(parts), *jax.lax.with_sharding_constraint(stacked, rows_sharding(mesh, axis=1)))
 
-    def _gradient(self, state: TrainState, constants: trees.Tree) -> Gradient:
-        root, trainable = state.dropout_rng, trees.without(state.params, self.optimizer.plan.frozen)
+    def _gradient_function(self, state: TrainState, constants: trees.Tree) -> GradientFunction:
+        root_key = state.dropout_rng
+        trainable = trees.without(state.params, self.optimizer.grouping.frozen)
 
-        def total_loss(trainable: trees.Tree, model_state: Variables, micro: Any) -> Any:
-            number, (batch, places) = micro
+        def total_loss(trainable: trees.Tree, model_state: Variables, micro: MicroBatch) -> Any:
             context = self.objective.context(
                 state,
                 constants,
                 train=True,
-                key=keys.derive(root, keys.Use.TRAIN_CALL, state.step, number),
-                row_keys=keys.for_rows(keys.derive(root, keys.Use.TRAIN_ROW, state.step), places),
-                mask=jnp.ones(len(places), bool),
+                key=keys.derive(root_key, keys.Use.TRAIN_CALL, state.step, micro.number),
+                row_keys=keys.for_rows(keys.derive(root_key, keys.Use.TRAIN_ROW, state.step), micro.rows),
+                mask=jnp.ones(len(micro.rows), bool),
             )
             # The constraint holds for the gradient too, so that no device has to keep a whole one.
             params = jax.lax.with_sharding_constraint(trees.fill(trainable, state.params), self.shardings.params)
-            own = {"params": params, **model_state}
             meters: Any
-            meters, model_state = self.objective(own, constants, batch, context)
+            meters, model_state = self.objective({"params": params, **model_state}, constants, micro.batch, context)
             return meters["loss"].total, (meters, model_state)
 
         return lambda model_state, micro: jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
-
-
-def _changes(old: trees.Tree, new: trees.Tree) -> trees.Tree:
-    """Zero for what stayed as it was, such as the infinities of a mask."""
-    return jax.tree.map(lambda a, b: jnp.where(a == b, 0, b) if trees.is_float(b) else None, old, new)
-
-
-def _all_finite(*values: trees.Tree) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(values) if trees.is_float(x)]).all()

@@ -39,7 +39,12 @@ def task(work: Work) -> Any:
 
 
 def harness(work: Work, folder: str) -> None:
-    elf.train(settings(work), folder, task=task(work), train_data=work.data)
+    if not work.is_iterated:
+        elf.train(settings(work), folder, task=task(work), train_data=work.data)
+        return
+    with elf.iterate(settings(work), folder, task=task(work), train_data=work.data) as records:
+        for _ in records:
+            pass
 
 
 def bare(work: Work, _folder: str) -> None:

@@ -25,21 +25,24 @@ class Work:
     accumulation: int = 1
     devices: int = 1
     precision: str = "float32"
+    is_iterated: bool = False
+    """Whether elf runs under `elf.iterate`, which hands the state to its caller at each log step."""
 
 
-def mlp() -> Work:
-    model, x = Stack(depth=3, width=64), np.random.default_rng(0).normal(size=(8192, 64)).astype(np.float32)
+def mlp(width: int = 64, batch_size: int = 32, **settings: Any) -> Work:
+    model, x = Stack(depth=3, width=width), np.random.default_rng(0).normal(size=(8192, width)).astype(np.float32)
 
     def losses(params: Any, batch: dict[str, Any]) -> Any:
         logits = model.apply({"params": params}, batch["x"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
 
     data = {"x": x, "y": x[:, :10].argmax(1).astype(np.int32)}
-    return Work(lambda key, batch: model.init(key, batch["x"])["params"], losses, data, batch_size=32)
+    return Work(lambda key, batch: model.init(key, batch["x"])["params"], losses, data, batch_size, **settings)
 
 
 def transformer(layers: int, heads: int, width: int, context: int, vocabulary: int = 65, **settings: Any) -> Work:
-    from elf.recipes.text.transformer import Shape, Transformer, cross_entropy
+    from elf.recipes.text.head import cross_entropy
+    from elf.recipes.text.transformer import Shape, Transformer
     from elf.trees import unbox
 
     sizes = {"layers": layers, "heads": heads, "width": width, "mlp_width": 4 * width}
@@ -55,6 +58,8 @@ def transformer(layers: int, heads: int, width: int, context: int, vocabulary: i
 
 WORKS: dict[str, Callable[[], Work]] = {
     "mlp": mlp,
+    "iterate": lambda: mlp(log_every=200, is_iterated=True),
+    "wide": lambda: mlp(width=1024, batch_size=1024, log_every=2),
     # 200 steps are a tenth of nanoGPT's run.
     "nanogpt": lambda: transformer(4, 4, 128, 64, batch_size=12, log_every=10, save_every=200),
     "accumulation": lambda: transformer(4, 4, 256, 128, batch_size=32, log_every=1, optimizer="muon", accumulation=8),

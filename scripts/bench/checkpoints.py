@@ -12,10 +12,12 @@ import time
 from pathlib import Path
 
 import elf
-from elf.checkpoint import form, store
-from elf.checkpoint.config import CheckpointConfig
-from elf.checkpoint.saver import Saver
 from elf.config.durations import Timeline
+from elf.rundir.best import Scoreboard
+from elf.rundir.checkpoints import read_arrays
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import read_manifest
+from elf.rundir.saver import CheckpointConfig, Saver
 from scripts.bench._shared import QUIET, problem, ratio, reporting, seconds
 
 SMALL = QUIET | {"steps": 2 * 10**7, "batch_size": 32, "log": {"every": 10}}
@@ -26,11 +28,14 @@ def run_at(workdir: Path, step: int) -> None:
     with elf.iterate(SMALL, workdir, **problem(3, 32)) as run:
         record = next(run)
     if step > 10:
-        early = form.read(store.folder(workdir, 10))
-        arrays = {**early.arrays, "step": early.arrays["step"] * 0 + step}
-        facts = {**early.facts, "tally": early.facts["tally"] | {"step": step}}
-        saver = Saver(workdir, CheckpointConfig(keep=1), Timeline(step))
-        saver.save(dataclasses.replace(early, step=step, arrays=arrays, facts=facts))
+        rundir = RunDir(workdir)
+        early = read_manifest(rundir.checkpoints.at(10))
+        arrays = read_arrays(rundir.checkpoints.at(10), early, dict.fromkeys(early.arrays))
+        arrays["step"] = arrays["step"] * 0 + step
+        late = dataclasses.replace(early, step=step, accumulator=dataclasses.replace(early.accumulator, step=step))
+        scoreboard = Scoreboard(rundir, None, early.run)
+        saver = Saver(rundir, CheckpointConfig(keep=1), Timeline(step), 0, scoreboard, lambda: None)
+        saver.save(late, arrays)
         saver.wait()
         with (workdir / "metrics.jsonl").open("w") as file:
             file.writelines(json.dumps({"step": s, **record.metrics}) + "\n" for s in range(50, step + 1, 50))
@@ -52,7 +57,7 @@ def large_saves(workdir: Path) -> str:
             blocked.append(seconds(run.__next__) - plain)
             returned = time.perf_counter()
             slowed.append(seconds(run.__next__) - plain)
-            while not store.folder(workdir, step).exists():
+            while not RunDir(workdir).checkpoints.at(step).path.exists():
                 time.sleep(0.01)
             whole.append(blocked[-1] + time.perf_counter() - returned)
             shares.append(blocked[-1] / whole[-1])

@@ -6,19 +6,18 @@ import jax
 import numpy as np
 
 from elf.cluster.mesh import MeshConfig, make_mesh
-from elf.cluster.sharding import rows_sharding
 from elf.config import layers
 from elf.config.schema import validate
-from elf.data import feed, tfds
-from elf.run import inputs
-from elf.run.config import Config
+from elf.data import tfds
+from elf.data.feed import Feed
+from elf.trainer.config import Config
+from elf.trainer.inputs import Arguments, make_inputs
 from scripts.bench._shared import ratio, seconds
 
 if __name__ == "__main__":
     config, mesh = validate(Config, layers.read("fashion_mnist").values), make_mesh(MeshConfig(data=1))
-    reader, size = inputs.gather(config, inputs.Given()).train, config.batch_size
-    form, _ = feed.first_batch(reader, size, rows_sharding(mesh))
-    chunks = feed.training_chunks(reader, form, range(10**6), size, rows_sharding(mesh, axis=1))
+    loader, size = make_inputs(config, Arguments()).train, config.batch_size
+    chunks = Feed(loader, size, mesh, prefetch=0).chunks(range(10**6))
     source = tfds.find("fashion_mnist@train", config.data.tfds_root).builder.as_data_source("train")
     rng = np.random.default_rng(0)
 
@@ -30,4 +29,5 @@ if __name__ == "__main__":
         took = seconds(lambda: steps.extend(len(jax.block_until_ready(c).steps) for c in itertools.islice(chunks, 10)))
         return took / (sum(steps) * size)
 
-    print(f"Time for an example, TFDS / elf (at least 30): {ratio(theirs, ours, turns=15)}")
+    with chunks:
+        print(f"Time for an example, TFDS / elf (at least 30): {ratio(theirs, ours, turns=15)}")

@@ -17,8 +17,8 @@ def cost(examples: int, arrays: int, steps: int) -> tuple[float, int]:
     """With empty caches, and without the imports."""
     import jax
 
-    import elf.monitor.report
-    import elf.run.api
+    import elf.report.page
+    import elf.trainer.api
 
     jax.config.update("jax_enable_compilation_cache", False)
     with tempfile.TemporaryDirectory() as folder, reporting():

@@ -13,6 +13,8 @@ from scripts.bench._race import race
 KAULDRON = os.environ.get("KAULDRON_PYTHON", ".venv-kauldron/bin/python")
 RACES = {
     "mlp": ({"bare": 1.5, "Kauldron": 3.5}, {"warm_up": 2000, "steps": 50_000, "parts": 5}),
+    "iterate": ({"bare": 1.5}, {"warm_up": 2000, "steps": 50_000, "parts": 5}),
+    "wide": ({"bare": 0.97}, {"warm_up": 10, "steps": 200, "parts": 5}),
     "nanogpt": ({"bare": 0.98}, {"warm_up": 20, "steps": 600, "parts": 3}),
     "accumulation": ({"classic": 2.0}, {"warm_up": 2, "steps": 15, "parts": 3}),
     "devices": ({"classic": 1.25}, {"warm_up": 2, "steps": 24, "parts": 3}),

@@ -7,7 +7,8 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 import elf
-from elf.monitor import report
+from elf.report.page import write
+from elf.rundir.directory import RunDir
 from scripts.bench._shared import QUIET, problem, ratio, reporting, seconds
 
 if __name__ == "__main__":
@@ -17,7 +18,7 @@ if __name__ == "__main__":
             elf.train(QUIET | {"steps": int(run.name), "batch_size": 4}, run, **problem(1, 10))
         sizes = [(run / "report.html").stat().st_size for run in (long, short)]
         show(f"Size of the report, 10^6 steps / 10^4: {sizes[0] / sizes[1]:.2f} ({sizes[0] / 1e3:.0f} kB)")
-        writes = (lambda run=run: seconds(lambda: report.write([run], run / "report.html")) for run in (long, short))
+        writes = (lambda run=run: seconds(lambda: write([RunDir(run)], run / "report.html")) for run in (long, short))
         show(f"Time to write it: {ratio(*writes, turns=5)}")
         if chromium := shutil.which("chromium"):
             with sync_playwright() as playwright:

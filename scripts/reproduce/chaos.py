@@ -22,7 +22,9 @@ import optax
 from flax import linen
 
 import elf
-from elf.checkpoint import form, store
+from elf.rundir.checkpoints import read_arrays
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 PHASES = ("start-up", "steps", "evaluation", "save")
@@ -120,7 +122,10 @@ def outcome(workdir: Path) -> dict[str, Any]:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # the runs need not load it
 
     logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each restart
-    saved = {step: form.read(store.folder(workdir, step)).arrays for step in store.steps(workdir)}
+    checkpoints, saved = RunDir(workdir).checkpoints, {}
+    for step in checkpoints.steps():
+        manifest = read_manifest(checkpoints.at(step))
+        saved[step] = read_arrays(checkpoints.at(step), manifest, dict.fromkeys(manifest.arrays))
     events = EventAccumulator(str(workdir / "tensorboard"), {"scalars": 0}).Reload()
     tags = (tag for tag in events.Tags()["scalars"] if not tag.startswith("perf/"))
     return {
@@ -151,7 +156,8 @@ def run(folder: Path, kills: int, seed: int) -> str:
             code = life.end(number)
         assert code == (75 if number == signal.SIGTERM else -number), f"{number.name} in {phase}: {life.output()}"
         if number == signal.SIGTERM and phase != "start-up":
-            assert store.steps(life.workdir)[-1] >= records(life.workdir)[-1]["step"], f"lost steps: {life.output()}"
+            newest = RunDir(life.workdir).checkpoints.steps()[-1]
+            assert newest >= records(life.workdir)[-1]["step"], f"lost steps: {life.output()}"
     last = Life(folder, "killed")
     assert last.end() == 0, last.output()
 

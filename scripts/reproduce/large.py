@@ -25,22 +25,23 @@ PLANS = {
 
 def compile_elf_b(text: Path, workdir: Path) -> None:
     from elf.cluster import mesh
-    from elf.cluster.stops import Stops
+    from elf.cluster.signals import StopSignals
     from elf.config import layers
     from elf.config.schema import validate
-    from elf.run.config import Config
-    from elf.run.inputs import Given
-    from elf.run.setup import Setup
+    from elf.rundir.directory import RunDir
+    from elf.trainer.build import build
+    from elf.trainer.config import Config
+    from elf.trainer.inputs import Arguments
 
     mesh.simulate(32)
     config = validate(
         Config, layers.read({"extends": "flow_owt", "data": {"train": str(text)}, "steps": 95_000}).values
     )
-    setup, started = Setup(config, Given(), workdir, None, Stops()), time.monotonic()
-    program = setup.lowered.compile()
+    job, started = build(config, Arguments(), RunDir(workdir), StopSignals()), time.monotonic()
+    program = job.lowered_step.compile()
     took, code = time.monotonic() - started, program.as_text()
     moves = {kind: code.count(f" {kind}(") for kind in ("all-reduce", "all-gather", "all-to-all", "collective-permute")}
-    print(f"ELF-B's step compiles for {setup.model.mesh.size} devices in {took:.0f} s, with {moves}.")
+    print(f"ELF-B's step compiles for {job.learner.mesh.size} devices in {took:.0f} s, with {moves}.")
 
 
 def plan(name: str, text: Path) -> None:

@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 import elf
 from elf import trees
-from elf.checkpoint import posthoc
+from elf.rundir import posthoc
 from scripts.reproduce import _shared
 
 SIGMAS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from elf.checkpoint.checksums import checksums
+from elf.rundir.checksums import checksums
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, bool])

@@ -1,14 +1,13 @@
 import functools
+import hashlib
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import elf
-from elf.checkpoint import form, store
-from elf.cluster.mesh import MeshConfig, make_mesh
-from elf.cluster.sharding import replicated
-from elf.errors import RunError
+from elf import RunError
 from tests import runs, toys
 
 CONFIG = runs.config(steps=9, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False})
@@ -46,22 +45,18 @@ def largest(folder):
     return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
 
 
+@pytest.mark.slow
 def test_whichever_file_is_deleted_truncated_or_flipped_a_resume_gets_a_true_state(workdir):
-    """Through the very call that a resume makes. Whole resumes of every case are in scripts/reproduce/damage.py."""
-    names = form.read_outline(store.folder(workdir, 6)).arrays
-    read = functools.partial(form.read, places=dict.fromkeys(names, replicated(make_mesh(MeshConfig()))))
-    true, found = {step: read(store.folder(workdir, step)) for step in (3, 6)}, []
+    """Whole resumes of every case are in scripts/reproduce/damage.py."""
+    restore = runs.restorer(CONFIG, workdir, toys.linen_task(width=300), toys.blobs())
+    true, found = {step: runs.bits(restore(step)) for step in (3, 6)}, []
     for path in sorted(path for path in (workdir / "checkpoints" / "6").rglob("*") if path.is_file()):
         data = path.read_bytes()
         for damage in (type(path).unlink, truncate, flip, functools.partial(flip, share=0.97)):
             damage(path)
-            checkpoint, damaged = store.newest(workdir, read)
-            assert (runs.bits(checkpoint.arrays), checkpoint.facts) == (
-                runs.bits(true[checkpoint.step].arrays),
-                true[checkpoint.step].facts,
-            )
-            assert bool(damaged) == (checkpoint.step == 3)
-            found.append(checkpoint.step)
+            state = restore()
+            assert runs.bits(state) == true[int(state.step)]
+            found.append(int(state.step))
             path.write_bytes(data)
     assert found.count(3) >= 12
 
@@ -111,12 +106,16 @@ def test_if_no_checkpoint_is_good_the_run_is_refused_and_nothing_changes(workdir
     assert runs.files(workdir) == before
 
 
-def test_a_checkpoint_of_a_later_format_asks_for_an_upgrade(workdir, monkeypatch):
-    monkeypatch.setattr(form, "FORMAT", 0)
+def test_a_checkpoint_of_a_later_format_asks_for_an_upgrade(workdir):
+    content = runs.manifest(workdir / "checkpoints/6") | {"format": 99}
+    del content["sha256"]
+    content["sha256"] = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    (workdir / "checkpoints/6/manifest/metadata").write_text(json.dumps(content))
     with pytest.raises(elf.ConfigError, match="Upgrade elf"):
         elf.load(workdir)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_with_the_path_and_it_resumes_once_there_is_room(tmp_path):
     (tmp_path / "run.yaml").write_text(
         "task: {name: 'tests.toys:linen_task', width: 3000}\ndata: {train: 'python:tests.toys:blobs'}\n"

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import elf
-from elf import trees
-from elf.checkpoint.form import FORMAT
+from elf.rundir.manifest import FORMAT
 from tests import runs
 
 FORMATS = Path(__file__).parent / "formats"
@@ -30,7 +29,7 @@ CONFIG = {
 
 
 def weights(workdir):
-    return trees.flatten({name: elf.load(workdir, weights=name) for name in ("raw", "ema")})
+    return runs.flatten({name: elf.load(workdir, weights=name) for name in ("raw", "ema")})
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

@@ -7,9 +7,7 @@ import pytest
 import safetensors.numpy
 
 import elf
-from elf import trees
-from elf.checkpoint import form, posthoc, store
-from elf.config.syntax import dump_yaml
+from elf.rundir.posthoc import exponent
 from tests import runs, toys
 
 STEPS = 200
@@ -25,11 +23,11 @@ CONFIG = runs.config(
 
 
 def vector(variables):
-    return np.concatenate([np.ravel(x) for _, x in sorted(trees.flatten(variables).items())]).astype(float)
+    return np.concatenate([np.ravel(x) for _, x in sorted(runs.flatten(variables).items())]).astype(float)
 
 
 def tracked(history, sigma):
-    average, gamma = 0, posthoc.exponent(sigma)
+    average, gamma = 0, exponent(sigma)
     for t, weights in enumerate(history, 1):
         average += (1 - (1 - 1 / t) ** (gamma + 1)) * (weights - average)
     return average
@@ -44,13 +42,14 @@ def run(tmp_path_factory):
 
 
 def test_the_exponents_are_the_published_ones():
-    assert list(map(posthoc.exponent, (0.05, 0.1, 0.15))) == pytest.approx([16.972, 6.937, 3.558], abs=1e-3)
+    assert list(map(exponent, (0.05, 0.1, 0.15))) == pytest.approx([16.972, 6.937, 3.558], abs=1e-3)
 
 
 @pytest.mark.parametrize(("sigma", "step", "factor"), [(0.15, STEPS, 50), (0.07, 101, 50), (0.05, STEPS, 10_000)])
+@pytest.mark.slow
 def test_a_reconstruction_is_far_closer_to_the_tracked_average_than_the_raw_weights(run, sigma, step, factor):
     workdir, history = run
-    assert len(store.steps(workdir, store.SNAPSHOTS)) == 40
+    assert len(runs.saved(workdir, "posthoc")) == 40
     true, found = tracked(history[:step], sigma), vector(elf.load(workdir, weights=f"posthoc:{sigma}", step=step))
     assert factor * np.linalg.norm(found - true) < np.linalg.norm(history[step - 1] - true)
 
@@ -102,19 +101,18 @@ def test_snapshots_change_no_other_weights_and_cannot_start_midway(run, tmp_path
         elf.train(CONFIG, tmp_path)
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_snapshots_are_those_of_a_calm_run(run, tmp_path):
-    (tmp_path / "a.yaml").write_text(dump_yaml(CONFIG))
+    (tmp_path / "a.yaml").write_text(runs.dump_yaml(CONFIG))
     process = runs.start(runs.ROOT / "train.py", f"--config={tmp_path}/a.yaml", f"--workdir={tmp_path}/a")
     for line in process.stdout:
         if line.startswith("step 135/"):
             break
     process.kill()
     runs.finish(process)
-    assert runs.saved(tmp_path / "a") == [101] and 120 in store.steps(tmp_path / "a", store.SNAPSHOTS)
+    assert runs.saved(tmp_path / "a") == [101] and 120 in runs.saved(tmp_path / "a", "posthoc")
     elf.train(CONFIG, tmp_path / "a")
-    killed, calm = (
-        {f.name: form.read_manifest(f)["arrays"] for f in w.glob("posthoc/*")} for w in (tmp_path / "a", run[0])
-    )
+    killed, calm = ({f.name: runs.manifest(f)["arrays"] for f in w.glob("posthoc/*")} for w in (tmp_path / "a", run[0]))
     assert killed == calm
 
 

@@ -1,12 +1,14 @@
 import math
+import os
+import shutil
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import elf
-from elf.checkpoint import form, store
 from tests import runs, toys
 
 SGD = {"name": "sgd", "learning_rate": 1}
@@ -60,6 +62,29 @@ def test_an_evaluation_that_a_stop_put_off_can_still_be_the_best(tmp_path):
     assert elf.load(tmp_path, step="best")["params"]["w"] == -12
 
 
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda log: log.write_text(log.read_text().replace('"step": 3', "garbled"))]
+)
+@pytest.mark.filterwarnings("ignore:.* is not a record")
+def test_the_best_does_not_depend_on_the_log(tmp_path, harm):
+    scores = {3: 5, 8: 1}
+    train(tmp_path, scores, 6, every=4, keep=1, best=BEST)
+    harm(tmp_path / "metrics.jsonl")
+    assert train(tmp_path, scores, every=4, keep=1, best=BEST) == [3, 12]
+    assert elf.load(tmp_path, step="best")["params"]["w"] == -3
+
+
+def test_scores_on_two_evaluation_sets_are_never_compared_and_each_keeps_its_best(tmp_path):
+    checkpoint = {"every": None, "keep": 1, "best": {"metric": "eval/raw/loss", "mode": "max"}}
+    config = runs.config(steps=8, optimizer=SGD, ema=None, eval={"every": 2}, checkpoint=checkpoint)
+    ones = {"x": np.ones((8, 1))}
+    runs.train(config, tmp_path, 4, toys.Linear(), ones, ones)
+    # The loss is -step x the value, so every score on the second set is below those on the first.
+    with pytest.warns(UserWarning, match="cannot be compared"):
+        elf.train(config, tmp_path, task=toys.Linear(), train_data=ones, eval_data={"x": 10 * ones["x"]})
+    assert (runs.saved(tmp_path), elf.load(tmp_path, step="best")["params"]["w"]) == ([2, 6, 8], -6)
+
+
 def test_a_misspelt_best_metric_is_refused_as_soon_as_it_can_be_known(tmp_path):
     with pytest.raises(elf.ConfigError, match=r"step 1 has no metric .*Did you mean 'eval/raw/score'"):
         train(tmp_path / "hook", best=BEST | {"metric": "eval/raw/scor"})
@@ -70,8 +95,14 @@ def test_a_misspelt_best_metric_is_refused_as_soon_as_it_can_be_known(tmp_path):
 
 
 def test_nothing_is_removed_until_its_successor_can_be_read(tmp_path, monkeypatch):
-    remove, newest = store.remove, []
-    monkeypatch.setattr(store, "remove", lambda *a: newest.append(elf.load(tmp_path)["params"]["w"][0]) or remove(*a))
+    remove, newest = shutil.rmtree, []
+
+    def load_and_remove(path, **options):
+        if os.fspath(path).endswith(".expired"):
+            newest.append(elf.load(tmp_path)["params"]["w"][0])
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", load_and_remove)
     assert train(tmp_path, every=4, keep=1) == [12]
     assert newest == [-8, -12]
 
@@ -90,8 +121,8 @@ def test_load_names_what_a_run_has_when_it_lacks_what_was_asked(tmp_path):
 
 
 def test_a_slow_save_holds_its_own_step_though_training_goes_on_in_the_same_buffers(tmp_path, monkeypatch):
-    arguments, trained_on = form.save_arguments, threading.Event()
-    monkeypatch.setattr(form, "save_arguments", lambda checkpoint: trained_on.wait(60) and arguments(checkpoint))
+    trained_on = threading.Event()
+    runs.before_each_save(monkeypatch, lambda: trained_on.wait(60))
     config = runs.config(steps=8, optimizer=SGD | {"clip": None}, checkpoint={"every": 4}, log={"every": 1})
     with elf.iterate(config, tmp_path, task=toys.Linear(), train_data={"x": np.ones((8, 50_000))}) as run:
         for record in run:

@@ -3,7 +3,6 @@ import pytest
 import safetensors.numpy
 
 import elf
-from elf import trees
 from tests import runs, toys
 
 CONFIG = runs.config(steps=6, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False})
@@ -17,7 +16,7 @@ def base(tmp_path_factory):
 
 
 def exported(base):
-    return {name.removeprefix("params/"): array for name, array in trees.flatten(elf.load(base)).items()}
+    return {name.removeprefix("params/"): array for name, array in runs.flatten(elf.load(base)).items()}
 
 
 def started(workdir, task=None, **init):
@@ -75,7 +74,7 @@ def test_a_skipped_layer_keeps_its_fresh_statistics_and_missing_ones_get_a_warni
     np.savez(tmp_path / "a.npz", **exported(base) | {"batch_stats/norm/mean": np.full(8, 100)})
     found = started(tmp_path / "a", **{"from": f"{tmp_path}/a.npz", "skip": {"role": "norm"}})
     assert np.abs(found["batch_stats"]["norm"]["mean"]).max() < 0.1
-    np.savez(tmp_path / "b.npz", **trees.flatten(elf.load(base)["params"]))
+    np.savez(tmp_path / "b.npz", **runs.flatten(elf.load(base)["params"]))
     with pytest.warns(UserWarning, match="one side only: batch_stats/norm/mean, batch_stats/norm/var"):
         started(tmp_path / "b", **{"from": f"{tmp_path}/b.npz"})
 
@@ -116,3 +115,19 @@ def test_a_start_that_does_not_fit_is_an_error_and_never_random_weights(
     with pytest.raises(elf.ConfigError, match=message):
         elf.train(CONFIG | {"init": init}, tmp_path, task=task or toys.linen_task(), train_data=toys.blobs())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("mean", "var", "rename"),
+    [
+        ("norm.running_mean", "norm.running_var", {r"(.*)\.running_(.*)": r"batch_stats/\1/\2"}),
+        ("batch_stats/bn/mean", "batch_stats/bn/var", {"^batch_stats/bn": "batch_stats/norm"}),
+        ("batch_stats/norm/mu", "batch_stats/norm/var", {"mu$": "mean"}),
+    ],
+    ids=["from among the parameters", "by an export's name", "by the name in its collection"],
+)
+def test_a_rename_reaches_the_statistics(base, tmp_path, mean, var, rename):
+    arrays = {name: array for name, array in exported(base).items() if not name.startswith("batch_stats")}
+    np.savez(tmp_path / "model.npz", **arrays, **{mean: np.full(8, 100, "f"), var: np.full(8, 200, "f")})
+    found = started(tmp_path / "run", **{"from": str(tmp_path / "model.npz"), "rename": rename})["batch_stats"]["norm"]
+    np.testing.assert_allclose([found["mean"], found["var"]], [[99] * 8, [198] * 8], atol=0.5)

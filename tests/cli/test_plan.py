@@ -1,5 +1,10 @@
 import functools
+import importlib.machinery
+import json
+import os
 import re
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +12,9 @@ import numpy as np
 import pytest
 
 import elf
-from elf.config.syntax import dump_yaml
-from elf.monitor.speed import peak_flops
-from elf.step import activations, flops
+from elf.cli.plan import activations
+from elf.diagnostics.programs import count_flops
+from elf.monitor.timing import peak_flops
 from tests import runs, toys
 
 DATA = {"train": "python:tests.toys:blobs"}
@@ -21,7 +26,7 @@ def plan(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def output(config, *flags, code=0, command="plan"):
-        (tmp_path / "a.yaml").write_text(dump_yaml(config))
+        (tmp_path / "a.yaml").write_text(runs.dump_yaml(config))
         capsys.readouterr()
         assert runs.command(command, "--config=a.yaml", *flags) == code
         return "".join(capsys.readouterr())
@@ -81,7 +86,7 @@ def test_flops_of_a_strided_convolution_and_its_gradients():
         return jax.lax.conv(x, kernel, (2, 2), "SAME").sum()
 
     jaxpr = jax.make_jaxpr(jax.grad(loss, (0, 1)))(np.ones((2, 3, 8, 8)), np.ones((5, 3, 3, 3)))
-    assert flops.count(jaxpr).total() == 3 * 2 * (2 * 5 * 4 * 4) * 27
+    assert count_flops(jaxpr).total() == 3 * 2 * (2 * 5 * 4 * 4) * 27
 
 
 def test_a_devices_peak_is_found_by_its_longest_name():
@@ -96,7 +101,7 @@ def test_the_estimate_of_activations_is_near_the_compilers_and_sees_rematerialis
 
     for wrap in (lambda f: f, jax.checkpoint):
         traced = jax.jit(jax.grad(functools.partial(loss, wrap=wrap))).trace(np.ones((20, 8, 8)), np.ones((4096, 8)))
-        estimate = activations.peak_bytes(traced.jaxpr, lambda x: x.size * x.dtype.itemsize)
+        estimate = activations.peak_bytes(traced.jaxpr, lambda x, _: x.aval.size * x.aval.dtype.itemsize)
         assert 0.7 < estimate / traced.lower().compile().memory_analysis().temp_size_in_bytes < 1.5
 
 
@@ -106,6 +111,73 @@ def test_the_accumulation_that_it_names_is_the_smallest_whose_total_fits(plan):
     assert one > three > four
     assert re.search(r"that fits .* is 4\.", plan(config, f"--device_memory={(three + four) / 2 / 900:.3f}kB"))
     assert "No accumulation fits 1 kB" in plan(config, "--device_memory=1kB")
+
+
+def test_the_figures_that_it_writes_are_those_that_it_prints_for_one_device(plan, tmp_path):
+    config = TOY | {"task": {"name": "tests.cli.test_plan:Chain"}, "mesh": {"data": 4}}
+    text = plan(config, "--out=plans/a.json", "--device_memory=1GB")
+    assert json.loads((tmp_path / "plans/a.json").read_text()) == {
+        "memory_bytes": number("total", text),
+        "flops": 3 * 5 * 2 * 8 * 64 * 64,
+        "sent_bytes": None,
+        "smallest_accumulation": 1,
+    }
+
+
+def test_the_estimate_credits_fused_attention_and_the_tensor_axis(plan, tmp_path):
+    (tmp_path / "a.txt").write_text("words " * 4000)
+
+    def activations_at(context, precision="bfloat16", tensor=1):
+        task = {"name": "lm", "tokenizer": "bytes", "context": context, "layers": 2, "width": 256}
+        keys = {"task": task, "data": {"train": "a.txt"}, "precision": precision, "mesh": {"data": 1, "tensor": tensor}}
+        return number(r"activations \(estimated\)", plan(runs.config(**keys)))
+
+    short = activations_at(1024)
+    assert activations_at(2048) == pytest.approx(2 * short, rel=0.1)
+    assert activations_at(2048, "float32") > 3 * activations_at(1024, "float32")
+    assert short / 4 < activations_at(1024, tensor=4) < 0.7 * short
+
+
+def test_a_step_that_a_tpus_compiler_refuses_leads_to_the_accumulation_that_it_takes(plan, tmp_path, monkeypatch):
+    """CPU devices stand in for the slice, and the first two compilations fail as a TPU's do."""
+    asked, refusals, compile_here = [], iter(range(2)), jax.stages.Lowered.compile
+
+    def topology(name, platform, **_):
+        asked.append((name, platform, os.environ["TPU_SKIP_MDS_QUERY"]))
+        return types.SimpleNamespace(devices=jax.devices())
+
+    def compile_or_refuse(lowered, options):
+        if next(refusals, None) is not None:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.\nMore lines.")
+        return compile_here(lowered, options)
+
+    libtpu = types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("libtpu", None))
+    monkeypatch.setitem(sys.modules, "libtpu", libtpu)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", topology)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_or_refuse)
+    text = plan(TOY | {"mesh": {"data": 4}}, "--target=v5e", "--devices=4", "--out=a.json")
+    assert asked == [("v5e:2x2", "tpu", "1")]
+    assert "refuses the step: RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.\n" in text
+    figures = json.loads((tmp_path / "a.json").read_text())
+    assert (figures["memory_bytes"], figures["smallest_accumulation"]) == (None, 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--target=h10"], "Did you mean 'h100'"),
+        (["--target=h100", "--devices=4"], "pip install '.[plan]'"),
+        (["--target=v5e", "--devices=4"], "pip install '.[tpu]'"),
+        (["--target=h100", "--devices=12"], "a host has 8 GPUs"),
+        (["--target=v6e", "--devices=3"], "a v6e slice has 1, 4, 8, 16"),
+        (["--out=a.yaml/plan.json"], "a.yaml/plan.json, which cannot be written"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_named(plan, monkeypatch, flags, message):
+    for module in ("jax_cuda12_plugin", "jax_cuda13_plugin", "libtpu"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert message in plan(TOY, *flags, code=2)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +198,13 @@ def test_it_refuses_what_a_run_refuses_in_the_same_words(plan, keys):
     assert plan(TOY | keys, code=2) == plan(TOY | keys, "--workdir=a", code=2, command="train")
 
 
-def test_it_plans_billions_of_parameters_on_devices_that_are_not_here(tmp_path):
-    (tmp_path / "a.txt").write_text("words " * 2000)
-    task = "{name: lm, tokenizer: bytes, context: 16, layers: 32, heads: 32, width: 4096, scan: true}"
-    flags = [f"--config.task={task}", f"--config.data={{train: {tmp_path}/a.txt}}", "--config.batch_size=256"]
-    code, text = runs.finish(
-        runs.start("-m", "elf", "plan", "--config=shakespeare", "--devices=256", "--config.mesh.fsdp=64", *flags)
-    )
+@pytest.mark.slow
+def test_it_plans_the_manuals_large_model_on_256_devices_that_are_not_here(tmp_path):
+    (example,) = re.findall("```yaml\n(.*?)```", (runs.ROOT / "docs/lm.md").read_text(), re.S)
+    (tmp_path / "a.yaml").write_text(example)
+    (tmp_path / "a.txt").write_text("words " * 400_000)
+    flags = ["--config=a.yaml", "--config.task.tokenizer=bytes", "--config.data={train: a.txt}", "--devices=256"]
+    code, text = runs.finish(runs.start("-m", "elf", "plan", *flags, cwd=tmp_path))
     assert code == 0, text
     assert "data 4 x fsdp 64" in text and number("\nweights", text) == 4 * number("Parameters:", text) / 64 > 4e8
 

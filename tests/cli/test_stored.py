@@ -72,7 +72,7 @@ def test_eval_reads_other_data(run, tmp_path):
     assert found["eval_other/raw/loss"] == pytest.approx(toys.cross_entropy(logits, data).loss.mean().item(), rel=1e-5)
 
 
-def test_eval_beside_a_live_run_and_samples_at_its_end_and_afterwards(tmp_path, reports):
+def test_eval_beside_a_live_run_and_samples_at_its_end_and_afterwards(tmp_path):
     with elf.iterate(config("tests.cli.test_stored:Painter"), tmp_path) as records:
         for record in records:
             if record.step == 9:  # the save of step 6 has landed, since this one has begun

@@ -7,16 +7,13 @@ import termios
 import pytest
 
 import elf
-import elf.cli.main
-from elf.cluster.stops import Stops
-from elf.config.syntax import parse_yaml
 from tests import runs, toys
 
 TOY = "task: {name: 'tests.toys:linen_task'}\ndata: {train: 'python:tests.toys:blobs'}\nsteps: 20\nbatch_size: 8\n"
 
 
 def main(arguments):
-    return elf.cli.main.main(arguments, Stops())
+    return runs.command(*arguments)
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +22,7 @@ def toy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_digits_preset_reaches_97_percent():
     code, output = runs.train_py(
         "--config=digits", "--workdir=runs/a", env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
@@ -62,7 +60,7 @@ def sized(widths=(4, 2), scale=1.0, loss=toys.cross_entropy):
 
 def test_a_tasks_defaults_are_stored_and_come_back_as_they_were(tmp_path):
     assert main(["train", "--config=toy.yaml", "--workdir=a", "--config.task.name=tests.cli.test_train:sized"]) == 0
-    stored = parse_yaml((tmp_path / "a/config.yaml").read_text(), "")[0]["task"]
+    stored = runs.parse_yaml((tmp_path / "a/config.yaml").read_text())["task"]
     assert stored == {"name": "tests.cli.test_train:sized", "widths": [4, 2], "scale": 1.0}
     assert main(["train", "--config=a/config.yaml", "--workdir=a", "--num_processes=1"]) == 0
 
@@ -103,6 +101,7 @@ def test_an_exception_in_the_users_code_exits_with_1_and_its_traceback(tmp_path)
     assert code == 1 and "return 1 / 0" in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_losses_the_rate_and_the_eta():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
@@ -113,6 +112,7 @@ def test_a_terminal_gets_a_bar_with_the_losses_the_rate_and_the_eta():
     assert re.search(r"\r\d+/20 \|.*\| loss [\d.]+ \(mean [\d.]+\).* steps/s, ETA \d", os.read(screen, 2**16).decode())
 
 
+@pytest.mark.slow
 def test_importing_elf_starts_no_backend_and_no_thread():
     code = """
 import threading, elf, jax

@@ -1,5 +1,6 @@
 """A small run for several real processes on loopback, and the means to start them."""
 
+import errno
 import json
 import os
 import signal
@@ -12,8 +13,8 @@ import optax
 from flax import linen
 
 import elf
-from elf import trees
 from tests import runs, toys
+from tests.checkpoint import failing_reads
 
 
 class Net(linen.Module):
@@ -29,11 +30,16 @@ class Net(linen.Module):
 
 
 class Task(elf.FlaxTask):
-    """$EVENT, such as `SIGTERM 5`, happens on this host at its 5th record. `stall` hangs its loader."""
+    """$EVENT, such as `SIGTERM 5`, happens on this host at its 5th record. `stall` hangs its loader.
+
+    This host cannot read a file whose name ends in $UNREADABLE.
+    """
 
     def __init__(self):
         super().__init__(Net(), self.score, inputs="x")
         self.event, self.records = os.environ.get("EVENT", "none 0").split(), 0
+        if suffix := os.environ.get("UNREADABLE"):
+            failing_reads.begin(suffix, errno.ESTALE)
 
     def score(self, logits, batch):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
@@ -104,7 +110,7 @@ def assert_ends(results, *codes):
 
 def assert_same_to_rounding(workdir, calm):
     for weights in ("raw", "ema"):
-        found, expected = (trees.flatten(elf.load(run, weights=weights)) for run in (workdir, calm))
+        found, expected = (runs.flatten(elf.load(run, weights=weights)) for run in (workdir, calm))
         for name in expected:
             np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-5, err_msg=name)
     for found, expected in zip(runs.records(workdir), runs.records(calm), strict=True):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import elf
-from elf.data.order import shuffled
 from tests import runs
 from tests.cluster import pod
+
+pytestmark = pytest.mark.slow
 
 MESH = {"data": 1, "fsdp": 2, "tensor": 2}
 
@@ -28,11 +29,10 @@ def test_two_hosts_read_their_own_rows_stop_together_and_resume_on_any_devices(t
     pod.assert_same_to_rounding(whole, calm)
     assert runs.records(whole)[-1]["eval/ema/ids"] == sum(range(37))
     assert ["Finished at step" in output for _, output in results] == [True, False]
-    rows = shuffled(np.arange(24 * 16), 400, seed=0).reshape(24, 2, 8)
-    assert [set(np.loadtxt(tmp_path / f"reads{host}")) for host in (0, 1)] == [
-        set(rows[:, 0].flat),
-        set(rows[:, 1].flat),
-    ]
+    rows = runs.order(np.arange(24 * 16), 400, seed=0).reshape(24, 2, 8)
+    fingerprinted = set(rows.flat[:4])  # Every host reads these, to notice a changed `transform`.
+    for host in (0, 1):
+        assert set(np.loadtxt(tmp_path / f"reads{host}")) == set(rows[:, host].flat) | fingerprinted
 
     pod.assert_ends(pod.train(stopped, config, last_env={"EVENT": "SIGTERM 2"}), 75, 75)
     assert runs.saved(stopped)[0] in range(4, 12)
@@ -74,3 +74,16 @@ def test_when_one_host_raises_stalls_or_dies_the_other_exits_too(tmp_path, event
     del config["data"]["eval"]
     (other, _), (code, output) = pod.train(tmp_path / "run", config, devices=1, last_env={"EVENT": event})
     assert not {other, code} & {0, 75} and message in output
+
+
+@pytest.mark.parametrize("file", ["4/manifest/metadata", "4/arrays/_METADATA"])
+def test_a_checkpoint_that_one_host_cannot_read_stops_all_and_stays(tmp_path, file):
+    config, workdir = pod.config(steps=6, checkpoint={"every": 2}), tmp_path / "run"
+    runs.train(config, workdir, 4)
+    before = runs.files(workdir)
+    results = pod.train(workdir, config, devices=1, last_env={"UNREADABLE": file})
+    pod.assert_ends(results, 1, 1)
+    assert "on host 1" in results[0][1]
+    for _, output in results:
+        assert "cannot read" in output and "Traceback" not in output, output
+    assert runs.files(workdir) == before

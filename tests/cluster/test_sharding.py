@@ -1,4 +1,6 @@
 import dataclasses
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ from elf.cluster import joining
 from elf.cluster.mesh import arrange
 from tests import runs, toys
 from tests.cluster import pod
+
+PCI = Path("/sys/bus/pci/devices")
 
 
 def shard(array):
@@ -121,16 +125,15 @@ def test_only_the_data_axis_crosses_slices():
         ({}, True, True),
     ],
 )
-def test_whether_to_join_is_judged_from_the_environment(monkeypatch, variables, has_tpu, expected):
-    monkeypatch.setattr(joining.os, "environ", variables)
-    monkeypatch.setattr(joining, "_has_tpu", lambda: has_tpu)
-    assert joining.has_peers(None) == expected
-
-
-def test_a_cloud_machines_disks_and_network_cards_are_no_tpu(tmp_path):
-    for number, kind in enumerate(["0x001f", "0x0042", "0x0063"]):
-        assert not joining._has_tpu(tmp_path)
+def test_whether_to_join_is_judged_from_the_environment(tmp_path, monkeypatch, variables, has_tpu, expected):
+    # Every cloud machine has Google's disks and network cards, which are no TPU.
+    for number, kind in enumerate(["0x001f", "0x0042", *(["0x0063"] if has_tpu else [])]):
         (tmp_path / str(number)).mkdir()
         (tmp_path / str(number) / "vendor").write_text("0x1ae0\n")
         (tmp_path / str(number) / "device").write_text(f"{kind}\n")
-    assert joining._has_tpu(tmp_path)
+    glob = Path.glob
+    monkeypatch.setattr(Path, "glob", lambda path, pattern: glob(tmp_path if path == PCI else path, pattern))
+    monkeypatch.setattr(os, "environ", variables)
+    found = joining.has_peers(None)
+    monkeypatch.undo()
+    assert found == expected

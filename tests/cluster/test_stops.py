@@ -2,13 +2,13 @@ import concurrent.futures
 import multiprocessing
 import os
 import signal
+import termios
 import time
 
 import numpy as np
 import pytest
 
 import elf
-from elf.checkpoint import form
 from tests import runs, toys
 from tests.cluster import trouble
 
@@ -65,19 +65,28 @@ def calm(tmp_path_factory):
         ("loading", signal.SIGUSR1, range(30)),
         ("logging", signal.SIGINT, range(4, 9)),
         ("evaluating", signal.SIGTERM, [10]),
+        ("evaluating", signal.SIGHUP, [10]),
         ("saving", signal.SIGTERM, range(15, 31)),
     ],
 )
 def test_a_signal_anywhere_saves_and_the_resume_loses_no_step_and_no_record(
     tmp_path, monkeypatch, calm, place, number, saved
 ):
-    task, arguments, before = Signalling(place, number), form.save_arguments, signal.getsignal(number)
-    monkeypatch.setattr(form, "save_arguments", lambda checkpoint: task.at("saving") or arguments(checkpoint))
+    task, before = Signalling(place, number), signal.getsignal(number)
+    runs.before_each_save(monkeypatch, lambda: task.at("saving"))
     with pytest.raises(elf.Stopped) as caught:
         train(tmp_path, task)
     assert (caught.value.code, signal.getsignal(number)) == (75, before)
     assert max(runs.saved(tmp_path), default=0) in saved
     assert (runs.bits(train(tmp_path, task)), runs.records(tmp_path), runs.events(tmp_path)) == calm
+
+
+def test_under_nohup_a_hangup_changes_nothing(tmp_path, calm):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert runs.bits(train(tmp_path, Signalling("logging", signal.SIGHUP))) == calm[0]
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_signal_in_the_callers_block_is_not_swallowed_by_a_break(tmp_path):
@@ -122,6 +131,7 @@ def test_a_process_that_is_busy_in_native_code_before_its_first_step_exits_with_
     assert code == 75 and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_a_process_that_waits_for_its_device(tmp_path):
     process, _ = trouble.start(tmp_path, "device")
     for _ in range(2):
@@ -130,3 +140,50 @@ def test_a_second_ctrl_c_ends_a_process_that_waits_for_its_device(tmp_path):
         process.send_signal(signal.SIGINT)
     code, output = runs.finish(process)
     assert code == 130 and "left at once" in output
+
+
+def start_endless(workdir, **options):
+    flags = ["--config=digits", "--config.task={name: 'tests.toys:Fit'}", "--config.steps=1000000000"]
+    flags += ["--config.data={train: 'python:tests.toys:line'}", "--config.batch_size=8", "--config.log.every=10"]
+    return runs.start(runs.ROOT / "train.py", *flags, f"--workdir={workdir}", **options)
+
+
+def wait_for_records(workdir, process, more):
+    def count():
+        return (workdir / "metrics.jsonl").read_text().count("\n") if (workdir / "metrics.jsonl").exists() else 0
+
+    goal = count() + more
+    while count() < goal:
+        assert process.poll() is None
+        time.sleep(0.05)
+
+
+@pytest.mark.slow
+def test_a_run_whose_stdout_is_closed_trains_on_and_stops_with_75(tmp_path):
+    with open(tmp_path / "errors", "w") as errors:
+        process = start_endless(tmp_path / "run", stderr=errors)
+    try:
+        process.stdout.close()
+        wait_for_records(tmp_path / "run", process, 3)
+        process.terminate()
+        assert process.wait(200) == 75
+    finally:
+        process.kill()
+    assert runs.saved(tmp_path / "run") and "Traceback" not in (tmp_path / "errors").read_text()
+
+
+@pytest.mark.slow
+def test_a_run_whose_terminal_is_closed_saves_and_stops_with_75(tmp_path):
+    window, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))  # A terminal with no size shows no progress bar.
+    process = start_endless(tmp_path, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    try:
+        while b"train/loss" not in b"".join(path.read_bytes() for path in tmp_path.glob("metrics.jsonl")):
+            os.read(window, 4096)
+        os.close(window)
+        process.send_signal(signal.SIGHUP)  # as the shell does when its terminal has gone
+        assert process.wait(200) == 75
+    finally:
+        process.kill()
+    assert runs.saved(tmp_path)

@@ -1,7 +1,7 @@
 import pytest
 
 import elf
-from elf.config import layers, limits
+from elf.config import layers, syntax
 from elf.config.syntax import parse_yaml
 from tests import runs, toys
 
@@ -11,7 +11,7 @@ def laughs(use):
 
 
 PAST = {
-    "size": ("# " + "x" * limits.BYTES, "larger than 1,000,000 bytes"),
+    "size": ("# " + "x" * syntax.MAX_BYTES, "larger than 1,000,000 bytes"),
     "aliases": (laughs("[{}]".format), r"yaml:6: with its aliases written out.* 50,000 keys and values"),
     "merges": (laughs("{{<<: [{}]}}".format), "50,000 keys and values"),
     "aliased text": (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 100}]", "1,000,000 characters"),
@@ -41,6 +41,6 @@ def test_a_flag_has_the_same_limits():
 
 
 def test_a_run_does_not_start_if_its_stored_config_would_not_read_back(tmp_path):
-    config = runs.config(init={"from": "x" * limits.BYTES})
+    config = runs.config(init={"from": "x" * syntax.MAX_BYTES})
     with pytest.raises(elf.ConfigError, match="stored, the config would be larger"):
         elf.train(config, tmp_path / "run", task=toys.Linear(), train_data=toys.blobs())

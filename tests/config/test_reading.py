@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import elf
 from elf.config import layers
 from elf.config.durations import Timeline
-from elf.config.schema import validate
 from elf.config.syntax import dump_yaml, parse_yaml
-from elf.run.config import Config
+from tests import runs, toys
 
 CLEAN = "# café\nsteps: 100\nbatch_size: 8\ndata:\n  train: données.npz\noptimizer:\n  learning_rate: 0.001\n"
 
@@ -22,9 +21,7 @@ def read(tmp_path, monkeypatch):
 
     def config(content, *flags, name="run.yaml"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        layered = layers.read(name).overridden(flag.split("=", 1) for flag in flags)
-        with layered.blamed():
-            return validate(Config, layered.values)
+        return runs.checked(name, *flags)
 
     return config
 
@@ -44,6 +41,7 @@ def test_numbers_and_flags_mean_what_their_writer_meant(read):
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \r"),
         CLEAN.replace(" ", "\xa0"),
@@ -65,6 +63,60 @@ def test_json_and_python_files_give_the_same_config(read):
     assert read(f"def get_config(): return {values!r}", name="run.py") == read(CLEAN)
     code = f"import ml_collections\ndef get_config(): return ml_collections.ConfigDict({values!r})"
     assert read(code, name="run.py") == read(CLEAN)
+
+
+QUOTED = ["a \U0001f600 b", "Note:\xa0one,\xa0 two -\xa0three", "\xa0a\tb  c\xa0", "http://x // y # z", "a\\n'\"b"]
+QUOTED += ["a\x85b \u2028 c"]
+WRITERS = {
+    "escaped.json": json.dumps,
+    "raw.json": lambda values: json.dumps(values, ensure_ascii=False, indent="\t").replace("a\\tb", "a\tb"),
+    "trailing-comma.json": lambda values: json.dumps(values).removesuffix("}") + ",}",
+    "escaped.yaml": json.dumps,
+    "pasted.yaml": lambda values: "".join(
+        f"{k}:\n\xa0\xa0{json.dumps(v, ensure_ascii=False)}\n" for k, v in values.items()
+    ),
+}
+
+
+def echo(texts: list[str]):
+    task = toys.Linear()
+    task.describe = lambda source: {"texts": texts}
+    return task
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_quoted_text_reaches_the_task_and_the_stored_run_unaltered(tmp_path, name):
+    values = runs.config(steps=1, task={"name": "tests.config.test_reading:echo", "texts": QUOTED})
+    (tmp_path / name).write_text(WRITERS[name](values), "utf-8")
+    elf.train(tmp_path / name, tmp_path / "run", train_data=toys.blobs())
+    assert json.loads((tmp_path / "run/task.json").read_text())["texts"] == QUOTED
+    assert layers.read(tmp_path / "run/config.yaml").values["task"]["texts"] == QUOTED
+
+
+@given(
+    st.dictionaries(st.text(st.characters(exclude_characters=".")), st.text() | st.lists(st.floats(allow_nan=False)))
+)
+def test_a_json_config_holds_what_a_json_parser_gives(tmp_path_factory, values):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    path.write_text(json.dumps(values))
+    assert layers.read_file(path).values == values
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ('"log": {\n"evry": 5}', "run.json:5: log.evry: .*Did you mean 'every'"),
+        ('"ema": {"decay": [0.9,\n99]}', "run.json:5: ema.decay.1: 99"),
+        ('"steps": 5', "run.json:4: steps: duplicate key, also on line 2"),
+        ('"seed": 1 // lucky', "run.json:4: '// lucky' is not JSON"),
+        ('"seed": 1\n"ema": null', "run.json:5: .*commas"),
+        ('"seed": ' + "[" * 5000, "run.json:4: a config may nest 32 levels"),
+    ],
+    ids=range(6),
+)
+def test_a_mistake_in_json_is_named_with_its_line(read, more, message):
+    with pytest.raises(elf.ConfigError, match=message):
+        read('// a note\n{"steps": 1,\n"batch_size": 8,\n' + more + "\n}", name="run.json")
 
 
 def test_extends_merges_key_by_key_from_beside_the_file(read, tmp_path):
@@ -126,7 +178,7 @@ def test_durations_round_down(duration, steps):
     assert (timeline.steps(duration), timeline.interval(duration)) == (steps, max(1, steps))
 
 
-TEXT = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"])) | st.sampled_from(["no", "1e5", "2024-01-01"])
+TEXT = st.text() | st.text("a :#-\n\t\xa0\x85\u2028") | st.sampled_from(["no", "1e5", "2024-01-01"])
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT
 
 

@@ -2,23 +2,19 @@ import numpy as np
 import pytest
 
 import elf
-from elf.data.batches import Reader
-from elf.data.source import as_source
 from tests import runs, toys
 
 
-def jitter(example, rng, *, train):
-    example["x"] += rng.uniform()  # in place, as people write it
-    return example
+class Jittered(toys.Linear):
+    def transform(self, example, rng, *, train):
+        example["x"] += rng.uniform()  # in place, as people write it
+        return example
 
 
 def stream(data, steps, batch_size=4, threads=0):
-    reader = Reader(as_source(data), jitter, train=True, seed=0, threads=threads)
-    return (
-        np.concatenate([batch["x"] for batch in reader.training(steps, batch_size, np.arange(batch_size))])
-        .ravel()
-        .tolist()
-    )
+    config = runs.config(batch_size=batch_size, data={"workers": threads})
+    batches = runs.host_batches(config, Jittered(), data, steps)
+    return np.concatenate([batch["x"] for batch in batches]).ravel().tolist()
 
 
 def test_the_stream_is_the_same_for_any_workers_batch_size_start_or_kind_of_data():

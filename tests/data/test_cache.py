@@ -1,5 +1,3 @@
-import importlib
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -92,16 +90,3 @@ def test_prepare_may_yield_its_examples_with_or_without_a_cache(tmp_path):
             [2],
             [2, 2],
         ]
-
-
-def test_a_change_in_a_module_that_the_task_uses_changes_its_fingerprint(tmp_path, monkeypatch):
-    (tmp_path / "kit").mkdir()
-    (tmp_path / "kit/helper.py").write_text("def scale(x): return x\n")
-    (tmp_path / "kit/task.py").write_text(
-        "from kit.helper import scale\nfrom tests import toys\nclass T(toys.Linear): pass\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    task = importlib.import_module("kit.task").T()
-    before = fingerprint.of_task(task, {})
-    (tmp_path / "kit/helper.py").write_text("def scale(x): return 2 * x\n")
-    assert fingerprint.of_task(task, {}) not in (before, None)

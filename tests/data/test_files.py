@@ -1,10 +1,13 @@
+import shutil
 import unicodedata
 
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image
 
 import elf
+from tests import runs
 from tests.data.sources import column, inputs
 
 
@@ -137,3 +140,22 @@ def test_a_changed_image_is_never_read_from_the_cache(tmp_path):
     assert shades(inputs("photos").train.source) == [("a", 1)]
     picture(tmp_path / "photos" / "a" / "1.png", 2)
     assert shades(inputs("photos").train.source) == [("a", 2)]
+
+
+def test_an_array_whose_name_is_damaged_is_not_left_out(tmp_path):
+    np.savez("data.npz", x=[1], weight=[0])
+    before, _, after = (tmp_path / "data.npz").read_bytes().rpartition(b"weight.npy")
+    (tmp_path / "data.npz").write_bytes(before + b"weight.npx" + after)
+    with pytest.raises(elf.ConfigError, match=r"not a whole \.npz file"):
+        inputs("data.npz")
+
+
+def test_a_table_with_an_offset_beyond_its_file_is_named(tmp_path):
+    table = shutil.copytree(runs.ROOT / "tests/data/written_by_datasets/pairs/train", tmp_path / "pairs")
+    rows = pyarrow.table({"text": ["a" * 77, "b", "c"]})
+    shard = next(table.glob("*00000-of*"))
+    with pyarrow.ipc.new_stream(str(shard), rows.schema) as stream:
+        stream.write_table(rows)
+    shard.write_bytes(shard.read_bytes().replace(np.int32([77, 78]).tobytes(), np.int32([2**30, 78]).tobytes()))
+    with pytest.raises(elf.ConfigError, match=r"cannot read row 0 of .*pairs"):
+        inputs(table)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elf.data.order import shuffled
+from elf.data.sampler import shuffled
 
 
 @given(st.integers(1, 3000), st.integers(0, 10**9), st.integers(0, 2**31 - 1))

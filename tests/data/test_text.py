@@ -1,19 +1,19 @@
 import json
+import os
 import shutil
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import elf
-from elf.data import lines
 from elf.data.config import DataConfig
 from elf.data.locate import locate
 from elf.recipes.lm.task import LanguageModel
-from tests import toys
+from tests import runs, toys
 from tests.data.sources import inputs
 
 TABLE = Path(__file__).with_name("written_by_datasets") / "pairs"
@@ -25,6 +25,7 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "joined": lambda text: b"".join(line.encode("utf-8-sig") for line in text.replace("\n", "\n\0").split("\0")),
 }
 
@@ -32,13 +33,6 @@ SAVED = {
 def opened(source):
     located = locate(str(source), DataConfig())
     return located.sliced(located.read())
-
-
-@pytest.fixture(autouse=True, scope="module")
-def small_blocks():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_BLOCK", 8)
-        yield
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
@@ -53,19 +47,32 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, save):
     assert [source[index] for index in (4, 0, 2, 1, 3)] == [rows[index] for index in (4, 0, 2, 1, 3)]
 
 
-@given(text=st.text("ab \n語😀", min_size=1, max_size=60), data=st.data())
-def test_a_slice_of_a_text_counts_characters(tmp_path_factory, text, data):
+# Files are read in blocks of 65,536 characters, so these texts span several, with lines both longer and shorter.
+@settings(max_examples=25)
+@given(
+    runs=st.lists(
+        st.tuples(st.text("ab 語😀", min_size=1, max_size=5), st.sampled_from([1, 2**13, 2**16])),
+        min_size=1,
+        max_size=5,
+    ),
+    data=st.data(),
+)
+def test_a_slice_of_a_text_counts_characters(tmp_path_factory, runs, data):
+    text = "\n".join(piece * count for piece, count in runs)
     start = data.draw(st.integers(0, len(text) - 1))
-    stop = data.draw(st.integers(start + 1, len(text)))
+    stop = len(text) - data.draw(st.integers(0, len(text) - start - 1))
     path = tmp_path_factory.mktemp("text") / "a.txt"
     path.write_bytes(SAVED[data.draw(st.sampled_from(sorted(SAVED)))](text))
     assert "".join(row["text"] for row in opened(f"{path}[{start}:{stop}]")) == text[start:stop]
 
 
-def test_a_windows_1252_file_is_read_with_a_warning(tmp_path):
-    (tmp_path / "a.txt").write_bytes("plain\ncafé “x”\n".encode("cp1252"))
-    with pytest.warns(UserWarning, match="a.txt:2 .*Windows-1252"):
-        assert "".join(row["text"] for row in opened(tmp_path / "a.txt")) == "plain\ncafé “x”\n"
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_rows_of_a_file_of_many_blocks_are_read_in_any_order(tmp_path, save):
+    rows = [{"text": "語😀 " * (number % 100), "n": number} for number in range(1500)]
+    (tmp_path / "a.jsonl").write_bytes(save("\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)))
+    source, order = opened(tmp_path / "a.jsonl"), np.random.default_rng(0).permutation(len(rows)).tolist()
+    assert [source[index] for index in order] == [rows[index] for index in order]
+    assert source.where(1499).endswith("a.jsonl:2999")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +85,6 @@ def test_a_windows_1252_file_is_read_with_a_warning(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', r"a.jsonl:2 has None as 'text'"),
         ("a.jsonl", b'{"text": "a"}\n{"input_ids": [1, 256]}\n', r"a.jsonl:2 has the id 256"),
         ("a.jsonl", b"\n\n", "has no examples"),
-        ("a.txt", "語\nok\n".encode() + b"\xff\n", r"a.txt:3 is not valid Unicode"),
         ("a.txt", "text\n".encode("utf-16-le"), r"a.txt:1 holds zero bytes"),
         ("a.txt", b"", "has no examples"),
         ("a.txt", b"x", "left no examples"),
@@ -95,6 +101,35 @@ def test_a_row_of_numbers_that_is_unlike_the_first_is_named(tmp_path, row):
     (tmp_path / "a.jsonl").write_text('{"x": 1}\n\n' + row)
     with pytest.warns(UserWarning, match=r"a\.jsonl:3 has .*x"):
         inputs(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("place", [0, 63, 199])
+@pytest.mark.parametrize(("usual", "rare"), [(1, 1.5), (0.5, 2), (True, 3), (False, 0.5), ([1, 2], [1, 2.5])])
+def test_a_fields_type_is_the_widest_in_any_row(tmp_path, usual, rare, place):
+    values = [rare if number == place else usual for number in range(200)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"x": v, "in": {"x": v}, "n": 1}) + "\n" for v in values))
+    batch, wanted = inputs(tmp_path / "a.jsonl").train.source.take(np.arange(200)), np.array(values)
+    for column in (batch["x"], batch["in"]["x"]):
+        np.testing.assert_array_equal(column, wanted, strict=True)
+    assert batch["n"].dtype.kind == "i"
+
+
+def test_a_file_or_a_list_with_a_fraction_among_whole_numbers_trains_as_arrays_do(tmp_path):
+    values = np.where(np.arange(64) == 50, 1.5, 1)[:, None]
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"x": [{value:g}]}}\n' for (value,) in values))
+    config = runs.config(steps=8, data={"train": str(tmp_path / "a.jsonl")}, optimizer={"name": "sgd"})
+    elf.train(config, tmp_path / "text", task=toys.Linear())
+    elf.train(config, tmp_path / "arrays", task=toys.Linear(), train_data={"x": values})
+    rows = list(map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()))
+    elf.train(config, tmp_path / "list", task=toys.Linear(), train_data=rows)
+    for name in ("text", "list"):
+        assert runs.bits(elf.load(tmp_path / name)) == runs.bits(elf.load(tmp_path / "arrays"))
+
+
+def test_an_id_that_is_written_with_a_point_is_still_an_id(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n{"input_ids": [3.0]}\n')
+    (row,) = inputs(tmp_path / "a.jsonl", LanguageModel(tokenizer="bytes", context=8)).train.source
+    assert bytes(row["ids"][: row["length"]]) == b"\1\2\n\3\n"
 
 
 def test_a_saved_table_is_read_across_its_shards():
@@ -115,10 +150,12 @@ def test_a_table_that_is_damaged_or_one_of_several_is_named(tmp_path):
         opened(tmp_path / "pairs")
 
 
-def test_a_restart_or_another_model_size_does_not_read_the_corpus_again(tmp_path, monkeypatch):
+def test_a_restart_or_another_model_size_does_not_read_the_corpus_again(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT)
     first = inputs(tmp_path / "a.txt", LanguageModel(context=4))
-    monkeypatch.setattr(lines, "_Lines", None)
+    before = (tmp_path / "a.txt").stat()
+    (tmp_path / "a.txt").write_bytes(bytes(before.st_size))  # Reading this would be an error.
+    os.utime(tmp_path / "a.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
     again = inputs(tmp_path / "a.txt", LanguageModel(context=4, width=64))
     assert again.task.info == first.task.info
     np.testing.assert_equal(list(again.train.source), list(first.train.source))
@@ -132,10 +169,10 @@ def test_a_task_gets_the_text_itself_though_another_has_cached_its_rows(tmp_path
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_preparing_holds_no_more_for_a_larger_corpus(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "_BLOCK", 2**14)
+@pytest.mark.slow
+def test_preparing_holds_no_more_for_a_larger_corpus(tmp_path, name):
     peaks = []
-    for count in (2000, 8000):
+    for count in (6000, 12000):
         (tmp_path / name).write_text((json.dumps({"text": "word " * 100}) + "\n") * count)
         tracemalloc.start()
         inputs(tmp_path / name, LanguageModel(tokenizer="bytes", context=1024))

@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import importlib.util
+import os
 import shutil
 import sys
 import threading
@@ -68,6 +69,14 @@ def test_a_damaged_tfrecord_is_named(tfrecords, damage):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(elf.ConfigError, match=f"{file.name} is damaged"):
         inputs("tfds:squares@train", tfds_dir=str(tfrecords))
+
+
+def test_a_damaged_array_record_is_named(tmp_path):
+    inputs("tfds:digits@test[:1]")
+    shutil.copytree(os.environ["TFDS_DATA_DIR"], tmp_path / "tfds")
+    os.truncate(next(tmp_path.rglob("*test.array_record*")), 70_000)
+    with pytest.raises(elf.ConfigError, match=r"cannot read the records in .*digits"):
+        inputs("tfds:digits@test", tfds_dir=str(tmp_path / "tfds"))
 
 
 @pytest.fixture

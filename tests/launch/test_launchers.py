@@ -139,6 +139,7 @@ def calm(tmp_path_factory):
     return runs.bits(elf.load(folder / "run")), runs.records(folder / "run")
 
 
+@pytest.mark.slow
 def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, cloud, calm):
     (tmp_path / "project" / "my config.json").write_text(json.dumps(CONFIG))
     joining = f"--coordinator=127.0.0.1:{pod.free_port()} --num_processes=2 --process_id=$WORKER"
@@ -159,6 +160,7 @@ def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, 
 
 
 @pytest.mark.skipif(not shutil.which("slurmctld", path="/usr/sbin"), reason="Slurm is not installed")
+@pytest.mark.slow
 def test_a_signalled_slurm_job_is_requeued_and_ends_as_a_calm_one(tmp_path, request):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     program("stoppable", STOPPABLE)

@@ -3,11 +3,10 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import elf
-from elf.monitor import directory, samples
-from elf.monitor.report import history
 from tests import runs, toys
 
 NASTY = "<img src=x onerror=\"document.title='run'\"></pre> $\\frac & 語"
@@ -24,9 +23,12 @@ def run(tmp_path_factory):
             runs.train(config, workdir, stop, toys.linen_task(), data, toys.blobs())
     with (workdir / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 20, f"eval/ema/{NASTY}": 1, "eval/ema/text": NASTY}) + '\n{"step": 2')
-    samples.write(workdir / "samples", "20-ema", [NASTY])
-    samples.write(workdir / "samples", "20-raw", np.zeros((2, 3, 3)))
-    directory.keep_evaluation(workdir, 20, {"": NASTY}, {f"eval/posthoc:{s}/accuracy": s for s in (0.1, 0.05)})
+    for folder in ("samples", "evaluations"):
+        (workdir / folder).mkdir(exist_ok=True)
+    (workdir / "samples/20-ema.json").write_text(json.dumps([NASTY]))
+    Image.new("RGB", (10, 5)).save(workdir / "samples/20-raw.png")
+    scores = {f"eval/posthoc:{sigma}/accuracy": sigma for sigma in (0.1, 0.05)}
+    (workdir / "evaluations/20-a.json").write_text(json.dumps({"step": 20, **scores, "data": {"": NASTY}}))
     return workdir
 
 
@@ -49,6 +51,7 @@ def keys(page, title):
     return page.locator("figure", has=page.get_by_text(title, exact=True)).first.locator(".key").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_a_browser_shows_one_run_and_three(run, opened, tmp_path):
     assert runs.command("report", f"--workdir={run}") == 0
     page = opened(run / "report.html")
@@ -91,14 +94,16 @@ def test_a_long_runs_page_is_small_and_keeps_a_single_spike(run, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert runs.command("report", f"--workdir={tmp_path}") == 0
     assert (tmp_path / "report.html").stat().st_size < 60_000
-    assert history.read(tmp_path, "").curves["train/loss"].high.max() == 1e3
+    assert ">1k</text>" in (tmp_path / "report.html").read_text()  # The axis reaches the spike.
 
 
-def test_a_report_names_a_damaged_line(tmp_path):
+@pytest.mark.filterwarnings("always::elf.ElfWarning")
+def test_a_report_names_a_damaged_line(tmp_path, capsys):
     (tmp_path / "config.yaml").write_text("steps: 1")
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": null}\n\0\0\n')
-    with pytest.warns(UserWarning, match="metrics.jsonl:2 is not a record"):
-        assert history.read(tmp_path, "").latest == {"train/loss": None}
+    assert runs.command("report", f"--workdir={tmp_path}") == 0
+    assert "metrics.jsonl:2 is not a record" in capsys.readouterr().err
+    assert "not finite" in (tmp_path / "report.html").read_text()
 
 
 class Broken(toys.Linear):
@@ -106,7 +111,7 @@ class Broken(toys.Linear):
         return 1 / 0
 
 
-def test_a_run_ends_with_a_report_even_if_sampling_fails_and_a_finished_one_changes_nothing(tmp_path, reports):
+def test_a_run_ends_with_a_report_even_if_sampling_fails_and_a_finished_one_changes_nothing(tmp_path):
     given = {"task": Broken(), "train_data": toys.blobs()}
     with pytest.warns(UserWarning, match="saved, but sampling failed: ZeroDivisionError"):
         elf.train(runs.config(), tmp_path, **given)

@@ -1,38 +1,52 @@
 import json
 import math
+import shutil
 
 import pytest
 
-from elf.monitor.config import LogConfig
-from elf.monitor.writers import FileLog
-from tests import runs
+from tests import runs, toys
+
+CONFIG = runs.config(steps=4, checkpoint={"every": 1, "keep": None}, log={"every": 1})
 
 
-def write(workdir, start, steps, value):
-    log = FileLog(workdir, LogConfig(), start)
-    for step in steps:
-        log.write(step, {"loss": value})
-    log.close()
+class Marked(toys.Linear):
+    """Each record gets the metric `train/mark`."""
+
+    def __init__(self, mark):
+        super().__init__()
+        self.mark = mark
+
+    def summarize(self, means):
+        return {"mark": self.mark}
+
+
+def train(workdir, mark, stop=None):
+    runs.train(CONFIG, workdir, stop, Marked(mark), toys.blobs())
 
 
 def test_a_resume_replaces_the_later_records_in_both_logs(tmp_path):
-    write(tmp_path, 0, [1, 2, 3, 4], 1.0)
-    write(tmp_path, 2, [3], 2.0)
-    write(tmp_path, 3, [4], 3.0)
+    train(tmp_path, 1.0)
+    for step in (3, 4):
+        shutil.rmtree(tmp_path / f"checkpoints/{step}")
+    train(tmp_path, 2.0, stop=3)
+    train(tmp_path, 3.0)
     expected = [(1, 1.0), (2, 1.0), (3, 2.0), (4, 3.0)]
-    assert [(record["step"], record["loss"]) for record in runs.records(tmp_path)] == expected
-    assert runs.events(tmp_path)["loss"] == expected
+    assert [(record["step"], record["train/mark"]) for record in runs.records(tmp_path)] == expected
+    assert runs.events(tmp_path)["train/mark"] == expected
 
 
-def test_a_log_cut_at_any_byte_resumes_with_whole_lines(tmp_path):
-    text = "".join(json.dumps({"step": step, "loss": 1.0}) + "\n" for step in (1, 2))
-    for end in range(len(text) + 1):
-        (tmp_path / "metrics.jsonl").write_text(text[:end])
-        FileLog(tmp_path, LogConfig(tensorboard=False), 2).write(3, {})
-        assert [record["step"] for record in runs.records(tmp_path)] == [*[1, 2][: text[:end].count("\n")], 3]
+@pytest.mark.parametrize(("lines", "characters"), [(0, 0), (0, 5), (1, -1), (1, 0), (1, 1), (2, -1), (2, 0)])
+def test_a_log_that_is_cut_anywhere_resumes_with_whole_lines(tmp_path, lines, characters):
+    train(tmp_path, 1.0, stop=2)
+    log = tmp_path / "metrics.jsonl"
+    whole = log.read_text().splitlines(keepends=True)
+    cut = "".join(whole)[: len("".join(whole[:lines])) + characters]
+    log.write_text(cut)
+    train(tmp_path, 1.0, stop=3)
+    assert [record["step"] for record in runs.records(tmp_path)] == [*[1, 2][: cut.count("\n")], 3]
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_value_that_is_not_finite_is_null(tmp_path, value):
-    write(tmp_path, 0, [1], value)
-    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "loss": null}\n'
+    train(tmp_path, value, stop=1)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["train/mark"] is None

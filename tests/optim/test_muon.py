@@ -4,7 +4,6 @@ import optax
 import pytest
 
 import elf
-from elf import trees
 from tests import runs
 from tests.models import LAYERS, LinenTransformer, transformer
 from tests.optim.stepping import first_update, run
@@ -60,8 +59,8 @@ def test_each_hidden_matrix_of_a_transformer_is_orthogonalised_and_nothing_else(
     task, shapes = transformer(library, scanned=scanned, bias=bias)
     shapes = {name: layer for name, layer in shapes.items() if name != "smoother"}
     grads, owners = noise(shapes), task.owners() if with_owners else None
-    updates = trees.flatten(jax.jit(lambda g: first_update({"name": "muon"}, g, g, owners=owners))(grads))
-    for name, grad in trees.flatten(grads).items():
+    updates = runs.flatten(jax.jit(lambda g: first_update({"name": "muon"}, g, g, owners=owners))(grads))
+    for name, grad in runs.flatten(grads).items():
         expected = np.sign(grad)  # Adam's first step
         if name in MATRICES:
             stack = grad.reshape(-1, *MATRICES[name])

@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import optax
@@ -37,17 +39,22 @@ class Bowl(toys.Linear):
         return elf.Output(((batch["x"] - variables["params"]["w"]) ** 2).sum(-1))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_optimizer_lowers_a_loss_and_resumes_to_the_same_bits(tmp_path, name):
-    def train(workdir, steps):
-        config = runs.config(steps=steps, optimizer={"name": name, **NEEDS.get(name, {})}, ema=None)
-        config["log"]["every"] = 100
-        return elf.train(config, tmp_path / workdir, task=Bowl(start=0.5), train_data={"x": np.ones((8, 2))})
-
-    straight = train("a", 200)
-    first, last = runs.records(tmp_path / "a")
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("adamw", "sgd", "adafactor") else pytest.param(name, marks=pytest.mark.slow) for name in NAMES],
+)
+def test_each_optimizer_lowers_a_loss_and_resumes_to_the_same_bits(tmp_path, capsys, name):
+    config = runs.config(steps=200, optimizer={"name": name, **NEEDS.get(name, {})}, ema=None)
+    config |= {"log": config["log"] | {"every": 100}, "checkpoint": {"every": 100}}
+    given = {"task": Bowl(start=0.5), "train_data": {"x": np.ones((8, 2))}}
+    straight = elf.train(config, tmp_path, **given)
+    first, last = runs.records(tmp_path)
     assert last["train/loss"] < first["train/loss"] < 0.5
-    assert runs.bits(train("a", 200)) == runs.bits(straight)
+
+    shutil.rmtree(tmp_path / "checkpoints/200")  # The run is now as a crash before its last save would leave it.
+    capsys.readouterr()
+    assert runs.bits(elf.train(config, tmp_path, **given)) == runs.bits(straight)
+    assert "Resuming from step 100." in capsys.readouterr().out
 
 
 def halved(learning_rate, factor: float = 0.5):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import elf
-from elf import trees
+from tests import runs
 from tests.optim.stepping import run
 
 pytestmark = pytest.mark.reference
@@ -45,7 +45,7 @@ def test_schedules_match_and_their_known_flaws_are_corrected(reference):
 
 
 def tree(flat):
-    return trees.nest((name.split("/"), np.array(value, np.float32)) for name, value in flat.items())
+    return runs.nest((name.split("/"), np.array(value, np.float32)) for name, value in flat.items())
 
 
 def rules(given, default):

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import elf
-from elf import trees
 from tests import runs, toys
 from tests.optim.stepping import first_update, run
 
@@ -55,11 +54,11 @@ def draw_rules(data, ranks):
 
 @given(TREES, st.data())
 def test_every_parameter_gets_exactly_the_first_matching_value_of_each_option(params, data):
-    ranks = {name: leaf.ndim for name, leaf in trees.flatten(params).items()}
+    ranks = {name: leaf.ndim for name, leaf in runs.flatten(params).items()}
     (rate_rules, rates), (decay_rules, decays) = draw_rules(data, ranks), draw_rules(data, ranks)
     grads = jax.tree.map(lambda p: 100 * p, params)
     updates = first_update({"learning_rate": rate_rules, "weight_decay": decay_rules}, params, grads)
-    found = {name: update.item() for name, update in trees.flatten(updates).items()}
+    found = {name: update.item() for name, update in runs.flatten(updates).items()}
     assert found == {name: -rates[name] * (100 + decays[name]) for name in ranks}
 
 

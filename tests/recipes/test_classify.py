@@ -43,6 +43,7 @@ def test_mixup_blends_images_and_labels_by_the_same_shares():
         ({"model": "resnet", "widths": [4, 8], "depth": 1, "flip": "yes", "crop": 1}, "bfloat16"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_learns_a_folder_of_photos_of_any_size(tmp_path, options, precision):
     rng = np.random.default_rng(0)
     for number in range(24):

@@ -9,10 +9,9 @@ import pytest
 import elf
 from elf import trees
 from elf.config import layers
-from elf.data.source import as_source
 from elf.recipes.lm.generation import Choice, generate
 from elf.recipes.lm.task import LanguageModel
-from elf.recipes.text import corpus, tokenizers, transformer
+from elf.recipes.text import head, tokenizers
 from elf.recipes.text.transformer import Shape, Transformer
 from tests import runs
 from tests.data.sources import inputs
@@ -29,7 +28,7 @@ def random_model(**options):
 
 
 def scores(shape, params, ids):
-    return transformer.logits(params, Transformer(shape).apply({"params": params}, ids)[0])
+    return head.logits(params, Transformer(shape).apply({"params": params}, ids)[0])
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +42,7 @@ def verse(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_an_evaluation_scores_every_token_but_the_first_once(verse):
     record = runs.records(verse)[-1]
     assert record["eval/ema/tokens"] == 12 * 4 - 1
@@ -74,7 +74,7 @@ def test_a_mistake_in_sampling_is_named(verse, capsys, flag, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("options", [{"bias": True}, MODERN])
+@pytest.mark.parametrize("options", [{"bias": True}, MODERN, {"kv_heads": 1}])
 def test_the_cache_gives_what_whole_passes_give_and_no_token_sees_a_later_one(options):
     shape, params = random_model(**options)
     made = generate(shape, params, jax.random.key(0), IDS[:, :3], 6, Choice(0, 11, 11))
@@ -88,20 +88,38 @@ def test_a_draw_follows_the_temperature_among_the_top_k_and_never_takes_padding(
     np.testing.assert_allclose(np.bincount(drawn, minlength=5) / 4000, [0, 0.8, 0.2, 0, 0], atol=0.02)
 
 
-def test_scanning_rematerialising_and_chunking_change_neither_loss_nor_gradient():
-    (plain, params), saving = random_model(), random_model(scan=True, remat=True)[0]
+def test_shared_heads_give_what_copies_of_them_give():
+    (shared, params), (whole, _) = random_model(kv_heads=1), random_model()
+    copied = jax.tree.map_with_path(
+        lambda path, x: np.tile(x, 2) if path[-2].key in ("key", "value") else x, {"params": params}
+    )
+    assert params["blocks_0"]["key"]["kernel"].shape == (16, 8)
+    np.testing.assert_allclose(scores(shared, params, IDS), scores(whole, copied["params"], IDS), atol=1e-5)
+
+
+def test_texts_in_segments_of_one_row_give_what_they_give_alone():
+    shape, params = random_model(**MODERN)
+    features = jax.jit(lambda ids, **options: Transformer(shape).apply({"params": params}, ids, **options)[0])
+    packed = features(IDS, segments=np.tile(np.arange(8) // 4, (2, 1)))
+    np.testing.assert_allclose(packed.reshape(4, 4, -1), features(IDS.reshape(4, 4)), atol=1e-4)
+
+
+@pytest.mark.parametrize("remat", [True, "attention", "dots"])
+def test_scanning_rematerialising_and_chunking_change_neither_loss_nor_gradient(remat):
+    (plain, params), saving = random_model(), random_model(scan=True, remat=remat)[0]
 
     def loss(params, shape, chunk):
         if shape.scan:
             params = params | {"blocks": jax.tree.map(lambda *x: jnp.stack(x), params["blocks_0"], params["blocks_1"])}
         features = Transformer(shape).apply({"params": params}, IDS)[0]
-        return (transformer.cross_entropy(params, features, IDS[::-1], chunk) * jnp.arange(8)).mean()
+        return (head.cross_entropy(params, features, IDS[::-1], chunk) * jnp.arange(8)).mean()
 
     both = jax.jit(jax.value_and_grad(loss), static_argnums=(1, 2))
     for a, b in zip(*map(jax.tree.leaves, (both(params, plain, None), both(params, saving, 2))), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-5 * np.abs(a).max())
 
 
+@pytest.mark.slow
 def test_a_tensor_and_fsdp_mesh_gives_the_same_run_as_one_device(tmp_path):
     task = {"name": "lm", "tokenizer": "bytes", **TINY, **MODERN, "loss_chunk": 4}
     config = runs.config(task=task, steps=2, optimizer={"name": "sgd", "learning_rate": 0.5}, ema=None)
@@ -111,6 +129,17 @@ def test_a_tensor_and_fsdp_mesh_gives_the_same_run_as_one_device(tmp_path):
     assert four.params["blocks"]["query"]["kernel"].addressable_shards[0].data.shape == (2, 8, 8)
     assert four.params["head"].addressable_shards[0].data.shape == (8, 128)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), one.params, four.params)
+
+
+@pytest.mark.slow
+def test_remat_and_loss_chunk_may_change_on_a_resume_without_a_warning(tmp_path):
+    task = {"name": "lm", "tokenizer": "bytes", **TINY}
+    data = [{"text": f"line {number}"} for number in range(30)]
+    whole = elf.train(runs.config(task=task), tmp_path / "whole", train_data=data)
+    runs.train(runs.config(task=task), tmp_path / "parts", 2, train_data=data)
+    changed = runs.config(task=task | {"remat": "dots", "loss_chunk": 4})
+    parts = elf.train(changed, tmp_path / "parts", train_data=data)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole.params, parts.params)
 
 
 def test_training_windows_start_at_every_offset_of_the_text(tmp_path):
@@ -136,26 +165,16 @@ def test_characters_that_training_lacks_are_left_out_with_a_warning():
         assert tokenizers.Characters("abd").encode(["a語bcd"])[0].tolist() == [0, 1, 2]
 
 
-def test_a_text_in_pieces_gives_the_ids_of_the_whole_and_documents_get_an_ending(tmp_path, monkeypatch, pretrained):
-    tokenizer = tokenizers.Pretrained(pretrained("distilbert/distilgpt2"), "")
-    text = "It's  one line.\n\n\n  And another, übrigens! \nThe end is near.\n\n" * 20
-    monkeypatch.setattr(corpus, "_PIECE", 37)
-    source = as_source([{"text": line} for line in text.splitlines(keepends=True)])
-    assert np.concatenate(list(corpus.stream(source, tokenizer, "text"))).tolist().count(50256) == len(source)
-    source.is_one_text = True
-    np.testing.assert_array_equal(
-        np.concatenate(list(corpus.stream(source, tokenizer, "text"))), tokenizer.encode([text])[0]
-    )
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"heads": 3}, "task.width: 128 does not split into 3 heads"),
+        ({"kv_heads": 3}, "task.kv_heads: 3 does not divide the 4 heads. Use one of 1, 2, 4"),
+        ({"remat": "dot"}, "task.remat: 'dot' is not valid. Did you mean 'dots'"),
         ({"loss_chunk": 5}, "task.loss_chunk: 5 does not divide"),
         ({"tokenizer": "char"}, "Write characters or bytes"),
         ({"tokenizer": "./nowhere"}, "task.tokenizer: there is no nowhere/tokenizer.json"),
-        ({"tokenizer": "nobody/nothing"}, "task.tokenizer: 'nobody/nothing' is no folder"),
+        ({"tokenizer": "nobody/nothing"}, "task.tokenizer: 'nobody/nothing' is not a folder"),
         ({"text_key": "body"}, "example 0 has no 'body'"),
     ],
 )

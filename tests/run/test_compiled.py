@@ -1,11 +1,13 @@
 import os
+import zlib
 
 import jax
+import pyarrow
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import elf
-from elf.run import compiled
+from elf.storage import compile_cache
 from tests import runs, toys
 
 
@@ -40,14 +42,40 @@ def test_a_restart_compiles_nothing_and_the_callers_settings_come_back(tmp_path,
     assert jax.config.jax_compilation_cache_dir is None
 
 
-def test_empty_programs_and_the_oldest_past_the_limit_are_dropped(folder, monkeypatch):
-    monkeypatch.setattr(compiled, "_MOST_BYTES", 25)
+def train(workdir):
+    return elf.train(runs.config(), workdir, task=toys.Linear(), train_data=toys.blobs())
+
+
+def flip_a_bit(data):
+    return data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+
+
+@pytest.mark.filterwarnings("error:.*persistent compilation cache")
+def test_a_damaged_program_is_compiled_again_and_replaced(tmp_path, folder):
+    good = train(tmp_path / "first")
+    programs = sorted(folder.iterdir())
+    for number, damage in enumerate([lambda data: data[: len(data) // 2], lambda data: b"", flip_a_bit]):
+        damaged = {path: damage(path.read_bytes()) for path in programs}
+        for path, data in damaged.items():
+            path.write_bytes(data)
+        assert runs.bits(train(tmp_path / str(number)).params) == runs.bits(good.params)
+        assert all(path.read_bytes() != data for path, data in damaged.items())
+
+
+def test_the_oldest_programs_past_two_gibibytes_are_dropped_and_other_files_stay(tmp_path, folder):
     folder.mkdir(parents=True)
-    for age, (name, size) in enumerate({"new": 10, "empty": 0, "middle": 10, "old": 10}.items()):
-        (folder / f"{name}-cache").write_bytes(b"x" * size)
-        os.utime(folder / f"{name}-cache", (1000 - age, 1000 - age))
-    with compiled.cached():
-        assert sorted(os.listdir(folder)) == ["middle-cache", "new-cache"]
+    whole = pyarrow.compress(bytes(range(256)) * 9, "zstd", asbytes=True)
+    contents = {"new": zlib.compress(b"x"), "zstandard": whole, "half": whole[:-9], "huge": b"", "old": whole}
+    paths = {name: folder / f"jit_{name}-{'0' * 64}-cache" for name in contents}
+    for age, (name, path) in enumerate(paths.items()):
+        path.write_bytes(contents[name])
+        if name == "huge":
+            os.truncate(path, 2**31)  # It is a hole, and takes no room on the disk.
+        os.utime(path, (1000 - age, 1000 - age))
+    (folder / "notes-on-the-cache").touch()
+    train(tmp_path / "run")
+    assert [name for name, path in paths.items() if path.exists()] == ["new", "zstandard"]
+    assert (folder / "notes-on-the-cache").exists()
 
 
 def test_a_run_needs_no_cache_folder_and_leaves_a_chosen_one_alone(tmp_path, folder):
@@ -55,6 +83,6 @@ def test_a_run_needs_no_cache_folder_and_leaves_a_chosen_one_alone(tmp_path, fol
     assert elf.train(runs.config(), tmp_path / "run", task=toys.Linear(), train_data=toys.blobs()).step == 4
     folder.parent.unlink()
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "mine"))
-    with compiled.cached():
+    with compile_cache.enabled():
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
     assert not folder.exists()

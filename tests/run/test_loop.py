@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import elf
-from elf.data.order import shuffled
 from tests import runs, toys
 
 SGD = {"name": "sgd", "learning_rate": 1.0, "clip": None}
@@ -81,7 +80,7 @@ class Failing:
         return 64
 
     def __getitem__(self, index):
-        if index == shuffled(np.array(self.reads), 64, seed=0):
+        if index == runs.order(np.array(self.reads), 64, seed=0):
             raise OSError("the share is gone")
         return {"x": np.ones(1)}
 

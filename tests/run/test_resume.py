@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -34,6 +33,7 @@ def test_stopping_and_resuming_is_bitwise_equal_with_dropout_and_batch_norm(tmp_
     assert runs.records(tmp_path / "stopped") == runs.records(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_bitwise_equal_to_a_calm_one(tmp_path):
     assert "equal those of the calm run" in chaos.run(tmp_path, kills=4, seed=0)
 
@@ -50,16 +50,12 @@ def workdir(stopped, tmp_path):
     return shutil.copytree(stopped, tmp_path / "run")
 
 
-def history(workdir):
-    return [(line["step"], line["changes"]) for line in map(json.loads, (workdir / "history.jsonl").open())]
-
-
 def test_a_change_of_rate_logging_or_length_goes_ahead_and_is_shown_and_recorded(workdir, capsys):
     train(workdir, steps=14, optimizer={"learning_rate": RATE | {"base": 0.5}}, log={"every": 4, "tensorboard": False})
     output = capsys.readouterr().out
     assert "steps: 12 -> 14" in output and "The learning rate jumps from 0.006545 to 0.3147" in output
     changes = {"steps": [12, 14], "optimizer.learning_rate.base": [0.01, 0.5], "log.every": [5, 4]}
-    assert history(workdir) == [(0, {}), (7, changes)]
+    assert runs.history(workdir) == [(0, {}), (7, changes)]
     assert [record["step"] for record in runs.records(workdir)] == [5, 8, 12, 14]
 
 

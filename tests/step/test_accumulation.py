@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import elf
-from elf.data.order import shuffled
 from tests import runs, toys
 
 SGD = {"name": "sgd", "learning_rate": 1.0, "clip": None}
@@ -108,7 +107,7 @@ class Neighbours(toys.Linear):
 def test_group_j_of_rows_goes_to_micro_batch_j_mod_k(tmp_path):
     config = runs.config(steps=1, accumulation={"steps": 2})
     state = elf.train(config, tmp_path, task=Neighbours(), train_data={"x": np.arange(8.0)[:, None]})
-    batch = shuffled(np.arange(8), 8, seed=0)
+    batch = runs.order(np.arange(8), 8, seed=0)
     assert state.model_state["seen"]["rows"].tolist() == batch[[0, 1, 4, 5, 2, 3, 6, 7]].tolist()
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import elf
-from elf.errors import RunError
-from tests import runs, toys
+from elf import RunError
+from tests import accelerators, runs, toys
 
 
 def spoiled(when, how):
@@ -49,8 +49,27 @@ def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, m
     assert [r["train/loss"] is None for r in log] == [False, False, True, False]
 
 
+@pytest.mark.filterwarnings("ignore:step 3 was skipped")
+@pytest.mark.parametrize(("platform", "mode"), [("gpu", "fused"), ("tpu", "multisteps")])
+def test_an_accelerator_skips_a_bad_step_without_a_branch_and_makes_the_same_run(tmp_path, monkeypatch, platform, mode):
+    config = runs.config(optimizer={"name": "muon"}, accumulation={"steps": 2, "mode": mode}, log={"every": 1})
+    arguments = {"task": spoiled(lambda step: step == 2, "nan input"), "train_data": toys.blobs()}
+    branching = elf.train(config, tmp_path / "cpu", **arguments)
+    accelerators.choose_as_on(platform, monkeypatch)
+    monkeypatch.setattr("elf.step.control_flow._SHORT_STEP_FLOPS", 0)  # A GPU then makes one step in each call.
+    with elf.iterate(config, tmp_path / platform, **arguments) as run:
+        first, second, third, fourth = (learned(record.state) for record in run)
+    assert first != second == third != fourth
+    assert [record["train/skipped"] for record in runs.records(tmp_path / platform)] == [0, 0, 1, 1]
+    kernel = elf.load(tmp_path / platform, weights="raw")["params"]["hidden"]["kernel"]
+    np.testing.assert_allclose(kernel, branching.params["hidden"]["kernel"], atol=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore:step 6 was skipped")
-def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path, monkeypatch, platform):
+    if platform != "cpu":
+        accelerators.choose_as_on(platform, monkeypatch)
     config, data = runs.config(steps=200, guard={"max_skipped": 3}), toys.blobs()
     with pytest.raises(RunError, match=r"step 9: more than guard.max_skipped \(3\)"):
         elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step >= 5, "nan input"), train_data=data)
@@ -59,7 +78,8 @@ def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_p
     )
     assert runs.bits(elf.load(tmp_path / "bad", weights="raw")["params"]) == runs.bits(good.params)
 
-    mended = elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step < 0, "nan input"), train_data=data)
+    with pytest.warns(UserWarning, match="the model or the loss is not the one"):
+        mended = elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step < 0, "nan input"), train_data=data)
     assert (mended.step, runs.records(tmp_path / "bad")[-1]["train/skipped"]) == (200, 4)
 
 

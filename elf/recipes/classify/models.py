@@ -22,7 +22,7 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """A convolution and a pooling for each width but the last, which is that of a dense layer."""
+    """Applies a convolution and a pooling for each width but the last, then a dense layer of the last width."""
 
     classes: int
     widths: tuple[int, ...]
@@ -32,14 +32,17 @@ class CNN(nn.Module):
     def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
         x = images
         for number, width in enumerate(self.widths[:-1]):
-            x = nn.relu(_max_pool(nn.Conv(width, (3, 3), name=f"conv_{number}")(x)))
+            x = nn.Conv(width, (3, 3), name=f"conv_{number}")(x)
+            x = nn.relu(_max_pool(x))
         x = nn.Dropout(self.dropout / 2, deterministic=not train)(x.reshape(len(x), -1))
         x = nn.relu(nn.Dense(self.widths[-1], name="dense")(x))
-        return nn.Dense(self.classes, name="head")(nn.Dropout(self.dropout, deterministic=not train)(x))
+        head = nn.Dense(self.classes, name="head")
+        x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        return head(x)
 
 
 class ResNet(nn.Module):
-    """He et al. 2015, with a stage of `depth` basic blocks for each width. The defaults give ResNet-18."""
+    """A ResNet (He et al. 2015) with a stage of `depth` basic blocks for each width. The defaults give ResNet-18."""
 
     classes: int
     widths: tuple[int, ...]
@@ -48,16 +51,20 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
-        large = min(images.shape[1:3]) > 64
-        x = nn.Conv(self.widths[0], (7, 7) if large else (3, 3), 2 if large else 1, use_bias=False, name="stem")(images)
+        is_large = min(images.shape[1:3]) > 64
+        stem_kernel = (7, 7) if is_large else (3, 3)
+        stem_stride = 2 if is_large else 1
+        x = nn.Conv(self.widths[0], stem_kernel, stem_stride, use_bias=False, name="stem")(images)
         x = nn.relu(nn.BatchNorm(not train, momentum=0.9, name="stem_norm")(x))
-        x = nn.max_pool(x, (3, 3), (2, 2), "SAME") if large else x
+        if is_large:
+            x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
         for number in range(len(self.widths) * self.depth):
-            stage, place = divmod(number, self.depth)
-            x = Block(self.widths[stage], stride=2 if stage and not place else 1, name=f"blocks_{number}")(
-                x, train=train
-            )
-        return nn.Dense(self.classes, name="head")(nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2))))
+            stage, index_in_stage = divmod(number, self.depth)
+            stride = 2 if stage > 0 and index_in_stage == 0 else 1
+            x = Block(self.widths[stage], stride=stride, name=f"blocks_{number}")(x, train=train)
+        head = nn.Dense(self.classes, name="head")
+        x = nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
+        return head(x)
 
 
 class Block(nn.Module):
@@ -77,7 +84,7 @@ class Block(nn.Module):
 
 
 def _max_pool(x: jax.Array) -> jax.Array:
-    """2 x 2, by a reshape: on a CPU the gradient of `nn.max_pool` is far slower."""
+    """Applies 2 x 2 max pooling. It uses a reshape, because on a CPU the gradient of `nn.max_pool` is far slower."""
     rows, height, width, channels = x.shape
     x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
-    return x.reshape(rows, -(-height // 2), 2, -(-width // 2), 2, channels).max((2, 4))
+    return x.reshape(rows, (height + 1) // 2, 2, (width + 1) // 2, 2, channels).max((2, 4))

@@ -49,15 +49,17 @@ class Classify(elf.Task):
     """The field that holds the label."""
 
     def describe(self, source: Any) -> dict[str, Any]:
-        images = [image for image, _ in examples.sample(source, (self.image_key, self.label_key))]
+        examples.check_fields(source[0], (self.image_key, self.label_key))
+        images = examples.sample(source, self.image_key)
         names = source.classes if self.label_key == "label" else None
         classes = self.classes or len(names or ()) or examples.count_classes(source, self.label_key)
         return {"classes": classes, "class_names": names, **examples.pixel_statistics(images)}
 
     def prepare(self, source: Any, *, train: bool) -> Any:
-        labels = [label for _, label in examples.sample(source, (self.image_key, self.label_key))]
-        examples.check_labels(labels, self.info["classes"])
-        return examples.Resized(source, self.image_key, self.image_size) if self.image_size else source
+        examples.check_fields(source[0], (self.image_key, self.label_key))
+        if self.image_size:
+            return examples.Resized(source, self.image_key, self.image_size)
+        return source
 
     def init(self, key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
         return self._task.init(key, batch)
@@ -68,38 +70,66 @@ class Classify(elf.Task):
     def owners(self) -> Mapping[str, type]:
         return self._task.owners()
 
+    def _class_labels(self) -> tuple[str, int]:
+        return self.label_key, self.info["classes"]
+
+    def _data_corrections(self) -> list[str]:
+        if type(self).prepare is Classify.prepare:
+            return []
+        return super()._data_corrections()
+
     @functools.cached_property
     def _task(self) -> elf.FlaxTask:
-        """Made on first use, once `info` has the number of classes."""
-        network = {"mlp": models.MLP, "cnn": models.CNN, "resnet": functools.partial(models.ResNet, depth=self.depth)}
-        model = network[self.model](self.info["classes"], tuple(self.widths or _WIDTHS[self.model]), self.dropout)  # type: ignore[operator]
+        """The FlaxTask that does the work. It is built on first use, once `info` has the number of classes."""
+        networks: dict[str, Any] = {
+            "mlp": models.MLP,
+            "cnn": models.CNN,
+            "resnet": functools.partial(models.ResNet, depth=self.depth),
+        }
+        widths = tuple(self.widths or _WIDTHS[self.model])
+        model = networks[self.model](self.info["classes"], widths, self.dropout)
         return elf.FlaxTask(model, self._score, inputs="image", preprocess=self._preprocess)
 
     def _preprocess(self, batch: dict[str, Any], context: elf.Context) -> dict[str, Any]:
-        images, labels = batch[self.image_key].astype(jnp.float32), self._soft(batch[self.label_key])
-        images = images[..., None] if images.ndim == 3 else images
-        if images.ndim != 4 and (self.model != "mlp" or self.flip or self.crop or self.grayscale):
+        images = batch[self.image_key].astype(jnp.float32)
+        labels, has_class = self._soft_labels(batch[self.label_key])
+        if images.ndim == 3:
+            images = images[..., None]
+        needs_images = self.model != "mlp" or self.flip or self.crop or self.grayscale
+        if needs_images and images.ndim != 4:
             raise elf.ConfigError(
-                f"{self.image_key!r} has shape {images.shape[1:]}, which is no image. "
+                f"{self.image_key!r} has shape {images.shape[1:]}, which is not the shape of an image. "
                 "Use task.model: mlp, without flip, crop or grayscale."
             )
-        images = images.mean(-1, keepdims=True) if self.grayscale else images
+        if self.grayscale:
+            images = images.mean(-1, keepdims=True)
         if context.train:
             keys = jax.vmap(lambda key: jax.random.split(key, 3), out_axes=1)(context.row_keys)
-            images = augment.flip(keys[0], images) if self.flip else images
-            images = augment.crop(keys[1], images, self.crop) if self.crop else images
-            images, labels = augment.mixup(keys[2], images, labels, self.mixup) if self.mixup else (images, labels)
+            if self.flip:
+                images = augment.flip(keys[0], images)
+            if self.crop:
+                images = augment.crop(keys[1], images, self.crop)
+            if self.mixup:
+                images, labels = augment.mixup(keys[2], images, labels, self.mixup)
             labels = optax.smooth_labels(labels, self.label_smoothing)
-        return {"image": (images - self.info["mean"]) / self.info["std"], "label": labels}
+        images = (images - self.info["mean"]) / self.info["std"]
+        return {"image": images, "label": labels, "has_class": has_class}
 
-    def _soft(self, labels: jax.Array) -> jax.Array:
+    def _soft_labels(self, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns each row's class weights `[B, C]`, and whether its label is valid.
+
+        Only a resumed run lets rows with invalid labels get this far.
+        """
         labels = labels.reshape(len(labels), -1)
-        if labels.shape[1] > 1:
-            return labels.astype(jnp.float32)
-        hot = labels == jnp.arange(self.info["classes"])
-        return hot / hot.sum(-1, keepdims=True)  # NaN for a label outside the classes, not a loss of 0
+        if labels.shape[1] == 1:
+            one_hot = labels == jnp.arange(self.info["classes"])
+            return one_hot.astype(jnp.float32), one_hot.any(-1)
+        has_class = (jnp.isfinite(labels) & (labels >= 0)).all(-1) & labels.any(-1)
+        return jnp.where(has_class[:, None], labels, 0).astype(jnp.float32), has_class
 
     def _score(self, logits: jax.Array, batch: dict[str, Any]) -> elf.Output:
-        ks = {"accuracy": 1} | {f"top_{k}": k for k in self.top_k if 1 < k < logits.shape[-1]}
-        metrics = {name: elf.metrics.top_k(logits, batch["label"], k) for name, k in ks.items()}
-        return elf.Output(optax.softmax_cross_entropy(logits, batch["label"]), metrics=metrics)
+        k_by_metric = {"accuracy": 1}
+        k_by_metric |= {f"top_{k}": k for k in self.top_k if 1 < k < logits.shape[-1]}
+        metrics = {name: elf.metrics.top_k(logits, batch["label"], k) for name, k in k_by_metric.items()}
+        losses = optax.softmax_cross_entropy(logits, batch["label"])
+        return elf.Output(losses, batch["has_class"], metrics=metrics)

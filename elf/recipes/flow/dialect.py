@@ -1,4 +1,4 @@
-"""A config file of the original ELF code, as one of elf's. Absent keys take that code's defaults."""
+"""Translates a config file of the original ELF code into an elf config. Absent keys take that code's defaults."""
 
 import dataclasses
 import difflib
@@ -15,8 +15,14 @@ from ruamel.yaml import YAML, YAMLError
 import elf
 from elf.recipes.flow.options import Options
 
-_UNLIKE_OURS = {"latent_std": 1.0, "denoiser_p_mean": 0.8, "denoiser_noise_scale": 1.0}
-_UNLIKE_OURS |= {"decoder_prob": 0.5, "decoder_noise_scale": 1.0}
+# These are the task options whose defaults in the original code differ from the recipe's.
+_ORIGINAL_DEFAULTS = {
+    "latent_std": 1.0,
+    "denoiser_p_mean": 0.8,
+    "denoiser_noise_scale": 1.0,
+    "decoder_prob": 0.5,
+    "decoder_noise_scale": 1.0,
+}
 _WITHOUT_EFFECT = {"attn_dropout", "encoder_checkpoint", "num_workers", "output_dir", "use_compile", "wandb_resume"}
 _ADVICE = {"resume": "To go on from that checkpoint, set init.from.", "hf_repo_id": "elf uploads nothing."}
 _PUBLISHED_SAMPLERS = {
@@ -29,7 +35,7 @@ _PUBLISHED_SAMPLERS = {
 
 
 class _Settings(pydantic.BaseModel):
-    """The keys that are not task options of the same name."""
+    """The original's keys that need translating. Its other keys are task options of the same name."""
 
     data_path: str | None = None
     eval_data_path: str | None = None
@@ -64,7 +70,7 @@ class _Settings(pydantic.BaseModel):
     wandb_run_name: str | None = None
     wandb_tag: str | None = None
     seed: int = 0
-    use_bf16: bool = False  # only the PyTorch port's files have it
+    use_bf16: bool = False  # Only the PyTorch port's files have this key.
     gradient_checkpointing: bool = False
 
 
@@ -78,72 +84,90 @@ class _Samplers(pydantic.BaseModel):
 
 
 def translate(values: dict[str, Any]) -> dict[str, Any] | None:
-    """None for a file that is not ELF's."""
-    if not ({"data_path", "encoder_model_name"} & values.keys() or str(values.get("model")).startswith("ELF-")):
+    """Returns the elf config for an ELF config, or None if `values` is not one."""
+    has_elf_key = "data_path" in values or "encoder_model_name" in values
+    has_elf_model = str(values.get("model")).startswith("ELF-")
+    if not (has_elf_key or has_elf_model):
         return None
-    theirs, options = _parsed(_Settings, values, ""), {field.name for field in dataclasses.fields(Options)}
-    _warn_of_rest(values, {*options, *_Settings.model_fields, *_WITHOUT_EFFECT})
-    if not (rows := theirs.global_batch_size):
+    settings = _parse(_Settings, values, "")
+    option_names = {field.name for field in dataclasses.fields(Options)}
+    _warn_of_unknown_keys(values, {*option_names, *_Settings.model_fields, *_WITHOUT_EFFECT})
+    micro_batch_size = settings.global_batch_size
+    if not micro_batch_size:
         raise elf.ConfigError("elf's batch does not depend on the devices. Set this key.", "global_batch_size")
     task = {
         "name": "flow",
-        "encoder": _on_hub(theirs.encoder_model_name),
-        "tokenizer": theirs.tokenizer_name and _on_hub(theirs.tokenizer_name),
-        "remat": theirs.gradient_checkpointing,
-        "row_group": max(2, math.gcd(rows, Options.row_group)),
-        "samplers": _samplers(theirs.sampling_configs_path),
-        "scorer": _on_hub(theirs.eval_ppl_model) if theirs.online_eval else None,
-        "scorer_max_length": theirs.eval_ppl_max_length,
-        "sample_batch_size": theirs.eval_ppl_batch_size,
+        "encoder": _hub_name(settings.encoder_model_name),
+        "tokenizer": settings.tokenizer_name and _hub_name(settings.tokenizer_name),
+        "remat": settings.gradient_checkpointing,
+        "row_group": max(2, math.gcd(micro_batch_size, Options.row_group)),
+        "samplers": _samplers(settings.sampling_configs_path),
+        "scorer": _hub_name(settings.eval_ppl_model) if settings.online_eval else None,
+        "scorer_max_length": settings.eval_ppl_max_length,
+        "sample_batch_size": settings.eval_ppl_batch_size,
     }
-    evaluations = f"{theirs.eval_freq} epochs" if theirs.eval_freq > 0 else None
+    options = {key: value for key, value in values.items() if key in option_names}
+    eval_every = f"{settings.eval_freq} epochs" if settings.eval_freq > 0 else None
+    save_every = f"{settings.save_freq} epochs" if settings.save_freq > 0 else None
     return {
-        "task": task | _UNLIKE_OURS | {key: value for key, value in values.items() if key in options},
-        "data": {"train": theirs.data_path, "eval": theirs.eval_data_path},
-        "seed": theirs.seed,
-        "epochs": theirs.epochs,
-        "batch_size": rows * theirs.grad_accum_steps,
-        "accumulation": {"steps": theirs.grad_accum_steps, "mode": "multisteps"},
-        "optimizer": _optimizer(theirs, rows),
-        "ema": {"decay": theirs.ema_decay1, "warmup": False},
-        "precision": "bfloat16" if theirs.use_bf16 else "float32",
-        "checkpoint": {"every": f"{theirs.save_freq} epochs" if theirs.save_freq > 0 else None, "keep": 10},
-        "eval": {"every": evaluations, "task_every": evaluations, "weights": ["ema"]},
-        "log": {"every": max(1, theirs.log_freq // theirs.grad_accum_steps), **_tracking(theirs)},
+        "task": task | _ORIGINAL_DEFAULTS | options,
+        "data": {"train": settings.data_path, "eval": settings.eval_data_path},
+        "seed": settings.seed,
+        "epochs": settings.epochs,
+        "batch_size": micro_batch_size * settings.grad_accum_steps,
+        "accumulation": {"steps": settings.grad_accum_steps, "mode": "multisteps"},
+        "optimizer": _optimizer(settings, micro_batch_size),
+        "ema": {"decay": settings.ema_decay1, "warmup": False},
+        "precision": "bfloat16" if settings.use_bf16 else "float32",
+        "checkpoint": {"every": save_every, "keep": 10},
+        "eval": {"every": eval_every, "task_every": eval_every, "weights": ["ema"]},
+        "log": {"every": max(1, settings.log_freq // settings.grad_accum_steps), **_tracking(settings)},
     }
 
 
-def _optimizer(theirs: _Settings, rows: int) -> dict[str, Any]:
-    peak = theirs.lr if theirs.lr and theirs.lr > 0 else theirs.blr * rows * theirs.grad_accum_steps / 256
-    by_steps = theirs.warmup_steps // theirs.grad_accum_steps
-    warmup = by_steps if theirs.warmup_steps >= 0 else f"{theirs.warmup_epochs or 0} epochs"
-    rate = {"schedule": theirs.lr_schedule, "base": peak, "warmup": warmup}
-    shared = {
-        "name": theirs.optimizer,
-        "learning_rate": rate | {"end": theirs.min_lr} if theirs.lr_schedule == "cosine" else rate,
-    }
-    if theirs.optimizer == "adamw":
-        return shared | {"weight_decay": theirs.weight_decay, "b1": theirs.adam_b1, "b2": theirs.adam_b2}
-    if theirs.weight_decay:
-        _warn(f"ELF's Muon ignores weight_decay ({theirs.weight_decay}), and so does this run.")
-    return shared | {"matrices": {"ndim": 2}, "scale": "width", "adam_nesterov": True}
+def _optimizer(settings: _Settings, micro_batch_size: int) -> dict[str, Any]:
+    common = {"name": settings.optimizer, "learning_rate": _learning_rate(settings, micro_batch_size)}
+    if settings.optimizer == "adamw":
+        return common | {"weight_decay": settings.weight_decay, "b1": settings.adam_b1, "b2": settings.adam_b2}
+    if settings.weight_decay:
+        _warn(f"ELF's Muon ignores weight_decay ({settings.weight_decay}), and so does this run.")
+    return common | {"matrices": {"ndim": 2}, "scale": "width", "adam_nesterov": True}
 
 
-def _tracking(theirs: _Settings) -> dict[str, Any]:
-    tags = [tag.strip() for tag in (theirs.wandb_tag or "").split(",") if tag.strip()]
+def _learning_rate(settings: _Settings, micro_batch_size: int) -> dict[str, Any]:
+    schedule: dict[str, Any] = {"schedule": settings.lr_schedule}
+    if settings.lr and settings.lr > 0:
+        schedule["base"] = settings.lr
+    else:
+        schedule["base"] = settings.blr * micro_batch_size * settings.grad_accum_steps / 256
+    if settings.warmup_steps >= 0:
+        schedule["warmup"] = settings.warmup_steps // settings.grad_accum_steps
+    else:
+        schedule["warmup"] = f"{settings.warmup_epochs or 0} epochs"
+    if settings.lr_schedule == "cosine":
+        schedule["end"] = settings.min_lr
+    return schedule
+
+
+def _tracking(settings: _Settings) -> dict[str, Any]:
+    if not settings.use_wandb:
+        return {}
+    tags = [tag.strip() for tag in (settings.wandb_tag or "").split(",")]
     section = {
-        "project": theirs.wandb_project,
-        "entity": theirs.wandb_entity,
-        "name": theirs.wandb_run_name,
-        "tags": tags,
+        "project": settings.wandb_project,
+        "entity": settings.wandb_entity,
+        "name": settings.wandb_run_name,
+        "tags": [tag for tag in tags if tag],
     }
-    return {"wandb": section} if theirs.use_wandb else {}
+    return {"wandb": section}
 
 
 def _samplers(name: str | None) -> list[Any]:
+    """Returns a sampler for each combination of steps and guidance scales that the file `name` lists."""
     if not name:
         return []
-    key, path = "sampling_configs_path", Path(name).expanduser()
+    key = "sampling_configs_path"
+    path = Path(name).expanduser()
     if not path.exists() and path.name in _PUBLISHED_SAMPLERS:
         _warn(f"there is no file {name}, so the published samplers of that name are used.")
         return _PUBLISHED_SAMPLERS[path.name]
@@ -154,37 +178,43 @@ def _samplers(name: str | None) -> list[Any]:
     if not isinstance(entries, list):
         raise elf.ConfigError(f"{name} must be a list of samplers.", key)
     samplers = []
-    for given in entries:
-        entry = _parsed(_Samplers, given, key)
-        _warn_of_rest(given, set(_Samplers.model_fields))
-        same = {"method": entry.sampling_method, "gamma": entry.sde_gamma, "time_schedule": entry.time_schedule}
-        each = itertools.product(entry.num_sampling_steps, entry.cfgs, entry.self_cond_cfg_scales)
-        samplers += [same | {"steps": steps, "guidance": g, "self_guidance": w} for steps, g, w in each]
+    for values in entries:
+        entry = _parse(_Samplers, values, key)
+        _warn_of_unknown_keys(values, set(_Samplers.model_fields))
+        common = {"method": entry.sampling_method, "gamma": entry.sde_gamma, "time_schedule": entry.time_schedule}
+        combinations = itertools.product(entry.num_sampling_steps, entry.cfgs, entry.self_cond_cfg_scales)
+        for steps, guidance, self_guidance in combinations:
+            samplers.append(common | {"steps": steps, "guidance": guidance, "self_guidance": self_guidance})
     return samplers
 
 
-def _parsed(kind: Any, values: Any, key: str) -> Any:
+def _parse(schema: Any, values: Any, key: str) -> Any:
     try:
-        return kind.model_validate(values)
+        return schema.model_validate(values)
     except pydantic.ValidationError as errors:
         error = errors.errors()[0]
-        where = ".".join(map(str, filter(None, (key, *error["loc"]))))
+        where = ".".join(str(part) for part in (key, *error["loc"]) if part)
         raise elf.ConfigError(f"{error['input']!r} is not valid: {error['msg']}.", where) from None
 
 
-def _warn_of_rest(values: dict[str, Any], known: set[str]) -> None:
-    """The original ignores such keys in silence, so a file that worked there is not refused."""
-    for key in (key for key, value in values.items() if key not in known and value is not None):
-        close = "".join(f"Did you mean {name!r}?" for name in difflib.get_close_matches(str(key), known, 1))
-        _warn(f"the key {key!r} of an ELF config is ignored. {_ADVICE.get(key, close)}".strip())
+def _warn_of_unknown_keys(values: dict[str, Any], known: set[str]) -> None:
+    """Warns of each unknown key. It is not an error, because the original code silently ignores such keys."""
+    for key, value in values.items():
+        if key in known or value is None:
+            continue
+        matches = difflib.get_close_matches(str(key), known, 1)
+        suggestion = f"Did you mean {matches[0]!r}?" if matches else ""
+        _warn(f"the key {key!r} of an ELF config is ignored. {_ADVICE.get(key, suggestion)}".strip())
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+    warnings.warn(message, elf.ElfWarning, stacklevel=1)
 
 
-def _on_hub(name: str) -> str:
-    """The hub has since put these models under their makers."""
-    makers = {"t5-": "google-t5", "gpt2": "openai-community", "distilgpt2": "distilbert"}
-    maker = next((maker for start, maker in makers.items() if name.startswith(start)), None)
-    return f"{maker}/{name}" if maker and "/" not in name and not Path(name).exists() else name
+def _hub_name(name: str) -> str:
+    """Returns a model's current name on the hub, which has moved some models under their organisations."""
+    organisations = {"t5-": "google-t5", "gpt2": "openai-community", "distilgpt2": "distilbert"}
+    for prefix, organisation in organisations.items():
+        if name.startswith(prefix) and "/" not in name and not Path(name).exists():
+            return f"{organisation}/{name}"
+    return name

@@ -1,4 +1,4 @@
-"""From prompted rows to texts, a batch at a time."""
+"""Generates texts from prompted rows, a batch at a time."""
 
 import dataclasses
 import functools
@@ -13,27 +13,31 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.flow.rows import Batch
 from elf.recipes.text import devices
-from elf.recipes.text.tokenizers import Tokenizer
+from elf.recipes.text.tokenizers import Pretrained
 
 
 @dataclasses.dataclass(frozen=True)
 class Generator:
     options: Options
     network: Network
-    tokenizer: Tokenizer
+    tokenizer: Pretrained
     ids: np.ndarray
     """The id of each of the decoder's classes."""
 
     def texts(self, variables: dict[str, Any], key: jax.Array, sampler: Sampler, examples: list[Batch]) -> list[str]:
+        """Returns a generated text for each example."""
         conditional = any(example["given"] for example in examples)
-        sampler = sampler if conditional else sampler.model_copy(update={"guidance": 1.0})
-        size = min(self.options.sample_batch_size, len(examples))
+        if not conditional:
+            sampler = sampler.model_copy(update={"guidance": 1.0})
+        batch_size = min(self.options.sample_batch_size, len(examples))
         texts = []
-        for number, (some, batch) in enumerate(rows.batches(iter(examples), size)):
-            placed = {name: devices.spread(column, variables["params"]) for name, column in batch.items()}
-            classes = self._compiled(sampler, conditional, variables, jax.random.fold_in(key, number), placed)
-            for ids, row in zip(self.ids[devices.collected(classes)].tolist(), some, strict=False):
-                texts.append(self.tokenizer.decode(rows.output(self.options, ids, row["given"])))
+        for index, (batch_rows, batch) in enumerate(rows.batches(iter(examples), batch_size)):
+            sharded = {name: devices.spread(column, variables["params"]) for name, column in batch.items()}
+            classes = self._compiled(sampler, conditional, variables, jax.random.fold_in(key, index), sharded)
+            batch_ids = self.ids[devices.collected(classes)].tolist()
+            for ids, row in zip(batch_ids, batch_rows, strict=False):
+                output = rows.output(self.options, ids, row["given"], rows.end_of(self.tokenizer))
+                texts.append(self.tokenizer.decode(output))
         return texts
 
     @functools.cached_property
@@ -44,12 +48,15 @@ class Generator:
 def _classes(
     options: Options, network: Network, sampler: Sampler, conditional: bool, variables: Any, key: Any, batch: Batch
 ) -> jax.Array:
-    x, (grid_key, noise_key) = jnp.zeros((*batch["ids"].shape, network.latent)), jax.random.split(key)
+    """Samples one batch, and returns the decoder's class at each position."""
+    x = jnp.zeros((*batch["ids"].shape, network.latent))
+    grid_key, noise_key = jax.random.split(key)
     if conditional:
         x = latents.of(options, variables["constants"], batch, jnp.zeros(len(x), bool))
 
     def noise(number: Any) -> jax.Array:
         return jax.random.normal(jax.random.fold_in(noise_key, number), x.shape)
 
-    times, given = sampling.grid(options, sampler, grid_key), latents.masks(batch)[1]
+    times = sampling.grid(options, sampler, grid_key)
+    _, given = latents.masks(batch)
     return sampling.Path(options, sampler, network, variables["params"], x, given, times, noise).ids()

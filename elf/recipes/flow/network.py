@@ -7,21 +7,26 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
+from elf.recipes.text import remat
 from elf.recipes.text.attention import attend, rotate
-from elf.recipes.text.dense import Dense, product
+from elf.recipes.text.dense import Dense, float32_product, product
 from elf.recipes.text.devices import by_rows
+from elf.recipes.text.remat import Remat
 
-_XAVIER, _NORMAL, _ZEROS = (
-    linen.initializers.xavier_uniform(),
-    linen.initializers.normal(0.02),
-    linen.initializers.zeros,
-)
+_XAVIER = linen.initializers.xavier_uniform()
+_NORMAL = linen.initializers.normal(0.02)
+_ZEROS = linen.initializers.zeros
 _Linear = functools.partial(Dense, kernel_init=_XAVIER)
+
+Dropout = tuple[jax.Array, jax.Array] | None
+"""A key and a rate, or None for no dropout."""
 
 
 def rms(x: jax.Array, gain: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return gain * (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+    """Returns `x` divided by its root mean square, which is computed in float32, and multiplied by `gain`."""
+    x32 = x.astype(jnp.float32)
+    mean_square = jnp.square(x32).mean(-1, keepdims=True)
+    return gain * (x32 * jax.lax.rsqrt(mean_square + 1e-6)).astype(x.dtype)
 
 
 class RMSNorm(linen.Module):
@@ -31,7 +36,7 @@ class RMSNorm(linen.Module):
 
 
 class Embedder(linen.Module):
-    """One number a row -> `[B, width]`."""
+    """Embeds one number for each row as `[B, width]`, with sinusoidal features and an MLP."""
 
     width: int
 
@@ -44,7 +49,7 @@ class Embedder(linen.Module):
 
 
 class Affine(linen.Module):
-    """A linear layer's kernel and bias, not yet applied."""
+    """Returns a linear layer's kernel and bias without applying them, so that `Bottleneck` can fold them in."""
 
     @linen.compact
     def __call__(self, inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
@@ -57,9 +62,17 @@ class Bottleneck(linen.Module):
 
     @linen.compact
     def __call__(self, x: jax.Array, before: tuple[jax.Array, jax.Array] | None) -> jax.Array:
-        """A linear layer `before` is narrowed first, which gives the same for a fraction of the work."""
-        narrowed = _Linear(self.narrow, use_bias=False, name="proj1")
-        x = product(x, narrowed(before[0])) + narrowed(before[1]) if before else narrowed(x)
+        """Projects `x` down to `narrow` and then up to `width`.
+
+        `before` is the kernel and bias of a linear layer that comes first. They are projected down in place of that
+        layer's output, which gives the same result for a fraction of the work.
+        """
+        project_down = _Linear(self.narrow, use_bias=False, name="proj1")
+        if before:
+            kernel, bias = before
+            x = product(x, project_down(kernel)) + project_down(bias)
+        else:
+            x = project_down(x)
         return _Linear(self.width, name="proj2")(x)
 
 
@@ -69,27 +82,29 @@ class Attention(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array, positions: jax.Array, mask: jax.Array | None) -> jax.Array:
         qkv = _Linear(3 * x.shape[-1], name="qkv")(x).reshape(*x.shape[:2], 3, self.heads, -1)
-        q, k = (rotate(RMSNorm(name=name)(qkv[:, :, n]), positions) for n, name in enumerate(("q_norm", "k_norm")))
-        return _Linear(x.shape[-1], name="proj")(attend(q, k, qkv[:, :, 2], mask=mask).reshape(x.shape))
+        q = rotate(RMSNorm(name="q_norm")(qkv[:, :, 0]), positions)
+        k = rotate(RMSNorm(name="k_norm")(qkv[:, :, 1]), positions)
+        v = qkv[:, :, 2]
+        attended = attend(q, k, v, mask=mask).reshape(x.shape)
+        return _Linear(x.shape[-1], name="proj")(attended)
 
 
-Dropout = tuple[jax.Array, jax.Array] | None
-"""A key and a rate."""
-
-
-def _dropped(x: jax.Array, dropout: Dropout, use: int) -> jax.Array:
+def _apply_dropout(x: jax.Array, dropout: Dropout, site: int) -> jax.Array:
+    """Applies dropout. `site` tells a block's dropouts apart, so that each gets a different mask from one key."""
     if dropout is None:
         return x
     key, rate = dropout
-    keep = jax.random.bernoulli(jax.random.fold_in(key, use), 1 - rate, x.shape)
+    keep = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
     return jnp.where(keep, x / (1 - rate), 0).astype(x.dtype)
 
 
 class SwiGLU(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array, dropout: Dropout) -> jax.Array:
-        gate, up = jnp.split(_Linear(2 * (8 * x.shape[-1] // 3), name="w12")(x), 2, -1)
-        return _Linear(x.shape[-1], name="w3")(_dropped(linen.silu(gate) * up, dropout, 1))
+        hidden_width = 8 * x.shape[-1] // 3
+        gate, up = jnp.split(_Linear(2 * hidden_width, name="w12")(x), 2, -1)
+        hidden = _apply_dropout(linen.silu(gate) * up, dropout, site=1)
+        return _Linear(x.shape[-1], name="w3")(hidden)
 
 
 class Block(linen.Module):
@@ -97,8 +112,10 @@ class Block(linen.Module):
 
     @linen.compact
     def __call__(self, x: jax.Array, positions: jax.Array, mask: jax.Array | None, dropout: Dropout) -> jax.Array:
-        x += _dropped(Attention(self.heads, name="attn")(RMSNorm(name="norm1")(x), positions, mask), dropout, 0)
-        return by_rows(x + SwiGLU(name="mlp")(RMSNorm(name="norm2")(x), dropout))
+        attended = Attention(self.heads, name="attn")(RMSNorm(name="norm1")(x), positions, mask)
+        x += _apply_dropout(attended, dropout, site=0)
+        x += SwiGLU(name="mlp")(RMSNorm(name="norm2")(x), dropout)
+        return by_rows(x)
 
 
 class FinalLayer(linen.Module):
@@ -110,7 +127,10 @@ class FinalLayer(linen.Module):
 
 
 class Network(linen.Module):
-    """`features` reads noisy latents, and either head reads those. Dropout is on only in a call with its key."""
+    """A transformer with two heads: `features` reads noisy latents, and `latents` or `logits` reads the features.
+
+    Dropout is on only in a call that has a "dropout" key.
+    """
 
     latent: int
     vocabulary: int
@@ -122,11 +142,13 @@ class Network(linen.Module):
     """How many tokens carry the time, the self-guidance scale and the mode."""
     self_conditioned: bool = True
     dropout: float = 0.0
-    remat: bool = False
+    remat: Remat = False
 
     def setup(self) -> None:
-        self.self_cond_proj, self.text_proj = Affine(), Bottleneck(self.bottleneck, self.width)
-        self.t_embedder, self.self_cond_cfg_embedder = Embedder(self.width), Embedder(self.width)
+        self.self_cond_proj = Affine()
+        self.text_proj = Bottleneck(self.bottleneck, self.width)
+        self.t_embedder = Embedder(self.width)
+        self.self_cond_cfg_embedder = Embedder(self.width)
         names = ("t_emb_tokens", "self_cond_cfg_tokens", "mode_tokens")
         self.tokens: Any = [
             self.param(name, _NORMAL, (1, count, self.width)) if count else None
@@ -135,58 +157,81 @@ class Network(linen.Module):
         self.blocks = [Block(self.heads) for _ in range(self.depth)]
         self.final_layer = FinalLayer(self.latent)
         self.decoder = [
-            (self.param(f"{name}_kernel", _XAVIER, shape), self.param(f"{name}_bias", _ZEROS, shape[1:]))
-            for name, shape in (("proj", (self.width, self.latent)), ("unembed", (self.latent, self.vocabulary)))
+            (
+                self.param("proj_kernel", _XAVIER, (self.width, self.latent)),
+                self.param("proj_bias", _ZEROS, (self.latent,)),
+            ),
+            (
+                self.param("unembed_kernel", _XAVIER, (self.latent, self.vocabulary)),
+                self.param("unembed_bias", _ZEROS, (self.vocabulary,)),
+            ),
         ]
 
     def features(
         self, z: jax.Array, s: jax.Array, t: jax.Array, w: jax.Array, decodes: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        """`s` is an earlier estimate of the clean latents. `t`, `w` and `decodes` have a value for each row."""
-        time, scale, mode = self.tokens
-        dtype, before = time.dtype, None
+        """Returns the features `[B, S, width]` of the noisy latents `z`.
+
+        `s` is an earlier estimate of the clean latents. The time `t`, the self-guidance scale `w` and the mode
+        `decodes` have one value for each row.
+        """
+        time_tokens, scale_tokens, mode_tokens = self.tokens
+        dtype = time_tokens.dtype
+        self_cond_proj = None
         if self.self_conditioned:
-            z, before = jnp.concatenate([z, s], -1), self.self_cond_proj(2 * self.latent, self.latent)
-        parts = [time + self.t_embedder(t, dtype)[:, None]]
-        if scale is not None:
-            parts.append(scale + self.self_cond_cfg_embedder(w, dtype)[:, None])
-        if mode is not None:
-            parts.append(mode * decodes[:, None, None].astype(dtype))
-        x, prefix = jnp.concatenate([*parts, self.text_proj(z.astype(dtype), before)], 1), sum(self.prefix)
-        positions = jnp.maximum(jnp.arange(x.shape[1]) - prefix, 0)
-        mask = None if mask is None else jnp.pad(mask, ((0, 0), (prefix, 0)), constant_values=True)
-        return self._through_blocks(x, positions, mask)[:, prefix:]
+            z = jnp.concatenate([z, s], -1)
+            self_cond_proj = self.self_cond_proj(2 * self.latent, self.latent)
+        parts = [time_tokens + self.t_embedder(t, dtype)[:, None]]
+        if scale_tokens is not None:
+            parts.append(scale_tokens + self.self_cond_cfg_embedder(w, dtype)[:, None])
+        if mode_tokens is not None:
+            parts.append(mode_tokens * decodes[:, None, None].astype(dtype))
+        parts.append(self.text_proj(z.astype(dtype), self_cond_proj))
+        x = jnp.concatenate(parts, 1)
+        prefix_length = sum(self.prefix)
+        positions = jnp.maximum(jnp.arange(x.shape[1]) - prefix_length, 0)
+        if mask is not None:
+            mask = jnp.pad(mask, ((0, 0), (prefix_length, 0)), constant_values=True)
+        return self._through_blocks(x, positions, mask)[:, prefix_length:]
 
     def _through_blocks(self, x: jax.Array, positions: jax.Array, mask: jax.Array | None) -> jax.Array:
         dropouts: list[Dropout] = [None] * self.depth
         if self.has_rng("dropout"):
-            keys, middle = (
-                jax.random.split(self.make_rng("dropout"), self.depth),
-                range(self.depth // 4, 3 * (self.depth // 4)),
-            )
-            dropouts = [(keys[n], jnp.float32(self.dropout * (n in middle))) for n in range(self.depth)]
+            keys = jax.random.split(self.make_rng("dropout"), self.depth)
+            middle_half = range(self.depth // 4, 3 * (self.depth // 4))
+            for index in range(self.depth):
+                rate = self.dropout if index in middle_half else 0.0
+                dropouts[index] = (keys[index], jnp.float32(rate))
         if not self.remat or self.is_initializing():
             for block, dropout in zip(self.blocks, dropouts, strict=True):
                 x = block(x, positions, mask, dropout)
             return x
 
-        def layer(x: jax.Array, own: Any) -> tuple[Any, None]:
-            return Block(self.heads, parent=None).apply(own[0], x, positions, mask, own[1]), None
+        def apply_block(x: jax.Array, layer: Any) -> tuple[Any, None]:
+            variables, dropout = layer
+            return Block(self.heads, parent=None).apply(variables, x, positions, mask, dropout), None
 
-        # In a loop: outside one, XLA's CPU backend recomputes all the blocks up front, which saves nothing.
-        layers: Any = [({"params": self.get_variable("params", f"blocks_{n}")}, d) for n, d in enumerate(dropouts)]
+        # The blocks run in a scan. Outside a loop, XLA's CPU backend recomputes them all up front, which saves nothing.
+        variables: Any = [{"params": self.get_variable("params", f"blocks_{index}")} for index in range(self.depth)]
+        layers = zip(variables, dropouts, strict=True)
         stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
-        return jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, stacked)[0]
+        recomputed = jax.checkpoint(apply_block, prevent_cse=False, policy=remat.policy(self.remat))
+        x, _ = jax.lax.scan(recomputed, x, stacked)
+        return x
 
     def latents(self, features: jax.Array) -> jax.Array:
         return self.final_layer(features).astype(jnp.float32)
 
     def logits(self, features: jax.Array) -> jax.Array:
-        (kernel, bias), (unembed, offsets) = self.decoder
-        return product(linen.gelu(product(features, kernel) + bias), unembed, jnp.float32) + offsets
+        (proj_kernel, proj_bias), (unembed_kernel, unembed_bias) = self.decoder
+        hidden = linen.gelu(product(features, proj_kernel) + proj_bias)
+        return float32_product(hidden, unembed_kernel) + unembed_bias
 
     def denoise(self, z: jax.Array, s: jax.Array, t: jax.Array, w: jax.Array) -> jax.Array:
-        return self.latents(self.features(z, s, t, w, jnp.zeros(len(z), bool)))
+        """Returns an estimate of the clean latents."""
+        return self.latents(self.features(z, s, t, w, decodes=jnp.zeros(len(z), bool)))
 
     def decode(self, z: jax.Array, w: jax.Array) -> jax.Array:
-        return self.logits(self.features(z, jnp.zeros_like(z), jnp.ones(len(z)), w, jnp.ones(len(z), bool)))
+        """Returns the logits for latents at the end of the flow, where t is 1."""
+        features = self.features(z, s=jnp.zeros_like(z), t=jnp.ones(len(z)), w=w, decodes=jnp.ones(len(z), bool))
+        return self.logits(features)

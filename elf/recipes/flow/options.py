@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 import elf
+from elf.recipes.text.remat import Remat
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 TimeLaw = Literal["logit_normal", "uniform"]
@@ -68,8 +69,9 @@ class Options:
     """Prefix tokens that tell decoding from denoising."""
     proj_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """In the middle half of the blocks."""
-    remat: bool = False
-    """Computes each block again in the backward pass, to save memory."""
+    remat: Remat = False
+    """Computes each block again in the backward pass, to save memory. `attention` keeps the attention's output, and
+    `dots` keeps that and all matrix products."""
 
     time_schedule: TimeLaw = "logit_normal"
     """The law of the time t, where 0 is noise and 1 is data."""
@@ -124,5 +126,6 @@ class Options:
 
     @property
     def size(self) -> tuple[int, int, int]:
+        """The network's depth, width and number of heads."""
         depth, width, heads = SIZES[self.model]
         return self.depth or depth, self.width or width, self.heads or heads

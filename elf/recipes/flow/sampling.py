@@ -1,4 +1,4 @@
-"""From noise to ids, along the learnt flow."""
+"""Integrates the learnt flow from noise to latents, and decodes those."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,6 +16,7 @@ State = tuple[jax.Array, jax.Array]
 
 
 def grid(options: Options, sampler: Sampler, key: jax.Array) -> jax.Array:
+    """Returns the `sampler.steps + 1` times that the sampler visits, from 0 to 1."""
     if sampler.time_schedule == "uniform":
         return jnp.linspace(0, 1, sampler.steps + 1)
     inner = jnp.sort(draw_times(options, "logit_normal", key, (sampler.steps - 1,)))
@@ -24,7 +25,7 @@ def grid(options: Options, sampler: Sampler, key: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Path:
-    """One batch's way from noise to text. `x` matters only where `given` marks the condition."""
+    """The trajectory of one batch from noise to text. `x` is read only where `given` marks the condition."""
 
     options: Options
     sampler: Sampler
@@ -34,45 +35,61 @@ class Path:
     given: jax.Array
     times: jax.Array
     noise: Callable[[Any], jax.Array]
-    """Unit normal noise: number 0 to start from, and number k + 1 for step k."""
+    """Returns unit normal noise. `noise(0)` is the starting point, and step k uses `noise(k + 1)`."""
 
     def ids(self) -> jax.Array:
+        """Runs every step, and returns the decoder's most likely class at each position."""
         z, _ = jax.lax.fori_loop(0, self.sampler.steps, self.step, self.start())
-        logits: Any = self.network.apply(
-            {"params": self.params}, z, self._each(self.sampler.self_guidance), method="decode"
-        )
+        w = self._per_row(self.sampler.self_guidance)
+        logits: Any = self.network.apply({"params": self.params}, z, w, method="decode")
         return logits.argmax(-1)
 
     def start(self) -> State:
-        return self._with(self.x, self.options.denoiser_noise_scale * self.noise(0)), self._with(self.x, 0)
+        z = self._with_condition(self.x, self.options.denoiser_noise_scale * self.noise(0))
+        s = self._with_condition(self.x, 0)
+        return z, s
 
     def step(self, number: Any, state: State) -> State:
-        (z, s), t, later = state, self.times[number], self.times[number + 1]
-        if self.sampler.method == "sde":  # back toward noise first, but never in the last step
-            kept = jnp.clip(1 - self.sampler.gamma * (later - t) * (number < self.sampler.steps - 1), 0, 1)
-            z = self._with(self.x, kept * z + (1 - kept) * self.options.denoiser_noise_scale * self.noise(number + 1))
+        """Returns the state after one Euler step, from `times[number]` to the next time."""
+        z, s = state
+        t = self.times[number]
+        t_next = self.times[number + 1]
+        if self.sampler.method == "sde":  # Every step but the last first moves back toward noise.
+            kept = jnp.clip(1 - self.sampler.gamma * (t_next - t) * (number < self.sampler.steps - 1), 0, 1)
+            noised = kept * z + (1 - kept) * self.options.denoiser_noise_scale * self.noise(number + 1)
+            z = self._with_condition(self.x, noised)
             t *= kept
         clean = self._estimate(self.x, z, s, t)
         if self.sampler.guidance != 1:
-            free = self._estimate(0, z, s, t)
-            clean = free + self.sampler.guidance * (clean - free)
-        clean = self._with(self.x, clean)
-        return z + (later - t) * (clean - z) / jnp.maximum(1 - t, self.options.t_eps), clean
+            unconditional = self._estimate(0, z, s, t)
+            clean = unconditional + self.sampler.guidance * (clean - unconditional)
+        clean = self._with_condition(self.x, clean)
+        return z + (t_next - t) * (clean - z) / jnp.maximum(1 - t, self.options.t_eps), clean
 
     def _estimate(self, condition: Any, z: jax.Array, s: jax.Array, t: jax.Array) -> jax.Array:
+        """Returns the estimate of the clean latents, with self-guidance."""
         w = self.sampler.self_guidance
 
         def denoise(s: Any) -> Any:
-            inputs = self._with(condition, z), self._with(condition, s), self._each(t), self._each(w)
-            return self.network.apply({"params": self.params}, *inputs, method="denoise")
+            return self.network.apply(
+                {"params": self.params},
+                self._with_condition(condition, z),
+                self._with_condition(condition, s),
+                self._per_row(t),
+                self._per_row(w),
+                method="denoise",
+            )
 
-        if self.network.prefix[1] or not self.network.self_conditioned or w == 1:
+        learnt_self_guidance = self.network.prefix[1] > 0
+        if learnt_self_guidance or not self.network.self_conditioned or w == 1:
             return denoise(s)
-        alone = denoise(0)  # the network did not learn this guidance, so it takes a second pass
-        return alone + w * (denoise(s) - alone)
+        # The network did not learn this guidance, so it takes a second pass.
+        without_estimate = denoise(0)
+        return without_estimate + w * (denoise(s) - without_estimate)
 
-    def _with(self, condition: Any, y: Any) -> jax.Array:
+    def _with_condition(self, condition: Any, y: Any) -> jax.Array:
+        """Returns `y` with `condition` at the positions that `given` marks."""
         return jnp.where(self.given[..., None], condition, jnp.broadcast_to(y, self.x.shape)).astype(jnp.float32)
 
-    def _each(self, number: Any) -> jax.Array:
-        return jnp.full(len(self.x), number, jnp.float32)
+    def _per_row(self, value: Any) -> jax.Array:
+        return jnp.full(len(self.x), value, jnp.float32)

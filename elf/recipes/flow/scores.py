@@ -1,4 +1,4 @@
-"""Scores of made texts: against references, or by a language model."""
+"""Scores generated texts, against references or with a language model."""
 
 import functools
 import math
@@ -10,64 +10,92 @@ import numpy as np
 
 import elf
 from elf.recipes.text import gpt2, pretrained
+from elf.recipes.text.head import cross_entropy
 from elf.recipes.text.tokenizers import Pretrained
-from elf.recipes.text.transformer import Shape, Transformer, cross_entropy
+from elf.recipes.text.transformer import Shape, Transformer
 
-_KEY, _CHUNK = "task.scorer", 32
+_KEY = "task.scorer"
+_LOSS_CHUNK = 32
 
 
 def libraries() -> tuple[Any, Any]:
+    """Imports and returns the optional modules that compute BLEU and ROUGE."""
     return pretrained.need("sacrebleu", "flow"), pretrained.need("rouge_score.rouge_scorer", "flow")
 
 
 def overlap(texts: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """BLEU and ROUGE, from 0 to 100 as they are published."""
+    """Returns BLEU and ROUGE, on the scale from 0 to 100 on which they are published."""
     sacrebleu, rouge = libraries()
     bleu = sacrebleu.BLEU(lowercase=True, effective_order=True, force=True).corpus_score(texts, [references])
     scorer = rouge.RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
-    each = [scorer.score(reference, text) for text, reference in zip(texts, references, strict=True)]
-    return {"bleu": bleu.score} | {name: 100 * float(np.mean([e[name].fmeasure for e in each])) for name in each[0]}
+    per_text = [scorer.score(reference, text) for text, reference in zip(texts, references, strict=True)]
+    scores = {"bleu": bleu.score}
+    for name in per_text[0]:
+        f_measures = [text_scores[name].fmeasure for text_scores in per_text]
+        scores[name] = 100 * float(np.mean(f_measures))
+    return scores
 
 
 class Scorer:
-    """Gen-PPL: the perplexity of texts under a GPT-2 model. Its weights are read only when they are needed."""
+    """Computes Gen-PPL, the perplexity of texts under a GPT-2 model. It reads the weights only when it scores."""
 
     def __init__(self, model: str, max_length: int, batch_size: int) -> None:
-        self._model, self._max_length, self._batch_size = model, max_length, batch_size
-        self._shape, self._tokenizer = gpt2.shape(model, _KEY), Pretrained(model, _KEY)
+        self._model = model
+        self._max_length = max_length
+        self._batch_size = batch_size
+        self._shape = gpt2.shape(model, _KEY)
+        self._tokenizer = Pretrained(model, _KEY)
         if max_length > self._shape.context:
-            raise elf.ConfigError(
-                f"{model} reads {self._shape.context} tokens, not {max_length}.", f"{_KEY}_max_length"
-            )
+            problem = f"{model} reads {self._shape.context} tokens, not {max_length}."
+            raise elf.ConfigError(problem, f"{_KEY}_max_length")
 
     def __call__(self, texts: Sequence[str]) -> dict[str, float]:
-        """With the same tokens shuffled, for comparison. Repeating one word scores well, which the entropy shows."""
-        rows = [ids[: self._max_length] for ids in self._tokenizer.encode([text for text in texts if text.strip()])]
+        """Returns Gen-PPL, Gen-PPL with each text's tokens shuffled as a baseline, and the texts' unigram entropy.
+
+        A text that repeats one word has a good perplexity, and only its low entropy shows the problem.
+        """
+        non_empty = [text for text in texts if text.strip()]
+        rows = [ids[: self._max_length] for ids in self._tokenizer.encode(non_empty)]
         if not rows:
             return dict.fromkeys(("gen_ppl", "gen_ppl_shuffled", "entropy"), math.nan)
         params = jax.device_put(gpt2.load(self._model, _KEY))
-        shuffled = list(map(np.random.default_rng(0).permutation, rows))
-        shares = (np.unique(ids, return_counts=True)[1] / len(ids) for ids in rows)
+        rng = np.random.default_rng(0)
+        shuffled = [rng.permutation(ids) for ids in rows]
         return {
             "gen_ppl": self._perplexity(params, rows),
             "gen_ppl_shuffled": self._perplexity(params, shuffled),
-            "entropy": float(np.mean([-(p * np.log(p + 1e-10)).sum() for p in shares])),
+            "entropy": float(np.mean([_unigram_entropy(ids) for ids in rows])),
         }
 
     def _perplexity(self, params: Any, rows: list[np.ndarray]) -> float:
-        """Pooled from the second token on. A text that is shorter than the longest also pays for its ending."""
-        (ending,), longest = self._tokenizer.ending, max(map(len, rows))
-        width = min(_CHUNK * math.ceil(longest / _CHUNK), self._shape.context)
-        ids = np.full((len(rows) + -len(rows) % self._batch_size, width + 1), ending, np.int32)
-        for place, row in zip(ids, rows, strict=False):
-            place[: len(row)] = row
-        losses = np.concatenate([_losses(self._shape, params, b) for b in ids.reshape(-1, self._batch_size, width + 1)])
-        ends = ids[: len(rows), :longest] == ending
-        scored = (~ends | (ends.cumsum(1) == 1))[:, 1:]
-        return math.exp(losses[: len(rows), : longest - 1][scored].mean(dtype=np.float64)) if scored.any() else math.nan
+        """Returns the perplexity pooled over all rows, from each one's second token on.
+
+        A row that is shorter than the longest is also scored on one end token.
+        """
+        (end,) = self._tokenizer.ending
+        longest = max(map(len, rows))
+        width = min(_LOSS_CHUNK * math.ceil(longest / _LOSS_CHUNK), self._shape.context)
+        num_batches = math.ceil(len(rows) / self._batch_size)
+        ids = np.full((num_batches * self._batch_size, width + 1), end, np.int32)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)] = row
+        batches = ids.reshape(num_batches, self._batch_size, width + 1)
+        losses = np.concatenate([_losses(self._shape, params, batch) for batch in batches])
+        is_end = ids[: len(rows), :longest] == end
+        scored = (~is_end | (is_end.cumsum(1) == 1))[:, 1:]
+        if not scored.any():
+            return math.nan
+        return math.exp(losses[: len(rows), : longest - 1][scored].mean(dtype=np.float64))
+
+
+def _unigram_entropy(ids: np.ndarray) -> float:
+    _, counts = np.unique(ids, return_counts=True)
+    frequencies = counts / len(ids)
+    return -(frequencies * np.log(frequencies + 1e-10)).sum()
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _losses(shape: Shape, params: Any, ids: jax.Array) -> jax.Array:
     features, _ = Transformer(shape).apply({"params": params}, ids[:, :-1])
-    return cross_entropy(params, features, ids[:, 1:], math.gcd(_CHUNK, ids.shape[1] - 1))  # type: ignore[arg-type]
+    chunk = math.gcd(_LOSS_CHUNK, ids.shape[1] - 1)
+    return cross_entropy(params, features, ids[:, 1:], chunk)  # type: ignore[arg-type]

@@ -18,9 +18,10 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.flow.rows import Batch
+from elf.recipes.text import long_text
 from elf.recipes.text.tokenizers import Pretrained
 
-_SHOWN = 8  # samples that an evaluation logs
+_NUM_LOGGED_SAMPLES = 8
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -43,33 +44,45 @@ class Flow(Options, elf.Task):
         info: dict[str, Any] = {"conditional": prompt is not None, "prompt": prompt}
         if self.max_vocabulary:
             pairs = rows.pairs(source, self._tokenizer, self.max_length, conditional=info["conditional"])
-            info["vocabulary"] = rows.frequent(pairs, self._tokenizer.size, self.max_vocabulary)
+            info["vocabulary"] = rows.frequent(
+                pairs, self._tokenizer, self.max_vocabulary, pads_with_end=self.pad_token == "eos"
+            )
         return info
 
     def prepare(self, source: Any, *, train: bool) -> Iterator[Batch]:
-        made = self._rows(source, with_references=self.info["conditional"] and not train)
-        return latents.added(self, self._encoder, made, train=train) if self.cache_latents else made
+        examples = self._rows(source, with_references=self.info["conditional"] and not train)
+        if self.cache_latents:
+            return latents.added(self, self._encoder, examples, train=train)
+        return examples
 
     def constants(self) -> dict[str, Any]:
-        return {} if self.cache_latents and self.info.get("conditional") is False else self._encoder
+        # With cached latents, the encoder is needed only to encode the conditions of samples.
+        if self.cache_latents and self.info.get("conditional") is False:
+            return {}
+        return self._encoder
 
     def init(self, key: jax.Array, batch: Batch) -> dict[str, Any]:
-        z, number = jnp.zeros((1, 1, self._network.latent)), jnp.ones(1)
-        return dict(self._network.init(key, z, z, number, number, method="denoise"))
+        z = jnp.zeros((1, 1, self._network.latent))
+        ones = jnp.ones(1)
+        return dict(self._network.init(key, z, z, ones, ones, method="denoise"))
 
     def loss(self, variables: dict[str, Any], batch: Batch, context: elf.Context) -> elf.Output:
-        """In training a row takes one of the two losses, weighted to its share. In evaluation it takes both."""
-        if context.train and self.num_samples:  # while tracing, so that what scoring lacks shows before the training
-            _ = scores.libraries() if self.info["conditional"] else self._scorer
-        drop_keys, keys = jax.vmap(jax.random.split, out_axes=1)(context.row_keys)
-        drop = jax.vmap(lambda key: jax.random.bernoulli(key, self.label_drop_prob * context.train))(drop_keys)
+        """Returns the weighted denoising and decoding losses. A row takes one in training, and both in evaluation."""
+        if context.train and self.num_samples:
+            self._check_scoring()  # This runs while the step is traced, not in each step.
+        drop_keys, row_keys = jax.vmap(jax.random.split, out_axes=1)(context.row_keys)
+        drop_prob = self.label_drop_prob if context.train else 0.0
+        drop = jax.vmap(lambda key: jax.random.bernoulli(key, drop_prob))(drop_keys)
         valid, given = latents.masks(batch)
-        x = jnp.where((drop[:, None] & given)[..., None], 0, latents.of(self, variables.get("constants"), batch, drop))
-        scored, share = ~given & (valid | (self.pad_token == "eos")), self.decoder_prob
+        is_dropped = (drop[:, None] & given)[..., None]
+        x = jnp.where(is_dropped, 0, latents.of(self, variables.get("constants"), batch, drop))
+        scored = ~given & (valid | (self.pad_token == "eos"))
         classes = jnp.asarray(self._classes)[batch["ids"]]
+        ce_share = self.decoder_prob
+        dropout_key = context.key if context.train else None
 
         def losses(split: Split) -> jax.Array:
-            draws, dropout_key = objective.draw(self, split, keys, x.shape[1:]), context.key if context.train else None
+            draws = objective.draw(self, split, row_keys, x.shape[1:])
             labels = jnp.maximum(classes, 0)
             return objective.losses(
                 self, self._network, variables["params"], split, x, given, labels, draws, dropout_key
@@ -77,15 +90,20 @@ class Flow(Options, elf.Task):
 
         if context.train:
             split = Split.of(self)
-            decodes, denoising = split.places(len(x))[:, None] >= split.denoisers, split.denoisers / split.group
+            decodes = split.places(len(x))[:, None] >= split.denoisers
             loss = l2 = ce = losses(split)
-            l2_weight, ce_weight = scored & ~decodes, scored & decodes & (classes >= 0)
-            weight = l2_weight * (1 - share) / denoising + ce_weight * share / (1 - denoising)
+            l2_weight = scored & ~decodes
+            ce_weight = scored & decodes & (classes >= 0)
+            # Dividing by the fraction of rows that take each loss makes the expected loss independent of the split.
+            l2_fraction = split.denoisers / split.group
+            weight = l2_weight * (1 - ce_share) / l2_fraction + ce_weight * ce_share / (1 - l2_fraction)
         else:
-            l2, ce = losses(Split(1, 1, int(self.self_cond_prob > 0))), losses(Split(1, 0, 0))
-            l2_weight, ce_weight = scored, scored & (classes >= 0)
-            weight = l2_weight * (1 - share) + ce_weight * share
-            loss = (l2 * l2_weight * (1 - share) + ce * ce_weight * share) / weight
+            l2 = losses(Split(group=1, denoisers=1, estimated=int(self.self_cond_prob > 0)))
+            ce = losses(Split(group=1, denoisers=0, estimated=0))
+            l2_weight = scored
+            ce_weight = scored & (classes >= 0)
+            weight = l2_weight * (1 - ce_share) + ce_weight * ce_share
+            loss = (l2 * l2_weight * (1 - ce_share) + ce * ce_weight * ce_share) / weight
         metrics = {"l2_loss": (l2, l2_weight), "ce_loss": (ce, ce_weight), "tokens": elf.metrics.Sum(valid)}
         return elf.Output(loss, weight, metrics=metrics)
 
@@ -102,50 +120,67 @@ class Flow(Options, elf.Task):
         guidance: FiniteFloat | None = None,
         self_guidance: FiniteFloat | None = None,
     ) -> list[str]:
-        """The prompt is the condition: by default, that of the first training example."""
+        """Returns generated texts. `prompt` is their condition, by default that of the first training example."""
         if prompt and self.info.get("conditional") is False:
             raise elf.ConfigError("this model was trained without conditions. Leave the prompt out.", "prompt")
-        changes = {
+        arguments = {
             "method": method,
             "steps": steps,
             "gamma": gamma,
             "guidance": guidance,
             "self_guidance": self_guidance,
         }
-        sampler = self._samplers[0].model_copy(update={k: v for k, v in changes.items() if v is not None})
+        overrides = {name: value for name, value in arguments.items() if value is not None}
+        sampler = self._samplers[0].model_copy(update=overrides)
         row = self._prompted(prompt or self.info.get("prompt"))
         return self._generator.texts(variables, key, sampler, [row] * num_samples)
 
     def evaluate(self, variables: dict[str, Any], batches: Iterator[Batch], key: jax.Array) -> dict[str, Any]:
         examples = [self._prompted(None)] * self.num_samples
         if self.info["conditional"]:
-            each = (
-                dict(zip(batch, values, strict=True))
-                for batch in batches
-                for values in zip(*batch.values(), strict=True)
-            )
-            examples = list(itertools.islice(each, self.num_samples))
-        found: dict[str, Any] = {}
-        for number, sampler in enumerate(self._samplers if examples else (), 1):
+            examples = list(itertools.islice(_unbatch(batches), self.num_samples))
+        if not examples:
+            return {}
+        results: dict[str, Any] = {}
+        for number, sampler in enumerate(self._samplers, 1):
             texts = self._generator.texts(variables, key, sampler, examples)
-            if self.info["conditional"]:
-                own = scores.overlap(texts, [str(example["reference"]) for example in examples])
-            else:
-                own = self._scorer(texts) if self._scorer else {}
-            prefix = f"sampler{number}/" * (number > 1)
-            found |= {prefix + name: value for name, value in (own | {"samples": texts[:_SHOWN]}).items()}
-        return found
+            prefix = f"sampler{number}/" if number > 1 else ""
+            for name, value in self._score_texts(texts, examples).items():
+                results[prefix + name] = value
+            results[prefix + "samples"] = texts[:_NUM_LOGGED_SAMPLES]
+        return results
+
+    def _score_texts(self, texts: list[str], examples: list[Batch]) -> dict[str, float]:
+        if self.info["conditional"]:
+            return scores.overlap(texts, [str(example["reference"]) for example in examples])
+        return self._scorer(texts) if self._scorer else {}
+
+    def _check_scoring(self) -> None:
+        """Loads what scoring needs, so that a missing library or model is reported before training starts."""
+        if self.info["conditional"]:
+            scores.libraries()
+        else:
+            _ = self._scorer
+
+    def _data_corrections(self) -> list[str]:
+        sentences = [] if self.info.get("conditional") else [long_text.CORRECTION]
+        if self.pad_token == "eos" and (end := rows.end_of(self._tokenizer)) != rows.EOS:
+            sentences.append(f"Rows are now padded with the tokenizer's own eos_token, id {end}, where elf 0.1 put 1.")
+        return sentences
 
     def _rows(self, source: Any, *, with_references: bool) -> Iterator[Batch]:
         tokenizer = self._tokenizer
-        for index, pair in enumerate(
-            rows.pairs(source, tokenizer, self.max_length, conditional=self.info["conditional"])
-        ):
-            row = rows.row(self, tokenizer.size, *pair)
-            yield row | {"reference": rows.reference(source[index], tokenizer, pair[1])} if with_references else row
+        pairs = rows.pairs(source, tokenizer, self.max_length, conditional=self.info["conditional"])
+        for index, (condition, target) in enumerate(pairs):
+            row = rows.row(self, tokenizer, condition, target)
+            if with_references:
+                row["reference"] = rows.reference(source[index], tokenizer, target)
+            yield row
 
     def _prompted(self, prompt: str | None) -> Batch:
-        return rows.row(self, self._tokenizer.size, self._tokenizer.encode([prompt or ""])[0], rows.NOTHING)
+        """Returns a row that has the prompt as its condition, and no target."""
+        condition = self._tokenizer.encode([prompt or ""])[0]
+        return rows.row(self, self._tokenizer, condition, rows.NOTHING)
 
     @functools.cached_property
     def _generator(self) -> Generator:
@@ -157,7 +192,9 @@ class Flow(Options, elf.Task):
 
     @functools.cached_property
     def _tokenizer(self) -> Pretrained:
-        return Pretrained(self.tokenizer or self.encoder, "task.tokenizer" if self.tokenizer else "task.encoder")
+        if self.tokenizer:
+            return Pretrained(self.tokenizer, "task.tokenizer")
+        return Pretrained(self.encoder, "task.encoder")
 
     @functools.cached_property
     def _encoder(self) -> dict[str, Any]:
@@ -176,19 +213,33 @@ class Flow(Options, elf.Task):
 
     @property
     def _classes(self) -> np.ndarray:
-        """The class of each id, or -1."""
+        """The decoder's class for each id, or -1 for an id that it does not decode."""
         classes = np.full(self._tokenizer.size, -1, np.int32)
         classes[self._ids] = np.arange(len(self._ids))
         return classes
 
     @functools.cached_property
     def _network(self) -> Network:
-        encoder, prefix = (
-            t5.settings(self.encoder),
-            (self.num_time_tokens, self.num_self_cond_cfg_tokens, self.num_model_mode_tokens),
-        )
+        encoder = t5.settings(self.encoder)
         if self._tokenizer.size > encoder["vocab_size"]:
             problem = f"it has {self._tokenizer.size} ids, and the encoder reads only {encoder['vocab_size']}."
             raise elf.ConfigError(problem, "task.tokenizer")
-        sizes = encoder["d_model"], len(self._ids), *self.size, self.bottleneck_dim
-        return Network(*sizes, prefix, self.self_cond_prob > 0, self.proj_dropout, self.remat)
+        depth, width, heads = self.size
+        return Network(
+            latent=encoder["d_model"],
+            vocabulary=len(self._ids),
+            depth=depth,
+            width=width,
+            heads=heads,
+            bottleneck=self.bottleneck_dim,
+            prefix=(self.num_time_tokens, self.num_self_cond_cfg_tokens, self.num_model_mode_tokens),
+            self_conditioned=self.self_cond_prob > 0,
+            dropout=self.proj_dropout,
+            remat=self.remat,
+        )
+
+
+def _unbatch(batches: Iterator[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))

@@ -13,8 +13,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 import elf
 from elf.recipes.lm.generation import Choice, generate
-from elf.recipes.text import corpus, tokenizers
-from elf.recipes.text.transformer import Shape, Transformer, cross_entropy
+from elf.recipes.text import corpus, long_text, tokenizers
+from elf.recipes.text.head import cross_entropy
+from elf.recipes.text.remat import Remat
+from elf.recipes.text.transformer import Shape, Transformer
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -29,6 +31,8 @@ class LanguageModel(elf.Task):
     """The number of blocks."""
     heads: PositiveInt = 4
     """Attention heads in a block."""
+    kv_heads: PositiveInt | None = None
+    """Heads of keys and values, each shared by a group of `heads`. By default there is one for each."""
     width: PositiveInt = 128
     """Of the residual stream."""
     mlp_width: PositiveInt | None = None
@@ -49,51 +53,60 @@ class LanguageModel(elf.Task):
     """Rounds the tables' rows up to a multiple of 64, for speed on accelerators and for `mesh.tensor`."""
     scan: bool = False
     """Stacks the blocks' parameters and compiles one block, so that depth costs no compile time."""
-    remat: bool = False
-    """Computes each block again in the backward pass, to save memory."""
+    remat: Remat = False
+    """Computes each block again in the backward pass, to save memory. `attention` keeps the attention's output, and
+    `dots` keeps that and all matrix products."""
     loss_chunk: PositiveInt | None = None
     """Computes the logits for so many positions at a time, to save memory. It must divide `context`."""
 
     data_options = ("tokenizer", "text_key", "context")
 
     def __post_init__(self) -> None:
-        unit = self.heads * (2 if self.positions == "rope" else 1)
+        is_rotary = self.positions == "rope"
+        unit = 2 * self.heads if is_rotary else self.heads
         if self.width % unit:
-            heads = f"{self.heads} heads" + " of an even width" * (unit > self.heads)
+            heads = f"{self.heads} heads of an even width" if is_rotary else f"{self.heads} heads"
             raise elf.ConfigError(f"{self.width} does not split into {heads}. Use a multiple of {unit}.", "width")
+        if self.kv_heads and self.heads % self.kv_heads:
+            divisors = ", ".join(str(count) for count in range(1, self.heads + 1) if self.heads % count == 0)
+            problem = f"{self.kv_heads} does not divide the {self.heads} heads. Use one of {divisors}."
+            raise elf.ConfigError(problem, "kv_heads")
         if self.loss_chunk and self.loss_chunk < self.context and self.context % self.loss_chunk:
             raise elf.ConfigError(f"{self.loss_chunk} does not divide the context, {self.context}.", "loss_chunk")
 
     def describe(self, source: Any) -> dict[str, Any]:
         if self.tokenizer != "characters":
             return {"vocabulary": self._tokenizer.size}
-        seen = set() if source.is_one_text else {"\n"}
-        for index, text in enumerate(corpus.documents(source, self.text_key)):
+        characters = set() if source.is_one_text else {"\n"}
+        for index, text in enumerate(corpus.documents(source, self.text_key, source)):
             if not isinstance(text, str):
                 raise elf.ConfigError(f"{source.where(index)} holds ids. Name their tokenizer.", "task.tokenizer")
-            seen.update(text)
-        return {"vocabulary": len(seen), "characters": "".join(sorted(seen))}
+            characters.update(text)
+        return {"vocabulary": len(characters), "characters": "".join(sorted(characters))}
 
     def prepare(self, source: Any, *, train: bool) -> Iterator[dict[str, Any]]:
-        """A training row holds two contexts, so that its window can start anywhere in the first one."""
+        """Yields rows of ids. A training row holds two contexts, so that its window can start anywhere in the first."""
         size = 2 * self.context if train else self.context + 1
-        rows = corpus.windows(corpus.stream(source, self._tokenizer, self.text_key), size, self.context)
-        for number, ids in enumerate(rows):
-            if len(ids) > (self.context if train and number else 1):
+        pieces = corpus.stream(source, self._tokenizer, self.text_key)
+        for index, ids in enumerate(corpus.windows(pieces, size, self.context)):
+            # A training row needs a whole window, except the first, so that a very short text still gives a row.
+            min_length = self.context + 1 if train and index > 0 else 2
+            if len(ids) >= min_length:
                 yield {"ids": corpus.padded(ids, size, self._tokenizer.size), "length": np.int32(len(ids))}
 
     def init(self, key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
         return dict(Transformer(self._shape).init(key, jnp.zeros((1, 1), jnp.int32)))
 
     def loss(self, variables: dict[str, Any], batch: dict[str, Any], context: elf.Context) -> elf.Output:
-        ids, params = batch["ids"].astype(jnp.int32), variables["params"]
+        params = variables["params"]
+        ids = batch["ids"].astype(jnp.int32)
         if context.train:
             ids = jax.vmap(self._window)(context.row_keys, ids, batch["length"])
-        model, rngs = Transformer(self._shape), {"dropout": context.key}
-        features, _ = model.apply({"params": params}, ids[:, :-1], train=context.train, rngs=rngs)
-        real = jnp.arange(1, self.context + 1) < batch["length"][:, None]
+        model = Transformer(self._shape)
+        features, _ = model.apply({"params": params}, ids[:, :-1], train=context.train, rngs={"dropout": context.key})
+        valid = jnp.arange(1, self.context + 1) < batch["length"][:, None]
         losses = cross_entropy(params, features, ids[:, 1:], self.loss_chunk)  # type: ignore[arg-type]
-        return elf.Output(losses, real, metrics={"tokens": elf.metrics.Sum(real)})
+        return elf.Output(losses, valid, metrics={"tokens": elf.metrics.Sum(valid)})
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["loss"], 700))}
@@ -110,13 +123,20 @@ class LanguageModel(elf.Task):
         top_k: PositiveInt | None = None,
     ) -> list[str]:
         tokenizer = self._tokenizer
-        given = tokenizer.encode([prompt or ""])[0].tolist()
-        ids = np.tile(np.array(given or tokenizer.ending or [0], np.int32), (num_samples, 1))
+        prompt_ids = tokenizer.encode([prompt or ""])[0].tolist()
+        first_ids = prompt_ids or tokenizer.ending or [0]
+        ids = np.tile(np.array(first_ids, np.int32), (num_samples, 1))
         choice = Choice(temperature, top_k or tokenizer.size, tokenizer.size)
-        made = generate(self._shape, variables["params"], key, ids, length, choice)
-        return [tokenizer.decode(given + row) for row in made.tolist()]
+        generated = generate(self._shape, variables["params"], key, ids, length, choice)
+        return [tokenizer.decode(prompt_ids + row) for row in generated.tolist()]
+
+    def _data_corrections(self) -> list[str]:
+        if not isinstance(self._tokenizer, tokenizers.Pretrained):
+            return []
+        return [*self._tokenizer.ending_corrections(), long_text.CORRECTION]
 
     def _window(self, key: jax.Array, ids: jax.Array, length: jax.Array) -> jax.Array:
+        """Returns `context + 1` consecutive ids of a training row, from a random start."""
         start = jax.random.randint(key, (), 0, jnp.maximum(length - self.context, 1))
         return jax.lax.dynamic_slice_in_dim(ids, start, self.context + 1)
 
@@ -134,8 +154,10 @@ class LanguageModel(elf.Task):
 
     @functools.cached_property
     def _shape(self) -> Shape:
-        size = self.info.get("vocabulary") or self._tokenizer.size
-        usual = 64 * math.ceil(self.width / 24) if self.activation == "swiglu" else 4 * self.width
-        own = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Shape)}
-        worked_out = {"vocabulary": size + -size % 64 * self.pad_vocabulary, "mlp_width": self.mlp_width or usual}
-        return Shape(**own | worked_out)  # type: ignore[arg-type]
+        vocabulary = self.info.get("vocabulary") or self._tokenizer.size
+        if self.pad_vocabulary:
+            vocabulary = 64 * math.ceil(vocabulary / 64)
+        default_mlp_width = 64 * math.ceil(self.width / 24) if self.activation == "swiglu" else 4 * self.width
+        options = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Shape)}
+        derived = {"vocabulary": vocabulary, "mlp_width": self.mlp_width or default_mlp_width}
+        return Shape(**options | derived)  # type: ignore[arg-type]

@@ -1,102 +1,131 @@
-"""From a source's rows to ids. Everything here streams."""
+"""Turns a source's rows into token ids. It streams them, so a corpus need not fit in memory."""
 
-import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import elf
-from elf.recipes.text.tokenizers import Tokenizer
+from elf.recipes.text import long_text, masks
+from elf.recipes.text.tokenizers import Pretrained, Tokenizer
 
-_PIECE = 2**14  # characters of one text that are tokenised together
-_GROUP = 2**18  # characters that the tokenizer's threads share
-_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
+_GROUP_CHARACTERS = 2**18  # About this much text is encoded in one call, so that the tokenizer can use its threads.
 
 Field = str | np.ndarray
-"""Text, or ids that are ready."""
+"""Text, or ids that are already tokenised."""
 
 
 def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str], hint: str = "") -> Field:
-    """The first of these fields that the row has."""
+    """Returns the text or ids in the first of the fields `names` that the row has."""
     name = next((name for name in names if name in row), None)
     if name is None:
         wanted = " or ".join(map(repr, names))
         raise elf.ConfigError(f"{source.where(index)} has no {wanted}, only {list(row)}. {hint}".strip())
     value = row[name]
-    if isinstance(value, str | bytes):  # TFDS gives bytes
-        return value if isinstance(value, str) else value.decode(errors="replace")
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):  # TFDS gives text as bytes.
+        return value.decode(errors="replace")
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         return value
-    if isinstance(value, list) and all(type(item) is int and abs(item) < 2**31 for item in value):
+    if isinstance(value, list) and all(map(_is_id, value)):
         return np.array(value, np.int32)
     raise elf.ConfigError(f"{source.where(index)} has {value!r:.80} as {name!r}. It must be text, or a list of ids.")
 
 
+def checked(source: Any, names: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    """Yields a source's rows, with a warning for the first ignored mask, and for the first bad bytes in `names`."""
+    has_warned = False
+    for index, row in enumerate(masks.checked(source)):
+        for name in names:
+            if not has_warned and _is_bad_utf_8(row.get(name)):
+                has_warned = True
+                warnings.warn(
+                    f"{source.where(index)} has bytes as {name!r} that are not UTF-8. Here and in later rows, each bad "
+                    "byte is read as U+FFFD. Convert the text to UTF-8.",
+                    elf.ElfWarning,
+                    stacklevel=1,
+                )
+        yield row
+
+
 def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The ids of each field, which comes with its row's index."""
+    """Yields the ids of each field. A field comes with its row's index, for error messages."""
     for group in _groups(fields):
-        made = iter(tokenizer.encode([value for _, value in group if isinstance(value, str)]))
+        texts = [value for _, value in group if isinstance(value, str)]
+        text_ids = iter(tokenizer.encode(texts))
         for index, value in group:
-            if not isinstance(value, str) and len(bad := value[(value < 0) | (value >= tokenizer.size)]):
+            if isinstance(value, str):
+                yield next(text_ids)
+                continue
+            out_of_range = value[(value < 0) | (value >= tokenizer.size)]
+            if len(out_of_range):
                 raise elf.ConfigError(
-                    f"{source.where(index)} has the id {bad[0]}, and the tokenizer has only {tokenizer.size}. "
+                    f"{source.where(index)} has the id {out_of_range[0]}, and the tokenizer has only {tokenizer.size}. "
                     "Set task.tokenizer to the one that made these ids."
                 )
-            yield next(made) if isinstance(value, str) else value
+            yield value
 
 
 def stream(source: Any, tokenizer: Tokenizer, key: str) -> Iterator[np.ndarray]:
-    """All of a source's ids, in pieces. Rows that stand alone each get the tokenizer's ending."""
-    if source.is_one_text:
-        yield from encoded(source, enumerate(_pieces(row["text"] for row in source)), tokenizer)
-    else:
-        for ids in encoded(source, enumerate(documents(source, key)), tokenizer):
+    """Yields all of a source's ids, in pieces. If its rows are separate documents, each gets the tokenizer's ending."""
+    if not source.is_one_text:
+        fields = documents(source, key, checked(source, [key]))
+        for ids in encoded(source, enumerate(fields), tokenizer):
             yield np.append(ids, np.array(tokenizer.ending, np.int32))
+        return
+    pieces = long_text.pieces(row["text"] for row in source)
+    if isinstance(tokenizer, Pretrained):
+        yield from long_text.ids(pieces, lambda texts: encoded(source, enumerate(texts), tokenizer))
+    else:  # Characters and bytes do not depend on their neighbours.
+        yield from encoded(source, enumerate(pieces), tokenizer)
 
 
-def documents(source: Any, key: str) -> Iterator[Field]:
+def documents(source: Any, key: str, rows: Iterable[Mapping[str, Any]]) -> Iterator[Field]:
+    """Returns an iterator over the text or ids of each row."""
     names = ("text",) if source.is_one_text else (key, "input_ids")
-    return (field(source, index, row, names, "Set task.text_key.") for index, row in enumerate(source))
+    return (field(source, index, row, names, "Set task.text_key.") for index, row in enumerate(rows))
 
 
 def windows(pieces: Iterable[np.ndarray], size: int, stride: int) -> Iterator[np.ndarray]:
-    """The ids from each multiple of `stride` on. The last few windows are short."""
-    held = np.zeros(0, np.int32)
+    """Yields a window of `size` ids at each multiple of `stride`. The last few windows are shorter."""
+    buffer = np.zeros(0, np.int32)
     for piece in pieces:
-        held = np.concatenate([held, piece.astype(np.int32)])
-        while len(held) >= size:
-            yield held[:size]
-            held = held[stride:]
-    for start in range(0, len(held), stride):
-        yield held[start:]
+        buffer = np.concatenate([buffer, piece.astype(np.int32)])
+        while len(buffer) >= size:
+            yield buffer[:size]
+            buffer = buffer[stride:]
+    for start in range(0, len(buffer), stride):
+        yield buffer[start:]
 
 
 def padded(ids: np.ndarray, size: int, vocabulary: int, fill: int = 0) -> np.ndarray:
-    """In the smallest type that holds the vocabulary."""
+    """Returns the ids padded to `size` with `fill`, in the smallest dtype that holds the vocabulary."""
     row = np.full(size, fill, np.min_scalar_type(vocabulary - 1))
     row[: len(ids)] = ids
     return row
 
 
+def _is_bad_utf_8(value: Any) -> bool:
+    return isinstance(value, bytes) and value.decode(errors="ignore").encode() != value
+
+
+def _is_id(item: Any) -> bool:
+    """Returns whether a value is a whole number within int32."""
+    # Floats count, because one id that is written as 5.0 makes all of a .jsonl file's ids floats.
+    is_whole = type(item) is int or (type(item) is float and item.is_integer())
+    return is_whole and abs(item) < 2**31
+
+
 def _groups(fields: Iterable[tuple[int, Field]]) -> Iterator[list[tuple[int, Field]]]:
-    group, size = [], 0
-    for item in fields:
-        group.append(item)
-        if (size := size + len(item[1]) + 1) >= _GROUP:
+    group = []
+    size = 0
+    for index, value in fields:
+        group.append((index, value))
+        size += len(value) + 1
+        if size >= _GROUP_CHARACTERS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     yield group
-
-
-def _pieces(lines: Iterable[str]) -> Iterator[str]:
-    """Cut before a lone space, which no token spans: so the pieces give the ids that the whole text would."""
-    held = ""
-    for line in lines:
-        held += line
-        if len(held) >= _PIECE:
-            gap = _LAST_GAP.match(held, len(held) - _PIECE)
-            cut = gap.end() if gap else len(held)
-            yield held[:cut]
-            held = held[cut:]
-    yield held

@@ -1,4 +1,4 @@
-"""Products with a matrix, made in two dimensions.
+"""Matrix products, and a dense layer, that flatten their input to two dimensions first.
 
 With a batch and a time axis, XLA's CPU backend copies both sides of each weight gradient, which takes much of a step.
 """
@@ -12,8 +12,35 @@ from flax import linen
 
 
 def product(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
+    """Returns `x @ matrix`, in `dtype` if one is given."""
     flat = jnp.matmul(x.reshape(-1, x.shape[-1]), matrix, preferred_element_type=dtype)
     return flat.reshape(*x.shape[:-1], matrix.shape[-1])
 
+
+def float32_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Returns `x @ matrix` in float32. With 16-bit operands, the products of its gradient stay in 16 bits."""
+    if jnp.result_type(x, matrix) == jnp.float32:
+        return product(x, matrix, jnp.float32)
+    return _widening_product(x, matrix)
+
+
+@jax.custom_vjp
+def _widening_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return product(x, matrix, jnp.float32)
+
+
+def _forward(x: jax.Array, matrix: jax.Array) -> tuple[jax.Array, Any]:
+    return product(x, matrix, jnp.float32), (x, matrix)
+
+
+def _backward(operands: Any, cotangent: jax.Array) -> Any:
+    """JAX's own rule would multiply by the float32 cotangent, which runs at half the speed or less."""
+    x, matrix = operands
+    cotangent = cotangent.astype(x.dtype)
+    flat_x, flat_cotangent = (array.reshape(-1, array.shape[-1]) for array in (x, cotangent))
+    return product(cotangent, matrix.T, x.dtype), jnp.matmul(flat_x.T, flat_cotangent).astype(matrix.dtype)
+
+
+_widening_product.defvjp(_forward, _backward)
 
 Dense = functools.partial(linen.Dense, dot_general=lambda x, kernel, *_, **__: product(x, kernel))

@@ -1,29 +1,73 @@
-"""Keeping a batch's rows spread over a run's mesh, and bringing results back from it."""
+"""Shards arrays and work over a run's mesh, and gathers results back to the hosts."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-_ROWS = ("data", "fsdp")
+BATCH_AXES = ("data", "fsdp")
+
+
+def mesh_of(x: jax.Array) -> AbstractMesh:
+    """Returns the mesh that is set, as in a step, or else that of the arrays from which `x` was computed."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
+
+
+def count(mesh: AbstractMesh, axes: Sequence[str]) -> int:
+    """Returns how many devices lie along these axes."""
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def axes_that_split(mesh: AbstractMesh, size: int, wanted: Sequence[str]) -> tuple[str, ...]:
+    """Returns the wanted axes that have several devices, or none if those do not divide `size`."""
+    axes = tuple(axis for axis in wanted if axis in mesh.auto_axes and mesh.shape[axis] > 1)
+    return () if size % count(mesh, axes) else axes
+
+
+def on_each(mesh: AbstractMesh, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """Returns a function that runs on each device's part of its arguments."""
+    # Kernels do not say over which axes their results vary, so JAX cannot check that.
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=set(mesh.auto_axes), check_vma=False
+    )
 
 
 def by_rows(x: jax.Array) -> jax.Array:
-    """Inside a step. Left alone, the compiler may split activations as it splits the weights."""
+    """Keeps `x` sharded by rows inside a step. Otherwise the compiler may shard activations like the weights."""
+    if "fsdp" not in jax.sharding.get_abstract_mesh().axis_names:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH_AXES))
+
+
+def sharded(x: jax.Array, axes: Sequence[str | None]) -> jax.Array:
+    """Keeps each axis of `x` sharded over the mesh's axis that is named for it, inside a step on several devices."""
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(_ROWS)) if "fsdp" in mesh.axis_names else x
+    if count(mesh, mesh.auto_axes) == 1:
+        return x
+    spec = (axes_that_split(mesh, size, [axis] if axis else []) for size, axis in zip(x.shape, axes, strict=True))
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
 
 
 def spread(rows: np.ndarray, like: Any) -> Any:
-    """Rows that every host holds, shared out over the mesh of the arrays `like`, where they can be."""
-    mesh = getattr(getattr(jax.tree.leaves(like)[0], "sharding", None), "mesh", None)
+    """Shards rows that every host holds over the mesh of the arrays in `like`.
+
+    The rows are returned unchanged if there is no mesh, or if they do not divide evenly over it.
+    """
+    first_leaf = jax.tree.leaves(like)[0]
+    sharding = getattr(first_leaf, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
     if mesh is None or len(rows) % (mesh.shape["data"] * mesh.shape["fsdp"]):
         return rows
-    return jax.make_array_from_callback(rows.shape, NamedSharding(mesh, PartitionSpec(_ROWS)), rows.__getitem__)
+    return jax.make_array_from_callback(rows.shape, NamedSharding(mesh, PartitionSpec(BATCH_AXES)), rows.__getitem__)
 
 
 def collected(array: jax.Array) -> np.ndarray:
-    """The whole array, on every host."""
-    return np.asarray(array) if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+    """Returns the whole array on every host."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)

@@ -1,4 +1,4 @@
-"""A pretrained model's files, from a folder or from the Hugging Face hub. Never a pickle."""
+"""Reads a pretrained model's files from a folder or from the Hugging Face hub. It never loads a pickle."""
 
 import importlib
 import json
@@ -12,6 +12,7 @@ import elf
 
 
 def need(module: str, extra: str = "text") -> Any:
+    """Imports an optional module. If it is missing, the error names the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -19,37 +20,52 @@ def need(module: str, extra: str = "text") -> Any:
 
 
 def fetch(model: str, file: str, key: str) -> Path:
-    """`key` is the option that named the model."""
+    """Returns the local path of a model's file, downloading it if needed. `key` is the option that named the model."""
     local = Path(model).expanduser()
-    if local.exists() or model.startswith((".", "/", "~")):
+    if _is_folder(model):
         if not (local / file).is_file():
             raise elf.ConfigError(f"there is no {local / file}. Give a folder that holds {file}.", key)
         return local / file
     hub = need("huggingface_hub")
-    cached = hub.try_to_load_from_cache(model, file) if model.count("/") == 1 else None
-    try:  # what is cached stands, so that a restart needs no network and gets the same model
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(model, file))
-    except Exception as error:  # the hub's client raises every kind
+    cached = _cached(model, file)
+    if isinstance(cached, str):  # A cached file is never refreshed, so a restart works offline and gets the same model.
+        return Path(cached)
+    try:
+        return Path(hub.hf_hub_download(model, file))
+    except Exception as error:  # The hub's client raises many unrelated types.
         raise elf.ConfigError(
-            f"{model!r} is no folder, and its {file} cannot be had from the Hugging Face hub "
+            f"{model!r} is not a folder, and its {file} cannot be downloaded from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network, or give a folder.",
             key,
         ) from None
 
 
-def settings(model: str, kind: str, key: str) -> dict[str, Any]:
-    path = fetch(model, "config.json", key)
+def optional_json(model: str, file: str, key: str) -> dict[str, Any]:
+    """Returns the contents of a JSON file, or an empty dict if the model lacks it or it cannot be downloaded."""
+    if not _is_folder(model) and not isinstance(_cached(model, file), str | None):
+        return {}  # The hub has said before that there is none.
     try:
-        found = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise elf.ConfigError(f"cannot read {path}: {error}.", key) from None
-    if found.get("model_type") != kind:
-        raise elf.ConfigError(f"{model} is a {found.get('model_type')} model. Name a {kind} model.", key)
-    return found
+        path = fetch(model, file, key)
+    except elf.ConfigError:
+        return {}
+    return _read_json(path, key)
+
+
+def is_out_of_reach(model: str, file: str) -> bool:
+    """Returns whether the hub's cache holds neither this file nor a record that the model lacks it."""
+    return not _is_folder(model) and _cached(model, file) is None
+
+
+def settings(model: str, kind: str, key: str) -> dict[str, Any]:
+    """Returns the model's config.json, after checking that its `model_type` is `kind`."""
+    config = _read_json(fetch(model, "config.json", key), key)
+    if config.get("model_type") != kind:
+        raise elf.ConfigError(f"{model} is a {config.get('model_type')} model. Name a {kind} model.", key)
+    return config
 
 
 def weights(model: str, key: str, without: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
-    """All arrays but those whose names start with one of `without`."""
+    """Returns the model's arrays in float32, except those whose names start with one of `without`."""
     path = fetch(model, "model.safetensors", key)
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -57,3 +73,26 @@ def weights(model: str, key: str, without: tuple[str, ...] = ()) -> dict[str, np
             return {name: file.get_tensor(name).astype(np.float32) for name in names if not name.startswith(without)}
     except (OSError, safetensors.SafetensorError) as error:
         raise elf.ConfigError(f"cannot read {path}: {error}. Delete it, and fetch it again.", key) from None
+
+
+def _is_folder(model: str) -> bool:
+    return Path(model).expanduser().exists() or model.startswith((".", "/", "~"))
+
+
+def _cached(model: str, file: str) -> object:
+    """Returns the file's path in the hub's cache, a marker that the model has no such file, or None."""
+    hub = need("huggingface_hub")
+    try:
+        return hub.try_to_load_from_cache(model, file)
+    except ValueError:  # The name is not valid, which the download will report.
+        return None
+
+
+def _read_json(path: Path, key: str) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise elf.ConfigError(f"cannot read {path}: {error}.", key) from None
+    if not isinstance(contents, dict):
+        raise elf.ConfigError(f"{path} must hold a JSON object, not {contents!r:.80}.", key)
+    return contents

@@ -1,5 +1,6 @@
-"""Text to ids and back: by characters, by bytes, or with a Hugging Face tokenizer."""
+"""Converts text to ids and back: by characters, by bytes, or with a Hugging Face tokenizer."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,49 +8,59 @@ from typing import Protocol
 import numpy as np
 
 import elf
-from elf.recipes.text import pretrained
-
-_ENDINGS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+from elf.recipes.text import end_token, pretrained
 
 
 class Tokenizer(Protocol):
     size: int
-    ending: list[int]
-    """What follows a document: the end-of-text token, or else a newline."""
+
+    @property
+    def ending(self) -> list[int]:
+        """The ids that follow a document: the end-of-text token, or else a newline."""
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Without any special tokens around them."""
+        """Returns the ids of each text, without adding special tokens."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Characters:
     def __init__(self, characters: str) -> None:
-        """They are in the order of their code points."""
-        self._characters, self._points = characters, _points(characters)
-        self.size, self.ending = len(characters), [characters.index("\n")] if "\n" in characters else []
-        self._unknown: set[str] = set()
+        """`characters` is the vocabulary, which must be sorted by code point."""
+        self._characters = characters
+        self._code_points = _code_points(characters)
+        self.size = len(characters)
+        self.ending = [characters.index("\n")] if "\n" in characters else []
+        self._reported: set[str] = set()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if unknown := set().union(*texts) - set(self._characters) - self._unknown:
-            self._unknown |= unknown
+        unknown = set().union(*texts) - set(self._characters) - self._reported
+        if unknown:
+            self._reported |= unknown
             warnings.warn(
                 f"the training text has no {''.join(sorted(unknown))!r:.200}, so these characters are left out. "
                 "task.tokenizer: bytes reads any text.",
+                elf.ElfWarning,
                 stacklevel=1,
             )
-        return [self._points.searchsorted(p[np.isin(p, self._points)]) for p in map(_points, texts)]
+        return [self._encode_known(text) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self._characters[number] for number in ids)
+        return "".join(self._characters[token_id] for token_id in ids)
+
+    def _encode_known(self, text: str) -> np.ndarray:
+        code_points = _code_points(text)
+        known = code_points[np.isin(code_points, self._code_points)]
+        return self._code_points.searchsorted(known)
 
 
-def _points(text: str) -> np.ndarray:
+def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
 class Bytes:
-    size, ending = 256, [ord("\n")]
+    size = 256
+    ending = [ord("\n")]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
@@ -61,19 +72,42 @@ class Bytes:
 class Pretrained:
     def __init__(self, model: str, key: str, *, shows_special: bool = False) -> None:
         """`key` is the option that named the model."""
-        library, path = pretrained.need("tokenizers"), pretrained.fetch(model, "tokenizer.json", key)
+        library = pretrained.need("tokenizers")
+        path = pretrained.fetch(model, "tokenizer.json", key)
         try:
             self._tokenizer = library.Tokenizer.from_file(str(path)).compile()
-        except Exception as error:  # it raises nothing narrower
+        except Exception as error:  # The library raises a plain Exception.
             raise elf.ConfigError(f"cannot read {path}: {error}.", key) from None
+        self._model = model
+        self._key = key
         self._shows_special = shows_special
         self.size = max(self._tokenizer.get_vocab().values()) + 1
-        endings = [number for number in map(self._tokenizer.token_to_id, _ENDINGS) if number is not None]
-        self.ending = endings[:1] or self.encode(["\n"])[0].tolist()
+
+    @functools.cached_property
+    def declared_end(self) -> int | None:
+        """The id of the end token that the tokenizer's files name, if they do."""
+        return end_token.declared(self._model, self._tokenizer.get_vocab(), self._key)
+
+    @functools.cached_property
+    def ending(self) -> list[int]:
+        end = self.declared_end
+        if end is None:
+            end = end_token.guessed(self._model, self._tokenizer.get_vocab(), self._key)
+        return self.encode(["\n"])[0].tolist() if end is None else [end]
+
+    def ending_corrections(self) -> list[str]:
+        """Returns a sentence if elf 0.1 ended documents with another token."""
+        vocabulary = self._tokenizer.get_vocab()
+        before = next(iter(end_token.usual(vocabulary)), "\n")
+        if self.declared_end in (None, vocabulary.get(before)):
+            return []
+        now = next(token for token, token_id in vocabulary.items() if token_id == self.declared_end)
+        return [f"Documents now end with the tokenizer's own eos_token, {now!r}, where elf 0.1 put {before!r}."]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        whole = [text.encode(errors="replace").decode() for text in texts]  # JSON can hold half of a surrogate pair
-        encodings = self._tokenizer.encode_batch(whole, add_special_tokens=False, padding=None, truncation=None)
+        # JSON can hold half of a surrogate pair, which is not valid text.
+        cleaned = [text.encode(errors="replace").decode() for text in texts]
+        encodings = self._tokenizer.encode_batch(cleaned, add_special_tokens=False, padding=None, truncation=None)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -5,7 +5,7 @@ from elf.config import layers
 from elf.config.imports import typed
 from elf.config.schema import validate
 from elf.recipes.flow.task import Flow
-from elf.run.config import Config
+from elf.trainer.config import Config
 
 PUBLISHED = """
 data_path: embedded-language-flows/openwebtext-t5
@@ -56,7 +56,7 @@ def read(*texts):
 def what_is_learnt(layered):
     config = validate(Config, layered.values)
     return Flow(**typed(Flow, config.task.model_extra)), config.plain() | dict.fromkeys(
-        ("task", "eval", "checkpoint", "accumulation")
+        ("task", "eval", "checkpoint", "accumulation", "precision")
     )
 
 

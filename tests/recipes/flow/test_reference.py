@@ -9,13 +9,13 @@ import optax
 import pytest
 
 import elf
-from elf import trees
-from elf.checkpoint import warm
 from elf.recipes.flow import dialect, objective, sampling, t5
 from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Draws, Split
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.text.tokenizers import Pretrained
+from elf.rundir.warm_start import InitConfig, warm_start
+from tests import runs
 
 pytestmark = pytest.mark.reference
 TINY = Network(latent=24, vocabulary=50, depth=2, width=32, heads=2, bottleneck=12, prefix=(2, 3, 4))
@@ -39,12 +39,12 @@ def network_of(case):
 
 
 def norms(tree, names):
-    return [np.linalg.norm(trees.flatten(tree)[name]) for name in names]
+    return [np.linalg.norm(runs.flatten(tree)[name]) for name in names]
 
 
 @pytest.fixture(scope="module")
 def params(reference):
-    return trees.nest((name.split("/"), array) for name, array in reference("flow/params.npz").items())
+    return runs.nest((name.split("/"), array) for name, array in reference("flow/params.npz").items())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -55,8 +55,7 @@ def forward(network, params, arrays, decodes, mask=None):
 
     made, kept = network.apply({"params": params}, method=both, capture_intermediates=True)
     layers = {
-        name.removesuffix("/__call__/0").replace("/", "_"): x
-        for name, x in trees.flatten(kept["intermediates"]).items()
+        name.removesuffix("/__call__/0").replace("/", "_"): x for name, x in runs.flatten(kept["intermediates"]).items()
     }
     return layers | made
 
@@ -107,6 +106,7 @@ def inputs_of(arrays):
 
 @pytest.mark.parametrize("branch", ["denoiser", "decoder"])
 @pytest.mark.parametrize(("case", "noise"), [("uncond", 5), ("cond", 1), ("cond_no_w", 1), ("plain", 5)])
+@pytest.mark.slow
 def test_flow_losses_and_gradients(reference, params, case, noise, branch):
     arrays = reference("flow/losses.npz")
     batch, own = inputs_of(below(arrays, case)), below(arrays, f"{case}/{branch}")
@@ -114,7 +114,7 @@ def test_flow_losses_and_gradients(reference, params, case, noise, branch):
     close(loss, own["loss"])
     close(norms(grads, arrays["param_names"]), own["grad_norms"])
     for name, expected in below(own, "grad").items():
-        close(trees.flatten(grads)[name], expected)
+        close(runs.flatten(grads)[name], expected)
     if "u_w" in own:
         close(objective.scale_at(Options(), own["u_w"]), own["w"])
 
@@ -160,6 +160,7 @@ def test_flow_optimizers(reference, case, keys):
 
 
 @pytest.mark.parametrize("case", ["ode", "sde", "cond_ode", "cond_sde", "no_w_ode", "plain_sde"])
+@pytest.mark.slow
 def test_flow_samplers(reference, params, case):
     own = below(reference("flow/sampler.npz"), case)
     sampler = Sampler(
@@ -194,9 +195,9 @@ def test_flow_t5_encoder(reference, pretrained):
 @pytest.mark.parametrize("inside", ["", "checkpoint_100"])
 def test_flow_checkpoint_imports_and_gives_the_same_forward_pass(reference, params, inside):
     def imported(**keys):
-        config = warm.InitConfig(**{"from": str(reference("flow/tiny_checkpoint") / inside), **keys})
-        arrays = warm.warm_start(config, {"params": params}, [])
-        return trees.nest((name.split("/"), array) for name, array in arrays.items())["params"]
+        config = InitConfig(**{"from": str(reference("flow/tiny_checkpoint") / inside), **keys})
+        arrays = warm_start(config, {"params": params}, [])
+        return runs.nest((name.split("/"), array) for name, array in arrays.items())["params"]
 
     arrays = reference("flow/forward.npz")
     close(forward(TINY, imported(), arrays, False)["xhat"], arrays["denoise/xhat"])

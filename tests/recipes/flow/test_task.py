@@ -11,7 +11,6 @@ import pytest
 from flax import serialization
 
 import elf
-from elf.config.syntax import dump_yaml
 from elf.data.source import as_source
 from elf.recipes.flow import latents, objective, rows, scores, t5
 from elf.recipes.flow.network import Network
@@ -19,7 +18,7 @@ from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm.task import LanguageModel
-from elf.recipes.text import gpt2, transformer
+from elf.recipes.text import gpt2, head, transformer
 from tests import runs
 from tests.data.sources import inputs
 from tests.data.test_text import TABLE
@@ -60,6 +59,7 @@ def translator(tiny, tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_a_conditional_model_learns_to_translate_and_to_end(translator):
     record = runs.records(translator)[-1]
     assert record["eval/ema/samples"].split("\n") == [pair["output"] for pair in PAIRS[:8]]
@@ -85,6 +85,7 @@ def test_a_checkpoint_of_the_original_code_is_sampled_without_a_run(translator, 
     assert "cannot read the checkpoint" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_same_on_four_devices_and_under_accumulation(tiny, tmp_path):
     task = {"name": "flow", **tiny, "row_group": 4, "label_drop_prob": 0.3, "remat": True}
     config = runs.config(task=task, steps=3, batch_size=32, log={"every": 1, "tensorboard": False}, ema=None)
@@ -132,6 +133,7 @@ def test_the_draws_follow_their_laws():
     assert np.abs(np.corrcoef([t, *mix.T, share, draws.conditioned]) - np.eye(5)).max() < 0.05
 
 
+@pytest.mark.slow
 def test_rows_that_share_a_pass_get_the_losses_that_they_would_get_alone_and_dropout_spares_the_target(tiny):
     task, rng = Flow(**tiny | {"depth": 4, "proj_dropout": 1e-9}), np.random.default_rng(0)
     shapes = jax.eval_shape(task.init, jax.random.key(0), {})["params"]
@@ -147,6 +149,7 @@ def test_rows_that_share_a_pass_get_the_losses_that_they_would_get_alone_and_dro
     np.testing.assert_allclose(losses(mixed, jax.random.key(1)), alone, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_rematerialising_saves_memory_and_changes_no_gradient_and_dropout_is_in_the_middle_half():
     plain, rng = Network(8, 3, 8, 16, 2, 4, (1, 1, 1), dropout=0.5), np.random.default_rng(0)
     inputs = *rng.normal(size=(2, 2, 64, 8)).astype("float32"), np.ones(2), np.ones(2)
@@ -192,6 +195,16 @@ def test_cached_latents_are_the_encoders_with_and_without_the_condition(tiny):
     assert not np.allclose(batch["latents"], batch["latents_dropped"], atol=1e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [4, 5])
+def test_the_encoder_gives_the_same_when_it_takes_its_queries_in_blocks(tiny, monkeypatch, block):
+    weights, ids = t5.load(tiny["encoder"]), np.random.default_rng(0).integers(5, size=(2, 12))
+    allowed = t5.readable(np.arange(12) < [[12], [9]], np.arange(12) < [[3], [0]], np.array([True, False]))
+    whole = t5.encode(weights, ids, allowed)
+    monkeypatch.setattr(t5, "_QUERY_BLOCK", block)
+    np.testing.assert_allclose(t5.encode(weights, ids, allowed), whole, atol=1e-5)
+
+
 def test_an_unconditional_model_is_scored_by_each_sampler(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("a b c\nd e f g h\n" * 8)
     scorer = {
@@ -221,7 +234,7 @@ def test_gen_ppl_pools_tokens_and_makes_a_short_text_pay_for_its_ending(tmp_path
     shape, params = gpt2.shape(model, ""), gpt2.load(model, "")
     ids = np.array([[3, 4, 3, 5], [6, 7, 1, 1]])
     features = transformer.Transformer(shape).apply({"params": params}, ids)[0]
-    chances = jax.nn.log_softmax(transformer.logits(params, features))
+    chances = jax.nn.log_softmax(head.logits(params, features))
     scored = [chances[row, place, ids[row, place + 1]] for row, place in [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]]
     found = scores.Scorer(model, 4, 3)(["a b a c and more", " ", "d e"])
     assert found["gen_ppl"] == pytest.approx(np.exp(-np.mean(scored)), rel=1e-5)
@@ -262,7 +275,7 @@ def test_each_size_has_the_published_number_of_parameters(tmp_path, model, count
     ],
 )
 def test_a_mistake_in_the_task_is_named_before_any_training(tiny, tmp_path, options, message):
-    (tmp_path / "a.yaml").write_text(dump_yaml(runs.config(task={"name": "flow", **tiny, **options})))
+    (tmp_path / "a.yaml").write_text(runs.dump_yaml(runs.config(task={"name": "flow", **tiny, **options})))
     with pytest.raises(elf.ConfigError, match=message):
         elf.train(tmp_path / "a.yaml", tmp_path / "run", train_data=[{"text": "a b"}] * 8)
     assert not (tmp_path / "run").exists()

@@ -1,0 +1,106 @@
+"""A stored run's task and weights, for the commands that call them. It takes no lock, so the run may be live."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from elf import trees
+from elf.cluster import sharding
+from elf.cluster.mesh import MeshConfig, make_mesh
+from elf.data.spec import ElementSpec
+from elf.errors import ConfigError, listing, under
+from elf.rundir.directory import RunDir, StepDir
+from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.weights import Step, read_step, read_variables, resolve_name
+from elf.step.initial import Constants, Initializer
+from elf.step.state import TrainState
+from elf.task import Variables
+from elf.trainer.config import Config
+from elf.trainer.inputs import make_task
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedWeights:
+    manifest: Manifest
+    weights: dict[str, Variables]
+    """The weights that were asked for, by their full names."""
+    state: TrainState
+    """What a `Context` is made from. It has no optimizer."""
+
+
+class StoredRun:
+    """Unlike `restore`, it needs neither the training data nor the optimizer's state."""
+
+    def __init__(self, config: Config, rundir: RunDir) -> None:
+        self._config = config
+        self._rundir = rundir
+        with under("task"):
+            self.task, self.task_options = make_task(config.task)
+        self.task.info = rundir.read_task_info()
+        self._mesh = _mesh_for_this_machine(config.mesh)
+
+    def constants(self) -> Constants:
+        return Constants(self.task, self._config.arithmetic.dtype, self._mesh)
+
+    def load(self, names: Sequence[str | None], step: Step, *, with_averages: bool) -> LoadedWeights:
+        """Puts these weights on the devices, all from one checkpoint. A loss needs the averages for `context.ema`."""
+
+        def read(folder: StepDir) -> LoadedWeights:
+            manifest = read_manifest(folder)
+            wanted = [resolve_name(name, manifest) for name in names]
+            averages = [name for name in manifest.weights if name != "raw"] if with_averages else []
+            shapes = self._variable_shapes(manifest)
+            placed = {}
+            for name in dict.fromkeys(wanted + averages):
+                placed[name] = self._place(read_variables(folder, manifest, name), shapes)
+            state = self._state(manifest.step, placed[wanted[0]], {name: placed[name] for name in averages})
+            return LoadedWeights(manifest, {name: placed[name] for name in wanted}, state)
+
+        return read_step(self._rundir.path, step, read)
+
+    def _variable_shapes(self, manifest: Manifest) -> Variables | None:
+        if manifest.run.element_spec is None:
+            return None
+        rows = sharding.row_shards(self._mesh) * self.task.row_group
+        batch = ElementSpec.from_json(manifest.run.element_spec).shapes((rows,), sharding.rows_sharding(self._mesh))
+        return Initializer(self.task, self._config.seed, self._mesh, batch).shapes
+
+    def _place(self, stored: Variables, shapes: Variables | None) -> Variables:
+        """Returns the arrays in the containers that the task's `init` makes, since a checkpoint has only dicts."""
+        if shapes is None:
+            return jax.tree.map(lambda x: sharding.place(x, sharding.by_shape(self._mesh, np.shape(x))), stored)
+        arrays = trees.flatten(stored)
+        there = {name: array.shape for name, array in arrays.items()}
+        here = {name: array.shape for name, array in trees.flatten(shapes).items()}
+        if unequal := [name for name in there | here if there.get(name) != here.get(name)]:
+            raise ConfigError(f"the weights do not fit the task's options: they differ in {listing(unequal, 3)}.")
+        return trees.map_named(lambda name, like: sharding.place(arrays[name], like.sharding), shapes)
+
+    def _state(self, step: int, weights: Variables, averages: dict[str, Variables]) -> TrainState:
+        def without_params(variables: Variables) -> Variables:
+            return {name: tree for name, tree in variables.items() if name != "params"}
+
+        replicated = sharding.replicated(self._mesh)
+        return TrainState(
+            step=jax.device_put(jnp.int32(step), replicated),
+            apply_fn=None,  # type: ignore[arg-type]
+            params=weights["params"],
+            tx=None,  # type: ignore[arg-type]
+            opt_state=(),
+            model_state=without_params(weights),
+            ema_params={name: variables["params"] for name, variables in averages.items()},
+            ema_state={name: without_params(variables) for name, variables in averages.items()},
+            dropout_rng=jax.device_put(jax.random.key(self._config.seed), replicated),
+            _averages=(),
+        )
+
+
+def _mesh_for_this_machine(config: MeshConfig) -> Mesh:
+    try:
+        return make_mesh(config)
+    except ConfigError:  # The run's own mesh was for other hardware.
+        return make_mesh(MeshConfig())

@@ -1,0 +1,66 @@
+"""Rows that have no number in a field, but a null, text or nothing. Only numbers reach the loss.
+
+Such a row is harmless if the task fills the gap in, or never reads the field. Otherwise it is named before compiling.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from elf.config.schema import show
+from elf.data.loader import DataLoader
+from elf.data.sampler import Samples
+from elf.data.source import fields
+from elf.data.spec import ElementSpec, numeric
+from elf.errors import ConfigError, during
+from elf.task import Batch
+
+FieldPath = tuple[str, ...]
+
+
+def refuse(loader: DataLoader, spec: ElementSpec) -> None:
+    """Raises a ConfigError for a gap in a field that goes to the devices. It would stop the run midway."""
+    for path, index in loader.first_gaps.items():
+        if path in spec.columns and index < len(loader.source):
+            batch = _one_row(loader, index)
+            if path not in fields(numeric(batch)):
+                raise _error(loader.source.where(index), batch, path)
+
+
+@contextlib.contextmanager
+def explained(loaders: Iterable[DataLoader], batch_size: int) -> Iterator[None]:
+    """Repositions the KeyError of a task that reads a field that a gap in the first batch kept from the devices."""
+    try:
+        yield
+    except KeyError as error:
+        for loader in loaders:
+            for index in _suspects(loader, batch_size):
+                batch = _one_row(loader, index)
+                for path in sorted(fields(batch).keys() - fields(numeric(batch)).keys()):
+                    if path[-1] in error.args:
+                        raise _error(loader.source.where(index), batch, path) from error
+        raise
+
+
+def _suspects(loader: DataLoader, batch_size: int) -> list[int]:
+    """Returns the indices of the gaps that are known, and of the first batch."""
+    size = len(loader.source)
+    positions = np.arange(min(batch_size, size))
+    first_batch = loader.sampler.sample(positions).indices if loader.train else positions
+    return sorted(index for index in {*loader.first_gaps.values(), *first_batch.tolist()} if index < size)
+
+
+def _one_row(loader: DataLoader, index: int) -> Batch:
+    """Returns a batch of one row, after the task's `transform`."""
+    with during(f"reading {loader.source.where(index)}"):
+        return loader.read(Samples.at(np.array([index])))
+
+
+def _error(where: str, batch: Batch, path: FieldPath) -> ConfigError:
+    name, column = "/".join(path), fields(batch).get(path)
+    problem = f"has no {name!r}" if column is None else f"has {show(column.tolist()[0])} as {name!r}"
+    return ConfigError(
+        f"{where} {problem}, where the batch needs numbers. Correct or delete that row, or fill the field in with the "
+        "task's `prepare` or `transform`."
+    )

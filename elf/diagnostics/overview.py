@@ -1,0 +1,136 @@
+"""The parts of what a run prints before its first step. `elf plan` prints some of them too."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from clu import parameter_overview
+
+from elf import trees
+from elf.config.durations import Timeline
+from elf.errors import listing, warn
+from elf.optim.groups import Grouping
+from elf.step.ema import Average, EmaConfig, PowerAverage
+
+_MOST_ROWS = 400
+_OTHER_NAMES = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
+_ON_TPU = {"default": "bfloat16", "high": "three passes of bfloat16", "highest": "six passes of bfloat16"}
+_FIRST_WITH_TENSORFLOAT = 8.0  # This is the compute capability of NVIDIA's Ampere.
+
+
+@dataclasses.dataclass
+class _ParameterRow:
+    name: str
+    shape: tuple[int, ...]
+    size: int
+    role: str
+    group: str
+
+
+def parameter_table(grouping: Grouping, params: trees.Tree, *, is_sharded: bool) -> str:
+    """Returns a row for each parameter, and a line for each optimizer group. `params` are shapes with shardings."""
+    group_of = {name: str(number) for number, group in enumerate(grouping.groups) for name in group.names}
+    group_of |= {name: f"{group_of[name]} (as {layout})" for name, layout in grouping.matrices.items()}
+    rows = [_ParameterRow(p.name, p.shape, p.size, p.role, group_of.get(p.name, "frozen")) for p in grouping.parameters]
+    lines = [parameter_overview.make_table(rows, max_lines=_MOST_ROWS)]
+    for number, group in enumerate(describe_groups(grouping, params)[: len(grouping.groups)]):
+        arrays = "1 array" if group["arrays"] == 1 else f"{group['arrays']} arrays"
+        line = f"Group {number}: {arrays}, {group['parameters']:,} parameters. {group['optimizer']}: {group['values']}"
+        lines.append(f"{line}. Sharding: {group['sharding']}" if is_sharded else line)
+    total = sum(p.size for p in grouping.parameters)
+    frozen = sum(p.size for p in grouping.parameters if p.name in grouping.frozen)
+    lines.append(f"Parameters: {total - frozen:,} trainable, {frozen:,} frozen.")
+    return "\n".join(lines)
+
+
+def describe_groups(grouping: Grouping, params: trees.Tree) -> list[dict[str, Any]]:
+    """Returns the optimizer's groups as JSON, with the frozen parameters last."""
+    shapes = trees.flatten(params)
+
+    def describe(names: Sequence[str], optimizer: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        values = (f"{k} {v:g}" if isinstance(v, float) else f"{k} {v}" for k, v in options.items() if v is not None)
+        shardings = collections.Counter(_describe_sharding(shapes[name]) for name in names)
+        return {
+            "names": listing(names, 4),
+            "arrays": len(names),
+            "parameters": sum(shapes[name].size for name in names),
+            "optimizer": optimizer,
+            "values": ", ".join(values),
+            "sharding": ", ".join(f"{count} {sharding}" for sharding, count in shardings.items()),
+        }
+
+    groups = [describe(group.names, group.algorithm, group.options) for group in grouping.groups]
+    if grouping.frozen:
+        groups.append(describe(sorted(grouping.frozen), "frozen", {}))
+    return groups
+
+
+def describe_length(timeline: Timeline, batch_size: int) -> str:
+    assert timeline.steps_per_epoch
+    steps = timeline.total_steps
+    examples = int(timeline.steps_per_epoch * batch_size)
+    epochs = float(steps / timeline.steps_per_epoch)
+    seen = steps * batch_size
+    return f"{steps:,} steps of {batch_size:,} examples, {seen:,} in all: {epochs:.3g} epochs of {examples:,}."
+
+
+def describe_float32_products(device: Any, setting: str | None) -> str | None:
+    """Returns a sentence on what the device multiplies float32 matrices in, or None for a CPU, which uses float32.
+
+    `setting` is the matmul precision in force, by any of JAX's names for it.
+    """
+    if device.platform == "cpu":
+        return None
+    level = _OTHER_NAMES.get(setting or "default", setting or "default")
+    if level not in _ON_TPU:
+        used = f"the algorithm {level}"
+    elif device.platform == "tpu":
+        used = _ON_TPU[level]
+    elif level == "highest":
+        used = "float32"
+    elif "NVIDIA" in device.device_kind or "Tesla" in device.device_kind:
+        has_tensorfloat = float(device.compute_capability) >= _FIRST_WITH_TENSORFLOAT
+        used = "TensorFloat-32, with 10 bits of mantissa" if has_tensorfloat else "float32"
+    else:
+        used = "the device's default, which may be narrower than float32"
+    advice = "" if level == "highest" or used == "float32" else " For full float32, set matmul_precision to highest."
+    return f"Matrix products and convolutions use {used}.{advice}"
+
+
+def describe_averaged_state(config: EmaConfig | None, model_state: Mapping[str, Any]) -> str | None:
+    """Returns a sentence on any collection that the EMA averages, where a user might not expect that."""
+    if not config or config.collections is not None:
+        return None
+    averaged = [name for name, tree in model_state.items() if any(map(trees.is_inexact, jax.tree.leaves(tree)))]
+    unusual = [repr(name) for name in averaged if name != "batch_stats"]
+    if not unusual:
+        return None
+    return f"The EMA also averages the state in {listing(unusual)}. To copy it as it is, set ema.collections."
+
+
+def warn_if_ema_is_slow(averages: Iterable[Average], total_steps: int) -> None:
+    """Warns of an average that will still be much like the initial weights when the run ends."""
+    for average in averages:
+        if average.warmup or isinstance(average, PowerAverage):
+            continue
+        steps = np.linspace(0, total_steps - 1, min(total_steps, 1000)).round().astype(np.int32)
+        shares = jax.vmap(average.share)(steps) if callable(average.decay) else average.share(steps)
+        decays = np.maximum(1 - np.asarray(shares, np.float64), 1e-300)
+        initial = math.exp(total_steps * np.log(decays).mean())
+        if initial > 0.05:
+            warn(
+                f"after {total_steps} steps at decay {average.decay}, the weights `{average.name}` will still be "
+                f"{initial:.0%} the initial ones. Lower ema.decay, or set ema.warmup to true."
+            )
+
+
+def _describe_sharding(shape: Any) -> str:
+    if shape.sharding.is_fully_replicated:
+        return "replicated"
+    axes = ["+".join(jax.tree.leaves(entry)) or "-" for entry in shape.sharding.spec]
+    axes += ["-"] * (shape.ndim - len(axes))
+    return f"by ({', '.join(axes)})"

@@ -1,0 +1,149 @@
+"""Meters hold the sums behind a metric. The device makes each step's sums, and the host adds them up in float64."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from clu import metrics
+from flax import struct
+
+_LOW_BITS = 12
+
+
+class Meter(metrics.Metric):
+    def merge(self, other: Self) -> Self:
+        """Adds `other`, or a stack of them. They are added one at a time, so that grouping steps changes no bit."""
+
+        def add_in_order(total: float, terms: Any) -> float:
+            return float(np.append(np.float64(total), terms).cumsum()[-1])
+
+        return jax.tree.map(add_in_order, self, other)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(0.0, 0.0)  # type: ignore[call-arg]
+
+
+@struct.dataclass
+class Mean(Meter):
+    """The weighted mean, sum(values x weight) / sum(weight)."""
+
+    total: Any
+    weight: Any
+
+    @classmethod
+    def from_model_output(cls, values: jax.Array, weight: jax.Array) -> Self:  # type: ignore[override]
+        values, weight = jnp.broadcast_arrays(values.astype(jnp.float32), weight.astype(jnp.float32))
+        return cls((jnp.where(weight != 0, values, 0) * weight).sum(), weight.sum())
+
+    def compute(self) -> float:  # type: ignore[override]
+        return self.total / self.weight if self.weight else math.nan
+
+
+@struct.dataclass
+class Total(Meter):
+    """A plain sum, which is high x 2^12 + low. Checkpoints store both parts."""
+
+    high: Any
+    low: Any
+
+    @classmethod
+    def from_model_output(cls, values: jax.Array, mask: jax.Array) -> Self:  # type: ignore[override]
+        return cls(jnp.float32(0), jnp.where(mask, values.astype(jnp.float32), 0).sum())
+
+    def merge(self, other: "Total | IntegerTotal") -> Self:
+        return super().merge(other.as_total() if isinstance(other, IntegerTotal) else other)  # type: ignore[arg-type]
+
+    def compute(self) -> float:  # type: ignore[override]
+        return self.high * 2**_LOW_BITS + self.low
+
+
+@struct.dataclass
+class IntegerTotal(Meter):
+    """An exact sum of integers on the device, in int32 parts that cannot overflow. The host adds it to a `Total`."""
+
+    parts: tuple[Any, ...]
+    shifts: tuple[int, ...] = struct.field(pytree_node=False)
+    """The sum is that of each part x 2^shift."""
+
+    @classmethod
+    def from_model_output(cls, values: jax.Array, mask: jax.Array) -> Self:  # type: ignore[override]
+        width = 1 if values.dtype == bool else jnp.iinfo(values.dtype).bits
+        values = jnp.where(mask, values.astype(jnp.int32) if width < 32 else values, 0)
+        digit_bits = max(1, 31 - values.size.bit_length())  # This many digits then add up to less than 2^31.
+        parts, shifts = [], []
+        for shift in range(0, width, digit_bits):
+            digits = values >> shift
+            if shift + digit_bits < width:  # The top digit keeps the sign.
+                digits &= 2**digit_bits - 1
+            total = digits.astype(jnp.int32).sum()
+            # It is kept in two halves, which leaves room to add up the micro-batches.
+            parts += [total & 0xFFFF, total >> 16]
+            shifts += [shift, shift + 16]
+        return cls(tuple(parts), tuple(shifts))
+
+    @classmethod
+    def empty(cls) -> Total:  # type: ignore[override]
+        return Total.empty()
+
+    def as_total(self) -> Total:
+        # These are Python's integers, since the parts of a negative value are large and cancel.
+        terms = (
+            np.asarray(part).astype(object) * 2**shift for part, shift in zip(self.parts, self.shifts, strict=True)
+        )
+        return Total(0.0, np.asarray(sum(terms), np.float64))
+
+
+Meters = dict[str, Meter]
+Metrics = dict[str, float | int | str]
+
+
+def add(totals: Meters, more: Meters) -> Meters:
+    return totals | {name: totals.get(name, meter.empty()).merge(meter) for name, meter in more.items()}
+
+
+def compute(totals: Meters) -> dict[str, float]:
+    """Returns each meter's value, with the loss first."""
+    return {name: float(totals[name].compute()) for name in sorted(totals, key=lambda name: name != "loss")}
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricAccumulator:
+    """The results of the steps that no record covers yet. Checkpoints store it, so that a stop changes no record."""
+
+    step: int = 0
+    window: Meters = dataclasses.field(default_factory=dict)
+    """The sums since the last log step."""
+    hyperparameters: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """The learning rate and the optimizer's other values in the latest step, by their metric's name."""
+    skipped: int = 0
+    streak: int = 0
+    """How many of the latest steps were skipped in a row."""
+    pending: tuple["MetricAccumulator", ...] = ()
+    """The accumulator as it was at each step whose record is not written yet, oldest first."""
+
+    def add(self, stacked: Meters, streaks: np.ndarray, hyperparameters: Mapping[str, float]) -> "MetricAccumulator":
+        """Returns the accumulator after some more steps. `stacked` and `streaks` have a row for each."""
+        return MetricAccumulator(
+            step=self.step + len(streaks),
+            window=add(self.window, stacked),
+            hyperparameters=hyperparameters,
+            skipped=self.skipped + int(np.count_nonzero(streaks)),
+            streak=int(streaks[-1]),
+            pending=self.pending,
+        )
+
+    def with_pending_record(self, *, ends_window: bool) -> "MetricAccumulator":
+        """Queues a record of the present step. One that holds only an evaluation leaves the window open."""
+        record = dataclasses.replace(self, window=self.window if ends_window else {}, pending=())
+        return dataclasses.replace(self, window={} if ends_window else self.window, pending=(*self.pending, record))
+
+    def is_pending(self, step: int) -> bool:
+        return any(record.step == step for record in self.pending)
+
+    def without_oldest_record(self) -> "MetricAccumulator":
+        return dataclasses.replace(self, pending=self.pending[1:])

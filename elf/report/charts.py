@@ -1,0 +1,92 @@
+"""Charts as inline SVG. Titles and legends are left to the page, so that no user's text reaches Matplotlib."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from elf.report.history import Curve
+
+RESTART = "#8a8f98"
+SKIP = "#d92d20"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "elf",
+    "font.size": 9,
+    "axes.grid": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c4c8cf",
+    "axes.formatter.useoffset": False,
+    "axes.unicode_minus": False,
+    "grid.color": "#eceef1",
+    **dict.fromkeys(("xtick.color", "ytick.color", "axes.labelcolor"), "#5b6270"),
+}
+
+
+class Line(NamedTuple):
+    label: str
+    curve: Curve
+    colour: str
+    dashes: str
+    """`solid`, `dashed` or `dotted`. CSS has the same names."""
+
+
+def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips: Sequence[int] = ()) -> str:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()  # A user's style could ask for LaTeX.
+        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        figure = Figure((4.6, 2.7))
+        axes = figure.add_axes((0.14, 0.16, 0.83, 0.81), xlabel=x_name)
+        for _, curve, colour, dashes in lines:
+            marker = "o" if len(curve.x) <= 25 else ""
+            axes.plot(curve.x, curve.y, color=colour, linestyle=dashes, linewidth=1.4, marker=marker, markersize=3)
+            if (curve.low != curve.high).any():
+                axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+        if _needs_log_scale([line.curve for line in lines]):
+            axes.set_yscale("log")
+            axes.yaxis.set_minor_locator(ticker.NullLocator())
+        axes.yaxis.set_major_formatter(lambda value, _: _short(value))
+        axes.xaxis.set_major_formatter(lambda value, _: _short(value))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=x_name == "step"))
+        _mark(axes, "restarts", restarts, height=1, colors=RESTART, linestyles="dashed")
+        _mark(axes, "skips", skips, height=0.07, colors=SKIP, linestyles="solid")
+        file = io.StringIO()
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return _compact(file.getvalue())
+
+
+def _short(value: float) -> str:
+    power = next((power for power in (4, 3, 2, 1) if abs(value) >= 1000**power), 0)
+    return f"{value / 1000**power:.4g}{' kMGT'[power]}".strip()
+
+
+def _needs_log_scale(curves: Sequence[Curve]) -> bool:
+    """Returns whether a steep start or a spike would flatten the rest of the curves."""
+    low = min(curve.low.min() for curve in curves)
+    high = max(curve.high.max() for curve in curves)
+    return bool(low > 0 and high > 30 * np.median(np.concatenate([curve.y for curve in curves])))
+
+
+def _mark(axes: Any, name: str, steps: Sequence[int], height: float, **style: str) -> None:
+    """Draws a vertical line at these steps, but only one in each hundredth of the axis."""
+    if not steps:
+        return
+    _, first_in_each = np.unique(np.asarray(steps) * 100 // max(*steps, 1), return_index=True)
+    shown = np.asarray(steps)[first_in_each]
+    axes.vlines(shown, 0, height, transform=axes.get_xaxis_transform(), linewidth=1, gid=name, **style)
+
+
+def _compact(svg: str) -> str:
+    """Returns the SVG without its preamble and its ids, which would repeat, and with coordinates to 0.1 points."""
+    svg = svg[svg.index("<svg") :]
+    svg = re.sub(r' d="[^"]*"', lambda path: re.sub(r"(\.\d)\d+", r"\1", path[0]), svg)
+    svg = re.sub(r'<g id="(restarts|skips)"', r'<g class="\1"', svg)
+    svg = re.sub(r'<g id="[^"]*"', "<g", svg)
+    svg = re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg)
+    return " ".join(svg.split())

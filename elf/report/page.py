@@ -1,0 +1,192 @@
+"""Chooses the tables and charts of the page, and fills the template with them."""
+
+import base64
+import collections
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from tqdm import tqdm
+
+from elf.errors import ConfigError
+from elf.report import charts, history
+from elf.report.charts import Line
+from elf.report.history import Curve, History
+from elf.rundir.directory import REPORT_HEAD, RunDir
+from elf.storage import files
+
+_COLOURS = ("#2563eb", "#ea7a12", "#0f9d6b", "#a23bd6", "#d6336c", "#0e9bb5", "#8a6d1d", "#5b6270")
+_OPTIMIZER_TITLES = {"train/learning_rate": "learning rate", "train/grad_norm": "gradient norm"}
+_HARNESS_TITLES = _OPTIMIZER_TITLES | {
+    "perf/examples_per_second": "examples a second",
+    "perf/tokens_per_second": "tokens a second",
+    "perf/mfu": "MFU",
+    "perf/device_memory_bytes": "peak device memory",
+}
+_COUNTS = ("skipped", "epoch", "tokens")
+_MOST_CHARTS = 40
+_MOST_TEXTS = 16
+_LONGEST_TEXT = 4000
+
+
+class _Table(NamedTuple):
+    header: list[Any]
+    rows: list[list[Any]]
+
+
+class _Chart(NamedTuple):
+    title: str
+    lines: list[Line]
+    svg: str
+
+
+def write(rundirs: Sequence[RunDir], out: Path) -> None:
+    """Writes the page about these runs."""
+    runs = [history.read(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
+    lines = _curve_lines(runs)
+    curves = _curve_charts(runs, lines)
+    page = REPORT_HEAD + _template().render(
+        runs=runs,
+        summary=_summary(runs),
+        curves=curves,
+        curves_left_out=len(lines) - len(curves),
+        metrics_file=rundirs[0].metrics_file.name,
+        sweeps=_sweep_charts(runs),
+        differences=_config_differences(runs),
+    )
+    try:
+        with files.accessing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.islink(out):  # In somebody else's run, the link could lead to any of this user's files.
+                out.unlink()
+            out.write_bytes(page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise ConfigError(f"cannot write {out}: {error.strerror}. Give another --out.") from None
+
+
+def _template() -> jinja2.Template:
+    """Returns the page's template. It escapes every value, so a user's text stays text."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("elf.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["commas"] = _with_commas
+    environment.filters["duration"] = tqdm.format_interval
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.tests["png"] = lambda samples: isinstance(samples, bytes)
+    constants = {
+        "colours": _COLOURS,
+        "restart_colour": charts.RESTART,
+        "skip_colour": charts.SKIP,
+        "most_texts": _MOST_TEXTS,
+        "longest_text": _LONGEST_TEXT,
+        "group_table": _group_table,
+    }
+    return environment.get_template("page.html.jinja", globals=constants)
+
+
+def _short_names(rundirs: Sequence[RunDir]) -> list[str]:
+    """Returns the runs' paths without the folder that they share."""
+    paths = [os.path.normpath(os.path.join("/", rundir.path)) for rundir in rundirs]
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return [os.path.relpath(path, shared) for path in paths]
+
+
+def _split_task_metric(key: str) -> tuple[str, str] | None:
+    """Returns where one of the task's metrics was measured and its name, such as `eval/ema` and `loss`."""
+    match = re.fullmatch(r"(train|eval[^/]*/[^/]+)/(.+)", key, re.DOTALL)
+    if not match or key in _OPTIMIZER_TITLES or match[2] in _COUNTS:
+        return None
+    return match[1], match[2]
+
+
+def _summary(runs: list[History]) -> _Table:
+    """Returns the last value of each metric, with a row for each run and each place where it was measured."""
+    cells: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
+    for run in runs:
+        for key, value in run.latest.items():
+            if (parts := _split_task_metric(key)) and not isinstance(value, str):
+                prefix, metric = parts
+                cells[run.name, prefix][metric] = "not finite" if value is None else f"{value:.5g}"
+    columns = list(dict.fromkeys(metric for row in cells.values() for metric in row))[:_MOST_CHARTS]
+    header = ["run", "", *columns]
+    rows = [[name, prefix, *(row.get(metric, "") for metric in columns)] for (name, prefix), row in cells.items()]
+    if len(runs) == 1:
+        return _Table(header[1:], [row[1:] for row in rows])
+    return _Table(header, rows)
+
+
+def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
+    """Returns the lines of each chart, by its title. Colours tell runs apart, or one run's kinds of weights."""
+    is_comparison = len(runs) > 1
+    task_lines: dict[str, list[Line]] = collections.defaultdict(list)
+    harness_lines: dict[str, list[Line]] = collections.defaultdict(list)
+    prefix_numbers = {"train": 0}
+    for number, run in enumerate(runs):
+        for key, curve in run.curves.items():
+            if parts := _split_task_metric(key):
+                prefix, metric = parts
+                prefix_number = prefix_numbers.setdefault(prefix, len(prefix_numbers))
+                label = f"{run.name} {prefix}" if is_comparison else prefix
+                colour = _colour(number if is_comparison else prefix_number)
+                task_lines[metric].append(Line(label, curve, colour, _dashes(prefix, is_comparison=is_comparison)))
+            elif key in _HARNESS_TITLES:
+                label = run.name if is_comparison else ""
+                harness_lines[_HARNESS_TITLES[key]].append(Line(label, curve, _colour(number), "solid"))
+    return {title: task_lines[title] + harness_lines[title] for title in [*task_lines, *harness_lines]}
+
+
+def _dashes(prefix: str, *, is_comparison: bool) -> str:
+    if prefix.endswith("/raw"):
+        return "dashed"
+    return "dotted" if prefix == "train" and is_comparison else "solid"
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def _curve_charts(runs: list[History], lines: dict[str, list[Line]]) -> list[_Chart]:
+    restarts = sorted(step for run in runs for step in run.restarts)
+    skips = sorted(step for run in runs for step in run.skips)
+    by_importance = sorted(lines, key=lambda title: title not in ("loss", *_OPTIMIZER_TITLES.values()))
+    shown = [title for title in lines if title in by_importance[:_MOST_CHARTS]]
+    return [_Chart(title, lines[title], charts.draw(lines[title], "step", restarts, skips)) for title in shown]
+
+
+def _sweep_charts(runs: list[History]) -> list[_Chart]:
+    lines: dict[str, list[Line]] = collections.defaultdict(list)
+    for run in runs:
+        for metric, sweeps in run.sweeps.items():
+            if metric in _COUNTS:
+                continue
+            for label, scores in sweeps.items():
+                sigmas = sorted(scores)
+                curve = Curve.of(sigmas, [scores[sigma] for sigma in sigmas])
+                full_label = f"{run.name}: {label}" if len(runs) > 1 else label
+                lines[metric].append(Line(full_label, curve, _colour(len(lines[metric])), "solid"))
+    return [_Chart(metric, lines[metric], charts.draw(lines[metric], "sigma_rel")) for metric in lines]
+
+
+def _config_differences(runs: list[History]) -> _Table:
+    rows = []
+    for key in dict.fromkeys(key for run in runs for key in run.config):
+        values = [run.config.get(key, "null") for run in runs]
+        if len(set(values)) > 1:
+            rows.append([key, *values])
+    return _Table(["key", *(run.name for run in runs)], rows)
+
+
+def _group_table(groups: list[dict[str, Any]]) -> _Table:
+    rows = [[number, *map(_with_commas, group.values())] for number, group in enumerate(groups)]
+    return _Table(["group", *groups[0]], rows)
+
+
+def _with_commas(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)

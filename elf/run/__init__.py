@@ -1,1 +1,0 @@
-"""The whole config, assembling a run from it, and the loop."""

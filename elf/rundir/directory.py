@@ -1,0 +1,230 @@
+"""The layout of a run's directory. No other file spells out a name in it. docs/checkpoints.md describes the files.
+
+Nothing here takes the lock, imports JAX or runs any of the run's code, so the run may be live or somebody else's.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from elf.config import layers
+from elf.errors import ConfigError, suggest, warn
+from elf.rundir import records
+from elf.storage import files, paths, retries
+
+REPORT_HEAD = """\
+<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">"""
+"""Every report starts with this, which is how elf knows its own."""
+
+_STEP = "0|[1-9][0-9]*"
+_UNFINISHED_SUFFIX = ".orbax-checkpoint-tmp"
+_EXPIRED_SUFFIX = ".expired"
+_COMMIT_MARKER = "commit_success.txt"
+_SCORES = "scores.json"
+_CHECKPOINT_PARTS = {"arrays", "manifest", "_CHECKPOINT_METADATA", _COMMIT_MARKER, _SCORES}
+_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclasses.dataclass(frozen=True)
+class StepDir:
+    """The folder of one checkpoint, or of one snapshot for the post-hoc EMA."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def step(self) -> int:
+        return int(self.path.stem)
+
+    @property
+    def rundir(self) -> "RunDir":
+        return RunDir(self.path.parents[1])
+
+    @property
+    def arrays(self) -> Path:
+        return self.path / "arrays"
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest" / "metadata"
+
+    @property
+    def scores_file(self) -> Path:
+        """It holds the scores of a checkpoint that was saved before its evaluation."""
+        return self.path / _SCORES
+
+    def has_manifest(self) -> bool:
+        return self.manifest_file.parent.exists()
+
+    def foreign_files(self) -> list[Path]:
+        """Returns the entries that elf did not write."""
+        if self.path.exists() and not self.path.is_dir():
+            return [self.path]
+        entries = (entry for entry in files.children(self.path) if entry.name not in _CLUTTER)
+        return [entry for entry in entries if entry.name.removesuffix(_UNFINISHED_SUFFIX) not in _CHECKPOINT_PARTS]
+
+    def remove(self) -> None:
+        """Removes the folder, in such a way that a kill leaves no part of it that counts as a checkpoint."""
+        files.remove_committed(self.path, _COMMIT_MARKER, _EXPIRED_SUFFIX)
+
+    def set_aside(self, label: str) -> Path:
+        """Renames the folder to one such as `12.damaged`, which is no step's, and returns that."""
+        target = self.path.with_suffix(f".{label}")
+        number = 1
+        while target.exists():
+            number += 1
+            target = self.path.with_suffix(f".{label}-{number}")
+        self.path.rename(target)
+        return target
+
+
+@dataclasses.dataclass(frozen=True)
+class StepDirs:
+    """A folder with one folder inside it for each saved step."""
+
+    path: Path
+
+    def at(self, step: int) -> StepDir:
+        return StepDir(self.path / str(step))
+
+    def steps(self) -> list[int]:
+        """Returns the steps whose save has finished, oldest first."""
+
+        def committed() -> list[int]:
+            return sorted(folder.step for folder in self.numbered() if files.is_committed(folder.path, _COMMIT_MARKER))
+
+        return retries.retrying_any_error(self.path, committed)
+
+    def numbered(self) -> list[StepDir]:
+        """Returns the entries that are named like a step."""
+        return self._matching(_STEP)
+
+    def begun(self) -> list[StepDir]:
+        """Returns the folder of every save, whether or not it has finished."""
+        return self._matching(f"({_STEP})({_UNFINISHED_SUFFIX})?")
+
+    def expired(self) -> list[StepDir]:
+        """Returns the folders whose removal did not finish."""
+        return self._matching(f"({_STEP}){_EXPIRED_SUFFIX}")
+
+    def manifest_files(self) -> list[Path]:
+        """Returns the manifests in all of the folders, even in those that were set aside."""
+        candidates = (StepDir(path).manifest_file for path in self.path.glob("*"))
+        return [file for file in candidates if file.exists()]
+
+    def _matching(self, pattern: str) -> list[StepDir]:
+        return [StepDir(path) for path in files.children(self.path) if re.fullmatch(pattern, path.name)]
+
+
+class RunDir:
+    """The files of one run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.task_file = path / "task.json"
+        self.history_file = path / "history.jsonl"
+        """It has a line for each start. The first one marks the directory as a run's."""
+        self.metrics_file = path / "metrics.jsonl"
+        self.report_file = path / "report.html"
+        self.wandb_id_file = path / "wandb-id"
+        self.lock_file = path / ".lock"
+        self.saved_marker = path / ".saved"
+        """This empty file says that the run has had a checkpoint. It stays behind if the checkpoints are moved."""
+        self.checkpoints = StepDirs(path / "checkpoints")
+        self.snapshots = StepDirs(path / "posthoc")
+        self.samples = path / "samples"
+        self.evaluations = path / "evaluations"
+        self.tensorboard = path / "tensorboard"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def open(cls, workdir: paths.PathLike) -> Self:
+        """Returns the run that a user has named, or raises a ConfigError if there is none."""
+        rundir = cls(paths.parse(workdir))
+        with files.accessing(rundir.path):
+            if not rundir.config_file.exists():
+                hint = rundir.suggest_neighbour(workdir, rundir.task_file)
+                raise ConfigError(
+                    f"{workdir} is not a run directory: it has no {rundir.config_file.name}. {hint}".strip()
+                )
+        return rundir
+
+    def plain_files(self) -> list[Path]:
+        """Returns the files that a run writes at the top of its directory."""
+        return [
+            self.task_file,
+            self.history_file,
+            self.config_file,
+            self.metrics_file,
+            self.report_file,
+            self.wandb_id_file,
+        ]
+
+    def suggest_neighbour(self, given: paths.PathLike, entry: Path) -> str:
+        """Returns a hint at the runs beside this directory that have such an entry, spelled as the user `given` it."""
+        entries = self.path.parent.glob(f"*/{entry.name}")
+        names = [os.path.join(os.path.dirname(given), path.parent.name) for path in entries]
+        return suggest(given, names) if names else ""
+
+    def read_config(self) -> layers.Layers:
+        """Returns the stored config. It follows no `extends`, which could name a Python file."""
+        return layers.read_file(files.local_copy(self.config_file))
+
+    def read_task_info(self) -> dict[str, Any]:
+        """Returns what the task's `describe` gave."""
+        try:
+            return json.loads(files.local_copy(self.task_file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {self.task_file} ({error}). `elf train` writes it again.") from None
+
+    def read_evaluations(self) -> list[records.Record]:
+        stored = sorted(self.path.glob(f"{self.evaluations.name}/*.json"))
+        return [record for file in stored for record in records.read(file)]
+
+    def add_evaluation(self, step: int, data: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+        """Stores the result of `elf eval` in a file of its own, since the metrics file belongs to the run."""
+        digest = hashlib.sha256(json.dumps([data, list(metrics)]).encode()).hexdigest()[:8]
+        record = records.make(step, metrics) | {"data": data}
+        self.evaluations.mkdir(exist_ok=True)
+        (self.evaluations / f"{step}-{digest}.json").write_text(json.dumps(record) + "\n")
+
+    def mark_saved(self) -> None:
+        if not self.saved_marker.exists():
+            self.saved_marker.write_text("")
+
+    def has_report(self) -> bool:
+        """Returns whether there is a report, and elf wrote it."""
+        if not self.report_file.exists() or self.report_file.is_dir():
+            return False
+        with self.report_file.open("rb") as page:
+            return page.read(len(REPORT_HEAD)) == REPORT_HEAD.encode()
+
+    def check_report_place(self) -> None:
+        """Refuses to let a report replace somebody's own page. A link or an empty file may be replaced."""
+        file = self.report_file
+        if not file.exists() or os.path.islink(file) or self.has_report():
+            return
+        if file.is_dir() or file.read_bytes():
+            raise ConfigError(f"{file} is not a report of elf's, so it is kept. Move it, or use `elf report --out`.")
+
+
+@contextlib.contextmanager
+def warning_if_unwritable(what: str) -> Iterator[None]:
+    """Turns a failure to write into a warning. It is for additions to a directory that may be somebody else's."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"{what} are not kept, since {error.filename or 'their file'} cannot be written: {error.strerror}.")

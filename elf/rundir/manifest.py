@@ -1,0 +1,250 @@
+"""The manifest of a checkpoint: every field that is stored beside the arrays, and its JSON.
+
+docs/checkpoints.md describes the format. A new field must be optional. A change that an older elf would misread needs
+a new FORMAT, and a way to read the old one.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from elf import meters, trees
+from elf.errors import ConfigError
+from elf.meters import MetricAccumulator
+from elf.rundir import faults, records
+from elf.rundir.directory import StepDir
+from elf.rundir.faults import Damaged
+
+FORMAT = 1
+
+
+class DataFingerprint(TypedDict):
+    """The training data. `sample` and `rough` cover one batch at most, as in elf 0.1. The `wide` ones cover 32 rows."""
+
+    examples: int
+    whole: str | None
+    """A digest of every example, for arrays that are small enough to be read at each start."""
+    sample: str
+    rough: NotRequired[dict[str, Any]]
+    """The sample in a form that rounding hardly changes. Only a task with `prepare` has it."""
+    wide_sample: NotRequired[str]
+    wide_rough: NotRequired[dict[str, Any]]
+    offset: NotRequired[int]
+    """How many more examples a fork has seen than its own batch size would give."""
+
+
+class EvalSetFingerprint(TypedDict):
+    digest: str
+    """The number of examples, a dash, and a digest of their content."""
+    rough: NotRequired[dict[str, Any]]
+
+
+class ValuesFingerprint(TypedDict):
+    digest: str
+    sketch: list[list[float]]
+    """A few numbers for each array, which rounding hardly changes."""
+
+
+class LossFingerprint(TypedDict):
+    digest: str
+    """A digest of the model and the loss, as traced on `rows` rows in `precision`."""
+    rows: int
+    precision: str
+
+
+class StoredArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    checksum: int
+
+
+class StoredParameter(NamedTuple):
+    role: Any
+    group: str | None
+    """The first parameter of its optimizer group, or None if it is frozen."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """The config, the data and the code of a run. A resume compares the stored one with its own."""
+
+    version: str | None
+    """It is None for elf 0.1, which stored no `transform`, `eval_sets`, `loss` or `constants` either."""
+    platform: dict[str, str]
+    config: dict[str, Any]
+    class_names: Mapping[str, tuple[str, ...]]
+    data: DataFingerprint
+    transform: ValuesFingerprint | None
+    eval_sets: Mapping[str, EvalSetFingerprint]
+    """The evaluation sets, by the prefix of their metrics."""
+    element_spec: list[Any] | None = None
+    total_steps: int | None = None
+    loss: LossFingerprint | None = None
+    constants: ValuesFingerprint | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArrayManifest:
+    """The part that checks the arrays. The manifest of a post-hoc snapshot has nothing else."""
+
+    step: int
+    arrays: Mapping[str, StoredArray] = dataclasses.field(default_factory=dict)
+    """The arrays, by names such as `raw/params/head/kernel`. They are filled in when the manifest is saved."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest(ArrayManifest):
+    weights: Sequence[str]
+    """The kinds of weights: `raw`, `ema`, ..."""
+    variables: Sequence[trees.Path]
+    """The path of each variable, whose keys a name alone could not tell apart."""
+    literal_keys: Sequence[str] | None
+    """See `trees.literal_keys`."""
+    parameters: Mapping[str, StoredParameter]
+    run: RunInfo
+    accumulator: MetricAccumulator
+    divergence: Mapping[str, Any]
+    """The state of the detector of a diverging loss."""
+    probe: Sequence[float] | None = None
+    """The loss and the gradient's norm of this state, on the batch of its last step."""
+    milestone: bool = False
+    """Whether `checkpoint.keep_every` keeps it for good."""
+    scores: Mapping[str, float] | None = None
+    """The metrics of this step, in a run that has `checkpoint.best`."""
+
+
+def to_json(manifest: ArrayManifest) -> dict[str, Any]:
+    content = {
+        "format": FORMAT,
+        "step": manifest.step,
+        "arrays": {name: array._asdict() for name, array in manifest.arrays.items()},
+        "facts": _metadata_to_json(manifest) if isinstance(manifest, Manifest) else {},
+    }
+    content = json.loads(json.dumps(content))  # The digest must be that of what is read back.
+    return content | {"sha256": _digest(content)}
+
+
+def read_array_manifest(folder: StepDir) -> ArrayManifest:
+    """Returns the manifest of a snapshot or a checkpoint, as far as it is about the arrays."""
+    content = _read_verified(folder)
+    return ArrayManifest(step=content["step"], arrays=_arrays_from_json(content["arrays"]))
+
+
+def read_manifest(folder: StepDir) -> Manifest:
+    """Returns a checkpoint's manifest, or raises Damaged."""
+    content = _read_verified(folder)
+    metadata = content["facts"]
+    return Manifest(
+        step=content["step"],
+        arrays=_arrays_from_json(content["arrays"]),
+        weights=metadata["weights"],
+        variables=[tuple(path) for path in metadata["variables"]],
+        literal_keys=metadata.get("literal_keys"),
+        parameters={name: StoredParameter(p["role"], p["group"]) for name, p in metadata["parameters"].items()},
+        run=_run_from_json(metadata),
+        accumulator=_accumulator_from_json(metadata["tally"]),
+        divergence=metadata.get("divergence", {}),
+        probe=metadata.get("probe"),
+        milestone=metadata["milestone"],
+        scores=metadata.get("scores"),
+    )
+
+
+def is_manifest(text: bytes) -> bool:
+    """Returns whether elf wrote this text as a manifest, whether or not it is still intact."""
+    return (records.parse(text) or {}).keys() >= {"facts", "sha256"}
+
+
+def _read_verified(folder: StepDir) -> dict[str, Any]:
+    def parse() -> tuple[dict[str, Any], str]:
+        content = json.loads(folder.manifest_file.read_bytes())
+        return content, content.pop("sha256")
+
+    content, digest = faults.reading(folder.path, "manifest", parse)
+    if digest != _digest(content):
+        raise Damaged("its manifest fails its checksum")
+    if content["format"] > FORMAT:
+        raise ConfigError(f"{folder} has format {content['format']}, and this elf reads up to {FORMAT}. Upgrade elf.")
+    if str(content["step"]) != folder.path.name:
+        raise Damaged(f"it holds step {content['step']}")
+    return content
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
+    run = manifest.run
+    metadata = {
+        "weights": manifest.weights,
+        "variables": manifest.variables,
+        "literal_keys": manifest.literal_keys,
+        "parameters": {name: parameter._asdict() for name, parameter in manifest.parameters.items()},
+        "version": run.version,
+        "platform": run.platform,
+        "config": run.config,
+        "classes": run.class_names.get("label"),  # elf 0.1 reads only these.
+        "class_names": dict(run.class_names),
+        "data": run.data,
+        "transform": run.transform,
+        "eval_sets": run.eval_sets,
+        "row": run.element_spec,
+        "total_steps": run.total_steps,
+        "loss": run.loss,
+        "constants": run.constants,
+        "tally": _accumulator_to_json(manifest.accumulator),
+        "divergence": manifest.divergence,
+        "probe": manifest.probe,
+        "milestone": manifest.milestone,
+        "scores": manifest.scores,
+    }
+    return {key: value for key, value in metadata.items() if value is not None or key not in ("probe", "scores")}
+
+
+def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
+    class_names = metadata.get("class_names") or {"label": metadata.get("classes")}
+    return RunInfo(
+        version=metadata.get("version"),
+        platform=metadata["platform"],
+        config=metadata["config"],
+        class_names={field: tuple(names) for field, names in class_names.items() if names},
+        data=metadata["data"],
+        transform=metadata.get("transform"),
+        eval_sets=metadata.get("eval_sets", {}),
+        element_spec=metadata.get("row"),
+        total_steps=metadata.get("total_steps"),
+        loss=metadata.get("loss"),
+        constants=metadata.get("constants"),
+    )
+
+
+def _arrays_from_json(stored: Mapping[str, Any]) -> dict[str, StoredArray]:
+    return {name: StoredArray(tuple(a["shape"]), a["dtype"], a["checksum"]) for name, a in stored.items()}
+
+
+def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
+    return {
+        "step": accumulator.step,
+        "window": {name: dataclasses.asdict(meter) for name, meter in accumulator.window.items()},  # type: ignore[call-overload]
+        "applied": accumulator.hyperparameters,
+        "skipped": accumulator.skipped,
+        "streak": accumulator.streak,
+        "due": [_accumulator_to_json(record) for record in accumulator.pending],
+    }
+
+
+def _accumulator_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
+    def meter(sums: Mapping[str, float]) -> meters.Meter:
+        return meters.Mean(**sums) if "weight" in sums else meters.Total(**sums)
+
+    return MetricAccumulator(
+        step=stored["step"],
+        window={name: meter(sums) for name, sums in stored["window"].items()},
+        hyperparameters=stored["applied"],
+        skipped=stored["skipped"],
+        streak=stored["streak"],
+        pending=tuple(_accumulator_from_json(record) for record in stored["due"]),
+    )

@@ -1,0 +1,117 @@
+"""Files of JSON lines, in which each line is the record of a step: reading any of them, and writing the metrics."""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from elf.errors import warn
+from elf.storage import files
+
+Record = dict[str, Any]
+
+
+def parse(line: bytes) -> Record | None:
+    """Returns the record on a line, or None if the line is garbled or holds anything else."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
+
+
+def read(file: Path) -> Iterator[Record]:
+    """Yields the records of a file that may be absent. A live run's last line may be incomplete, and is left out."""
+    if not file.exists():
+        return
+    with files.local_copy(file).open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if record := parse(line):
+                yield record
+            elif line.endswith(b"\n") and line.strip():
+                warn(f"{file}:{number} is not a record, and is left out.")
+
+
+def find(file: Path, steps: Collection[int]) -> dict[int, Record]:
+    """Returns the records of these steps. It parses no other line, which would be slow for a long run."""
+    records = {}
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+        for line in lines:
+            match = re.search(rb'"step": ?(\d+)', line)
+            if match and int(match[1]) in steps and (record := parse(line)):
+                records[int(match[1])] = record
+    return records
+
+
+def make(step: int, metrics: Mapping[str, Any]) -> Record:
+    """Returns a step's record. JSON has no NaN or infinity, so such a value becomes null."""
+    record: Record = {"step": step}
+    for name, value in metrics.items():
+        record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+    return record
+
+
+class MetricsLog:
+    """The writer of a run's metrics file. It goes on from the step that the run starts at, and drops later records."""
+
+    def __init__(self, file: Path, step: int) -> None:
+        self._file = file
+        with files.writing(file):
+            self.last = _truncate_after(file, step)
+            """The newest record."""
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        record = make(step, metrics)
+        with files.writing(self._file), self._file.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        self.last = record
+
+    def amend(self, metrics: Mapping[str, float]) -> None:
+        """Adds values to the newest record. One write replaces its line and never shortens it, so a kill is safe."""
+        old_line = (json.dumps(self.last) + "\n").encode()
+        record = self.last | make(self.last["step"], metrics)
+        with files.writing(self._file), self._file.open("r+b", buffering=0) as file:
+            start = file.seek(max(0, os.fstat(file.fileno()).st_size - len(old_line)))
+            if file.read() == old_line:
+                file.seek(start)
+                file.write(json.dumps(record).encode().ljust(len(old_line) - 1) + b"\n")
+                self.last = record
+
+    def sync(self) -> None:
+        """Flushes the records to the disk."""
+        with files.writing(self._file), self._file.open("a") as file:
+            os.fsync(file.fileno())
+
+    def close(self) -> None:
+        """Does nothing, since each write closes the file."""
+
+
+def _truncate_after(path: Path, step: int) -> Record:
+    """Cuts off an incomplete line and the records after `step`, and returns the last record that is left."""
+    with path.open("a+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return {"step": 0}
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end, last = _last_record(text, step)
+        if end < size:
+            file.truncate(end)
+    return last
+
+
+def _last_record(text: mmap.mmap, step: int) -> tuple[int, Record]:
+    """Returns the last record up to `step`, and where its line ends. It reads backwards, since a log may be long."""
+    end = len(text)
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        line = text[start:end]
+        record = parse(line)
+        if record and record["step"] <= step and line.endswith(b"\n"):
+            return end, record
+        end = start
+    return 0, {"step": 0}

@@ -1,0 +1,204 @@
+"""Saves checkpoints in the background, and removes old ones once their successor is safe."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from elf.cluster import hosts
+from elf.config.durations import Interval, Timeline
+from elf.config.schema import Count, Positive, Section
+from elf.errors import ConfigError, RunError, listing, warn
+from elf.rundir import checkpoints, faults
+from elf.rundir.best import BestConfig, Scoreboard
+from elf.rundir.checkpoints import Checkpoint
+from elf.rundir.checksums import not_finite
+from elf.rundir.directory import RunDir, StepDir
+from elf.rundir.manifest import ArrayManifest, Manifest, read_manifest
+from elf.storage import files, retries
+from elf.storage.literal import literal
+
+
+class CheckpointConfig(Section):
+    every: Interval | None = "10%"
+    """How often to save. The last step is always saved."""
+    every_minutes: Positive | None = 30.0
+    """Also saves when this long has passed since the last save."""
+    keep: Count | None = 3
+    """How many of the newest checkpoints to keep. null keeps all."""
+    keep_every: Interval | None = None
+    """Also saves at this interval, and keeps those for good."""
+    best: BestConfig | None = None
+    """Also saves when an evaluation improves this metric, and keeps the best."""
+
+
+class Saver:
+    """A save is enqueued by the caller's thread, and then written, verified and committed by one other thread.
+
+    Saves commit in order, so a checkpoint that exists has every snapshot before it. After a failure, no save follows.
+    """
+
+    def __init__(
+        self,
+        rundir: RunDir,
+        config: CheckpointConfig,
+        timeline: Timeline,
+        step: int,
+        scoreboard: Scoreboard,
+        check_owner: Callable[[], None],
+    ) -> None:
+        """`step` is the newest checkpoint's. `check_owner` raises if the directory is no longer this run's."""
+        self.step = step
+        """The step of the last checkpoint that was enqueued."""
+        self.snapshot_step = step
+        self._rundir = rundir
+        self._keep = config.keep
+        self._milestone_interval = timeline.interval(config.keep_every) if config.keep_every else None
+        self._scoreboard = scoreboard
+        self._check_owner = check_owner
+        self._first_bad_step = 0
+        self._kept_for_good: set[int] = set()
+        self._has_failed = False
+        # If a folder cannot be made in the background, Orbax waits for it until its timeout.
+        options = ocp.options.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
+        self._commits: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+
+    def add_scores(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Takes in the metrics of a step that can still be saved, and returns whether it is the best so far."""
+        is_best = self._scoreboard.add(step, metrics)
+        if is_best and step == self.step and hosts.is_primary():  # A stop put the evaluation off until now.
+            self.wait()
+            with self._saving(self._rundir.checkpoints.at(step)):
+                self._scoreboard.attach(step)
+        return is_best
+
+    def keep_last_before(self, first_bad_step: int | None) -> None:
+        """Keeps the newest checkpoint before this step, until this is called with another step or with None."""
+        self._first_bad_step = first_bad_step or 0
+
+    def save(self, manifest: Manifest, arrays: Mapping[str, Any]) -> None:
+        """Enqueues a checkpoint, and returns once its arrays are copied to the host."""
+        step = manifest.step
+        manifest = dataclasses.replace(
+            manifest, milestone=self._is_milestone(step), scores=self._scoreboard.scores(step)
+        )
+        self._enqueue(self._rundir.checkpoints.at(step), Checkpoint(manifest, arrays))
+        self.step = step
+
+    def save_snapshot(self, step: int, averages: Mapping[str, Any]) -> None:
+        self._enqueue(self._rundir.snapshots.at(step), Checkpoint(ArrayManifest(step=step), averages))
+        self.snapshot_step = step
+
+    def check(self) -> None:
+        """Raises if a save in the background has failed."""
+        while self._commits and self._commits[0].done():
+            self._commits.popleft().result()
+
+    def wait(self) -> None:
+        while self._commits:
+            self._commits.popleft().result()
+
+    def finish(self) -> None:
+        """Waits for all saves, and removes any old checkpoints that an earlier process did not get to."""
+        self.wait()
+        if not self._has_failed and hosts.is_primary():
+            with self._saving(self._rundir.checkpoints.at(self.step)):
+                self._remove_old(self._scoreboard.steps_to_keep())
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=not self._commits)
+
+    def _enqueue(self, folder: StepDir, checkpoint: Checkpoint) -> None:
+        # The host holds the arrays of one step at most, but a checkpoint need not wait for its own step's snapshot.
+        if hosts.is_multihost() or folder.step != self.snapshot_step:
+            self.wait()
+        if self._has_failed:
+            return
+        on_host = None
+        if hosts.is_multihost():
+            # No host has whole arrays, so the devices compute the checksums. Only this thread may ask that of them.
+            self._start_write(folder, checkpoint)
+        else:
+            with self._saving(folder):
+                on_host = checkpoint._replace(arrays=jax.device_get(checkpoint.arrays))
+        self._commits.append(self._thread.submit(self._commit, folder, on_host, self._scoreboard.steps_to_keep()))
+
+    def _start_write(self, folder: StepDir, checkpoint: Checkpoint) -> None:
+        with self._saving(folder):
+            # The step itself guards the model's other collections, where a mask may hold infinities.
+            learned = {
+                name: a for name, a in checkpoint.arrays.items() if name.startswith(("raw/params/", "optimizer/"))
+            }
+            if bad := not_finite(learned):
+                raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
+            self._orbax.save(literal(folder.path), args=checkpoints.save_arguments(checkpoint))
+
+    def _commit(self, folder: StepDir, unwritten: Checkpoint | None, best_steps: set[int]) -> None:
+        if self._has_failed:
+            return
+        if unwritten:
+            self._start_write(folder, unwritten)
+        # What follows cannot be Orbax's post_finalization_callback, which runs before the folder gets its name.
+        with self._saving(folder):
+            self._orbax.wait_until_finished()
+        if hosts.is_primary():
+            with self._saving(folder):
+                files.sync(folder.path)
+                checkpoints.check_opens(folder)
+                if folder == self._rundir.checkpoints.at(folder.step):
+                    self._rundir.mark_saved()
+                    self._remove_old(best_steps)
+
+    def _remove_old(self, best_steps: set[int]) -> None:
+        if not self._keep:
+            return
+        steps = self._rundir.checkpoints.steps()
+        last_good = [step for step in steps if step < self._first_bad_step][-1:]
+        for step in steps[: -self._keep]:
+            if step not in {*best_steps, *last_good, *self._kept_for_good} and self._may_remove(step):
+                self._check_owner()
+                self._rundir.checkpoints.at(step).remove()
+
+    def _may_remove(self, step: int) -> bool:
+        if self._is_milestone(step):
+            return False
+        folder = self._rundir.checkpoints.at(step)
+        try:
+            # Its own mark counts too, since `keep_every: 10%` moves when a run is made longer.
+            is_kept = read_manifest(folder).milestone
+        except (faults.Damaged, ConfigError):  # A checkpoint that cannot be read may still be of use.
+            is_kept = True
+        if not is_kept and (foreign := folder.foreign_files()):
+            warn(f"the checkpoint of step {step} is kept, since it holds {listing(foreign)}, which elf did not write.")
+            is_kept = True
+        if is_kept:
+            self._kept_for_good.add(step)
+        return not is_kept
+
+    def _is_milestone(self, step: int) -> bool:
+        return bool(self._milestone_interval and step % self._milestone_interval == 0)
+
+    @contextlib.contextmanager
+    def _saving(self, folder: StepDir) -> Iterator[None]:
+        """Turns any failure into one RunError, which says what is still kept."""
+        try:
+            self._check_owner()
+            with faults.without_repeated_errors():
+                yield
+        except Exception as error:  # Orbax raises every kind.
+            self._has_failed = True
+            faults.hide_late_errors()
+            self._check_owner()
+            earlier = []
+            with contextlib.suppress(ConfigError):
+                earlier = [step for step in self._rundir.checkpoints.steps() if step < folder.step]
+            kept = f" The checkpoint of step {earlier[-1]} is kept." if earlier else ""
+            cause = retries.explain(error).rstrip(".")
+            raise RunError(f"Saving {folder} failed: {cause}.{kept} Fix that, and run again to resume.") from None

@@ -1,0 +1,108 @@
+"""Reads a run's weights from its directory alone. It takes no lock and changes nothing, so the run may be live."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from elf import trees
+from elf.errors import ConfigError, listing, suggest, warn
+from elf.rundir import checkpoints, faults, posthoc
+from elf.rundir.best import BestConfig, Scoreboard
+from elf.rundir.directory import RunDir, StepDir
+from elf.rundir.manifest import Manifest, read_manifest
+from elf.storage import files, paths
+from elf.task import Variables
+
+T = TypeVar("T")
+Step = int | Literal["best"] | None
+
+
+def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: Step = None) -> Variables:
+    """Returns a run's whole variables, as nested dicts of NumPy arrays.
+
+    `weights` is `raw`, `ema`, `ema2`, ... or `posthoc:0.07`; by default `ema` if the run keeps one.
+    `step` is a number, `"best"`, or None for the newest.
+    """
+    return read_step(workdir, step, lambda folder: read_variables(folder, read_manifest(folder), weights))
+
+
+def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T]) -> T:
+    """Returns what `read` gives for that step's checkpoint, or raises a ConfigError that says what the run has."""
+    rundir = RunDir(paths.parse(workdir))
+    with files.accessing(rundir.path):
+        if not rundir.checkpoints.steps():
+            raise ConfigError(_why_no_checkpoint(rundir, os.fspath(workdir)))
+    if step is None:
+        result, damaged = checkpoints.read_newest(rundir, read)
+        for newer, cause in damaged.items():
+            warn(f"{rundir.checkpoints.at(newer)} is damaged, so an earlier checkpoint is read: {cause}.")
+        return result  # type: ignore[return-value]
+    number = _best_step(rundir) if step == "best" else step
+    folder = rundir.checkpoints.at(number)
+    try:
+        return read(folder)
+    except faults.Damaged as damage:
+        if number in rundir.checkpoints.steps():
+            raise ConfigError(f"{folder} is damaged: {damage}. Choose another step.") from None
+    if step == "best":  # A live run has just replaced it with a better one.
+        return read_step(rundir.path, step, read)
+    saved = listing(rundir.checkpoints.steps()[::-1], 20)
+    raise ConfigError(f"{workdir} has no checkpoint of step {step!r}. It has {saved}.", "step")
+
+
+def resolve_name(weights: str | None, manifest: Manifest) -> str:
+    """Returns the name of the weights that were asked for, once it is checked. The default is the average."""
+    if weights and weights.startswith(posthoc.PREFIX):
+        ema = manifest.run.config["ema"]
+        if not ema or not ema.get("posthoc_every"):
+            raise ConfigError(f"{weights!r} needs a run that was trained with ema.posthoc_every.", "weights")
+        return f"{posthoc.PREFIX}{posthoc.sigma_of(weights)}"
+    if weights and weights not in manifest.weights:
+        hint = suggest(weights, [*manifest.weights, "posthoc:0.1"])
+        raise ConfigError(f"this run has no weights {weights!r}. {hint}", "weights")
+    return weights or ("ema" if "ema" in manifest.weights else "raw")
+
+
+def read_variables(folder: StepDir, manifest: Manifest, weights: str | None) -> Variables:
+    """Returns the whole variables of these weights, as NumPy arrays."""
+    weights = resolve_name(weights, manifest)
+    variable_paths = {trees.name_of(path): path for path in manifest.variables}
+    arrays: dict[str, Any] = {}
+    if weights.startswith(posthoc.PREFIX):
+        arrays = posthoc.reconstruct(folder, posthoc.averaged_names(manifest), posthoc.sigma_of(weights))
+    # An average keeps no copy of a frozen parameter, so that comes from the raw weights.
+    stored_names = {
+        name: f"{weights}/{name}" if f"{weights}/{name}" in manifest.arrays else f"raw/{name}"
+        for name in variable_paths
+        if name not in arrays
+    }
+    if stored_names:
+        stored = checkpoints.read_arrays(folder, manifest, dict.fromkeys(stored_names.values()))
+        arrays |= {name: stored[stored_name] for name, stored_name in stored_names.items()}
+    return trees.nest(
+        (trees.with_literal_keys(path, manifest.literal_keys), arrays[name]) for name, path in variable_paths.items()
+    )
+
+
+def _why_no_checkpoint(rundir: RunDir, given: str) -> str:
+    if rundir.path.parent.name == rundir.checkpoints.path.name:
+        run = StepDir(rundir.path).rundir
+        return f"{given} is one checkpoint. Give the run's directory, {run}, and the step separately."
+    if rundir.path.is_dir():
+        return f"{given} has no checkpoint."
+    return f"there is no run directory {given}. {rundir.suggest_neighbour(given, rundir.checkpoints.path)}".strip()
+
+
+def _best_step(rundir: RunDir) -> int:
+    manifest, _ = checkpoints.read_newest(rundir, read_manifest)
+    assert manifest
+    section = manifest.run.config["checkpoint"]["best"]
+    if not section:
+        raise ConfigError(f"the run in {rundir} has no checkpoint.best, so no step is best. Give a number.", "step")
+    step = Scoreboard(rundir, BestConfig(**section), manifest.run).best_step()
+    if step is None:
+        problem = (
+            f"no saved step in {rundir} has a finite {section['metric']} on the run's present evaluation data yet."
+        )
+        raise ConfigError(problem, "step")
+    return step

@@ -1,0 +1,223 @@
+"""The directory of a live run: its lock, and the writes that only the holder of the lock may make."""
+
+import contextlib
+import datetime
+import json
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from elf.cluster import hosts
+from elf.cluster.signals import StopSignals
+from elf.config.syntax import dump_yaml
+from elf.errors import ConfigError, RunError, warn
+from elf.rundir import ownership
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import RunInfo
+from elf.storage import files, locks, paths
+
+_SHARING_SECONDS = 10  # A network file system may take this long to show a new file.
+_MIRROR_SECONDS = 30
+
+
+class Workdir:
+    """Every host makes one, and only the primary host writes.
+
+    With one host, a new directory is made only by `claim`, so that a mistake in the config leaves nothing behind.
+    """
+
+    def __init__(self, workdir: paths.PathLike, signals: StopSignals, stack: contextlib.ExitStack) -> None:
+        """`stack` releases the lock."""
+        self._stack = stack
+        self._lock: locks.Lock | None = None
+        self._mirror: _Mirror | None = None
+        with hosts.barrier(signals):
+            self.given = paths.parse(workdir)
+            # Links are followed once, so that moving one cannot lead the run into another run's directory.
+            self.rundir = RunDir(paths.follow_links(self.given))
+            with self._writing():
+                self._was_run = hosts.is_primary() and ownership.is_run(RunDir(self.given))
+                if self._was_run or (hosts.is_primary() and hosts.is_multihost()):
+                    self._take_lock()
+        owner = hosts.broadcast(self._lock and self._lock.owner)
+        with hosts.barrier(signals), self._writing():
+            if not hosts.is_primary():
+                self._check_shared(owner)
+
+    @property
+    def local(self) -> RunDir:
+        """Where the small files are written. That is `rundir` itself, or a mirror that `push` uploads to it."""
+        return self._mirror.local if self._mirror else self.rundir
+
+    @property
+    def scratch(self) -> Path:
+        """A local folder that outlasts the process, for the files of other programs."""
+        return paths.user_cache() if self._mirror else self.given
+
+    def claim(self) -> None:
+        """Makes the directory ready to be written to."""
+        with self._writing():
+            if not self._lock:
+                self._take_lock()
+                if ownership.is_run(self.rundir):
+                    raise ConfigError(f"another run has just used {self.rundir}. Run again to resume it.")
+            self.check_owner()
+            if self.rundir.checkpoints.steps():
+                self.rundir.mark_saved()
+            elif not self._was_run:  # `rm -r run/*` leaves the marker behind.
+                self.rundir.saved_marker.unlink(missing_ok=True)
+            if not paths.can_append(self.rundir.path):
+                self._mirror = self._stack.enter_context(contextlib.closing(_Mirror(self.rundir, self.check_owner)))
+
+    def write_config(self, config: Mapping[str, Any], task_info: Mapping[str, Any], *, replace: bool) -> None:
+        """Writes the config and the task's info. Without `replace`, it writes only a file that is missing."""
+        with self._writing():
+            if replace or not self.rundir.task_file.exists():
+                files.replace_text(self.local.task_file, json.dumps(task_info, indent=2) + "\n")
+            if replace or not self.rundir.config_file.exists():
+                files.replace_text(self.local.config_file, dump_yaml(config))
+        self.push()
+
+    def record_start(self, step: int, run: RunInfo, changes: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
+        """Adds a line to the history. `changes` has [before, now] by key."""
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        record = {
+            "step": step,
+            "time": now,
+            "changes": changes,
+            "platform": run.platform,
+            "version": run.version,
+            "groups": groups,
+        }
+        file = self.local.history_file
+        with self._writing():
+            before = file.read_text("utf-8", "replace") if file.exists() else ""
+            files.replace_text(file, before + json.dumps(record) + "\n")
+        self.push()
+
+    def clear_after(self, step: int, damaged: Mapping[int, str]) -> None:
+        """Clears the way for the saves after this step. `damaged` says what is wrong with each newer checkpoint."""
+        with self._writing():
+            self._set_bad_checkpoints_aside(damaged)
+            self._drop_snapshots_after(step)
+
+    def push(self) -> None:
+        if self._mirror:
+            self._mirror.push()
+
+    def check_owner(self) -> None:
+        """Raises if the directory has been deleted, or has become another run's."""
+        if self._lock:
+            self._lock.check()
+
+    def check_before_logging(self) -> None:
+        """Like `check_owner`, but it does not wait for a bucket, since a write to the mirror can harm no other run."""
+        if self._lock and self._mirror:
+            self._lock.check_last_seen()
+        else:
+            self.check_owner()
+
+    def check_link(self) -> None:
+        """Raises if the name that the run was given now leads to another directory."""
+        if self._lock and (now := paths.follow_links(self.given)) != self.rundir.path:
+            raise RunError(f"{self.given} now leads to {now}, so this run stops. Resume it in {self.rundir}.")
+
+    def _set_bad_checkpoints_aside(self, damaged: Mapping[int, str]) -> None:
+        checkpoints = self.rundir.checkpoints
+        for step, cause in damaged.items():
+            aside = checkpoints.at(step).set_aside("damaged")
+            warn(f"the checkpoint of step {step} is damaged: {cause}. It is set aside as {aside}.")
+        committed = set(map(checkpoints.at, checkpoints.steps()))
+        for folder in checkpoints.begun():
+            if folder not in committed:
+                aside = folder.set_aside("unfinished")
+                warn(f"the save of step {folder.step} did not finish. It is set aside as {aside}.")
+        for folder in checkpoints.expired():
+            if not folder.foreign_files():
+                files.remove_tree(folder.path)
+
+    def _drop_snapshots_after(self, last_step: int) -> None:
+        """The run makes them again. A folder that is not a snapshot at all is left as it is."""
+        snapshots = self.rundir.snapshots
+        kept = {snapshots.at(step) for step in snapshots.steps() if step <= last_step}
+        for folder in snapshots.begun():
+            if folder in kept:
+                continue
+            if not folder.foreign_files():
+                files.remove_tree(folder.path)
+            elif folder.has_manifest():
+                aside = folder.set_aside("replaced")
+                warn(f"{folder} holds files that elf did not write, so it is set aside as {aside}.")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with files.accessing(self.rundir.path):
+                yield
+        except OSError as error:
+            where = error.filename or self.rundir
+            raise ConfigError(f"cannot write {where}: {error.strerror}. Fix that, and run again.") from None
+
+    def _take_lock(self) -> None:
+        lock = locks.take(self.rundir.lock_file, landmark=self.rundir.history_file)
+        self._lock = self._stack.enter_context(contextlib.closing(lock))
+
+    def _check_shared(self, owner: str) -> None:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not locks.holder(self.rundir.lock_file).startswith(owner):
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"{self.rundir} is not shared: {hosts.name()} cannot see what host 0 wrote there. "
+                    "Use a gs:// workdir, or a file system that all hosts mount."
+                )
+            time.sleep(0.2)
+            for folder in (self.rundir.path.parent, self.rundir.path):
+                list(folder.glob("*"))  # A listing makes NFS look again.
+
+
+class _Mirror:
+    """A local copy of a run's small files, which a thread keeps uploading. A bucket cannot append to a file."""
+
+    def __init__(self, remote: RunDir, check_owner: Callable[[], None]) -> None:
+        """`check_owner` raises if the directory in the bucket is no longer this run's."""
+        self._remote = remote
+        self._check_owner = check_owner
+        self._temporary = tempfile.TemporaryDirectory(prefix="elf-")
+        self.local = RunDir(Path(self._temporary.name))
+        for file in (remote.metrics_file, remote.history_file, remote.wandb_id_file):
+            if file.exists():
+                (self.local.path / file.name).write_bytes(file.read_bytes())
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        """The size and the time of each file when it was last uploaded."""
+        self._pushing = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_pushing, name="elf-mirror", daemon=True).start()
+
+    def push(self) -> None:
+        """The metrics are read first and sent last, since a resume keeps the events of the steps that they have."""
+        with self._pushing:
+            entries = sorted(self.local.path.rglob("[!.]*"), key=lambda file: file != self.local.metrics_file)
+            stamps = {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in entries if file.is_file()}
+            changed = {file: file.read_bytes() for file in stamps if self._uploaded.get(file) != stamps[file]}
+            if changed:
+                self._check_owner()
+            for file in reversed(changed):
+                target = self._remote.path / file.relative_to(self.local.path).as_posix()
+                try:
+                    target.write_bytes(changed[file])
+                except Exception as error:  # Google's libraries raise every kind.
+                    raise RunError(f"Cannot write {target}: {error}. Fix that, and run again to resume.") from None
+                self._uploaded[file] = stamps[file]
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._temporary:
+            self.push()
+
+    def _keep_pushing(self) -> None:
+        while not self._closed.wait(_MIRROR_SECONDS):
+            with contextlib.suppress(RunError):  # The next save tries again, and stops the run if it fails.
+                self.push()

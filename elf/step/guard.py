@@ -1,0 +1,59 @@
+"""The guard, which skips a step whose numbers are not finite, and halts the run after too many of those in a row."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from elf import trees
+from elf.step.gradients import Gradients
+from elf.task import Variables
+
+
+class GuardState(NamedTuple):
+    streak: Any
+    """How many steps were skipped in a row."""
+
+
+class Verdict(NamedTuple):
+    is_accepted: jax.Array
+    is_running: jax.Array
+    """This is false once the guard has halted. A step then changes nothing, so the host may find out late."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    max_skipped: int
+
+    def initial_state(self, streak: int) -> GuardState:
+        """Returns the state after so many skipped steps. A run that the guard had halted gets one more try."""
+        return GuardState(np.int32(min(streak, self.max_skipped)))
+
+    def halted_state(self) -> GuardState:
+        return GuardState(np.int32(self.max_skipped + 1))
+
+    def has_halted(self, streak: int) -> bool:
+        return streak > self.max_skipped
+
+    def check(self, state: GuardState, gradients: Gradients, model_state: Variables) -> tuple[Verdict, GuardState]:
+        """Judges a step. `model_state` is the one that the step began with."""
+        loss: Any = gradients.meters["loss"]
+        is_running = state.streak <= self.max_skipped
+        has_weight = loss.weight > 0
+        is_finite = _all_finite(loss, gradients.norm, _changed_values(model_state, gradients.model_state))
+        is_accepted = is_running & has_weight & is_finite
+        streak = jnp.where(is_accepted, 0, state.streak + is_running)
+        return Verdict(is_accepted, is_running), GuardState(streak)
+
+
+def _changed_values(before: trees.Tree, after: trees.Tree) -> trees.Tree:
+    """Returns the new values, with zero for each one that stayed as it was, such as the infinities of a mask."""
+    return jax.tree.map(
+        lambda old, new: jnp.where(old == new, 0, new) if trees.is_inexact(new) else None, before, after
+    )
+
+
+def _all_finite(*values: trees.Tree) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(values) if trees.is_inexact(x)]).all()

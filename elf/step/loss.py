@@ -1,0 +1,176 @@
+"""One call of a task's loss, in training or in evaluation: what it is given, and how its result is reduced."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import core
+
+from elf import trees
+from elf.errors import ConfigError, suggest, warn
+from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
+from elf.metrics import Sum
+from elf.step import keys
+from elf.step.state import TrainState, average_names, variables
+from elf.task import Batch, Context, Output, Task, Variables
+
+_RESERVED = ("loss", "learning_rate", "grad_norm", "skipped", "epoch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A task's loss, reduced to sums."""
+
+    task: Task
+    dtype: Any
+    total_steps: int
+    frozen_state: frozenset[str] = frozenset()
+    """The names of the model's state that no call may change."""
+
+    def __call__(
+        self, weights: Variables, constants: trees.Tree, batch: Batch, context: Context
+    ) -> tuple[Meters, Variables]:
+        """Returns the batch's sums, with those of the loss under "loss", and the model's new state."""
+        output = self.task.loss(task_variables(weights, constants, self.dtype), dict(batch), context)
+        if not isinstance(output, Output):
+            raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
+        meters = _reduce(output, context.mask)
+        before = {name: tree for name, tree in weights.items() if name != "params"}
+        after = _updated(before, output.state or {})
+        if self.frozen_state:
+            after = trees.fill(trees.without(after, self.frozen_state), before)
+        return meters, after
+
+    def context(self, state: TrainState, constants: trees.Tree, **fields: Any) -> Context:
+        """Returns the context of a call. `fields` are `train`, `key`, `row_keys` and `mask`."""
+        ema = {name: task_variables(variables(state, name), constants, self.dtype) for name in average_names(state)}
+        step = jnp.asarray(state.step)
+        return Context(
+            step=step,
+            progress=step / self.total_steps,
+            ema=ema,
+            dtype=self.dtype,
+            _frozen_state=self.frozen_state,
+            **fields,
+        )
+
+    def trial_context(self, state: TrainState, constants: trees.Tree, rows: int, *, train: bool = True) -> Context:
+        """Returns the context of a call that only inspects the loss, so that its keys do not matter."""
+        key = state.dropout_rng
+        row_keys = jax.random.split(key, rows)
+        return self.context(state, constants, train=train, key=key, row_keys=row_keys, mask=jnp.ones(rows, bool))
+
+    def trial(self, state: TrainState, constants: trees.Tree, batch: Batch, rows: int) -> tuple[Meters, Variables]:
+        """Calls the loss on the first rows of a batch, in order to inspect it."""
+        context = self.trial_context(state, constants, rows)
+        return self(variables(state, "raw"), constants, jax.tree.map(lambda column: column[:rows], batch), context)
+
+
+def eval_step(
+    objective: Objective, state: TrainState, weights: Variables, constants: trees.Tree, batch: Batch, bounds: jax.Array
+) -> Meters:
+    """Returns the sums of these weights over examples `bounds[0]` to `bounds[1]`. Any further rows are padding."""
+    indices = bounds[0] + jnp.arange(len(jax.tree.leaves(batch)[0]))
+    context = objective.context(
+        state,
+        constants,
+        train=False,
+        key=keys.derive(state.dropout_rng, keys.Use.EVAL_CALL, bounds[0]),
+        row_keys=keys.for_rows(keys.derive(state.dropout_rng, keys.Use.EVAL_ROW), indices),
+        mask=indices < bounds[1],
+    )
+    meters, _ = objective(weights, constants, batch, context)
+    return meters
+
+
+def task_variables(weights: Variables, constants: trees.Tree, dtype: Any) -> Variables:
+    """Returns the variables as a task gets them: with its constants, and with those and the parameters in `dtype`."""
+    to_cast = {"params": weights["params"]}
+    if constants:
+        to_cast["constants"] = constants
+    return weights | trees.cast_floats(to_cast, dtype)
+
+
+def _reduce(output: Output, mask: jax.Array) -> Meters:
+    weight = 1.0 if output.weight is None else output.weight
+    _check_rows("Output.loss", output.loss, len(mask))
+    if jnp.ndim(weight) > jnp.ndim(output.loss):
+        raise ConfigError(f"Output.weight {jnp.shape(weight)} has more axes than Output.loss {jnp.shape(output.loss)}.")
+    meters: Meters = {"loss": _mean("Output.loss", output.loss, weight, mask)}
+    for name, metric in (output.metrics or {}).items():
+        if name in _RESERVED:
+            raise ConfigError(f"elf logs its own {name!r}. Give Output.metrics[{name!r}] another name.")
+        meters[name] = _meter(f"Output.metrics[{name!r}]", metric, weight, mask)
+    return meters
+
+
+def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:
+    if isinstance(metric, Sum):
+        _check_rows(what, metric.values, len(mask))
+        values, mask = _aligned(what, metric.values, mask)
+        _warn_if_complex(what, values)
+        if trees.is_inexact(values):
+            return Total.from_model_output(values, mask)
+        return IntegerTotal.from_model_output(values, mask)
+    values, weight = metric if isinstance(metric, tuple) else (metric, weight)
+    return _mean(what, values, weight, mask)
+
+
+def _mean(what: str, values: Any, weight: Any, mask: jax.Array) -> Mean:
+    values, weight, mask = _aligned(what, values, weight, mask)
+    _warn_if_complex(what, values)
+    return Mean.from_model_output(values, jnp.where(mask, jax.lax.stop_gradient(weight), 0))
+
+
+def _warn_if_complex(what: str, values: jax.Array) -> None:
+    if jnp.iscomplexobj(values):
+        warn(f"{what} is {values.dtype}, and only its real part counts. Give its `.real`, or its absolute value.")
+
+
+def _check_rows(what: str, values: Any, rows: int) -> None:
+    if jnp.shape(values)[:1] != (rows,):
+        raise ConfigError(
+            f"{what} has shape {jnp.shape(values)}, but it needs a value for each of the batch's {rows} rows. "
+            "Leave out the mean or the sum: elf reduces it."
+        )
+
+
+def _aligned(what: str, *arrays: Any) -> list[jax.Array]:
+    """Lines arrays up by their leading axes. NumPy goes by the trailing ones, and would mix rows."""
+    rank = max(map(jnp.ndim, arrays))
+    padded = [jnp.reshape(array, jnp.shape(array) + (1,) * (rank - jnp.ndim(array))) for array in arrays]
+    if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(array.shape for array in padded), strict=True)):
+        shapes = [jnp.shape(array) for array in arrays]
+        raise ConfigError(
+            f"{what} and its weight have shapes {shapes[:-1]}, which do not fit {shapes[-1][0]} rows alike."
+        )
+    return padded
+
+
+def _updated(state: Variables, changes: Mapping[str, Any]) -> Variables:
+    """Returns the model's state with the collections of `Output.state`, in the types that it had."""
+    updated = dict(state)
+    for name, tree in jax.tree.map(jnp.asarray, core.unfreeze(dict(changes))).items():
+        if name not in state:
+            raise ConfigError(
+                f"Output.state has {name!r}, which is not a collection that it can update. {suggest(name, state)}"
+            )
+        before = jax.tree.map(jnp.shape, state[name])
+        after = jax.tree.map(jnp.shape, tree)
+        if before != after:
+            raise ConfigError(f"Output.state[{name!r}] must keep the shapes that init gave it: {before}, not {after}.")
+        _warn_if_truncated(name, state[name], tree)
+        updated[name] = jax.tree.map(lambda new, old: new.astype(old.dtype), tree, state[name])
+    return updated
+
+
+def _warn_if_truncated(collection: str, before: trees.Tree, after: trees.Tree) -> None:
+    for (path, old), (_, new) in zip(trees.paths(before), trees.paths(after), strict=True):
+        loses_fraction = trees.is_inexact(new) and not trees.is_inexact(old)
+        if loses_fraction or (jnp.iscomplexobj(new) and not jnp.iscomplexobj(old)):
+            warn(
+                f"the state {trees.name_of((collection, *path))!r} is updated with {new.dtype} values, which are cut "
+                f"to the {old.dtype} that `init` gave it. Make it {new.dtype} in `init`."
+            )

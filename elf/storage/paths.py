@@ -1,0 +1,73 @@
+"""Turns what a user wrote into a path. Nothing here touches the network."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+from elf.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    """Returns whether the path is in a bucket. Only this package may ask, which the linter checks."""
+    return os.fspath(path).startswith("gs://")
+
+
+def parse(text: PathLike) -> Path:
+    """Returns an absolute local path, or a path in a bucket that has the same methods."""
+    if not is_remote(text):
+        return local_path(text)
+    import fsspec
+
+    from elf.storage.literal import literal
+
+    os.environ.setdefault("EPATH_USE_TF", "false")  # Otherwise etils imports TensorFlow wherever it is installed.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # Orbax and other hosts write past it.
+    return literal(text)  # type: ignore[return-value]
+
+
+def local_path(text: PathLike) -> Path:
+    """Returns an absolute path, from one that may be relative or start with `~`."""
+    text = os.fspath(text)
+    if re.match(r"\w+://", text):
+        raise ConfigError(f"{text!r} is neither a local path nor gs://. Copy or mount it, and give that path.")
+    if not text or "\0" in text:
+        raise ConfigError(f"{text!r} is not a path.")
+    # macOS and Linux store an accent in different ways, and they look the same.
+    spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+    expanded = [os.path.expanduser(spelling) for spelling in spellings]
+    return Path(next(filter(os.path.exists, expanded), expanded[0])).absolute()
+
+
+def user_cache() -> Path:
+    """Returns the folder of elf's caches on this machine."""
+    return local_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
+
+
+def follow_links(path: Path) -> Path:
+    return path if is_remote(path) else Path(os.path.realpath(path))
+
+
+def is_broken_link(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
+
+
+def can_append(path: Path) -> bool:
+    """Returns whether files there can be appended to. An object in a bucket can only be replaced."""
+    return not is_remote(path)
+
+
+def nearest_existing(path: Path) -> Path | None:
+    """Returns the entry in which the path would be made, or None for a bucket, where folders need no making."""
+    if is_remote(path):
+        return None
+    return next(entry for entry in (path, *path.parents) if os.path.lexists(entry))
+
+
+def neighbours(path: Path) -> list[str]:
+    """Returns the names beside a path, for a hint in a message. Listing a bucket would take too long for that."""
+    if is_remote(path) or not (os.access(path.parent, os.R_OK) and os.path.isdir(path.parent)):
+        return []
+    return os.listdir(path.parent)

@@ -1,0 +1,77 @@
+"""Reading files on a machine that may fail for a moment. Its errors say nothing about the files themselves."""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from elf.errors import ConfigError, MachineError
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = (0.1, 0.5, 2.0)
+# These are about the name, or about what a parser made of the content, such as a seek to before the start.
+_NOT_THE_MACHINE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+
+
+def _is_system_error(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno not in _NOT_THE_MACHINE
+
+
+def retrying(
+    path: str | os.PathLike[str], read: Callable[[], T], may_pass: Callable[[Exception], bool] = _is_system_error
+) -> T:
+    """Returns what `read` gives. An error that `may_pass` is tried again, and then becomes a message that says so."""
+    waits = list(_WAIT_SECONDS)
+    while True:
+        try:
+            return read()
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            if not waits:
+                raise _unreadable(path, error) from None
+        time.sleep(waits.pop(0))
+
+
+def retrying_any_error(
+    path: str | os.PathLike[str], read: Callable[[], T], lasting: tuple[type[Exception], ...] = ()
+) -> T:
+    """Like `retrying`, for libraries that raise every kind of error, as Orbax and Google's do.
+
+    Only a ConfigError, a MemoryError and the `lasting` kinds are raised at once.
+    """
+    return retrying(path, read, may_pass=lambda error: not isinstance(error, (ConfigError, MemoryError, *lasting)))
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Returns whether there is such a file or folder. `os.path.exists` says no whenever the machine fails."""
+    try:
+        retrying(path, lambda: os.stat(path))
+    except OSError:
+        return False
+    return True
+
+
+def explain(error: BaseException) -> str:
+    """Returns the cause in a few words. TensorStore buries the system's own in a page of detail."""
+    cause = root_cause(error)
+    quoted = re.search(r"os_error_code='(\d+)'", str(cause))
+    number = int(quoted[1]) if quoted else getattr(cause, "errno", None)
+    return os.strerror(number) if number else str(cause).partition(" [source locations")[0][:300]
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ and not isinstance(error, OSError):
+        error = error.__cause__
+    return error
+
+
+def _unreadable(path: str | os.PathLike[str], error: Exception) -> ConfigError:
+    cause = root_cause(error)
+    where = getattr(cause, "filename", None) or path
+    problem = f"cannot read {where}: {explain(error)}. Nothing was changed. Fix that, and run again."
+    is_permission = isinstance(cause, PermissionError) or str(cause).startswith("PERMISSION_DENIED")
+    return ConfigError(problem) if is_permission else MachineError(problem)

@@ -1,0 +1,58 @@
+"""What a run prints before its first step."""
+
+import jax
+
+from elf import console
+from elf.diagnostics import changes, overview
+from elf.errors import listing
+from elf.flax_task.task import notes
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import Manifest
+from elf.trainer.build import Job
+from elf.trainer.resume import config_changes
+
+
+def show_overview(job: Job) -> None:
+    """Prints the parameters, the run's length, and anything about its arithmetic or state that may surprise."""
+    config, learner = job.config, job.learner
+    device = learner.mesh.devices.flat[0]
+    length = overview.describe_length(job.timeline, config.batch_size)
+    lines: list[str | None] = [
+        parameter_table(job),
+        f"{length} {config.precision} on {learner.mesh.size} x {device.device_kind}.",
+    ]
+    if config.precision == "float32":
+        setting = config.matmul_precision or jax.default_matmul_precision.value
+        lines.append(overview.describe_float32_products(device, setting))
+    if config.optimizer.freeze_statistics:
+        frozen_state = listing(sorted(learner.objective.frozen_state), 3)
+        lines.append(f"State of frozen layers, kept as it is: {frozen_state or 'none'}.")
+    lines.append(overview.describe_averaged_state(config.ema, learner.abstract_state.model_state))
+    lines += notes(job.task)
+    console.say("\n".join(filter(None, lines)))
+    overview.warn_if_ema_is_slow(learner.abstract_state._averages, job.timeline.total_steps)
+
+
+def parameter_table(job: Job) -> str:
+    learner = job.learner
+    params = learner.abstract_state.params
+    return overview.parameter_table(learner.optimizer.grouping, params, is_sharded=learner.mesh.size > 1)
+
+
+def show_start(job: Job, manifest: Manifest | None, rundir: RunDir) -> None:
+    """Says where the run starts from, and what has changed since that checkpoint."""
+    if manifest and job.is_resume:
+        if manifest.step == job.timeline.total_steps:
+            console.say(f"The run in {rundir} is already finished, at step {manifest.step}.")
+        else:
+            console.say(f"Resuming from step {manifest.step}.")
+        changes.show_config(config_changes(job, manifest))
+    else:
+        if rundir.history_file.exists():
+            console.say(f"The run in {rundir} has no checkpoint, so it starts over.")
+        if job.config.init:
+            what = f"step {manifest.step}" if manifest else "the weights"
+            console.say(f"Starting from {what} of {job.config.init.source}.")
+    if manifest and manifest.step < job.triggers.stop:
+        changes.show_rate(manifest, job.learner.optimizer.grouping.learning_rate)
+        changes.show_platform(manifest.run, job.info)

@@ -1,0 +1,139 @@
+"""`elf.train` and `elf.iterate`. Both build a job, launch it, run the loop, and save however that ends."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from elf import console
+from elf.cluster import hosts, stalls
+from elf.cluster.joining import Rendezvous, has_peers, join
+from elf.cluster.signals import StopSignals
+from elf.config import layers
+from elf.config.schema import validate
+from elf.errors import Stopped
+from elf.monitor.timing import Stopwatch
+from elf.rundir.workdir import Workdir
+from elf.step.state import TrainState
+from elf.storage import compile_cache
+from elf.storage.paths import PathLike
+from elf.task import Task
+from elf.trainer import out_of_memory
+from elf.trainer.build import Job, build
+from elf.trainer.config import Config
+from elf.trainer.inputs import Arguments
+from elf.trainer.launch import launch
+from elf.trainer.loop import Record, Runtime, finish, loop
+from elf.trainer.wrap_up import wrap_up
+
+
+def train(
+    config: Mapping[str, Any] | PathLike,
+    workdir: PathLike,
+    *,
+    task: Task | None = None,
+    train_data: Any = None,
+    eval_data: Any = None,
+) -> TrainState:
+    """Runs or resumes a run, and returns its final state.
+
+    `config` is a mapping, a path or a preset's name. Data is a dict of arrays, or anything with `__len__`
+    and `__getitem__` that gives dicts. An argument takes the place of the config's task or data.
+    A stop signal saves the run and raises `elf.Stopped`.
+    """
+    return run(layers.read(config), workdir, Arguments(task, train_data, eval_data), StopSignals())
+
+
+@contextlib.contextmanager
+def iterate(
+    config: Mapping[str, Any] | PathLike,
+    workdir: PathLike,
+    *,
+    task: Task | None = None,
+    train_data: Any = None,
+    eval_data: Any = None,
+) -> Iterator[Iterator[Record]]:
+    """Makes the same run as `train`, and yields a record (`step`, `state`, `metrics`) at each log or evaluation step.
+
+    Leaving the block saves, so early stopping is a `break`.
+    """
+    signals = StopSignals()
+    arguments = Arguments(task, train_data, eval_data)
+    with (
+        _as_host(signals, None),
+        _running(layers.read(config), workdir, arguments, signals, None, is_state_shared=True) as (job, runtime),
+        contextlib.closing(loop(job, runtime, yields_records=True)) as records,
+    ):
+        yield records
+
+
+def run(
+    config: layers.Layers,
+    workdir: PathLike,
+    arguments: Arguments,
+    signals: StopSignals,
+    stop_after_step: int | None = None,
+    rendezvous: Rendezvous | None = None,
+) -> TrainState:
+    """Does the work of `train`, with the further choices that the command line has."""
+    with (
+        _as_host(signals, rendezvous),
+        _running(config, workdir, arguments, signals, stop_after_step, is_state_shared=False) as (job, runtime),
+    ):
+        for _ in loop(job, runtime, yields_records=False):
+            pass
+    return runtime.dispatcher.state
+
+
+@contextlib.contextmanager
+def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[None]:
+    """Catches the stop signals and joins any other hosts. If this one fails alone, the others soon find out."""
+    with signals.caught(), compile_cache.enabled():
+        signals.set_peers(has_peers(rendezvous))
+        join(rendezvous)
+        signals.set_peers(hosts.is_multihost())
+        if not hosts.is_primary():
+            console.mute()
+        try:
+            yield
+        except BaseException as error:
+            if hosts.is_local_failure(error):
+                hosts.abort(error)
+            raise
+
+
+@contextlib.contextmanager
+def _running(
+    config_layers: layers.Layers,
+    directory: PathLike,
+    arguments: Arguments,
+    signals: StopSignals,
+    stop_after_step: int | None,
+    *,
+    is_state_shared: bool,
+) -> Iterator[tuple[Job, Runtime]]:
+    """Yields a run that is ready for the loop, and saves it after the block. The user may hold a shared state."""
+    stopwatch = Stopwatch()
+    with contextlib.ExitStack() as stack:
+        with config_layers.locating_errors():
+            with hosts.barrier(signals):
+                config = validate(Config, config_layers.values)
+            stack.enter_context(stalls.timed(config.guard.stall_seconds, signals))
+            workdir = Workdir(directory, signals, stack)
+            with signals.interruptible():
+                job = build(config, arguments, workdir.rundir, signals, stop_after_step)
+            with out_of_memory.explained(job, out_of_memory.for_training):
+                runtime = launch(job, workdir, signals, stopwatch, stack)
+        signals.end_launch()
+        try:
+            yield job, runtime
+        except Stopped:
+            if not signals.reason:  # It comes from another run, inside the caller's block.
+                raise
+        finally:
+            error = sys.exception()
+            if not isinstance(error, KeyboardInterrupt) and not hosts.is_local_failure(error):
+                finish(job, runtime, is_state_shared=is_state_shared)
+                if error and (saved := workdir.rundir.checkpoints.steps()):
+                    console.say(f"The run is saved at step {saved[-1]}.")
+        wrap_up(job, runtime)

@@ -1,0 +1,246 @@
+"""Turns a config into a Job. It makes every check that shapes allow, and it neither compiles the step nor writes."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+import elf
+from elf.cluster import hosts, stalls
+from elf.cluster.mesh import make_mesh
+from elf.cluster.sharding import row_shards
+from elf.cluster.signals import StopSignals
+from elf.config.durations import Timeline
+from elf.data import gaps
+from elf.data.feed import Feed
+from elf.diagnostics import changes, fingerprints
+from elf.errors import ConfigError, listing, on_all_hosts, suggest, under
+from elf.monitor import writers
+from elf.rundir import checkpoints, ownership, weights
+from elf.rundir.directory import RunDir, StepDir
+from elf.rundir.manifest import Manifest, RunInfo, read_manifest
+from elf.task import Batch, Task, hook
+from elf.trainer import state_arrays
+from elf.trainer.config import Config
+from elf.trainer.evaluate import Evaluator
+from elf.trainer.inputs import Arguments, Inputs, make_inputs
+from elf.trainer.learner import Learner
+from elf.trainer.triggers import Triggers, make_triggers
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything about a run that stays the same while it trains."""
+
+    config: Config
+    task: Task
+    timeline: Timeline
+    triggers: Triggers
+    feed: Feed
+    learner: Learner
+    traced_step: jax.stages.Traced
+    lowered_step: jax.stages.Lowered
+    evaluator: Evaluator
+    info: RunInfo
+    """What each checkpoint says about the run. `with_code_fingerprints` completes it."""
+    is_resume: bool
+    expected_step: int
+    """The step that the run starts at, unless that checkpoint's arrays turn out to be damaged."""
+    data_changes: tuple[changes.Change, ...]
+    """How the training data differs from the checkpoint's, where that is allowed."""
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the loss prints or calls back to the host. Such a loss is never run just to check it."""
+        return bool(self.traced_step.jaxpr.effects)
+
+    @property
+    def possible_accumulations(self) -> list[int]:
+        """The values of accumulation.steps that the batch allows on this mesh, from the smallest."""
+        groups = self.config.batch_size // row_shards(self.learner.mesh) // self.task.row_group
+        return [count for count in range(1, groups + 1) if groups % count == 0]
+
+    def check_reaches(self, step: int) -> None:
+        """Refuses a run that is shorter than the step at which it would start."""
+        if step > self.timeline.total_steps:
+            problem = f"{self.timeline.total_steps} is too few: the run is already at step {step}."
+            raise on_all_hosts(ConfigError(problem, "steps"))
+
+
+def build(
+    config: Config,
+    arguments: Arguments,
+    rundir: RunDir,
+    signals: StopSignals,
+    stop_after_step: int | None = None,
+    *,
+    planned_devices: Sequence[Any] | None = None,
+) -> Job:
+    """Returns the job, once it is checked against any checkpoint that it starts from. Every host must call this.
+
+    With `planned_devices`, which exist only for the compiler, the step is made for those. Such a job cannot run.
+    """
+    writers.check_installed(config.log)
+    _check_same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop_after_step})
+    for is_my_turn in (hosts.is_primary(), not hosts.is_primary()):  # The others find what the primary has cached.
+        with hosts.barrier(signals):
+            if is_my_turn:
+                mesh = make_mesh(config.mesh)
+                inputs = make_inputs(config, arguments, is_resume=bool(rundir.checkpoints.steps()))
+                sample = fingerprints.training_sample(inputs.train, config.batch_size)
+                info = _describe_inputs(config, inputs, sample, mesh)
+    eval_sizes = {prefix: len(loader.source) for prefix, loader in inputs.evals.items()}
+    _check_same_on_all_hosts("data", {"train": info.data, **eval_sizes})
+    saved_steps = rundir.checkpoints.steps()
+    _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
+
+    task = inputs.task
+    is_resume = bool(saved_steps)
+    with hosts.barrier(signals), gaps.explained([inputs.train, *inputs.evals.values()], config.batch_size):
+        _check_batch_size(config, task.row_group, row_shards(mesh))
+        start, _ = read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)
+        offset = _data_offset(config, inputs, sample, start, is_resume=is_resume)
+        timeline = config.timeline(len(inputs.train.source), offset)
+        triggers = make_triggers(
+            config,
+            timeline,
+            stop_after_step,
+            has_eval_sets=bool(eval_sizes),
+            has_task_eval=bool(hook(task, "evaluate")),
+        )
+        if not is_resume:
+            ownership.check_never_saved(rundir, triggers.save.interval)
+
+        with stalls.waiting("the first training batch"):
+            feed = Feed(dataclasses.replace(inputs.train, offset=offset), config.batch_size, mesh, config.data.prefetch)
+        element_spec = json.loads(json.dumps(feed.spec.to_json()))  # It is compared with one that was read from JSON.
+        info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
+        data_changes = []
+        if start and is_resume:
+            data_changes = changes.check_resume(start.run, info, task, inputs.train, is_jsonl=inputs.is_jsonl)
+            info = dataclasses.replace(info, eval_sets=changes.continued_eval_sets(start.run, info, task, inputs.evals))
+
+        stored_roles = {name: parameter.role for name, parameter in start.parameters.items()} if start else {}
+        learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles)
+        learner.warn_of_rounding()
+        if start:
+            check_fit(start, learner, is_resume=is_resume)
+        step_learner = learner
+        if planned_devices:
+            step_learner = learner.variant(make_mesh(config.mesh, planned_devices), config.accumulation.steps)
+        traced_step = step_learner.trace(feed.chunk_shapes())
+        lowered_step = step_learner.lower(traced_step)
+        evaluator = Evaluator(
+            config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
+        )
+        _check_best_metric(config, evaluator)
+
+    return Job(
+        config=config,
+        task=task,
+        timeline=timeline,
+        triggers=triggers,
+        feed=feed,
+        learner=step_learner,
+        traced_step=traced_step,
+        lowered_step=lowered_step,
+        evaluator=evaluator,
+        info=dataclasses.replace(info, data=changes.with_offset(info.data, offset)),
+        is_resume=is_resume,
+        expected_step=start.step if start else 0,
+        data_changes=tuple(data_changes),
+    )
+
+
+def with_code_fingerprints(job: Job) -> Job:
+    """Returns the job with fingerprints of its loss and its constants.
+
+    This traces the loss again and puts the constants on the devices, so it is left until the step is compiling.
+    """
+    learner = job.learner
+    loss = learner.loss_fingerprint(job.config.micro_batch_size, job.config.precision)
+    constants = fingerprints.of_constants(learner.constants.arrays, learner.mesh)
+    return dataclasses.replace(job, info=dataclasses.replace(job.info, loss=loss, constants=constants))
+
+
+def read_starting_checkpoint(
+    config: Config, rundir: RunDir, read: Callable[[StepDir], T], *, is_resume: bool
+) -> tuple[T | None, dict[int, str]]:
+    """Returns what `read` gives for the run's newest good checkpoint, or else for the one that it is forked from.
+
+    It also returns what is wrong with each newer checkpoint of the run.
+    """
+    if is_resume:
+        return checkpoints.read_newest(rundir, read)
+    if config.init and config.init.state == "all":
+        with under("init"):
+            return weights.read_step(config.init.source, config.init.step, read), {}
+    return None, {}
+
+
+def check_fit(manifest: Manifest, learner: Learner, *, is_resume: bool) -> dict[str, Any]:
+    """Refuses a checkpoint that does not fit the state. Otherwise it returns the sharding of each array to read."""
+    try:
+        return state_arrays.shardings_to_read(manifest, learner.abstract_state, learner.optimizer.grouping)
+    except ConfigError as error:
+        advice = changes.REFUSAL_ADVICE if is_resume else "Remove `init.state`, to take only the weights."
+        raise ConfigError(f"{error} {advice}") from None
+
+
+def _describe_inputs(config: Config, inputs: Inputs, sample: list[Batch], mesh: Mesh) -> RunInfo:
+    task = inputs.task
+    return RunInfo(
+        version=elf.__version__,
+        platform=fingerprints.of_platform(mesh),
+        config=inputs.stored_config,
+        class_names=inputs.class_names,
+        data=fingerprints.of_training_data(task, inputs.train, sample, config.batch_size),
+        transform=fingerprints.of_transform(inputs.train),
+        eval_sets={prefix: fingerprints.of_eval_set(task, loader, prefix) for prefix, loader in inputs.evals.items()},
+    )
+
+
+def _data_offset(
+    config: Config, inputs: Inputs, sample: list[Batch], start: Manifest | None, *, is_resume: bool
+) -> int:
+    if not start:
+        return 0
+    if is_resume:
+        return start.run.data.get("offset", 0)
+    return changes.fork_offset(start, config.batch_size, inputs.task, inputs.train, sample)
+
+
+def _check_same_on_all_hosts(what: str, values: Mapping[str, Any]) -> None:
+    first, *others = hosts.all_gather(values)
+    for number, other in enumerate(others, 1):
+        if unequal := changes.differences(first, other):
+            details = listing(f"{key} is {a} on host 0 and {b} on host {number}" for key, (a, b) in unequal.items())
+            raise on_all_hosts(ConfigError(f"the hosts have different {what}: {details}. Give them the same."))
+
+
+def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
+    unit = config.accumulation.steps * devices * row_group
+    if config.batch_size % unit == 0:
+        return
+    factors = {"micro-batches": config.accumulation.steps, "devices": devices, "rows that stay together": row_group}
+    product = " x ".join(f"{count} {what}" for what, count in factors.items() if count > 1)
+    nearest = max(1, round(config.batch_size / unit)) * unit
+    raise ConfigError(
+        f"{config.batch_size} is not a multiple of {product}. "
+        f"Use {nearest}, or change accumulation.steps or mesh.data.",
+        "batch_size",
+    )
+
+
+def _check_best_metric(config: Config, evaluator: Evaluator) -> None:
+    best = config.checkpoint.best
+    if not best or best.metric.startswith("train/") or evaluator.may_give(best.metric, config.evaluated_weights):
+        return
+    names = evaluator.metric_names(config.evaluated_weights)
+    hint = suggest(best.metric, names) if names else "Set data.eval."
+    raise ConfigError(f"no evaluation gives {best.metric!r}. {hint}", "checkpoint.best.metric")

@@ -1,0 +1,141 @@
+"""Decides when to save and what a checkpoint holds. The Saver does the writing."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from elf import trees
+from elf.cluster import hosts
+from elf.cluster.signals import StopSignals
+from elf.errors import warn
+from elf.meters import Metrics
+from elf.monitor.divergence import Divergence
+from elf.monitor.timing import Stopwatch
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import Manifest
+from elf.rundir.saver import Saver
+from elf.step.state import average_names, variables
+from elf.trainer import state_arrays
+from elf.trainer.build import Job
+from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.recorder import Recorder
+
+_FEWEST_STEPS_BETWEEN_PROBES = 100
+_SLOWEST_PROBE_AFTER_STOP_SECONDS = 1.0
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        job: Job,
+        rundir: RunDir,
+        saver: Saver,
+        dispatcher: Dispatcher,
+        recorder: Recorder,
+        divergence: Divergence,
+        signals: StopSignals,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._job = job
+        self._rundir = rundir
+        self._saver = saver
+        self._dispatcher = dispatcher
+        self._recorder = recorder
+        self._divergence = divergence
+        self._signals = signals
+        self._stopwatch = stopwatch
+        self._last_saved_at = 0.0
+
+    def is_due(self) -> bool:
+        """Returns whether the step or the clock calls for a checkpoint. A fork also starts with one of its own."""
+        dispatcher = self._dispatcher
+        minutes = self._job.config.checkpoint.every_minutes
+        is_overdue = minutes is not None and dispatcher.clock - self._last_saved_at > 60 * minutes
+        return is_overdue or self._job.triggers.saves(dispatcher.step) or dispatcher.step == dispatcher.first_step
+
+    def save(self, metrics: Metrics, *, is_due: bool) -> None:
+        """Saves any snapshot that is due, and a checkpoint if one is due or these metrics are the best so far."""
+        is_best = self._is_best(metrics)
+        self._save_snapshot_if_due()
+        if is_due or is_best:
+            self._save_checkpoint(is_last=self._dispatcher.step >= self._job.triggers.stop)
+
+    def save_last(self, *, is_state_shared: bool) -> None:
+        """Saves the present step, unless the state is lost, and waits for all saves."""
+        if not self._dispatcher.has_failed:
+            self._save_snapshot_if_due()
+            self._save_checkpoint(is_last=True, is_state_shared=is_state_shared)
+        with self._stopwatch.timing("saving"):
+            self._saver.finish()
+
+    def check(self) -> None:
+        """Raises if a save in the background has failed."""
+        self._saver.check()
+
+    def watch_loss(self, span: Span) -> None:
+        """Warns of a loss that has diverged. The last checkpoint before that is then kept."""
+        divergence = self._divergence
+        is_first_span = span.first_step == self._dispatcher.first_step + 1
+        already_reported = None if is_first_span else divergence.diverged_at  # Each process says so once.
+        sums: Any = span.meters["loss"]
+        losses = sums.total / np.where(sums.weight > 0, sums.weight, np.nan)
+        divergence.add(span.first_step, losses.tolist(), self._job.config.batch_size)
+        if not divergence.diverged_at or divergence.diverged_at == already_reported:
+            return
+        saved_steps = [*self._rundir.checkpoints.steps(), self._saver.step]
+        earlier = [step for step in saved_steps if 0 < step < divergence.diverged_at]
+        kept = f" The checkpoint of step {max(earlier)} is kept." if earlier else ""
+        warn(
+            f"the loss has diverged since step {divergence.diverged_at}: {divergence.describe()}.{kept} "
+            "Try a lower learning rate, or look at the data of that step."
+        )
+
+    def _is_best(self, metrics: Metrics) -> bool:
+        """The primary host decides, since a task's own score might differ between hosts."""
+        step = self._dispatcher.step
+        if not (self._job.config.checkpoint.best and self._job.triggers.needs_state(step)):
+            return False
+        return hosts.broadcast(self._saver.add_scores(step, metrics))
+
+    def _save_snapshot_if_due(self) -> None:
+        step = self._dispatcher.step
+        self._saver.keep_last_before(self._divergence.first_bad_step)
+        if step in self._job.triggers.snapshot and step > self._saver.snapshot_step:
+            with self._stopwatch.timing("saving"):
+                self._saver.save_snapshot(step, state_arrays.to_snapshot(self._dispatcher.state))
+
+    def _save_checkpoint(self, *, is_last: bool, is_state_shared: bool = False) -> None:
+        dispatcher = self._dispatcher
+        if dispatcher.step <= self._saver.step:
+            return
+        with self._stopwatch.timing("saving"):
+            self._recorder.sync()
+            probe = dispatcher.probe(is_state_shared=is_state_shared) if self._may_probe(is_last=is_last) else None
+            arrays = state_arrays.to_arrays(dispatcher.state, self._job.learner.optimizer.grouping)
+            self._saver.save(self._manifest(probe), arrays)
+        self._last_saved_at = dispatcher.clock
+
+    def _manifest(self, probe: list[float] | None) -> Manifest:
+        state = self._dispatcher.state
+        raw = variables(state, "raw")
+        return Manifest(
+            step=self._dispatcher.step,
+            weights=["raw", *average_names(state)],
+            variables=[path for path, _ in trees.paths(raw)],
+            literal_keys=trees.literal_keys(raw),
+            parameters=state_arrays.stored_parameters(self._job.learner.optimizer.grouping),
+            run=self._job.info,
+            accumulator=self._recorder.accumulator,
+            divergence=dataclasses.asdict(self._divergence),
+            probe=probe,
+        )
+
+    def _may_probe(self, *, is_last: bool) -> bool:
+        """A probe costs one step. It must neither slow a run that saves often, nor hold up a preempted run's save."""
+        dispatcher = self._dispatcher
+        if self._job.has_effects:
+            return False
+        if self._signals.reason:
+            return dispatcher.clock <= _SLOWEST_PROBE_AFTER_STOP_SECONDS * (dispatcher.step - dispatcher.first_step)
+        return is_last or dispatcher.step - self._saver.step >= _FEWEST_STEPS_BETWEEN_PROBES

@@ -1,0 +1,135 @@
+"""The whole config. Most of its sections are defined beside the code that they configure."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from elf.cluster.mesh import MeshConfig
+from elf.config.durations import Interval, Timeline
+from elf.config.layers import Layers
+from elf.config.schema import Count, Natural, Positive, Section, validate
+from elf.data.config import DataConfig
+from elf.errors import ConfigError, suggest
+from elf.monitor.writers import LogConfig
+from elf.optim.config import OptimizerConfig
+from elf.rundir.saver import CheckpointConfig
+from elf.rundir.warm_start import InitConfig
+from elf.step.ema import EmaConfig, ema_names
+from elf.step.gradients import AccumulationConfig
+from elf.step.precision import Precision
+
+
+class TaskConfig(Section):
+    """Any other key is an option of the task."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    name: str
+    """A recipe, such as `classify`, or `module:factory`."""
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+class EvalConfig(Section):
+    every: Interval | None = "10%"
+    """How often to evaluate. The last step always is."""
+    task_every: Interval | None = None
+    """How often to call the task's `evaluate`, besides at the last step."""
+    batch_size: Count | None = None
+    """By default that of a training micro-batch. It is rounded up to fill the devices."""
+    max_examples: Count | None = None
+    """Evaluates only the first so many examples of each set."""
+    weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_split_at_commas)] | None = None
+    """Which of `raw`, `ema`, `ema2`, ... to evaluate. By default all."""
+
+
+class GuardConfig(Section):
+    max_skipped: Natural = 10
+    """More non-finite steps in a row than this stop the run."""
+    stall_seconds: Positive | None = 600.0
+    """Waiting longer than this for data, or for a step after the first, stops the run. null waits for ever."""
+
+
+class Config(Section):
+    task: TaskConfig | None = None
+    """What to train. Required, unless a task is passed from Python."""
+    data: DataConfig = DataConfig()
+    seed: Natural = 0
+    """Fixes the initial weights, the order of the examples and every random key."""
+    steps: Count | None = None
+    """How many optimizer updates to make. Give this or `epochs`."""
+    epochs: Positive | None = None
+    """How many times to go through the training examples."""
+    batch_size: Count
+    """The examples in one step, over all devices and micro-batches."""
+    accumulation: AccumulationConfig = AccumulationConfig()
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    ema: EmaConfig | None = EmaConfig()
+    """null keeps no average."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type to compute in. Stored weights and reductions stay float32."""
+    matmul_precision: Literal["default", "high", "highest"] | None = None
+    """How exactly an accelerator multiplies float32 matrices, as in JAX. null leaves JAX's own setting."""
+    deterministic: bool = False
+    """Asks XLA for the same bits on GPUs too, at some cost."""
+    mesh: MeshConfig = MeshConfig()
+    guard: GuardConfig = GuardConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    init: InitConfig | None = None
+    """Other weights to start from. A resume does not read them again."""
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def weight_names(self) -> list[str]:
+        return ["raw", *ema_names(len(self.ema.decays) if self.ema else 0)]
+
+    @property
+    def evaluated_weights(self) -> list[str]:
+        return list(dict.fromkeys(self.eval.weights or self.weight_names))
+
+    @property
+    def posthoc_every(self) -> int | str | None:
+        return self.ema.posthoc_every if self.ema else None
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.batch_size // self.accumulation.steps
+
+    @property
+    def arithmetic(self) -> Precision:
+        return Precision(self.precision, self.matmul_precision, self.deterministic)
+
+    def timeline(self, examples: int, offset: int = 0) -> Timeline:
+        """Returns the run's length. `offset` is how many more examples a fork has seen than its batch size gives."""
+        steps_per_epoch = Fraction(examples, self.batch_size)
+        steps = self.steps or max(1, math.floor((Fraction(str(self.epochs)) * examples - offset) / self.batch_size))
+        if steps >= 2**31:
+            raise ConfigError(f"{self.epochs} makes {steps} steps, and the most is 2^31 - 1.", "epochs")
+        return Timeline(steps, steps_per_epoch)
+
+    @pydantic.model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ConfigError("the run needs a length. Set `steps` or `epochs`.", "steps")
+        if self.steps and self.epochs:
+            raise ConfigError(f"`steps` is {self.steps} and `epochs` is {self.epochs:g}. Keep one of them.", "epochs")
+        for name in self.eval.weights or []:
+            if name not in self.weight_names:
+                hint = "`elf eval` scores those." if name.startswith("posthoc") else suggest(name, self.weight_names)
+                raise ConfigError(f"this run has no weights {name!r} while it trains. {hint}", "eval.weights")
+        return self
+
+
+@contextlib.contextmanager
+def checked_config(layers: Layers) -> Iterator[Config]:
+    """Yields the validated config. An error about a key, here or in the block, says where that key was set."""
+    with layers.locating_errors():
+        yield validate(Config, layers.values)

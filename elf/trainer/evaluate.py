@@ -1,0 +1,191 @@
+"""Evaluates a state on whole data sets: every example once, for each kind of weights."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from elf import meters
+from elf.cluster import hosts, stalls
+from elf.cluster.sharding import replicated, row_shards
+from elf.cluster.signals import StopSignals
+from elf.config.schema import show
+from elf.data.feed import Feed
+from elf.data.loader import DataLoader
+from elf.errors import ConfigError, during, warn
+from elf.meters import Meters, Metrics
+from elf.step import keys
+from elf.step.initial import Constants
+from elf.step.loss import Objective, eval_step, task_variables
+from elf.step.state import TrainState, variables
+from elf.task import Batch, Task, Variables, hook
+from elf.trainer.config import Config
+
+_BATCHES_BETWEEN_STOP_CHECKS = 16
+
+
+class Evaluator:
+    """Metrics are named `<prefix>/<weights>/<metric>`, where the prefix stands for an evaluation set."""
+
+    def __init__(
+        self,
+        config: Config,
+        objective: Objective,
+        abstract_state: TrainState,
+        constants: Constants,
+        loaders: Mapping[str, DataLoader],
+        signals: StopSignals,
+    ) -> None:
+        """Traces the evaluation step on shapes, so that a mistake in it shows before any training."""
+        self._objective = objective
+        self._task = objective.task
+        self._constants = constants
+        self._signals = signals
+        self._precision = config.arithmetic
+        mesh = abstract_state.dropout_rng.sharding.mesh  # type: ignore[attr-defined]
+        self._mesh = mesh
+        unit = row_shards(mesh) * self._task.row_group
+        self._batch_size = _round_up(config.eval.batch_size or config.micro_batch_size, unit)
+        self._feeds: dict[str, Feed] = {}
+        self._traced: dict[str, jax.stages.Traced] = {}
+        self._programs: dict[str, jax.stages.Compiled] = {}
+        self._checked_for_padding: set[str] = set()
+        self._has_effects = False
+
+        step = self._precision.jit(functools.partial(eval_step, objective), out_shardings=replicated(mesh))
+        weights = variables(abstract_state, "raw")
+        bounds = jax.ShapeDtypeStruct((2,), np.int32, sharding=replicated(mesh))
+        for prefix, loader in loaders.items():
+            with during(f"reading the first batch of {prefix}"), stalls.waiting(f"the first batch of {prefix}"):
+                self._feeds[prefix] = Feed(loader, self._batch_size, mesh, config.data.prefetch)
+            with during(f"tracing the loss on a batch of {prefix}"), jax.set_mesh(mesh):
+                batch = self._feeds[prefix].batch_shapes()
+                traced = step.trace(abstract_state, weights, constants.shapes, batch, bounds)
+                self._traced[prefix] = traced
+                self._has_effects |= bool(traced.jaxpr.effects)
+
+    def metric_names(self, weight_names: list[str]) -> list[str]:
+        """Returns the names of the metrics that come from the loss."""
+        return [
+            f"{prefix}/{weights}/{metric}"
+            for prefix, traced in self._traced.items()
+            for weights in weight_names
+            for metric in traced.out_info
+        ]
+
+    def may_give(self, metric: str, weight_names: list[str]) -> bool:
+        """The names that a task's `evaluate` and `summarize` give are not known yet, so any name may be theirs."""
+        has_hooks = bool(hook(self._task, "evaluate") or (self._feeds and hook(self._task, "summarize")))
+        beginnings = tuple(f"{prefix}/{weights}/" for prefix in self._feeds or ["eval"] for weights in weight_names)
+        return metric in self.metric_names(weight_names) or (has_hooks and metric.startswith(beginnings))
+
+    def compile(self) -> None:
+        with jax.set_mesh(self._mesh):
+            self._programs = {prefix: traced.lower().compile() for prefix, traced in self._traced.items()}
+
+    def loss_metrics(self, state: TrainState, weights: Mapping[str, Variables]) -> Metrics:
+        """Returns the loss, and the metrics that come with it, over each evaluation set."""
+        metrics: Metrics = {}
+        for prefix, feed in self._feeds.items():
+            for name, totals in self._totals(state, weights, prefix).items():
+                means = summarize(self._task, meters.compute(totals))
+                if not math.isfinite(means["loss"]):
+                    warn(
+                        f"{prefix}/{name}/loss is not finite: "
+                        "an example's loss is NaN or infinite, or none has any weight."
+                    )
+                metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in means.items()}
+            metrics[f"{prefix}/examples"] = len(feed.loader.source)
+        return metrics
+
+    def task_metrics(self, state: TrainState, weights: Mapping[str, Variables]) -> Metrics:
+        """Returns what the task's own `evaluate` gives. It gets no batches if there is no evaluation data."""
+        metrics: Metrics = {}
+        key = keys.derive(state.dropout_rng, keys.Use.EVAL_TASK)
+        for prefix in self._feeds or ["eval"]:
+            for name in weights:
+                hosts.check_signals(self._signals)
+                whole = task_variables(weights[name], self._constants.arrays, self._objective.dtype)
+                with contextlib.closing(self._host_batches(prefix)) as batches, self._precision.context():
+                    scores = _checked_metrics("evaluate", self._task.evaluate(whole, batches, key))
+                metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in scores.items()}
+        return metrics
+
+    def _host_batches(self, prefix: str) -> Generator[Batch, None, None]:
+        if prefix in self._feeds:
+            with contextlib.closing(self._feeds[prefix].loader.ordered_batches(self._batch_size)) as batches:
+                yield from stalls.each_waited_for(batches, f"a batch of {prefix}")
+
+    def _totals(self, state: TrainState, weights: Mapping[str, Variables], prefix: str) -> dict[str, Meters]:
+        totals: dict[str, Meters] = {name: {} for name in weights}
+        for on_device in _one_behind(self._batch_sums(state, weights, prefix)):
+            sums = jax.device_get(on_device)
+            totals = {name: meters.add(totals[name], sums[name]) for name in weights}
+        return totals
+
+    def _batch_sums(
+        self, state: TrainState, weights: Mapping[str, Variables], prefix: str
+    ) -> Iterator[dict[str, Meters]]:
+        program, constants = self._programs[prefix], self._constants.arrays
+        with self._feeds[prefix].eval_batches() as batches:
+            for number, (bounds, batch) in enumerate(stalls.each_waited_for(batches, f"a batch of {prefix}")):
+                if number % _BATCHES_BETWEEN_STOP_CHECKS == 0:  # Many hosts cannot be interrupted, so they ask.
+                    hosts.check_signals(self._signals)
+                yield {name: program(state, weights[name], constants, batch, bounds) for name in weights}
+        if prefix not in self._checked_for_padding:
+            self._checked_for_padding.add(prefix)
+            self._warn_if_padding_counts(state, next(iter(weights.values())), prefix, bounds)
+
+    def _warn_if_padding_counts(self, state: TrainState, weights: Variables, prefix: str, bounds: np.ndarray) -> None:
+        """Runs the last batch with two kinds of padding. That changes only a loss that mixes rows."""
+        feed = self._feeds[prefix]
+        kept_rows = _round_up(int(bounds[1] - bounds[0]), self._task.row_group)
+        if kept_rows >= self._batch_size or self._has_effects:
+            return
+        with stalls.waiting(f"a batch of {prefix}"):
+            batches = feed.last_batch_padded_twice(kept_rows)
+        results = [self._programs[prefix](state, weights, self._constants.arrays, batch, bounds) for batch in batches]
+        usual, other = (float(result["loss"].compute()) for result in jax.device_get(results))
+        if abs(usual - other) > 1e-5 * max(abs(usual), abs(other), 1e-3):
+            warn(
+                "the loss of a row depends on the other rows, so the padding of the last batch changes the scores in "
+                f"{prefix}/. Leave out the rows where `context.mask` is false, or make eval.batch_size divide the "
+                f"{len(feed.loader.source)} examples."
+            )
+
+
+def summarize(task: Task, means: dict[str, float]) -> dict[str, Any]:
+    """Returns the means, and what the task's `summarize` derives from them."""
+    return means | _checked_metrics("summarize", task.summarize(dict(means)))
+
+
+def _checked_metrics(method: str, values: Any) -> Metrics:
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"the task's `{method}` must return a dict, not {show(values)}.")
+    metrics: Metrics = {}
+    for name, value in values.items():
+        plain = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(plain, list | tuple) and all(isinstance(line, str) for line in plain):
+            plain = "\n".join(plain)
+        if not isinstance(plain, str | numbers.Real):
+            raise ConfigError(f"the task's `{method}` gave {show(value)} for {name!r}. Give one number, or text.")
+        metrics[name] = plain if isinstance(plain, str) else float(plain)
+    return metrics
+
+
+def _one_behind(items: Iterator[Any]) -> Iterator[Any]:
+    """Yields each item only once the next has been started, so that the device has work while the host reads it."""
+    previous = next(items)
+    for item in items:
+        yield previous
+        previous = item
+    yield previous
+
+
+def _round_up(number: int, unit: int) -> int:
+    return math.ceil(number / unit) * unit

@@ -1,0 +1,169 @@
+"""Gets a job ready for the loop: it restores the state, compiles, opens the run's directory and starts the threads."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from elf import console
+from elf.cluster import hosts, malloc, stalls
+from elf.cluster.signals import StopSignals
+from elf.diagnostics import mixing, overview, programs
+from elf.errors import warn
+from elf.monitor.progress import Progress
+from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
+from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
+from elf.rundir.best import Scoreboard
+from elf.rundir.records import MetricsLog
+from elf.rundir.saver import Saver
+from elf.rundir.workdir import Workdir
+from elf.step.state import TrainState
+from elf.trainer import announce, resume
+from elf.trainer.build import Job, with_code_fingerprints
+from elf.trainer.checkpointer import Checkpointer
+from elf.trainer.dispatch import Dispatcher
+from elf.trainer.loop import Runtime
+from elf.trainer.recorder import Recorder
+from elf.trainer.restore import Restored, read_initial_weights, restore
+from elf.trainer.resume import Differences
+
+
+def launch(
+    job: Job, workdir: Workdir, signals: StopSignals, stopwatch: Stopwatch, stack: contextlib.ExitStack
+) -> Runtime:
+    """Returns the parts that the loop drives. `stack` closes them. Every host must call this."""
+    config, rundir = job.config, workdir.rundir
+
+    def closed_later(part: Any) -> Any:
+        return stack.enter_context(contextlib.closing(part))
+
+    if job.learner.platform == "cpu":
+        malloc.keep_large_blocks()
+
+    # The step compiles in the background, while the state is restored and the directory is opened.
+    with signals.interruptible(), hosts.barrier(signals):
+        initial_weights = {} if job.is_resume else read_initial_weights(job)
+    compiler = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
+    start_compiling = functools.cache(lambda: compiler.submit(job.lowered_step.compile))
+    if job.expected_step < job.triggers.stop:
+        start_compiling()
+    with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
+        start = restore(job, rundir, initial_weights=initial_weights)
+        del initial_weights  # They may be large, and the devices have them now.
+        job = with_code_fingerprints(job)
+    job.check_reaches(start.step)
+    signals.check()  # A stop that broke off the restore must not pass for damage.
+    steps = range(start.step, job.triggers.stop)
+    if steps:
+        announce.show_overview(job)
+
+    newest_saved_step = start.step if job.is_resume else 0
+    metrics_log = None
+    writers: list[Writer] = []
+    with hosts.barrier(signals):
+        if hosts.is_primary():
+            _open_directory(job, start, workdir, newest_saved_step)
+            metrics_log = MetricsLog(workdir.local.metrics_file, newest_saved_step)
+            if config.log.tensorboard:  # It comes first, since a resume keeps the events of the steps in the log.
+                writers.append(closed_later(TensorBoardWriter(workdir.local.tensorboard, metrics_log.last["step"] + 1)))
+            writers.append(metrics_log)
+        scoreboard = Scoreboard(rundir, config.checkpoint.best if hosts.is_primary() else None, job.info)
+        scoreboard.attach_logged()
+    chunks = closed_later(job.feed.chunks(steps))
+    progress = closed_later(Progress(start.step, job.timeline.total_steps))
+    last_logged_step = hosts.broadcast(metrics_log.last["step"] if metrics_log else 0)
+    accumulator = resume.continued_accumulator(job, start.manifest, last_logged_step)
+    has_work = bool(steps or accumulator.pending or not job.is_resume)
+
+    # Both programs are compiled now, so that a stop never waits for the compiler while steps are unsaved.
+    with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
+        if has_work:
+            job.evaluator.compile()
+        program = start_compiling().result() if steps else None
+    dispatcher = Dispatcher(job.learner, program, start.state, accumulator.streak, chunks, signals, stopwatch)
+
+    differences = Differences()
+    with signals.interruptible():
+        if start.manifest and job.is_resume:
+            differences = resume.compare(job, start.manifest, lambda: _probe_last_step(job, dispatcher))
+        if steps and (not job.is_resume or differences.include("loss", "accumulation.steps")):
+            with stopwatch.timing("compiling"):
+                _warn_if_rows_mix(job, dispatcher.state)
+    with hosts.barrier(signals):
+        if hosts.is_primary():
+            if job.is_resume and has_work:
+                _record_start(job, start.step, workdir, differences)
+            elif differences.by_key():
+                console.say("  No step is made, so the run keeps the config that trained it.")
+            if config.log.wandb and has_work:
+                writers.append(closed_later(_open_wandb(job, workdir)))
+            workdir.push()
+
+    throughput = Throughput(stopwatch, config.batch_size, _peak_steps_per_second(job))
+    recorder = Recorder(job, accumulator, writers, metrics_log, workdir, throughput, progress)
+    traced_steps = job.triggers.profile if hosts.is_primary() else range(0)
+    profiler = closed_later(Profiler(workdir.local.tensorboard, traced_steps))
+    saver = closed_later(
+        Saver(rundir, config.checkpoint, job.timeline, newest_saved_step, scoreboard, workdir.check_owner)
+    )
+    divergence = resume.continued_divergence(job, start.manifest, differences)
+    checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, divergence, signals, stopwatch)
+    return Runtime(workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress)
+
+
+def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_step: int) -> None:
+    """Takes the directory back to this step. Only the primary host does so."""
+    workdir.claim()
+    announce.show_start(job, start.manifest, workdir.rundir)
+    if start.manifest and job.is_resume:
+        workdir.write_config(start.manifest.run.config, job.task.info, replace=False)
+    else:
+        _record_start(job, start.step, workdir, Differences())
+    workdir.clear_after(newest_saved_step, start.damaged)
+    workdir.check_before_logging()
+
+
+def _record_start(job: Job, step: int, workdir: Workdir, differences: Differences) -> None:
+    """Adds a line to the run's history. The stored config is replaced only by one that is going to train."""
+    for change in differences.others:
+        warn(change.message)
+    groups = overview.describe_groups(job.learner.optimizer.grouping, job.learner.abstract_state.params)
+    workdir.record_start(step, job.info, differences.by_key(), groups)
+    if step < job.triggers.stop or not job.is_resume:
+        workdir.write_config(job.info.config, job.task.info, replace=True)
+
+
+def _open_wandb(job: Job, workdir: Workdir) -> WandbWriter:
+    assert job.config.log.wandb
+    return WandbWriter(
+        job.config.log.wandb,
+        job.info.config,
+        default_name=workdir.given.name,
+        id_file=workdir.local.wandb_id_file,
+        folder=workdir.scratch,
+    )
+
+
+def _probe_last_step(job: Job, dispatcher: Dispatcher) -> Sequence[float] | None:
+    with stalls.waiting(f"the batch of step {dispatcher.step}"):
+        chunk = job.feed.chunk_of_step(dispatcher.step)
+    return dispatcher.probe(chunk)
+
+
+def _warn_if_rows_mix(job: Job, state: TrainState) -> None:
+    learner = job.learner
+    parts = job.config.accumulation.steps
+    if parts > 1 and not job.has_effects:
+        with learner.context():
+            mixing.warn_if_rows_mix(learner.objective, state, learner.constants.arrays, learner.first_batch, parts)
+
+
+def _peak_steps_per_second(job: Job) -> float | None:
+    """Returns the speed at which the model's own FLOPs would reach the devices' peak, where that is known."""
+    mesh = job.learner.mesh
+    peak = peak_flops(mesh.devices.flat[0].device_kind)
+    if not peak:
+        return None
+    model_flops = programs.count_flops(job.traced_step.jaxpr)[programs.MODEL]
+    return peak * mesh.size / model_flops if model_flops else None

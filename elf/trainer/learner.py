@@ -1,0 +1,201 @@
+"""The device's side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from elf import selectors, trees
+from elf.cluster import sharding
+from elf.config.durations import Timeline
+from elf.diagnostics import fingerprints, programs
+from elf.errors import under
+from elf.flax_task import input_rounding
+from elf.flax_task.task import casts_inputs
+from elf.optim.chain import Optimizer
+from elf.rundir import posthoc
+from elf.rundir.manifest import LossFingerprint
+from elf.step import control_flow
+from elf.step.ema import PowerAverage
+from elf.step.guard import Guard, GuardState
+from elf.step.initial import Constants, Initializer, frozen_state_names
+from elf.step.loss import Objective
+from elf.step.state import TrainState
+from elf.step.train import Carry, TrainStep
+from elf.task import Batch, Task, Variables
+from elf.trainer import state_arrays
+from elf.trainer.config import Config
+
+
+class Learner:
+    """It puts the task, the optimizer and the mesh together, from shapes alone."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        timeline: Timeline,
+        mesh: Mesh,
+        first_batch: Batch,
+        stored_roles: Mapping[str, Any],
+    ) -> None:
+        """`stored_roles` replace the guessed ones, so that a better guess never changes a run midway."""
+        self.mesh = mesh
+        self.platform: str = mesh.devices.flat[0].platform
+        self.first_batch = first_batch
+        self._config = config
+        self._task = task
+        self._timeline = timeline
+        self._stored_roles = stored_roles
+        self._precision = config.arithmetic
+        self._replicated = sharding.replicated(mesh)
+
+        self._initializer = Initializer(task, config.seed, mesh, first_batch)
+        if not (config.init or stored_roles):  # Neither other weights nor a checkpoint will give it values.
+            self._initializer.check_filled(())
+        variables = self._initializer.shapes
+
+        self.optimizer = self._make_optimizer(variables["params"], timeline, stored_roles)
+        self._decays = None
+        if config.ema:
+            with under("ema"):
+                self._decays = config.ema.resolve(timeline)
+                config.ema.check_collections(variables)
+        self._tx = self.optimizer.transformation()
+        self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
+        """The state's shapes, types and shardings."""
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
+
+        dtype = self._precision.dtype
+        self.constants = Constants(task, dtype, mesh)
+        frozen = self.optimizer.grouping.frozen if config.optimizer.freeze_statistics else ()
+        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state_names(variables, frozen))
+        guard = Guard(config.guard.max_skipped)
+        self.train_step = TrainStep(
+            self.objective, self.optimizer, config.accumulation, guard, self._shardings, self._control_flow()
+        )
+
+    def warn_of_rounding(self) -> None:
+        """Names the variables and the inputs that lose something in the run's types. It computes on the devices."""
+        self._initializer.warn_if_narrowed()
+        dtype = self._precision.dtype
+        if dtype != jnp.float32 and casts_inputs(self._task):
+            with self.context():
+                input_rounding.warn_if_blurred(self._loss_without_weights, self.first_batch, dtype)
+
+    def variant(self, mesh: Mesh, micro_batches: int) -> "Learner":
+        """Returns the learner for another mesh and accumulation. It can trace the step, but has no batch to run."""
+        accumulation = self._config.accumulation.model_copy(update={"steps": micro_batches})
+        config = self._config.model_copy(update={"accumulation": accumulation})
+        batch = sharding.abstract(self.first_batch, sharding.rows_sharding(mesh))
+        return Learner(config, self._task, self._timeline, mesh, batch, self._stored_roles)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Sets the mesh and the matmul precision, as every trace of the task's loss needs."""
+        with jax.set_mesh(self.mesh), self._precision.context():
+            yield
+
+    def initial_state(self, given: Mapping[str, Any]) -> TrainState:
+        """Returns the state at step 0. `given` arrays, by names such as `params/head/kernel`, replace initial ones."""
+
+        def create(batch: Batch, given: Mapping[str, jax.Array]) -> TrainState:
+            return self._new_state(self._initializer(batch, given))
+
+        program = self._precision.jit(create, out_shardings=self._shardings)
+        with self._initializer.context():
+            return program(self.first_batch, self._initializer.place(given))
+
+    def trace(self, chunk: Batch) -> Any:
+        """Traces the program that runs steps on chunks of this shape."""
+        outputs = Carry(self._shardings, GuardState(self._replicated)), self._replicated
+        program = self._precision.jit(self.train_step.span, donate_argnums=0, out_shardings=outputs)
+        streak = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._replicated)
+        bounds = jax.ShapeDtypeStruct((2,), jnp.int32, sharding=self._replicated)
+        chunk = sharding.abstract(chunk, sharding.rows_sharding(self.mesh, axis=1))
+        with self.context():
+            traced = program.trace(Carry(self.abstract_state, GuardState(streak)), self.constants.shapes, chunk, bounds)
+        if self._precision.name == "bfloat16":
+            programs.warn_if_float32(traced.jaxpr)
+        return traced
+
+    def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
+        with jax.set_mesh(self.mesh):
+            return traced.lower()
+
+    def trace_gradient(self, micro_batch: Batch, device: AbstractDevice | None = None) -> Any:
+        """Traces one micro-batch's gradient. With `device`, the task is told that the mesh has such devices."""
+        mesh = self.mesh.abstract_mesh
+        arguments = self.abstract_state, self.constants.shapes, micro_batch
+        if device:
+            mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+            arguments = sharding.abstract(arguments, NamedSharding(mesh, PartitionSpec()))
+        with self.context(), jax.sharding.use_abstract_mesh(mesh):
+            return jax.make_jaxpr(self.train_step.micro_gradient)(*arguments)
+
+    def loss_fingerprint(self, rows: int, precision: str) -> LossFingerprint:
+        with self.context():
+            shapes = self.abstract_state, self.constants.shapes, self.first_batch
+            return fingerprints.of_loss(self.objective, *shapes, rows, precision)
+
+    def _make_optimizer(self, params: trees.Tree, timeline: Timeline, stored_roles: Mapping[str, Any]) -> Optimizer:
+        parameters = selectors.describe_parameters(params, self._task.owners())
+        parameters = selectors.with_roles(parameters, self._task.roles, stored_roles)
+        section = self._config.optimizer
+        if section.name == "muon" and section.options["ns_dtype"] is None:
+            section = section.model_copy(update={"ns_dtype": self._precision.name})
+        with under("optimizer"):
+            return Optimizer(section, params, parameters, timeline)
+
+    def _new_state(self, variables: Variables) -> TrainState:
+        ema = self._config.ema
+        collections = tuple(ema.collections) if ema and ema.collections is not None else None
+        tracked = posthoc.TRACKED if self._config.posthoc_every else {}
+        power_averages = (
+            PowerAverage(name, posthoc.exponent(sigma), False, collections) for name, sigma in tracked.items()
+        )
+        model = getattr(self._task, "model", None)
+        return TrainState.create(
+            apply_fn=getattr(model, "apply", None),
+            params=variables["params"],
+            model_state={name: tree for name, tree in variables.items() if name != "params"},
+            tx=self._tx,
+            dropout_rng=jax.random.key(self._config.seed),
+            ema_decay=self._decays,
+            ema_warmup=bool(ema and ema.warmup),
+            _frozen=self.optimizer.grouping.frozen,
+            _collections=collections,
+            _extra_averages=tuple(power_averages),
+        )
+
+    def _with_shardings(self, state: TrainState) -> TrainState:
+        """Shards each average and each of the optimizer's slots like the variable that it belongs to."""
+        variables = trees.flatten(self._initializer.shapes)
+
+        def with_sharding(name: str, array: Any) -> jax.ShapeDtypeStruct:
+            chosen = sharding.like(self.mesh, array.shape, state_arrays.variable_of(name), variables)
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=chosen)
+
+        return jax.tree.map(with_sharding, state_arrays.names(state, self.optimizer.grouping), state)
+
+    def _control_flow(self) -> control_flow.ControlFlow:
+        loss = functools.partial(self.objective.trial, rows=self._config.micro_batch_size)
+        with self.context():
+            forward = jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
+        # The backward pass takes about twice the FLOPs of the forward one.
+        flops = 3 * programs.count_flops(forward).total() * self._config.accumulation.steps
+        return control_flow.choose(
+            self.platform,
+            has_convolution=programs.convolves(forward),
+            flops_per_device=flops / self.mesh.size,
+        )
+
+    def _loss_without_weights(self, batch: Batch) -> Any:
+        """Returns the loss with zeros for all variables, which is enough to find the model's inputs."""
+        shapes = self.abstract_state, self.constants.shapes
+        state, constants = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return self.objective.trial(state, constants, batch, rows=len(jax.tree.leaves(batch)[0]))

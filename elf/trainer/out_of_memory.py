@@ -1,0 +1,55 @@
+"""Turns XLA's report that a device is out of memory into a message that says what to try."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import jax
+
+from elf.cluster.sharding import bytes_on_device, row_shards
+from elf.console import bytes_text
+from elf.errors import RunError
+from elf.trainer.build import Job
+
+
+class OutOfMemory(RunError, jax.errors.JaxRuntimeError):
+    """It is still JAX's error too, for a program that catches that and tries a smaller batch."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """JAX has no class for it, and raises a ValueError on some of its paths."""
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and any(
+        words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory")
+    )
+
+
+@contextlib.contextmanager
+def explained(job: Job, advice: Callable[[Job], str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
+            raise
+        first_line = str(error).splitlines()[0].rstrip(". ")
+        explanation = OutOfMemory(f"a device ran out of memory ({first_line}). {advice(job)}")
+        explanation.__notes__ = list(getattr(error, "__notes__", ()))
+        raise explanation from error
+
+
+def for_training(job: Job) -> str:
+    parts = job.config.accumulation.steps
+    rows = job.config.batch_size // row_shards(job.learner.mesh)
+    options = []
+    if more := next((count for count in job.possible_accumulations if count >= 2 * parts), None):
+        options.append(f"accumulation.steps={more} (from {rows // parts} to {rows // more} rows at once on a device)")
+    remat = getattr(job.task, "remat", None)  # The recipes have this option.
+    if remat is None:
+        options.append("remat in the model (jax.checkpoint, nn.remat or nnx.remat)")
+    elif remat is not True:
+        options.append("task.remat=true")
+    options.append(f"a larger mesh.fsdp (the state takes {bytes_text(bytes_on_device(job.learner.abstract_state))})")
+    return f"Try {', or '.join(options)}. `elf plan --target` finds the smallest accumulation that fits."
+
+
+def for_evaluation(job: Job) -> str:
+    rows = job.config.eval.batch_size or job.config.micro_batch_size
+    return f"Try a smaller eval.batch_size than {rows}."

@@ -1,0 +1,91 @@
+"""Compiles a config's step for H100s, which need not be here, and counts what one device does in it."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from elf.cli.plan import targets
+from elf.cluster.signals import StopSignals
+from elf.config import layers
+from elf.config.schema import validate
+from elf.diagnostics import hlo, programs
+from elf.rundir.directory import RunDir
+from elf.trainer.build import build
+from elf.trainer.config import Config
+from elf.trainer.inputs import Arguments
+
+H100 = targets.find("h100")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    memory_bytes: int
+    flops: int
+    program: hlo.Program
+    parameters: int
+
+    def __str__(self) -> str:
+        sent = self.program.sent_bytes()
+        return f"{self.memory_bytes / 1e9:.2f} GB, {self.flops / 1e12:.1f} TFLOP, sends {sent / 1e9:.2f} GB"
+
+    def products(self) -> list[hlo.Instruction]:
+        return [line for line in self.program.instructions() if line.opcode == "dot" or "__cublas" in line.attributes]
+
+    def float32_products(self) -> list[hlo.Instruction]:
+        return [line for line in self.products() if any(array.dtype == "f32" for array in line.operands[:2])]
+
+    def scores(self, rows: int, length: int) -> set[hlo.Array]:
+        """The arrays that have two axes of this length, and more than one such square for each of a device's rows."""
+        arrays = {array for line in self.program.instructions() for array in line.results}
+        return {array for array in arrays if array.shape.count(length) >= 2 and array.size > rows * length**2}
+
+    def reductions(self) -> float:
+        """How many values are summed between devices, for each parameter."""
+        return summed_values(self.program) / self.parameters
+
+    def host_waits(self) -> int:
+        """How often the host must read a condition from the GPU: at each branch, and each loop of no fixed length."""
+        lines = self.program.instructions()
+        return sum(
+            line.opcode == "conditional" or (line.opcode == "while" and "known_trip_count" not in line.attributes)
+            for line in lines
+        )
+
+    def copied_bytes(self) -> float:
+        """The bytes of copies outside fused kernels, such as those that a loop or a branch makes of the state."""
+        bodies = (lines for name, lines in self.program.computations.items() if "fused" not in name)
+        return sum(line.results[0].nbytes for lines in bodies for line in lines if line.opcode == "copy")
+
+
+def summed_values(program: hlo.Program) -> float:
+    def summed(line: hlo.Instruction) -> int:
+        return sum(array.size for array in line.operands) if line.opcode in ("all-reduce", "reduce-scatter") else 0
+
+    return program.total(summed)
+
+
+def measure(traced: jax.stages.Traced, lowered: jax.stages.Lowered, devices: int, params: Any) -> Step:
+    compiled = lowered.compile(H100.compiler_options())
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Step(
+        memory_bytes=held + sizes.temp_size_in_bytes,
+        flops=programs.count_flops(traced.jaxpr).total() // devices,
+        program=hlo.parse(compiled.as_text(), devices),
+        parameters=sum(array.size for array in jax.tree.leaves(params)),
+    )
+
+
+def elf_step(keys: dict[str, Any], train_data: Any, *flags: str) -> Step:
+    """`keys` must give the size of every axis of the mesh, and JAX must have as many CPU devices."""
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [flag.split("=", 1) for flag in flags]
+        values = layers.read(keys | {"data": {"train": None, "eval": None, "cache_dir": folder}}).overridden(overrides)
+        config = validate(Config, values.values)
+        devices = config.mesh.data * config.mesh.fsdp * config.mesh.tensor
+        rundir, arguments = RunDir(Path(folder) / "run"), Arguments(train_data=train_data)
+        job = build(config, arguments, rundir, StopSignals(), planned_devices=H100.devices(devices))
+    return measure(job.traced_step, job.lowered_step, devices, job.learner.abstract_state.params)

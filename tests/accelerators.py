@@ -1,0 +1,60 @@
+"""Lets code that is meant for an accelerator run on the tests' CPU devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas.ops.tpu import splash_attention
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
+
+from elf.recipes.text import kernels
+from elf.step import control_flow
+
+DEVICES = {
+    "tpu": AbstractDevice(device_kind="TPU v5", num_cores=1, platform="tpu"),
+    "gpu": AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="gpu"),
+}
+
+
+def mesh(data=1, fsdp=1, tensor=1):
+    devices = np.reshape(jax.devices()[: data * fsdp * tensor], (data, fsdp, tensor))
+    return jax.set_mesh(Mesh(devices, ("data", "fsdp", "tensor")))
+
+
+def choose_as_on(platform, monkeypatch):
+    """elf chooses its kernels, loops and branches as if each mesh had such devices."""
+    choose_kernel, choose_flow = kernels.choose, control_flow.choose
+    pretended = AbstractMesh((1,), ("data",), abstract_device=DEVICES[platform])
+    monkeypatch.setattr(kernels, "choose", lambda _, *arrays: choose_kernel(pretended, *arrays))
+    monkeypatch.setattr(control_flow, "choose", lambda _, **facts: choose_flow(platform, **facts))
+
+
+def run_as_on(platform, monkeypatch):
+    """Also makes the kernels run here: splash attention in Pallas's interpreter, and a stand-in for cuDNN.
+
+    It returns a list, which gets an entry for each kernel that is traced.
+    """
+    choose_as_on(platform, monkeypatch)
+    calls = []
+    make_splash, attention = splash_attention.make_splash_mha_single_device, jax.nn.dot_product_attention
+
+    def interpreted_splash(*arguments, **options):
+        calls.append("splash")
+        return make_splash(*arguments, **options, interpret=True)
+
+    @functools.wraps(attention)
+    def stand_in(q, k, v, *arguments, implementation=None, **options):
+        if implementation == "cudnn":  # These are the limits that JAX's own call to cuDNN checks, on an A100.
+            calls.append("cudnn")
+            assert q.dtype in (jnp.bfloat16, jnp.float16) and q.dtype == k.dtype == v.dtype
+            assert q.shape[3] <= 128 and q.shape[3] % 8 == 0 and q.shape[2] % k.shape[2] == 0
+            mask = options.get("mask")
+            assert mask is None or (
+                q.shape[1] % 2 == k.shape[1] % 2 == 0 and mask.shape[2:] == (q.shape[1], k.shape[1])
+            )
+        return attention(q, k, v, *arguments, implementation="xla", **options)
+
+    monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", interpreted_splash)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    return calls

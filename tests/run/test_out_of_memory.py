@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import elf
+from tests import runs, toys
+
+
+class Greedy(toys.Linear):
+    """Its loss asks for more bytes than any machine can address, so the request is refused at once."""
+
+    def __init__(self, in_training=True):
+        super().__init__()
+        self.in_training = in_training
+
+    def loss(self, variables, batch, context):
+        loss = super().loss(variables, batch, context).loss
+        if context.train == self.in_training:
+            loss += jnp.sort(batch["x"][0, 0] * jax.lax.iota(jnp.float32, 2**48))[5]
+        return elf.Output(loss)
+
+
+class GreedyWithRemat(Greedy):
+    remat = "dots"
+
+
+@pytest.mark.parametrize(
+    ("task", "keys", "advice"),
+    [
+        (Greedy(), {}, r"accumulation.steps=2 \(from 8 to 4 rows .* or remat in the model .* or a larger mesh.fsdp"),
+        (Greedy(), {"accumulation": {"steps": 2}, "mesh": {"data": 2}}, r"accumulation.steps=4 \(from 2 to 1 rows"),
+        (GreedyWithRemat(), {"accumulation": {"steps": 8}}, "Try task.remat=true, or a larger"),
+        (Greedy(in_training=False), {}, "Try a smaller eval.batch_size than 8"),
+    ],
+)
+def test_running_out_of_memory_names_what_to_try(tmp_path, task, keys, advice):
+    with pytest.raises(elf.RunError, match=f"a device ran out of memory .*{advice}") as caught:
+        elf.train(runs.config(**keys), tmp_path, task=task, train_data=toys.blobs(), eval_data=toys.blobs(8))
+    assert isinstance(caught.value, jax.errors.JaxRuntimeError)
+    assert runs.saved(tmp_path) == ([] if task.in_training else [4])
+
+
+def test_the_command_gives_the_advice_without_a_traceback(tmp_path, capsys):
+    config = runs.config(task={"name": f"{__name__}:Greedy"}, data={"train": "python:tests.toys:blobs"})
+    (tmp_path / "a.yaml").write_text(runs.dump_yaml(config))
+    assert runs.command("train", f"--config={tmp_path}/a.yaml", f"--workdir={tmp_path}/run") == 1
+    errors = capsys.readouterr().err
+    assert "Try accumulation.steps=2" in errors and "Traceback" not in errors
