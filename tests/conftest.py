@@ -21,6 +21,7 @@ os.environ.setdefault(
     "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
 )
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["ELF_HEARTBEAT_SECONDS"] = "20"  # By default, hosts would wait 100 s for one that a test has killed.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 # Compiling takes most of the time here. Later releases abort on the second flag.

@@ -9,7 +9,6 @@ from typing import Any
 
 from elf.errors import ConfigError
 
-_HEARTBEAT_SECONDS = 20  # A host exits this long after another has died.
 # The PCI ids of TPUs, from v2 to the 8th generation.
 _GOOGLE = 0x1AE0
 _TPUS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
@@ -85,9 +84,11 @@ def _initialize(given: Rendezvous | None) -> None:
             "cluster_detection_method": "deactivate",
             "coordinator_bind_address": given.coordinator if given.is_loopback else None,
         }
+    if seconds := _heartbeat_seconds():
+        options["heartbeat_timeout_seconds"] = seconds
     jax.config.update("jax_enable_preemption_service", False)  # That service would catch SIGTERM itself.
     try:
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+        jax.distributed.initialize(**options)
     except (ValueError, RuntimeError) as error:
         if "before any JAX" in str(error):
             raise ConfigError(
@@ -97,3 +98,13 @@ def _initialize(given: Rendezvous | None) -> None:
         raise ConfigError(
             f"cannot join the other hosts: {error} Give --coordinator, --num_processes and --process_id."
         ) from None
+
+
+def _heartbeat_seconds() -> int | None:
+    """Returns how long a host may be silent before the others give it up, or None for JAX's default."""
+    text = os.environ.get("ELF_HEARTBEAT_SECONDS")
+    if not text:
+        return None
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", text):
+        raise ConfigError(f"ELF_HEARTBEAT_SECONDS is {text!r}. Give a whole number of seconds, or unset it.")
+    return int(text)
