@@ -47,7 +47,7 @@ class DataConfig(Section):
     tfds_dir: str | None = None
     """Where TFDS keeps prepared data sets. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets."""
     cache_dir: str | None = None
-    """Where decoded data is kept, locally or in gs://. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
+    """Where decoded data is kept, locally or in a bucket. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
     workers: Annotated[Any, natural_or("auto", "a number of threads")] = "auto"
     """Threads that decode and transform examples. `auto` is one a core, up to 16."""
     prefetch: Natural = 2

@@ -15,7 +15,7 @@ from elf.data import folders, json_types, lines, tables
 from elf.data.config import DataConfig
 from elf.data.source import Columns, Source
 from elf.errors import ConfigError, suggest
-from elf.storage import files, npz, paths, retries
+from elf.storage import files, npz, paths, retries, staging
 
 _BOUND = r"\s*(-?\d{1,18}(?:\.\d{1,18})?\s*%|-?\d{1,18})?\s*"
 _SLICE = re.compile(rf"(.+)\[{_BOUND}:{_BOUND}\]", re.ASCII | re.DOTALL)
@@ -44,7 +44,8 @@ class Located:
     """
     is_jsonl: bool = False
     files: Sequence[Path] = ()
-    """The local files that `identity` covers."""
+    """The local files that `identity` covers. Those from a bucket are there only after `read`."""
+    text_bytes: int = 0
 
     def leniently(self) -> "Located":
         """Returns the same data, but a text file in a legacy encoding is read as Windows-1252 and not refused."""
@@ -84,8 +85,10 @@ def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None
     path = paths.parse(where)
     if not files.exists(path):
         raise ConfigError(f"there is no file or folder {where!r}. {_hint(path)}")
-    path = files.local_copy(path)
-    located = retries.retrying(path, lambda: _locate_path(text, path, bounds, classes))
+    if copy := staging.plan(path):
+        located = _locate_in_bucket(text, copy, bounds)
+    else:
+        located = retries.retrying(path, lambda: _locate_path(text, path, bounds, classes))
     if located is None:
         raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
     return located if located.files else dataclasses.replace(located, files=[path])
@@ -108,18 +111,44 @@ def _locate_path(text: str, path: Path, bounds: Bounds, classes: tuple[str, ...]
     if is_folder:
         folder = folders.scan(path, classes)
         return Located(text, folder.read, folder.identity(), bounds, files=[file for file, _ in folder.files])
+    size = path.stat().st_size
     match path.suffix.lower():
         case ".npz":
             return Located(text, lambda: Columns(npz.read(path)), npz.identity(path), bounds)
         case ".jsonl":
             read: Callable[[], Source] = functools.partial(lines.JsonLines, path)
-            return Located(text, read, _stamp(path), bounds, is_text=True, is_jsonl=True)
+            return Located(text, read, _stamp(path), bounds, is_text=True, is_jsonl=True, text_bytes=size)
         case ".txt":
             # A text is sliced by characters as it is read, so the bounds are part of its identity.
             choose = functools.partial(_slice_range, bounds, "character")
             read = functools.partial(lines.TextFile, path, choose)
-            return Located(text, read, (_stamp(path), bounds), is_text=True)
+            return Located(text, read, (_stamp(path), bounds), is_text=True, text_bytes=size)
     return None
+
+
+def _locate_in_bucket(text: str, copy: staging.Copy, bounds: Bounds) -> Located | None:
+    """Like `_locate_path`, but nothing is downloaded until the data is read. The cache may well make that needless.
+
+    A folder's classes are numbered on their own here. The Dataset gives them the training data's numbers.
+    """
+    suffix = copy.path.suffix.lower() if copy.files == [copy.path] else None
+    if suffix not in (None, ".npz", ".jsonl", ".txt"):
+        return None
+
+    def read(**options: Any) -> Source:
+        path = copy.fetch()
+        local = retries.retrying(path, lambda: _locate_path(text, path, bounds, None))
+        assert local
+        return local.read(**options)
+
+    identity = list(map(copy.identity, copy.files))
+    located = Located(text, read, identity, bounds, files=copy.files)
+    if suffix in (".jsonl", ".txt"):
+        size = copy.size(copy.path)
+        located = dataclasses.replace(located, is_text=True, is_jsonl=suffix == ".jsonl", text_bytes=size)
+    if suffix == ".txt":
+        located = dataclasses.replace(located, identity=(identity, bounds), bounds=(None, None))
+    return located
 
 
 def _stamp(path: Path) -> object:

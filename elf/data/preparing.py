@@ -183,7 +183,7 @@ class Preparer:
 
         Recipes do not need that. For a large text file it is too slow, since opening one takes a full pass.
         """
-        is_corpus = self.located.is_text and sum(map(os.path.getsize, self.located.files)) > _CHEAP_TEXT_BYTES
+        is_corpus = self.located.text_bytes > _CHEAP_TEXT_BYTES
         return not (self._is_recipe or is_corpus)
 
 

@@ -26,11 +26,12 @@ from tensorflow_datasets.core.utils import gcs_utils
 from elf import console
 from elf.data.source import ClassNames, Rows, Source
 from elf.errors import ConfigError, suggest
-from elf.storage import files, retries
+from elf.storage import retries, staging
 from elf.storage.locks import exclusive
 from elf.storage.paths import user_cache
 
 _NAME = re.compile(r"([a-zA-Z]\w*)(/[\w.+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)  # It is name/config:version.
+_SHARD = re.compile(r"\.(tfrecord|array_record|riegeli|parquet)-\d+")
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 
@@ -42,16 +43,23 @@ class Split:
     builder: Any
     split: str
     parts: list[Any]
+    copy: staging.Copy | None = None
+    """The copy of a data set in a bucket. Only `read` fetches the split's shards."""
 
     def identity(self) -> object:
         """Returns a value that changes whenever the split's files or class names do."""
-        stamps = []
+        stamps: list[object] = []
         for part in self.parts:
-            stat = os.stat(part.filename)
-            stamps.append((os.fspath(part.filename), part.skip, part.take, stat.st_size, stat.st_mtime_ns))
+            if self.copy:
+                stamps.append((self.copy.identity(Path(part.filename)), part.skip, part.take))
+            else:
+                stat = os.stat(part.filename)
+                stamps.append((os.fspath(part.filename), part.skip, part.take, stat.st_size, stat.st_mtime_ns))
         return stamps, _class_names(self.builder.info.features)
 
     def read(self) -> Source:
+        if self.copy:
+            self.copy.fetch({Path(part.filename) for part in self.parts})
         info = self.builder.info
         if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
             records = _TFRecords(self.parts)
@@ -92,9 +100,11 @@ def find(text: str, root: Path) -> Split:
     if not _NAME.fullmatch(name) or not split:
         raise ConfigError(f"'tfds:{text}' is not of the form tfds:NAME@SPLIT, as in tfds:fashion_mnist@train[:90%].")
     _stay_offline()
-    local_root = files.local_copy(root / _bare_name(name)).parent
-    if local_root != root:  # The root is a bucket. A data set that it lacks is prepared locally.
-        root = local_root if _open_prepared(name, local_root) else user_cache() / "tfds"
+    if copy := staging.plan(root / _bare_name(name)):
+        # The folder holds every config, version and split. Their descriptions are small, and say which shards to take.
+        root = copy.fetch(file for file in copy.files if not _SHARD.search(file.name)).parent
+        if not _open_prepared(name, root):  # A data set that the bucket lacks is prepared locally.
+            root, copy = user_cache() / "tfds", None
     builder = _open_prepared(name, root) or _prepare(name, root)
     splits = builder.info.splits
     without_slices = re.sub(r"\[.*?\]", "", split)
@@ -107,9 +117,12 @@ def find(text: str, root: Path) -> Split:
         raise ConfigError(f"TFDS cannot take the split {split!r} of {name}: {_first_line(error)}") from None
     if not parts:
         raise ConfigError(f"the split {split!r} of {name} has no examples.")
-    if missing := [part.filename for part in parts if not retries.exists(part.filename)]:
+    shards = [Path(part.filename) for part in parts]
+    if copy and (missing := sorted(set(shards) - set(copy.files))):
+        raise ConfigError(f"the bucket lacks {missing[0].relative_to(root)}. Upload the whole data set.")
+    if not copy and (missing := [shard for shard in shards if not retries.exists(shard)]):
         raise ConfigError(f"{missing[0]} is missing. Remove {builder.data_dir} to prepare it again.")
-    return Split(builder, split, parts)
+    return Split(builder, split, parts, copy)
 
 
 def _stay_offline() -> None:

@@ -19,8 +19,7 @@ from elf.rundir.checksums import checksums
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.faults import Damaged, Gather
 from elf.rundir.manifest import ArrayManifest, StoredArray
-from elf.storage import files
-from elf.storage.literal import literal
+from elf.storage import files, for_orbax
 
 T = TypeVar("T")
 
@@ -30,6 +29,17 @@ class Checkpoint(NamedTuple):
 
     manifest: ArrayManifest
     arrays: Mapping[str, Any]
+
+
+def writer(rundir: RunDir, before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
+    """Returns what saves in this directory. The primary host calls `before_commit` once a save's files are written."""
+    atomicity = for_orbax.atomicity(rundir.path)
+    # If a folder cannot be made in the background, Orbax waits for it until its timeout.
+    options = ocp.options.AsyncOptions(
+        timeout_secs=3600, create_directories_asynchronously=False, post_finalization_callback=before_commit
+    )
+    handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(atomicity_options=atomicity))
+    return ocp.AsyncCheckpointer(handler, async_options=options, atomicity_options=atomicity)
 
 
 def save_arguments(checkpoint: Checkpoint) -> ocp.args.Composite:
@@ -100,7 +110,9 @@ def _restore(folder: Path, wanted: Mapping[str, StoredArray], shardings: Mapping
     options = {key: _restore_options(shardings[name]) for key, name in names.items()}
     handler = ocp.PyTreeCheckpointHandler()
     with faults.without_repeated_errors(), contextlib.closing(handler), _merged(folder, handler) as merged:
-        restored = handler.restore(literal(merged), args=ocp.args.PyTreeRestore(target, options, partial_restore=True))
+        restored = handler.restore(
+            for_orbax.path(merged), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
+        )
     arrays = {}
     for name, shape in shapes.items():
         array = restored[_key(name)] if shape.size else np.zeros(shape.shape, shape.dtype)
@@ -129,7 +141,7 @@ def _merged(folder: Path, handler: ocp.PyTreeCheckpointHandler) -> Iterator[Path
     with tempfile.TemporaryDirectory(prefix="elf-") as links:
         for entry in files.local_copy(folder).iterdir():
             Path(links, entry.name).symlink_to(entry)
-        handler.finalize(literal(links))
+        handler.finalize(for_orbax.path(links))
         yield Path(links)
 
 

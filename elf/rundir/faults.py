@@ -29,6 +29,8 @@ _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _UNPARSED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError)
 # TensorStore raises ValueError for everything. The status at the start of its text says what happened.
 _DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+# S3 answers an expired token with 400, which TensorStore calls INVALID_ARGUMENT. Only 404 and 416 are about a file.
+_REFUSED_REQUEST = re.compile(r"http_response_code='(?!404|416)[45]")
 _LOGGERS = ("absl", "asyncio")
 _ABANDONED_SECONDS = 0.1
 
@@ -90,6 +92,8 @@ def _looks_like_damage(error: BaseException) -> bool:
     cause = retries.root_cause(error)
     if isinstance(cause, OSError):
         return isinstance(cause, _MISSING)
+    if _REFUSED_REQUEST.search(str(cause)):
+        return False
     status = re.match(r"([A-Z_]{7,}): ", str(cause))
     return status[1] in _DAMAGE_STATUSES if status else isinstance(cause, _UNPARSED)
 

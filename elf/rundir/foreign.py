@@ -13,8 +13,7 @@ from flax import serialization
 
 from elf.errors import ConfigError, listing, suggest
 from elf.rundir.faults import without_repeated_errors
-from elf.storage import files
-from elf.storage.literal import literal
+from elf.storage import files, for_orbax
 
 _TREES = {"ema": "ema_params1", "raw": "params"}
 
@@ -54,11 +53,13 @@ def read(path: Path, weights: str | None) -> Any:
 def _from_orbax(path: Path, weights: str | None) -> Any:
     """Reads only the chosen tree, and onto the host, since the devices that saved it are not here."""
     with without_repeated_errors(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        stored = handler.metadata(literal(path)).tree
+        stored = handler.metadata(for_orbax.path(path)).tree
         name = _tree_name(path, stored, weights)
         target = {name: stored[name]}
         options = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), target)
-        return handler.restore(literal(path), args=ocp.args.PyTreeRestore(target, options, partial_restore=True))[name]
+        return handler.restore(
+            for_orbax.path(path), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
+        )[name]
 
 
 def _tree_name(path: Path, state: Mapping[str, Any], weights: str | None) -> str:

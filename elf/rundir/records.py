@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from elf.errors import warn
-from elf.storage import files
+from elf.storage import files, parts
 
 Record = dict[str, Any]
 
@@ -29,7 +29,7 @@ def read(file: Path) -> Iterator[Record]:
     """Yields the records of a file that may be absent. A live run's last line may be incomplete, and is left out."""
     if not file.exists():
         return
-    with files.local_copy(file).open("rb") as lines:
+    with parts.opened(file) as lines:
         for number, line in enumerate(lines, 1):
             if record := parse(line):
                 yield record
@@ -40,7 +40,7 @@ def read(file: Path) -> Iterator[Record]:
 def find(file: Path, steps: Collection[int]) -> dict[int, Record]:
     """Returns the records of these steps. It parses no other line, which would be slow for a long run."""
     records = {}
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+    with contextlib.suppress(FileNotFoundError), parts.opened(file) as lines:
         for line in lines:
             match = re.search(rb'"step": ?(\d+)', line)
             if match and int(match[1]) in steps and (record := parse(line)):

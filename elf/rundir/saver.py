@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from elf.cluster import hosts
 from elf.config.durations import Interval, Timeline
@@ -20,8 +19,7 @@ from elf.rundir.checkpoints import Checkpoint
 from elf.rundir.checksums import not_finite
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import ArrayManifest, Manifest, read_manifest
-from elf.storage import files, retries
-from elf.storage.literal import literal
+from elf.storage import files, for_orbax, retries
 
 
 class CheckpointConfig(Section):
@@ -51,8 +49,12 @@ class Saver:
         step: int,
         scoreboard: Scoreboard,
         check_owner: Callable[[], None],
+        upload_logs: Callable[[], None] = lambda: None,
     ) -> None:
-        """`step` is the newest checkpoint's. `check_owner` raises if the directory is no longer this run's."""
+        """`step` is the newest checkpoint's. `check_owner` raises if the directory is no longer this run's.
+
+        `upload_logs` runs in the background just before a save is committed, so no checkpoint is ahead of the logs.
+        """
         self.step = step
         """The step of the last checkpoint that was enqueued."""
         self.snapshot_step = step
@@ -64,9 +66,7 @@ class Saver:
         self._first_bad_step = 0
         self._kept_for_good: set[int] = set()
         self._has_failed = False
-        # If a folder cannot be made in the background, Orbax waits for it until its timeout.
-        options = ocp.options.AsyncOptions(timeout_secs=3600, create_directories_asynchronously=False)
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self._orbax = checkpoints.writer(rundir, before_commit=upload_logs)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
         self._commits: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
@@ -126,7 +126,7 @@ class Saver:
             # No host has whole arrays, so the devices compute the checksums. Only this thread may ask that of them.
             self._start_write(folder, checkpoint)
         else:
-            with self._saving(folder):
+            with self._explaining(folder):
                 on_host = checkpoint._replace(arrays=jax.device_get(checkpoint.arrays))
         self._commits.append(self._thread.submit(self._commit, folder, on_host, self._scoreboard.steps_to_keep()))
 
@@ -138,7 +138,7 @@ class Saver:
             }
             if bad := not_finite(learned):
                 raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
-            self._orbax.save(literal(folder.path), args=checkpoints.save_arguments(checkpoint))
+            self._orbax.save(for_orbax.path(folder.path), args=checkpoints.save_arguments(checkpoint))
 
     def _commit(self, folder: StepDir, unwritten: Checkpoint | None, best_steps: set[int]) -> None:
         if self._has_failed:
@@ -187,9 +187,15 @@ class Saver:
 
     @contextlib.contextmanager
     def _saving(self, folder: StepDir) -> Iterator[None]:
+        """Like `_explaining`, but it first makes sure that the directory is still this run's."""
+        with self._explaining(folder):
+            self._check_owner()
+            yield
+
+    @contextlib.contextmanager
+    def _explaining(self, folder: StepDir) -> Iterator[None]:
         """Turns any failure into one RunError, which says what is still kept."""
         try:
-            self._check_owner()
             with faults.without_repeated_errors():
                 yield
         except Exception as error:  # Orbax raises every kind.

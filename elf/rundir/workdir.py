@@ -3,10 +3,8 @@
 import contextlib
 import datetime
 import json
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,10 @@ from elf.errors import ConfigError, RunError, warn
 from elf.rundir import ownership
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import RunInfo
-from elf.storage import files, locks, paths
+from elf.rundir.mirror import Mirror
+from elf.storage import files, locks, parts, paths
 
 _SHARING_SECONDS = 10  # A network file system may take this long to show a new file.
-_MIRROR_SECONDS = 30
 
 
 class Workdir:
@@ -33,7 +31,7 @@ class Workdir:
         """`stack` releases the lock."""
         self._stack = stack
         self._lock: locks.Lock | None = None
-        self._mirror: _Mirror | None = None
+        self._mirror: Mirror | None = None
         with hosts.barrier(signals):
             self.given = paths.parse(workdir)
             # Links are followed once, so that moving one cannot lead the run into another run's directory.
@@ -69,8 +67,10 @@ class Workdir:
                 self.rundir.mark_saved()
             elif not self._was_run:  # `rm -r run/*` leaves the marker behind.
                 self.rundir.saved_marker.unlink(missing_ok=True)
-            if not paths.can_append(self.rundir.path):
-                self._mirror = self._stack.enter_context(contextlib.closing(_Mirror(self.rundir, self.check_owner)))
+            if paths.can_append(self.rundir.path):
+                parts.join(self.rundir.metrics_file)  # The run may have been copied from a bucket.
+            else:
+                self._mirror = self._stack.enter_context(contextlib.closing(Mirror(self.rundir, self.check_owner)))
 
     def write_config(self, config: Mapping[str, Any], task_info: Mapping[str, Any], *, replace: bool) -> None:
         """Writes the config and the task's info. Without `replace`, it writes only a file that is missing."""
@@ -105,6 +105,7 @@ class Workdir:
             self._drop_snapshots_after(step)
 
     def push(self) -> None:
+        """Uploads what is new in the mirror, if there is one. Any thread may call it."""
         if self._mirror:
             self._mirror.push()
 
@@ -171,53 +172,8 @@ class Workdir:
             if time.monotonic() > deadline:
                 raise ConfigError(
                     f"{self.rundir} is not shared: {hosts.name()} cannot see what host 0 wrote there. "
-                    "Use a gs:// workdir, or a file system that all hosts mount."
+                    "Use a gs:// or s3:// workdir, or a file system that all hosts mount."
                 )
             time.sleep(0.2)
             for folder in (self.rundir.path.parent, self.rundir.path):
                 list(folder.glob("*"))  # A listing makes NFS look again.
-
-
-class _Mirror:
-    """A local copy of a run's small files, which a thread keeps uploading. A bucket cannot append to a file."""
-
-    def __init__(self, remote: RunDir, check_owner: Callable[[], None]) -> None:
-        """`check_owner` raises if the directory in the bucket is no longer this run's."""
-        self._remote = remote
-        self._check_owner = check_owner
-        self._temporary = tempfile.TemporaryDirectory(prefix="elf-")
-        self.local = RunDir(Path(self._temporary.name))
-        for file in (remote.metrics_file, remote.history_file, remote.wandb_id_file):
-            if file.exists():
-                (self.local.path / file.name).write_bytes(file.read_bytes())
-        self._uploaded: dict[Path, tuple[int, int]] = {}
-        """The size and the time of each file when it was last uploaded."""
-        self._pushing = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_pushing, name="elf-mirror", daemon=True).start()
-
-    def push(self) -> None:
-        """The metrics are read first and sent last, since a resume keeps the events of the steps that they have."""
-        with self._pushing:
-            entries = sorted(self.local.path.rglob("[!.]*"), key=lambda file: file != self.local.metrics_file)
-            stamps = {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in entries if file.is_file()}
-            changed = {file: file.read_bytes() for file in stamps if self._uploaded.get(file) != stamps[file]}
-            if changed:
-                self._check_owner()
-            for file in reversed(changed):
-                target = self._remote.path / file.relative_to(self.local.path).as_posix()
-                try:
-                    target.write_bytes(changed[file])
-                except Exception as error:  # Google's libraries raise every kind.
-                    raise RunError(f"Cannot write {target}: {error}. Fix that, and run again to resume.") from None
-                self._uploaded[file] = stamps[file]
-
-    def close(self) -> None:
-        self._closed.set()
-        with self._temporary:
-            self.push()
-
-    def _keep_pushing(self) -> None:
-        while not self._closed.wait(_MIRROR_SECONDS):
-            with contextlib.suppress(RunError):  # The next save tries again, and stops the run if it fails.
-                self.push()

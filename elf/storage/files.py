@@ -1,6 +1,5 @@
 """Reading, writing and removing files and folders in the same way on a local disk and in a bucket."""
 
-import concurrent.futures
 import contextlib
 import errno
 import os
@@ -8,31 +7,15 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from elf.errors import ConfigError, RunError
-from elf.storage import retries
+from elf.errors import RunError
+from elf.storage import retries, staging
+from elf.storage.access import accessing
 from elf.storage.locks import exclusive
-from elf.storage.paths import is_remote, user_cache
+from elf.storage.paths import is_remote
 
 T = TypeVar("T")
-
-_DOWNLOAD_THREADS = 16
-
-
-@contextlib.contextmanager
-def accessing(path: Path) -> Iterator[None]:
-    """Turns a failure of the network or of the credentials into a ConfigError. Google's libraries raise every kind."""
-    try:
-        yield
-    except (ConfigError, RunError):
-        raise
-    except Exception as error:
-        if not is_remote(path):
-            raise
-        raise ConfigError(
-            f"cannot use {path} ({type(error).__name__}: {str(error)[:200]}). Check the bucket and your access to it."
-        ) from None
 
 
 @contextlib.contextmanager
@@ -74,7 +57,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             unfinished = Path(folder, path.name)
             yield unfinished
             if is_remote(path):
-                _upload(unfinished, path)
+                path.upload(unfinished)  # type: ignore[attr-defined]
             else:
                 os.replace(unfinished, path)
 
@@ -124,24 +107,8 @@ def remove_tree(folder: Path) -> None:
 
 def local_copy(path: Path) -> Path:
     """Returns the path itself, or an up-to-date local copy of a file or folder in a bucket."""
-    if not is_remote(path):
-        return path
-    copy = _copy_location(path)
-    with accessing(path):
-        wanted = _objects(path, copy)
-        with exclusive(copy.with_name(f".{copy.name}.lock")):  # The processes of one machine share the copy.
-            for file in (copy, *copy.rglob("*")):
-                if file.is_file() and file not in wanted:
-                    file.unlink()
-            stale = {file: info for file, info in wanted.items() if not _is_current(file, info)}
-            size = sum(info["size"] for info in stale.values())
-            if size > shutil.disk_usage(copy.parent).free:
-                raise ConfigError(
-                    f"{path} needs {size / 2**30:.1f} GiB in {copy.parent}. Mount it, and give that path."
-                )
-            with concurrent.futures.ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
-                list(pool.map(_download, stale.values(), stale))
-    return copy
+    copy = staging.plan(path)
+    return copy.fetch() if copy else path
 
 
 def committed_copy(folder: Path, marker: str) -> Path | None:
@@ -158,7 +125,7 @@ def build_folder(folder: Path, marker: str, build: Callable[[Path], T], read: Ca
     """
     if not is_remote(folder):
         return build(folder)
-    copy = _copy_location(folder)
+    copy = staging.location(folder)
     with accessing(folder):
         copy.parent.mkdir(parents=True, exist_ok=True)
     with exclusive(copy.with_suffix(".uploading")):
@@ -168,44 +135,5 @@ def build_folder(folder: Path, marker: str, build: Callable[[Path], T], read: Ca
         result = build(copy)
         with accessing(folder):
             for file in sorted(children(copy), key=lambda file: file.name == marker):
-                _upload(file, folder / file.name)
+                (folder / file.name).upload(file)  # type: ignore[attr-defined]
     return result
-
-
-def _copy_location(remote: Path) -> Path:
-    """Returns where the local copy is kept. That is always inside elf's cache, since files are deleted there."""
-    name = os.fspath(remote).removeprefix("gs://")
-    if name.partition("/")[0] in ("", ".") or ".." in name.split("/"):
-        raise ConfigError(f"{remote} is not a path in a bucket. Write it as gs://bucket/folder, without '..'.")
-    return user_cache() / "gs" / name
-
-
-def _objects(remote: Path, copy: Path) -> dict[Path, dict[str, Any]]:
-    """Returns the bucket's description of each file below `remote`, by the path of its local copy."""
-    name = os.fspath(remote).removeprefix("gs://")
-    found = {copy / key[len(name) + 1 :]: info for key, info in _bucket().find(name, detail=True).items()}
-    return {file: info for file, info in found.items() if not info["name"].endswith("/") and ".." not in file.parts}
-
-
-def _is_current(file: Path, info: dict[str, Any]) -> bool:
-    return file.is_file() and (file.stat().st_size, file.stat().st_mtime_ns) == (info["size"], _mtime_ns(info))
-
-
-def _download(info: dict[str, Any], file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    _bucket().get_file(info["name"], os.fspath(file))
-    os.utime(file, ns=(_mtime_ns(info), _mtime_ns(info)))  # This is last, so that half a download is never current.
-
-
-def _upload(file: Path, remote: Path) -> None:
-    _bucket().put_file(os.fspath(file), os.fspath(remote))
-
-
-def _mtime_ns(info: dict[str, Any]) -> int:
-    return round(info["mtime"].timestamp() * 1000) * 10**6
-
-
-def _bucket() -> Any:
-    import fsspec  # slow to import
-
-    return fsspec.filesystem("gcs")

@@ -14,11 +14,9 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from etils.epath import gpath
-
-from elf.storage.paths import is_remote
 
 # TensorStore splits a name at a backslash, needs UTF-8, and reserves .__lock. Orbax takes any gs:/ for a bucket.
 _MISREAD_NAME = re.compile(r"\\|[\ud800-\udfff]|(\.__lock|gs:)$")
@@ -40,46 +38,14 @@ class LiteralPath(gpath.PosixGPath):
             elif (child / rest).exists():
                 yield child / rest
 
-    def unlink(self, missing_ok: bool = False) -> None:
-        if not self._looks_like_pattern():
-            super().unlink(missing_ok)
-        elif self.exists() or not missing_ok:
-            self._bucket().rm_file(os.fspath(self))
-
-    def rmtree(self, missing_ok: bool = False) -> None:
-        if not self._looks_like_pattern():
-            super().rmtree(missing_ok)
-            return
-        for name in self._bucket().find(os.fspath(self)):
-            self._bucket().rm_file(name)
-
-    def rename(self, target: Any) -> Self:
-        if not self._looks_like_pattern():
-            return super().rename(target)
-        own, new = (os.fspath(path).removeprefix("gs://") for path in (self, target))
-        for name in self._bucket().find(own):
-            self._bucket().cp_file(name, new + name.removeprefix(own))
-        self.rmtree()
-        return type(self)(target)
-
-    def _looks_like_pattern(self) -> bool:
-        """Returns whether fsspec would expand this path. Its calls for one file at a time do not."""
-        return is_remote(self) and glob.has_magic(os.fspath(self))
-
-    def _bucket(self) -> Any:
-        import fsspec
-
-        return fsspec.filesystem("gcs")
-
 
 class _LocalPath(LiteralPath):
     _uri_scheme = None  # Otherwise etils takes a local folder such as /gs or /s3 for a bucket.
 
 
 def literal(path: str | os.PathLike[str]) -> LiteralPath:
-    """Returns a local path, or one in a bucket, in the form that Orbax must be given."""
-    text = os.fspath(path)
-    return LiteralPath(text) if is_remote(text) else _LocalPath(_readable(Path(os.path.realpath(text))))
+    """Returns a local path in the form that Orbax must be given."""
+    return _LocalPath(_readable(Path(os.path.realpath(path))))
 
 
 def _readable(path: Path) -> Path:

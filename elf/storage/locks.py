@@ -3,29 +3,44 @@
 import abc
 import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import psutil
 
 from elf import console
 from elf.errors import ConfigError, RunError, warn
 from elf.storage.paths import is_remote
 
-_RENEW_SECONDS = 10.0
+_LEASE_SECONDS = 30
+_RENEW_SECONDS = 10
+_HASTY_SECONDS = 4
+_PATIENT_SECONDS = 120
+# With these options of Lustre and NFS, a lock is granted but holds only on the machine that took it.
+_LOCAL_LOCK_OPTIONS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
 
 
 @contextlib.contextmanager
 def exclusive(file: Path) -> Iterator[None]:
     """Waits until no other process on this machine is inside such a block for the same file."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with open(file, "a") as opened:
-        fcntl.flock(opened, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as stack:
+        opened = stack.enter_context(open(file, "a"))
+        try:
+            fcntl.flock(opened, fcntl.LOCK_EX)
+        except OSError:  # Some file systems have no locks, such as Lustre with `noflock`. The machine's own has.
+            digest = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:16]
+            stand_in = Path(tempfile.gettempdir(), f"elf-{os.getuid()}-{digest}.lock")
+            fcntl.flock(stack.enter_context(open(stand_in, "a")), fcntl.LOCK_EX)
         yield
 
 
@@ -104,6 +119,16 @@ def _refusal(file: Path) -> ConfigError:
     return ConfigError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
 
 
+def _warn_if_locks_are_local(folder: Path) -> None:
+    mounts = {Path(mount.mountpoint): mount for mount in psutil.disk_partitions(all=True)}
+    mount = next((mounts[place] for place in (folder, *folder.parents) if place in mounts), None)
+    if mount and (options := _LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(","))):
+        warn(
+            f"{mount.mountpoint} is mounted with {min(options)}, so the lock on {folder} holds only on this machine. "
+            "A second run there, from another machine, would stop this one."
+        )
+
+
 class _FileLock(Lock):
     _file: BinaryIO
 
@@ -120,6 +145,8 @@ class _FileLock(Lock):
                 warn(
                     f"{self._path.parent} cannot be locked ({error.strerror}). A second run there would stop this one."
                 )
+            else:
+                _warn_if_locks_are_local(self._path.parent)
             file.truncate(0)
             file.write(self.owner.encode())
             os.fsync(file.fileno())  # Other hosts must be able to read it.
@@ -137,27 +164,24 @@ class _FileLock(Lock):
 class _Lease(Lock):
     """A live run keeps changing the file, so nobody's clock has to be right.
 
-    Two runs that start together could both get past `_take`. The later write stands, and `check` stops the other run.
+    Each write is conditional on the version that was last read. So of two runs that start together the store admits
+    one, and a run that has been silent for too long cannot take the file back.
     """
 
+    _path: Any
+
     def _take(self) -> None:
-        if before := holder(self._path):
-            other = before.partition(",")[0]
-            console.say(f"Waiting {3 * _RENEW_SECONDS:g} s, to see whether {other} still uses the run.")
-            for _ in range(30):
-                time.sleep(_RENEW_SECONDS / 10)
-                if holder(self._path) not in (before, ""):
-                    raise _refusal(self._path)
-        self._write()
-        time.sleep(_RENEW_SECONDS / 5)
-        if not holder(self._path).startswith(self.owner):
+        before, version = self._read()
+        if before:
+            version = self._wait_for_end(before)
+        if not self._write(version) or not self._has_stayed():
             raise _refusal(self._path)
         self._released = threading.Event()
-        self._renewal = threading.Thread(target=self._renew, name="elf-lease", daemon=True)
+        self._renewal = threading.Thread(target=self._keep_renewing, name="elf-lease", daemon=True)
         self._renewal.start()
 
     def _take_again(self) -> None:
-        self._write()
+        self._write(None)
 
     def close(self) -> None:
         self._released.set()
@@ -166,13 +190,59 @@ class _Lease(Lock):
             if holder(self._path).startswith(self.owner):
                 self._path.unlink()
 
-    def _renew(self) -> None:
-        while not self._released.wait(_RENEW_SECONDS):
-            with self._checking, contextlib.suppress(Exception):  # The network may come back.
-                self._inspect()
-                if self._loss:
-                    return
-                self._write()
+    def _wait_for_end(self, before: str) -> str | None:
+        """Returns the file's version once its holder has released it, or has not renewed it for long enough."""
+        console.say(f"Waiting {_LEASE_SECONDS} s, to see whether {before.partition(',')[0]} still uses the run.")
+        deadline = time.monotonic() + _LEASE_SECONDS
+        while True:
+            time.sleep(1)
+            is_over = time.monotonic() > deadline
+            now, version = self._read()
+            if now not in (before, ""):
+                raise _refusal(self._path)
+            if is_over or not now:
+                return version
 
-    def _write(self) -> None:
-        self._path.write_text(f"{self.owner}, {time.time()}")
+    def _has_stayed(self) -> bool:
+        """Some stores that imitate S3 ignore conditions. There the later of two writes stands, so this waits for it."""
+        try:
+            self._path.write_if_version(self._text(), None, _PATIENT_SECONDS)
+        except Exception:  # The file exists, so a store that keeps to conditions refuses this.
+            return True
+        time.sleep(2)
+        return holder(self._path).startswith(self.owner)
+
+    def _keep_renewing(self) -> None:
+        pause = _RENEW_SECONDS
+        while not self._released.wait(pause) and not self._loss:
+            try:
+                self._renew()
+                pause = _RENEW_SECONDS
+            except Exception:  # The network may come back.
+                pause = 1
+
+    def _renew(self) -> None:
+        """A request that is stuck is given up early, so that another can follow before the lease runs out."""
+        now, version = self._read(_HASTY_SECONDS)
+        if not (now.startswith(self.owner) and self._write(version, _HASTY_SECONDS)):
+            with self._checking:
+                self._inspect()
+
+    def _read(self, seconds: float = _PATIENT_SECONDS) -> tuple[str, str | None]:
+        data, version = self._path.read_with_version(seconds)
+        return data.decode(errors="replace"), version
+
+    def _write(self, version: str | None, seconds: float = _PATIENT_SECONDS) -> bool:
+        """Returns whether the lease is now this run's. `version` is what the file must still have."""
+        try:
+            self._path.write_if_version(self._text(), version, seconds)
+        except Exception:
+            # The write may have landed although its answer was lost, so only the file can tell what happened.
+            now, version_now = self._read(seconds)
+            if version_now == version:
+                raise
+            return now.startswith(self.owner)
+        return True
+
+    def _text(self) -> bytes:
+        return f"{self.owner}, {time.time()}".encode()

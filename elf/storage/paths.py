@@ -12,27 +12,24 @@ PathLike = str | os.PathLike[str]
 
 def is_remote(path: PathLike) -> bool:
     """Returns whether the path is in a bucket. Only this package may ask, which the linter checks."""
-    return os.fspath(path).startswith("gs://")
+    return os.fspath(path).startswith(("gs://", "s3://"))
 
 
 def parse(text: PathLike) -> Path:
     """Returns an absolute local path, or a path in a bucket that has the same methods."""
     if not is_remote(text):
         return local_path(text)
-    import fsspec
-
-    from elf.storage.literal import literal
+    from elf.storage import buckets  # slow to import
 
     os.environ.setdefault("EPATH_USE_TF", "false")  # Otherwise etils imports TensorFlow wherever it is installed.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False  # Orbax and other hosts write past it.
-    return literal(text)  # type: ignore[return-value]
+    return buckets.parse(os.fspath(text))  # type: ignore[return-value]
 
 
 def local_path(text: PathLike) -> Path:
     """Returns an absolute path, from one that may be relative or start with `~`."""
     text = os.fspath(text)
     if re.match(r"\w+://", text):
-        raise ConfigError(f"{text!r} is neither a local path nor gs://. Copy or mount it, and give that path.")
+        raise ConfigError(f"{text!r} is not a local path, gs:// or s3://. Copy or mount it, and give that path.")
     if not text or "\0" in text:
         raise ConfigError(f"{text!r} is not a path.")
     # macOS and Linux store an accent in different ways, and they look the same.

@@ -14,6 +14,9 @@ T = TypeVar("T")
 _WAIT_SECONDS = (0.1, 0.5, 2.0)
 # These are about the name, or about what a parser made of the content, such as a seek to before the start.
 _NOT_THE_MACHINE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_DENIED = re.compile(
+    r"^\w*Credentials?\w*Error|^ProfileNotFound|: (PERMISSION_DENIED|UNAUTHENTICATED|Forbidden)|, 401$"
+)
 
 
 def _is_system_error(error: Exception) -> bool:
@@ -39,7 +42,7 @@ def retrying(
 def retrying_any_error(
     path: str | os.PathLike[str], read: Callable[[], T], lasting: tuple[type[Exception], ...] = ()
 ) -> T:
-    """Like `retrying`, for libraries that raise every kind of error, as Orbax and Google's do.
+    """Like `retrying`, for libraries that raise every kind of error, as Orbax and the buckets' clients do.
 
     Only a ConfigError, a MemoryError and the `lasting` kinds are raised at once.
     """
@@ -63,6 +66,11 @@ def explain(error: BaseException) -> str:
     return os.strerror(number) if number else str(cause).partition(" [source locations")[0][:300]
 
 
+def is_denied(error: BaseException) -> bool:
+    """Returns whether permission or credentials are lacking, as the system, TensorStore, gcsfs or s3fs says it."""
+    return isinstance(error, PermissionError) or bool(_DENIED.search(f"{type(error).__name__}: {error}"))
+
+
 def root_cause(error: BaseException) -> BaseException:
     while error.__cause__ and not isinstance(error, OSError):
         error = error.__cause__
@@ -73,5 +81,4 @@ def _unreadable(path: str | os.PathLike[str], error: Exception) -> ConfigError:
     cause = root_cause(error)
     where = getattr(cause, "filename", None) or path
     problem = f"cannot read {where}: {explain(error)}. Nothing was changed. Fix that, and run again."
-    is_permission = isinstance(cause, PermissionError) or str(cause).startswith("PERMISSION_DENIED")
-    return ConfigError(problem) if is_permission else MachineError(problem)
+    return ConfigError(problem) if is_denied(cause) else MachineError(problem)

@@ -105,7 +105,7 @@ def launch(
     traced_steps = job.triggers.profile if hosts.is_primary() else range(0)
     profiler = closed_later(Profiler(workdir.local.tensorboard, traced_steps))
     saver = closed_later(
-        Saver(rundir, config.checkpoint, job.timeline, newest_saved_step, scoreboard, workdir.check_owner)
+        Saver(rundir, config.checkpoint, job.timeline, newest_saved_step, scoreboard, workdir.check_owner, workdir.push)
     )
     divergence = resume.continued_divergence(job, start.manifest, differences)
     checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, divergence, signals, stopwatch)

@@ -81,11 +81,10 @@ class Recorder:
             self._metrics_log.amend(self._throughput.shares(self._metrics_log.last))
 
     def sync(self) -> None:
-        """Makes the records outlive the machine, as the checkpoint that follows them will."""
+        """Flushes the records to the disk, before the checkpoint that follows them. The Saver does any upload."""
         if self._metrics_log:
             self._workdir.check_before_logging()
             self._metrics_log.sync()
-            self._workdir.push()
 
     def _log_oldest(self, scores: Metrics, steps_done: int) -> Metrics:
         record = self.accumulator.pending[0]

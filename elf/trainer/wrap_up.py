@@ -52,6 +52,7 @@ def _write_report(runtime: Runtime) -> None:
 
     rundir = runtime.workdir.rundir
     runtime.recorder.sync()
+    runtime.workdir.push()
     rundir.check_report_place()
     page.write([rundir], rundir.report_file)
     console.say(f"The report is {rundir.report_file}.")

@@ -1,0 +1,191 @@
+"""Paths in Google Cloud Storage and in S3. This file alone knows how the two stores and their clients differ.
+
+The clients, gcsfs and s3fs, retry a request that fails. Only their calls for one name at a time are used, since the
+others would read `[`, `*` and `?` in a name as a pattern.
+"""
+
+import contextlib
+import dataclasses
+import glob
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+import fsspec
+
+from elf.errors import ConfigError
+from elf.storage.access import in_parallel
+from elf.storage.literal import LiteralPath
+
+_S3_ATTEMPTS = 8  # As with gcsfs, a request is then tried for about half a minute.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """What a bucket says of one of its files."""
+
+    size: int
+    seconds: int
+    """When it was written."""
+    version: str
+    """It changes with the content. It is the generation in Google Cloud Storage, and the ETag in S3."""
+
+
+class BucketPath(LiteralPath):
+    """A path with the methods of a local one. A folder exists for as long as there is a file below it."""
+
+    @property
+    def scheme(self) -> str:
+        return self.parts[1]
+
+    @property
+    def bucket(self) -> str:
+        return self.parts[2]
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.parts[3:])
+
+    @property
+    def client(self) -> Any:
+        return _s3_client() if self.scheme == "s3" else _gcs_client()
+
+    @property
+    def _name(self) -> str:
+        """The path as the clients spell it."""
+        return "/".join(self.parts[2:])
+
+    def exists(self) -> bool:
+        return self._info() is not None
+
+    def is_dir(self) -> bool:
+        info = self._info()
+        return info is not None and info["type"] == "directory"
+
+    def iterdir(self) -> Iterator[Self]:
+        for name in self.client.ls(self._name, detail=False):
+            if name.rstrip("/") != self._name:
+                yield self._named(name)
+
+    def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
+        """Does nothing. s3fs would create the bucket if its name was mistyped."""
+
+    def open(self, mode: str = "r", *, encoding: str | None = "utf-8", **options: Any) -> IO[Any]:  # type: ignore[override]
+        return (
+            self.client.open(self._name, mode) if "b" in mode else self.client.open(self._name, mode, encoding=encoding)
+        )
+
+    def read_bytes(self) -> bytes:
+        return self.client.cat_file(self._name)
+
+    def read_text(self, encoding: str | None = None) -> str:
+        return self.read_bytes().decode(encoding or "utf-8")
+
+    def write_bytes(self, data: bytes) -> int:
+        self.client.pipe_file(self._name, data)
+        return len(data)
+
+    def write_text(self, data: str, encoding: str | None = None, errors: str | None = None) -> int:
+        return self.write_bytes(data.encode(encoding or "utf-8"))
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        """A missing file is never an error. If the answer to a deletion is lost, the retry finds nothing."""
+        self._delete(self._name)
+
+    def rmtree(self, missing_ok: bool = True) -> None:
+        in_parallel(self._delete, self.client.find(self._name))
+        # A bucket with a hierarchical namespace has real folders, which only this call removes.
+        if self.scheme == "gs" and not glob.has_magic(self._name) and self.exists():
+            with contextlib.suppress(FileNotFoundError):
+                self.client.rm(self._name, recursive=True)
+
+    def rename(self, target: Any) -> Self:
+        """Copies the files and then deletes them, so it is not atomic."""
+        target = type(self)(target)
+        in_parallel(lambda file: file._copy(target / file.relative_to(self)), self.find())
+        self.rmtree()
+        return target
+
+    def find(self) -> dict[Self, Stored]:
+        """Returns this file, or all the files below this folder."""
+        found = self.client.find(self._name, detail=True)
+        return {self._named(name): self._describe(info) for name, info in found.items() if not name.endswith("/")}
+
+    def download(self, file: Path) -> None:
+        self.client.get_file(self._name, os.fspath(file))
+
+    def upload(self, file: Path) -> None:
+        self.client.put_file(os.fspath(file), self._name)
+
+    def read_with_version(self, seconds: float) -> tuple[bytes, str | None]:
+        """Returns the content and the version, which is None if there is no file. A request may take `seconds`.
+
+        The version is read first, so that a write which depends on it fails if the file changes in between.
+        """
+        try:
+            version = self._describe(self.client.info(self._name, timeout=seconds)).version
+            return self.client.cat_file(self._name, timeout=seconds), version
+        except FileNotFoundError:
+            return b"", None
+
+    def write_if_version(self, data: bytes, version: str | None, seconds: float) -> None:
+        """Writes the file only if it still has this version, or with None only if there is no file. Else it raises."""
+        condition: dict[str, Any]
+        if version is None:
+            condition = {"mode": "create"}
+        elif self.scheme == "s3":
+            condition = {"IfMatch": version}
+        else:
+            condition = {"if_generation_match": int(version)}
+        self.client.pipe_file(self._name, data, timeout=seconds, **condition)
+
+    def _info(self) -> dict[str, Any] | None:
+        """The clients' own `isdir` would take a failure for a no."""
+        try:
+            return self.client.info(self._name)
+        except FileNotFoundError:
+            return None
+
+    def _describe(self, info: dict[str, Any]) -> Stored:
+        if info["type"] == "directory":
+            raise IsADirectoryError(f"{self} is a folder")
+        if self.scheme == "s3":
+            return Stored(info["size"], int(info["LastModified"].timestamp()), info["ETag"])
+        return Stored(info["size"], int(info["mtime"].timestamp()), info["generation"])
+
+    def _named(self, name: str) -> Self:
+        return type(self)(f"{self.scheme}://{name}")
+
+    def _copy(self, target: Self) -> None:
+        self.client.cp_file(self._name, target._name)
+
+    def _delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.client.rm_file(name)
+
+
+def parse(text: str) -> BucketPath:
+    """Returns the path for a `gs://` or `s3://` address. It makes no request."""
+    scheme, _, name = text.partition("://")
+    if name.partition("/")[0] in ("", ".") or ".." in name.split("/"):
+        raise ConfigError(f"{text} is not a path in a bucket. Write it as {scheme}://bucket/folder, without '..'.")
+    if scheme == "s3" and not importlib.util.find_spec("s3fs"):
+        raise ConfigError(f"{text} needs s3fs. In elf's checkout, run: pip install '.[s3]'")
+    return BucketPath(text)
+
+
+# fsspec keeps one client for each set of options. Listings are not cached, since Orbax and other hosts write too.
+
+
+def _gcs_client() -> Any:
+    # Without `finalize_on_close`, a file in a zonal bucket would stay open for appending.
+    return fsspec.filesystem("gcs", use_listings_cache=False, finalize_on_close=True)
+
+
+def _s3_client() -> Any:
+    options = dict(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
+    if "AWS_MAX_ATTEMPTS" not in os.environ:
+        options.setdefault("retries", {"total_max_attempts": _S3_ATTEMPTS})
+    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=options)

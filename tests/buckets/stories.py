@@ -1,0 +1,339 @@
+"""Runs in a bucket. Each story is a program, which test_buckets.py gives a network namespace of its own."""
+
+import concurrent.futures
+import dataclasses
+import json
+import os
+import shutil
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+import elf
+from elf import RunError
+from elf.storage import files, locks, parts, paths
+from tests import runs, toys
+from tests.buckets import stores
+from tests.cluster import pod
+from tests.data.sources import column, inputs
+
+
+@dataclasses.dataclass
+class Place:
+    bucket: str
+    folder: Path
+    proxy: stores.Proxy
+
+    def path(self, name):
+        return paths.parse(f"{self.bucket}/{name}")
+
+    def put(self, folder, name):
+        for file in folder.rglob("*"):
+            if file.is_file():
+                self.path(f"{name}/{file.relative_to(folder)}").write_bytes(file.read_bytes())
+
+    def get(self, name):
+        return files.local_copy(self.path(name))
+
+    def requested(self, *methods):
+        """The URLs of the requests since the last call."""
+        requests, self.proxy.requests = self.proxy.requests, []
+        return [unquote(request.url) for request in requests if request.method in methods]
+
+
+GIVEN = {"task": toys.Linear(), "train_data": toys.blobs()}
+OTHER_RUN = "process 1 on elsewhere, 0123abcd"
+# It is killed once its save of step 6 has landed, and leaves what a save of step 9 would have begun with.
+VICTIM = """
+import json, os, sys, time, elf
+from elf.storage import paths
+run = paths.parse(sys.argv[2])
+with elf.iterate(json.loads(sys.argv[1]), run) as records:
+    for record in records:
+        while record.step == 8 and not (run / "checkpoints/6/commit_success.txt").exists():
+            time.sleep(0.1)
+        if record.step == 8:
+            (run / "checkpoints/9/manifest/metadata").write_text("{")
+            os.kill(os.getpid(), 9)
+"""
+
+
+def assert_same_run(place, name, calm):
+    copy = place.get(name)
+    assert (runs.records(copy), runs.events(copy)) == (runs.records(calm), runs.events(calm))
+    assert runs.bits(elf.load(place.path(name))) == runs.bits(elf.load(calm))
+    assert not (copy / ".lock").exists()
+
+
+def listed(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def shorten_leases():
+    locks._LEASE_SECONDS, locks._RENEW_SECONDS = 3, 0.5
+
+
+def a_killed_run_resumes(place):
+    shorten_leases()
+    name = "my runs/é+widths=[8,8]?#1"
+    np.savez(place.folder / "blobs.npz", **toys.blobs())
+    place.put(place.folder, "data")
+    data = {"train": f"{place.bucket}/data/blobs.npz", "cache_dir": f"{place.bucket}/cache"}
+    keys = {"steps": 12, "checkpoint": {"every": 3, "keep": 2}, "log": {"every": 2}}
+    config, run = runs.config(task={"name": "tests.toys:linen_task"}, data=data, **keys), f"{place.bucket}/{name}"
+    code, output = runs.finish(runs.start("-c", VICTIM, json.dumps(config), run))
+    assert code == -9, output
+    with pytest.warns(UserWarning, match="save of step 9 did not finish"), elf.iterate(config, run) as records:
+        with pytest.raises(elf.ConfigError, match="another run is using"):
+            elf.train(config, run)
+        place.requested()
+        assert [record.step for record in records] == [8, 10, 12]
+    assert not [url for url in place.requested("PUT", "POST") if "rewriteTo" in url or "checkpoint-tmp" in url]
+    elf.train(config, place.folder / "calm")
+    assert_same_run(place, name, place.folder / "calm")
+    assert listed(place.get(name) / "checkpoints") == ["12", "9", "9.unfinished"]
+
+    elf.train(config | {"init": {"from": run}, "steps": 1}, place.folder / "warm")
+    assert runs.command("eval", f"--workdir={run}", "--config.data.eval=" + data["train"]) == 0
+    assert runs.command("export", f"--workdir={run}", f"--out={place.bucket}/out/w.safetensors") == 0
+    exported = safetensors.numpy.load_file(place.get("out/w.safetensors"))
+    assert runs.bits(exported["head/kernel"]) == runs.bits(elf.load(run)["params"]["head"]["kernel"])
+
+
+def train_on_two_hosts(place, name, **options):
+    config = pod.config(mesh={"fsdp": 2}, checkpoint={"every": 6, "keep": 2})
+    elsewhere = [f"--workdir={place.bucket}/{name}"] if name != "calm" else []
+    return pod.train(place.folder / name, config, *elsewhere, devices=1, **options)
+
+
+def two_hosts_resume_after_a_kill(place):
+    pod.assert_ends(train_on_two_hosts(place, "calm"), 0, 0)
+    (first, _), (second, _) = train_on_two_hosts(place, "run", last_env={"EVENT": "SIGKILL 9"})
+    assert first not in (0, 2) and second == -9
+    results = train_on_two_hosts(place, "run")
+    pod.assert_ends(results, 0, 0)
+    assert runs.history(place.get("run"))[1][0] in (6, 12)
+    assert_same_run(place, "run", place.folder / "calm")
+
+
+def a_tenth_of_the_requests_fail(place):
+    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
+    elf.train(config, place.folder / "calm", **GIVEN)
+    place.proxy.fail_at_random(0.1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", elf.ElfWarning)
+        runs.train(config, place.path("run"), 4, **GIVEN)
+        elf.train(config, place.path("run"), **GIVEN)
+    assert {request.fault for request in place.proxy.requests} == {None, *stores.FAULTS}
+    place.proxy.fail_at_random(0)
+    assert [step for step, _ in runs.history(place.get("run"))] == [0, 4]
+    assert_same_run(place, "run", place.folder / "calm")
+    assert listed(place.get("run") / "checkpoints") == ["12"]
+
+
+def a_store_that_refuses_to_read_is_not_damage(place):
+    config = runs.config(steps=8, checkpoint={"every": 2})
+    runs.train(config, place.path("run"), 4, **GIVEN)
+    before = runs.files(place.get("run"))
+    for status in (400, 403):  # S3 answers an expired token with 400.
+        # Only TensorStore is refused. It finds its credentials apart from the other client.
+        place.proxy.fault = lambda request, status=status: status if "tensorstore" in request.agent else None
+        with pytest.raises(elf.ConfigError, match="Nothing was changed"):
+            elf.train(config, place.path("run"), **GIVEN)
+    place.proxy.fail_at_random(0)
+    assert runs.files(place.get("run")) == before
+
+
+def race_for_a_lease(place, name, starts=2):
+    """How many are admitted, of starts that have all read the lease before any of them writes it."""
+    together, arrived = threading.Barrier(starts), []
+
+    def hold_first_writes(request):
+        if request.is_write and len(arrived) < starts:
+            arrived.append(request)
+            # The later write comes once the other start would have looked again, had it no condition to rely on.
+            time.sleep(2.5 * together.wait() if place.proxy.keeps_conditions else together.wait() / 10)
+
+    def start(_):
+        try:
+            return locks.take(place.path(f"{name}/.lock"), place.path(f"{name}/history.jsonl"))
+        except elf.ConfigError as error:
+            assert "another run is using" in str(error)
+
+    place.proxy.fault = hold_first_writes
+    with concurrent.futures.ThreadPoolExecutor(starts) as pool:
+        admitted = list(filter(None, pool.map(start, range(starts))))
+    place.proxy.fail_at_random(0)
+    for lease in admitted:
+        lease.close()
+    return len(admitted)
+
+
+def of_two_starts_that_race_one_is_admitted(place):
+    shorten_leases()
+    assert race_for_a_lease(place, "new") == 1
+    place.path("killed/.lock").write_text(OTHER_RUN)
+    assert race_for_a_lease(place, "killed") == 1
+    place.proxy.keeps_conditions = False
+    assert race_for_a_lease(place, "careless") == 1
+
+
+def a_lease_outlasts_a_stuck_request_and_a_lost_answer(place):
+    locks._LEASE_SECONDS, locks._RENEW_SECONDS, locks._HASTY_SECONDS = 5, 0.5, 0.5
+    lock, landmark = place.path("run/.lock"), place.path("run/history.jsonl")
+    faults = ["lost answer"]
+    place.proxy.fault = lambda request: faults.pop() if faults and request.is_write else None
+    lease = locks.take(lock, landmark)
+    faults.append("stuck")
+    with pytest.raises(elf.ConfigError, match="another run is using"):
+        locks.take(lock, landmark)
+    assert not faults
+    lease.check()
+    lease.close()
+
+
+def a_run_that_has_lost_its_lease_stops_and_leaves_the_others_in_place(place):
+    run = place.path("taken")
+    config = runs.config(steps=12, checkpoint={"every": 3}, log={"every": 2})
+    with pytest.raises(RunError, match="taken over by another run"), elf.iterate(config, run, **GIVEN) as records:
+        next(records)
+        (run / ".lock").write_text(OTHER_RUN)
+        list(records)
+    assert (run / ".lock").read_text() == OTHER_RUN
+    assert not list(run.glob("checkpoints/*"))
+
+
+def long_logs_are_uploaded_in_parts_while_training_goes_on(place):
+    parts.PART_BYTES = 2000
+    config = runs.config(steps=200, checkpoint={"every": 20, "keep": 1}, log={"every": 1})
+    run, log_is_held, may_upload = place.path("run"), threading.Event(), threading.Event()
+
+    def is_log(request):
+        named = request.url + str(request.body[:300])
+        return request.is_write and ("metrics.jsonl" in named or "tfevents" in named)
+
+    def hold_logs(request):
+        if is_log(request):
+            log_is_held.set()
+            assert may_upload.wait(60)
+
+    with elf.iterate(config, run, **GIVEN) as records:
+        place.proxy.fault = hold_logs
+        for record in records:
+            if record.step == 30:  # The save of step 20 waits for its logs, and the training does not.
+                assert log_is_held.wait(60) and not (run / "checkpoints/20/commit_success.txt").exists()
+                may_upload.set()
+            if record.step == 190:
+                while not (run / "checkpoints/180/commit_success.txt").exists():
+                    time.sleep(0.1)
+                while (run / "checkpoints/160").exists():
+                    time.sleep(0.1)
+                sent = [len(request.body) for request in place.proxy.requests if is_log(request)]
+                killed = shutil.copytree(place.get("run"), place.folder / "killed")  # as a kill would leave it
+    calm = place.folder / "calm"
+    elf.train(config, calm, **GIVEN)
+    assert max(sent) < (calm / "metrics.jsonl").stat().st_size / 3
+    assert_same_run(place, "run", calm)
+    assert not (run / "metrics.jsonl.parts").exists()
+
+    (killed / ".lock").unlink()
+    assert len(runs.records(killed)) < 100 and listed(killed / "metrics.jsonl.parts")
+    place.put(killed, "killed")
+    elf.train(config, place.path("killed"), **GIVEN)
+    assert_same_run(place, "killed", calm)
+    elf.train(config, killed, **GIVEN)
+    assert runs.records(killed) == runs.records(calm)
+
+
+def old_checkpoints_are_found_and_removed_cheaply_and_wholly(place):
+    config = runs.config(steps=8, checkpoint={"every": 2, "keep": 2})
+    run = place.path("run")
+    runs.train(config, run, 4, **GIVEN)
+    for placeholder in ("checkpoints/2/", "checkpoints/2/arrays/"):  # as a web console or a mount makes them
+        run.client.pipe_file(f"bucket/run/{placeholder}", b"")
+    place.requested()
+    elf.train(config, run, **GIVEN)
+    assert not [
+        url for url in place.requested("GET") if "prefix=run/checkpoints/&" in url + "&" and "delimiter=/" not in url
+    ]
+    assert {name.split("/")[3] for name in run.client.find("bucket/run/checkpoints")} == {"6", "8"}
+
+
+def data_and_the_cache_may_be_in_the_bucket(place):
+    def on_a_new_machine():
+        os.environ["XDG_CACHE_HOME"] += "-2"
+        place.requested()
+
+    def downloads(word):
+        return [url for url in place.requested("GET") if word in url and "prefix=" not in url]
+
+    for name, shade in {"cat": 7, "dog": 9}.items():
+        (place.folder / name).mkdir()
+        Image.new("L", (2, 2), shade).save(place.folder / name / "a b.png")
+    place.put(place.folder, "photos")
+    place.put(place.folder / "dog", "dogs/dog")
+    cached = {"cache_dir": f"{place.bucket}/decoded"}
+    for is_first in (True, False):
+        on_a_new_machine()
+        found = inputs(f"{place.bucket}/photos", eval=f"{place.bucket}/dogs", **cached)
+        assert sorted(example["image"].max() for example in found.train.source) == [7, 9]
+        assert found.evals["eval"].source[0]["label"] == 1
+        assert bool(downloads(".png")) == is_first
+
+    squares = runs.ROOT / "tests/data/written_by_tensorflow/squares/1.0.0"
+    for version in ("0.9.0", "1.0.0"):
+        place.put(squares, f"tfds/squares/{version}")
+    tfds = {"tfds_dir": f"{place.bucket}/tfds", **cached}
+    assert len(column("tfds:squares@train[:2]", "label", **tfds)) == 2
+    assert {url.partition("squares/")[2][:5] + url.partition("tfrecord")[2][:6] for url in downloads("tfrecord")} == {
+        "1.0.0-00000"
+    }
+    for is_first in (True, False):
+        on_a_new_machine()
+        assert sorted(column("tfds:squares@train", "label", **tfds)) == [0] * 4 + [1] * 3 + [2] * 3
+        assert bool(downloads("tfrecord")) == is_first
+
+    for name, value in {"w[1]": 7, "w1": 9}.items():  # As a pattern, the first name would match the second.
+        np.savez(place.folder / "rows.npz", x=[value])
+        place.path(f"{name}/rows.npz").write_bytes((place.folder / "rows.npz").read_bytes())
+    for _ in ("cold", "warm"):
+        assert column(f"{place.bucket}/w[1]/rows.npz[:1]", "x", cache_dir=f"{place.bucket}/w[1]/cache") == [7]
+    for value in range(3):  # The size stays the same, and so may the second in which it was written.
+        place.path("rows.jsonl").write_text(f'{{"x": {value}}}\n')
+        assert column(f"{place.bucket}/rows.jsonl", "x") == [value]
+    place.path("text.txt").write_text("abcdefgh")
+    assert [inputs(f"{place.bucket}/text.txt{part}").train.source[0]["text"] for part in ("[:3]", "[3:]")] == [
+        "abc",
+        "defgh",
+    ]
+
+
+def mistakes_are_named(place):
+    with pytest.raises(elf.ConfigError, match=r"no file or folder '..://bucket/none\.npz'"):
+        inputs(f"{place.bucket}/none.npz")
+    with pytest.raises(elf.ConfigError, match="is not a path in a bucket"):
+        inputs("tfds:squares@train", tfds_dir=f"{place.bucket}/a/..")
+    mistyped = place.bucket.replace("bucket", "no-such-bucket")
+    for _ in ("it is not created", "so it is still missing"):
+        with pytest.raises(elf.ConfigError, match=f"cannot use {mistyped}/a") as caught:
+            elf.train(runs.config(), f"{mistyped}/a", **GIVEN)
+        assert not isinstance(caught.value, RunError)
+    place.proxy.fault = lambda request: 403
+    assert runs.command("train", "--config=digits", f"--workdir={place.bucket}/a") == 2
+    place.proxy.fault = lambda request: 409  # It is not the user's doing, so a launcher should try again.
+    assert runs.command("train", "--config=digits", f"--workdir={place.bucket}/a") == 1
+
+
+if __name__ == "__main__":
+    story, scheme, folder = sys.argv[1:]
+    with stores.serving(scheme) as proxy:
+        globals()[story](Place(f"{scheme}://bucket", Path(folder), proxy))
+    print("all went well")

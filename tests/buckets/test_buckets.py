@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+
+from tests import isolated
+from tests.buckets import stores
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+@pytest.mark.parametrize(
+    "story",
+    [
+        "a_killed_run_resumes",
+        "two_hosts_resume_after_a_kill",
+        "a_tenth_of_the_requests_fail",
+        "a_store_that_refuses_to_read_is_not_damage",
+        "of_two_starts_that_race_one_is_admitted",
+        "a_lease_outlasts_a_stuck_request_and_a_lost_answer",
+        "a_run_that_has_lost_its_lease_stops_and_leaves_the_others_in_place",
+        "long_logs_are_uploaded_in_parts_while_training_goes_on",
+        "old_checkpoints_are_found_and_removed_cheaply_and_wholly",
+        "data_and_the_cache_may_be_in_the_bucket",
+        "mistakes_are_named",
+    ],
+)
+def test_in_a_bucket(tmp_path, story, scheme):
+    env = stores.ENVIRONMENT | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    (tmp_path / "story").mkdir()
+    command = [sys.executable, "-m", "tests.buckets.stories", story, scheme, tmp_path / "story"]
+    code, output = isolated.run(*command, env=env)
+    assert code == 0 and "all went well" in output, output
