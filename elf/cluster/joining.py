@@ -1,13 +1,15 @@
 """Whether this process is one of several hosts, and joining them. It imports JAX only to join."""
 
 import dataclasses
+import importlib.util
 import ipaddress
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from elf.errors import ConfigError
+from elf.cluster import schedulers
+from elf.errors import ConfigError, MachineError
 
 # The PCI ids of TPUs, from v2 to the 8th generation.
 _GOOGLE = 0x1AE0
@@ -40,15 +42,20 @@ def has_peers(given: Rendezvous | None) -> bool:
     """Returns whether there are other hosts. It reads only the local environment, and never the network."""
     if given:
         return given.num_processes > 1
-    # Slurm's batch shell has SLURM_NTASKS too. Only a task of srun has a step's list of nodes.
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") if "SLURM_STEP_NODELIST" in os.environ else None
-    return (tasks or os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) != "1" or _is_tpu_pod()
+    return schedulers.placement() is not None or _is_tpu_pod()
 
 
 def _is_tpu_pod() -> bool:
     if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu") or not _has_tpu():
         return False
     workers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    if file := os.environ.get("TPU_PROCESS_ADDRESSES_PATH"):
+        try:
+            workers = Path(file).read_text().strip()
+        except OSError:
+            workers = None
+        if not workers:
+            return True  # A host must not train alone because its list of peers is missing. Joining says what is wrong.
     if workers is None:  # On a TPU VM only JAX can find the peers. A notebook's TPU turns that look-up off.
         return "TPU_SKIP_MDS_QUERY" not in os.environ
     return "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1"
@@ -73,9 +80,29 @@ def join(given: Rendezvous | None) -> None:
 
 
 def _initialize(given: Rendezvous | None) -> None:
+    """Peers that do not come within JAX's five minutes raise nothing here, since JAX then aborts the process."""
     import jax
 
+    options = _options(given)
+    jax.config.update("jax_enable_preemption_service", False)  # That service would catch SIGTERM itself.
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError, OSError) as error:
+        if "before any JAX" in str(error):
+            raise ConfigError(
+                "this process is one of several hosts, but JAX was used before they could join. Name the task in the "
+                "config, or call jax.distributed.initialize() at the top of your script."
+            ) from None
+        problem = f"cannot join the other hosts: {str(error).rstrip('.')}."
+        if "be defined" in str(error):  # JAX has found no scheduler that it knows.
+            raise ConfigError(f"{problem} Give --coordinator, --num_processes and --process_id.") from None
+        raise MachineError(f"{problem} Check that all hosts are up and reach one another, and run again.") from None
+
+
+def _options(given: Rendezvous | None) -> dict[str, Any]:
+    """Returns the arguments of `jax.distributed.initialize`. JAX detects whatever they leave out."""
     options: dict[str, Any] = {}
+    place = schedulers.placement()
     if given:
         options = {
             "coordinator_address": given.coordinator,
@@ -84,20 +111,15 @@ def _initialize(given: Rendezvous | None) -> None:
             "cluster_detection_method": "deactivate",
             "coordinator_bind_address": given.coordinator if given.is_loopback else None,
         }
+    elif place and place.needs_mpi4py:
+        if not importlib.util.find_spec("mpi4py"):
+            raise ConfigError("under Open MPI 5 or later, the hosts need mpi4py to join. Run: pip install mpi4py")
+        options["cluster_detection_method"] = "mpi4py"
+    if place and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        options["local_device_ids"] = schedulers.own_gpus(place)
     if seconds := _heartbeat_seconds():
         options["heartbeat_timeout_seconds"] = seconds
-    jax.config.update("jax_enable_preemption_service", False)  # That service would catch SIGTERM itself.
-    try:
-        jax.distributed.initialize(**options)
-    except (ValueError, RuntimeError) as error:
-        if "before any JAX" in str(error):
-            raise ConfigError(
-                "this process is one of several hosts, but JAX was used before they could join. Name the task in the "
-                "config, or call jax.distributed.initialize() at the top of your script."
-            ) from None
-        raise ConfigError(
-            f"cannot join the other hosts: {error} Give --coordinator, --num_processes and --process_id."
-        ) from None
+    return options
 
 
 def _heartbeat_seconds() -> int | None:
