@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -14,6 +15,7 @@ from elf.storage.paths import user_cache
 
 _MOST_BYTES = 2 * 2**30
 _PROGRAM = re.compile(r".*-[0-9a-f]{64}-cache")
+_HIT_EVENT = "/jax/compilation_cache/cache_hits"
 _ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -25,17 +27,72 @@ def enabled() -> Iterator[None]:
     if chosen["jax_compilation_cache_dir"] or not chosen["jax_enable_compilation_cache"] or not _tidy(folder):
         yield
         return
-    _use(os.fspath(folder), 0)
+    with _settings(jax_compilation_cache_dir=os.fspath(folder), jax_persistent_cache_min_compile_time_secs=0):
+        yield
+
+
+def disabled() -> contextlib.AbstractContextManager[None]:
+    """Turns any cache off for a block, even the user's own."""
+    return _settings(jax_enable_compilation_cache=False)
+
+
+def location() -> str | None:
+    """Returns the folder or the bucket of the cache, or None if it is off."""
+    chosen = jax.config.values
+    return chosen["jax_compilation_cache_dir"] if chosen["jax_enable_compilation_cache"] else None
+
+
+def compile_probe(name: str, sharding: jax.sharding.Sharding) -> bool:
+    """Compiles a program of this name that does nothing, and returns whether it was found in the cache."""
+
+    def probe(x: jax.Array) -> jax.Array:
+        return x
+
+    def note(event: str, **_: Any) -> None:
+        events.append(event)
+
+    probe.__name__ = name
+    events: list[str] = []
+    _probe_files(name)  # A listing makes NFS forget that it has not found a file.
+    jax.monitoring.register_event_listener(note)
+    try:
+        with _settings(jax_persistent_cache_min_compile_time_secs=0, jax_persistent_cache_min_entry_size_bytes=-1):
+            jax.jit(probe).lower(jax.ShapeDtypeStruct((), "float32", sharding=sharding)).compile()
+    finally:
+        jax.monitoring.unregister_event_listener(note)
+    return _HIT_EVENT in events
+
+
+def remove_probe(name: str) -> None:
+    """Removes that program from a cache on a disk. In a bucket its few kilobytes stay."""
+    for file in _probe_files(name):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _probe_files(name: str) -> list[Path]:
+    folder = location()
+    with contextlib.suppress(OSError):
+        if folder and os.path.isdir(folder):
+            return list(Path(folder).glob(f"jit_{name}-*"))
+    return []
+
+
+@contextlib.contextmanager
+def _settings(**values: Any) -> Iterator[None]:
+    """Changes JAX's settings for a block. The cache reads them only once, unless it is reset."""
+
+    def apply(settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    before = {name: jax.config.values[name] for name in values}
+    apply(values)
     try:
         yield
     finally:
-        _use(None, chosen["jax_persistent_cache_min_compile_time_secs"])
-
-
-def _use(folder: str | None, least_seconds: float) -> None:
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
-    compilation_cache.reset_cache()
+        apply(before)
 
 
 def _tidy(folder: Path) -> bool:

@@ -15,10 +15,9 @@ from elf.errors import Stopped
 from elf.monitor.timing import Stopwatch
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
-from elf.storage import compile_cache
 from elf.storage.paths import PathLike
 from elf.task import Task
-from elf.trainer import out_of_memory
+from elf.trainer import out_of_memory, shared_cache
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
@@ -88,14 +87,17 @@ def run(
 @contextlib.contextmanager
 def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[None]:
     """Catches the stop signals and joins any other hosts. If this one fails alone, the others soon find out."""
-    with signals.caught(), compile_cache.enabled():
+    with signals.caught():
         signals.set_peers(has_peers(rendezvous))
         join(rendezvous)
         signals.set_peers(hosts.is_multihost())
         if not hosts.is_primary():
             console.mute()
         try:
-            yield
+            with shared_cache.enabled() as remark:
+                if remark:
+                    console.say(remark)
+                yield
         except BaseException as error:
             if hosts.is_local_failure(error):
                 hosts.abort(error)

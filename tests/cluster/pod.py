@@ -86,8 +86,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def train(workdir, settings, *flags, hosts=2, devices=2, last_flags=(), last_env=None, env=None):
-    """Each host's exit code and output. The last host may get flags and variables of its own."""
+def start(workdir, settings, *flags, hosts=2, devices=2, last_flags=(), last_env=None, env=None, program="train.py"):
+    """Each host's process. The last host may get flags and variables of its own."""
     path, port, processes = workdir.with_suffix(".json"), free_port(), []
     path.write_text(json.dumps(settings))
     for number in range(hosts):
@@ -95,8 +95,17 @@ def train(workdir, settings, *flags, hosts=2, devices=2, last_flags=(), last_env
         variables = {"JAX_NUM_CPU_DEVICES": str(devices), **(env or {})}
         if number == hosts - 1:
             own, variables = [*own, *last_flags], variables | (last_env or {})
-        command = [runs.ROOT / "train.py", f"--config={path}", f"--workdir={workdir}", *flags, *own]
+        command = [runs.ROOT / program, f"--config={path}", f"--workdir={workdir}", *flags, *own]
         processes.append(runs.start(*command, env=variables))
+    return processes
+
+
+def train(*arguments, **options):
+    """Each host's exit code and output, for the arguments of `start`."""
+    return finish(start(*arguments, **options))
+
+
+def finish(processes):
     try:
         return [runs.finish(process) for process in processes]
     finally:

@@ -1,4 +1,5 @@
 import os
+import re
 import zlib
 
 import jax
@@ -9,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 import elf
 from elf.storage import compile_cache
 from tests import runs, toys
+from tests.cluster import pod
 
 
 @pytest.fixture
@@ -86,3 +88,23 @@ def test_a_run_needs_no_cache_folder_and_leaves_a_chosen_one_alone(tmp_path, fol
     with compile_cache.enabled():
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
     assert not folder.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("difference", [None, "XDG_CACHE_HOME", "XLA_FLAGS"])
+def test_at_a_second_start_all_hosts_find_their_programs_or_none_does(tmp_path, difference):
+    """On GPUs, a host that has to compile would wait a day for one that does not."""
+    env = {"JAX_COMPILATION_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "home")}
+    others = {"XDG_CACHE_HOME": str(tmp_path / "other"), "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=2"}
+    last_env = {difference: others[difference]} if difference else {}
+    config = runs.config(task={"name": "tests.toys:Linear"}, data={"train": "python:tests.toys:blobs"}, mesh={})
+    for name in ("first", "second"):
+        options = {"devices": 1, "env": env, "last_env": last_env, "program": "tests/cluster/like_gpus.py"}
+        results = pod.train(tmp_path / name, config, **options)
+        pod.assert_ends(results, 0, 0)
+    found = [re.search("Programs found:(.*)", output)[1].split() for _, output in results]
+    if difference:
+        assert found == [[], []] and "is not found by host 1." in results[0][1]
+    else:
+        assert all("jit_span" in names for names in found)
+    assert not list(tmp_path.glob("home/elf/compiled/*probe*"))
