@@ -67,4 +67,13 @@ def arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
     if shape[0] % len(slices):
         raise ConfigError(f"it is {shape[0]}, and must be a multiple of the {len(slices)} slices.", "mesh.data")
     within = (shape[0] // len(slices), *shape[1:])
-    return np.concatenate([mesh_utils.create_device_mesh(within, s, allow_split_physical_axes=True) for s in slices])
+    return np.concatenate([_arrange_slice(members, within) for members in slices])
+
+
+def _arrange_slice(chips: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """JAX lays out only a whole box of chips. A part of a host, such as 3 chips of 8, may be none."""
+    places = np.array([(*chip.coords, chip.core_on_chip) for chip in chips])
+    box = places.max(0) - places.min(0) + 1
+    if box.prod() != len(chips):
+        return np.array(chips).reshape(shape)
+    return mesh_utils.create_device_mesh(shape, chips, allow_split_physical_axes=True)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 import elf
 from elf.cluster import joining
-from elf.cluster.mesh import arrange
+from elf.cluster.mesh import MeshConfig, arrange, make_mesh
 from tests import runs, toys
 from tests.cluster import pod
 
@@ -99,7 +99,9 @@ class Chip:
     id: int
     slice_index: int
     coords: tuple
-    platform, device_kind, core_on_chip, process_index = "tpu", "TPU v4", 0, 0
+    device_kind: str = "TPU v4"
+    core_on_chip: int = 0
+    platform, process_index = "tpu", 0
 
 
 def test_only_the_data_axis_crosses_slices():
@@ -108,6 +110,14 @@ def test_only_the_data_axis_crosses_slices():
     assert [set(part.flat) for part in slices] == [{0}, {0}, {1}, {1}]
     with pytest.raises(elf.ConfigError, match="a multiple of the 2 slices"):
         arrange(chips, (1, 16, 1))
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+@pytest.mark.parametrize(("kind", "cores"), [("TPU v5 lite", 1), ("TPU v6 lite", 1), ("TPU7x", 2)])
+def test_a_mesh_may_take_any_number_of_a_tpu_hosts_devices(kind, cores, count):
+    host = [Chip(n, 0, (n // cores % 2, n // cores // 2, 0), kind, n % cores) for n in range(8)]
+    mesh = make_mesh(MeshConfig(data=count), host)
+    assert sorted(chip.id for chip in mesh.devices.flat) == list(range(count))
 
 
 @pytest.mark.parametrize(
