@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import resource
 import sys
 import time
@@ -18,13 +19,17 @@ KINDS = ("training", "starting", "compiling", "data", "evaluating", "saving", "s
 _STARVED_SHARE = 0.25
 _STARVED_SECONDS = 1.0
 
-# Dense bfloat16 TFLOP/s of one device, by a part of its `device_kind`.
+# Dense bfloat16 TFLOP/s of one device, by whole words of its `device_kind`.
 _PEAKS = {
     "TPU v4": 275,
+    "TPU v4 lite": 137,
     "TPU v5 lite": 197,
     "TPU v5e": 197,
     "TPU v5": 459,
-    "TPU v6": 918,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "TPU7": 1153.5,
     "TPU7x": 1153.5,
     "A100": 312,
     "H100": 989,
@@ -32,14 +37,17 @@ _PEAKS = {
     "H100 PCIe": 756,
     "H200": 989,
     "H200 NVL": 835,
+    "GH200": 989,
     "B200": 2250,
     "GB200": 2500,
 }
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """Returns FLOP/s, or None for an unknown device. The longest match counts, since B200 is a part of GB200."""
-    matches = [name for name in _PEAKS if name in device_kind]
+    """Returns FLOP/s, or None for an unknown device. The longest match counts, since `H100 NVL` has `H100` in it."""
+    if "MIG" in device_kind.split():  # It is only a part of the GPU that it is named after.
+        return None
+    matches = [name for name in _PEAKS if re.search(rf"\b{name}\b", device_kind)]
     return 1e12 * _PEAKS[max(matches, key=len)] if matches else None
 
 

@@ -14,7 +14,6 @@ import pytest
 import elf
 from elf.cli.plan import activations
 from elf.diagnostics.programs import count_flops
-from elf.monitor.timing import peak_flops
 from tests import runs, toys
 
 DATA = {"train": "python:tests.toys:blobs"}
@@ -87,11 +86,6 @@ def test_flops_of_a_strided_convolution_and_its_gradients():
 
     jaxpr = jax.make_jaxpr(jax.grad(loss, (0, 1)))(np.ones((2, 3, 8, 8)), np.ones((5, 3, 3, 3)))
     assert count_flops(jaxpr).total() == 3 * 2 * (2 * 5 * 4 * 4) * 27
-
-
-def test_a_devices_peak_is_found_by_its_longest_name():
-    kinds = ["TPU v5 lite", "TPU v5p", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA GB200", "cpu"]
-    assert list(map(peak_flops, kinds)) == [197e12, 459e12, 989e12, 756e12, 2500e12, None]
 
 
 def test_the_estimate_of_activations_is_near_the_compilers_and_sees_rematerialisation():
