@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from elf.config.durations import Duration, Interval
 from elf.config.schema import Count, Section
-from elf.errors import ConfigError, warn
+from elf.errors import ConfigError, MachineError, warn
 from elf.storage import files
 
 
@@ -97,8 +97,9 @@ class WandbWriter:
 
         if not (id_file.exists() and id_file.read_text().strip()):
             id_file.write_text(secrets.token_hex(8) + "\n")
+        self._run: Any = None
         try:
-            self._run: Any = wandb.init(
+            self._run = wandb.init(
                 project=config.project,
                 entity=config.entity,
                 name=config.name or default_name,
@@ -109,11 +110,15 @@ class WandbWriter:
                 settings=wandb.Settings(console="off", quiet=True, reinit="create_new"),
             )
             self._run.config.update(dict(run_config), allow_val_change=True)
+            self._first_step = self._run.step  # This asks wandb's own process, and can time out.
         except Exception as error:
-            raise ConfigError(
-                f"cannot start Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.", "log.wandb"
-            ) from None
-        self._first_step = self._run.step
+            self.close()
+            problem = f"cannot start Weights & Biases: {(str(error) or type(error).__name__).rstrip('.')}."
+            if isinstance(error, wandb.errors.UsageError | ValueError):  # There is no key, or a setting is refused.
+                raise ConfigError(f"{problem} Set WANDB_API_KEY, or WANDB_MODE=offline.", "log.wandb") from None
+            # wandb raises the same class for an outage as for a wrong key.
+            advice = "Check the key, the entity and the network, or set WANDB_MODE=offline."
+            raise MachineError(f"{problem} {advice}", "log.wandb") from None
         self._has_failed = False
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -127,8 +132,9 @@ class WandbWriter:
             warn(f"Weights & Biases gets no more records, from step {step} on: {error}")
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):
-            self._run.finish()
+        if self._run is not None:
+            with contextlib.suppress(Exception):
+                self._run.finish()
 
 
 def check_installed(config: LogConfig) -> None:

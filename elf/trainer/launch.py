@@ -10,7 +10,7 @@ from elf import console
 from elf.cluster import hosts, malloc, stalls
 from elf.cluster.signals import StopSignals
 from elf.diagnostics import mixing, overview, programs
-from elf.errors import warn
+from elf.errors import ConfigError, warn
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
 from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
@@ -96,8 +96,8 @@ def launch(
                 _record_start(job, start.step, workdir, differences)
             elif differences.by_key():
                 console.say("  No step is made, so the run keeps the config that trained it.")
-            if config.log.wandb and has_work:
-                writers.append(closed_later(_open_wandb(job, workdir)))
+            if config.log.wandb and has_work and (wandb_writer := _open_wandb(job, workdir)):
+                writers.append(closed_later(wandb_writer))
             workdir.push()
 
     throughput = Throughput(stopwatch, config.batch_size, _peak_steps_per_second(job))
@@ -134,15 +134,22 @@ def _record_start(job: Job, step: int, workdir: Workdir, differences: Difference
         workdir.write_config(job.info.config, job.task.info, replace=True)
 
 
-def _open_wandb(job: Job, workdir: Workdir) -> WandbWriter:
+def _open_wandb(job: Job, workdir: Workdir) -> WandbWriter | None:
+    """A resume goes on without it if it cannot start, since nobody may be there to start the run again."""
     assert job.config.log.wandb
-    return WandbWriter(
-        job.config.log.wandb,
-        job.info.config,
-        default_name=workdir.given.name,
-        id_file=workdir.local.wandb_id_file,
-        folder=workdir.scratch,
-    )
+    try:
+        return WandbWriter(
+            job.config.log.wandb,
+            job.info.config,
+            default_name=workdir.given.name,
+            id_file=workdir.local.wandb_id_file,
+            folder=workdir.scratch,
+        )
+    except ConfigError as error:
+        if not job.is_resume:
+            raise
+        warn(f"{error.problem} The run goes on without it until its next start.")
+        return None
 
 
 def _probe_last_step(job: Job, dispatcher: Dispatcher) -> Sequence[float] | None:
