@@ -19,8 +19,12 @@ def main(arguments: Sequence[str]) -> None:
     flags.weights_and_step()
     values = flags.parse(arguments, takes_overrides=False)
 
+    import jax
+
     from elf.rundir import export, weights
     from elf.rundir.manifest import read_manifest
+
+    jax.config.update("jax_platforms", "cpu")  # Orbax starts a backend, and a live run may hold the accelerators.
 
     def read(folder: StepDir) -> tuple[str, int, dict[str, Any]]:
         manifest = read_manifest(folder)

@@ -102,6 +102,14 @@ def test_an_export_needs_only_the_checkpoint_and_gives_the_same_logits_in_plain_
     assert runs.bits(runs.train(again, tmp_path / "again", 1).params) == runs.bits(params)
 
 
+@pytest.mark.slow
+def test_an_export_works_where_the_accelerator_cannot_start(run, tmp_path):
+    command = ["-m", "elf", "export", f"--workdir={run}", f"--out={tmp_path}/a.npz"]
+    code, output = runs.finish(runs.start(*command, env={"JAX_PLATFORMS": "absent,cpu"}))
+    assert code == 0, output
+    assert "batch_stats" in traverse_util.unflatten_dict(dict(np.load(tmp_path / "a.npz")), "/")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
