@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn  # noqa: TID251
 
 import elf
 from tests import accelerators, isolated, runs
@@ -37,6 +38,17 @@ def test_the_whole_step_lowers_for_a_tpu_with_kernels_and_without_scores(tmp_pat
     scores = re.findall(r"tensor<(?:\d+x){2,}(1\d\d|256)x\1x(?:f32|bf16)>", text)
     assert not scores
     assert "stablehlo.case" not in text
+
+
+def test_a_sharded_step_with_cudnn_holds_no_address_that_would_change_its_cache_key(tmp_path, monkeypatch):
+    """JAX's own call to cuDNN is lowered. Only its questions to the driver are answered here."""
+    accelerators.choose_as_on("gpu", monkeypatch)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: capability <= "9.0")
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
+    config = runs.config(task=LM | {"layers": 1}, precision="bfloat16", mesh=MESHES["lm"])
+    text = runs.lowered_for("cuda", config, tmp_path / "run", TEXT, monkeypatch)
+    assert "__cudnn$fmha" in text and "CustomSPMDPartitioning" not in text
 
 
 def config_file(recipe, folder):
