@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=python3
 [[ ! -x $root/.venv/bin/python ]] || python=$root/.venv/bin/python
 dry_run=false
+is_check=false
 train=()
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
@@ -38,6 +39,9 @@ parse() {
     fi
   done
   ((${#train[@]})) || refuse "give train.py's flags after --, as in: -- --config=digits --workdir=runs/a"
+  for flag in "${train[@]}"; do
+    [[ $flag != --check && $flag != --check=true ]] || is_check=true
+  done
 }
 
 # --extra may be given many times.
@@ -65,6 +69,17 @@ quoted() {
 gpu_settings() {
   cat <<'END'
 export XLA_FLAGS="--xla_gpu_enable_latency_hiding_scheduler=true ${XLA_FLAGS:-}"
-export XLA_PYTHON_CLIENT_MEM_FRACTION="${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}"
+if [[ -z ${XLA_CLIENT_MEM_FRACTION:-} ]]; then # JAX refuses to start if both names are set.
+  export XLA_PYTHON_CLIENT_MEM_FRACTION="${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}"
+fi
+END
+}
+
+# Shell code for `is_worth_restarting NUMBER`, which fails and says why if the last two restarts made no progress.
+restart_rule() {
+  cat <<END
+is_worth_restarting() {
+  PYTHONPATH=$(quoted "$root")\${PYTHONPATH:+:\$PYTHONPATH} $(quoted "$python") -m elf.cli.restart "\$1" $(quoted "${train[@]}")
+}
 END
 }
