@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Starts a one-node Slurm on loopback in the folder $1, and takes a job of the launcher's ($2...) through a stop.
+# Starts a one-node Slurm on loopback in the folder $1, and runs the shell text $2 there with the functions below.
 # It expects a network namespace of its own.
+# shellcheck disable=SC2317 # Only that text calls some of the functions.
 set -euo pipefail
 cd "$1"
-shift
 host=$(hostname -s)
 ip addr add 127.0.0.2/8 dev lo # getaddrinfo gives nothing on a machine whose only address is 127.0.0.1
 mkdir state spool
@@ -33,7 +33,7 @@ END
 munged --foreground --force --socket="$PWD/munge.sock" --key-file="$PWD/munge.key" --pid-file="$PWD/munge.pid" \
   --seed-file="$PWD/munge.seed" --origin=127.0.0.1 2>daemons.log &
 daemons=($!)
-trap 'kill "${daemons[@]}"; tail -n 40 daemons.log ./elf-*.log' EXIT
+trap 'kill "${daemons[@]}"; tail -n 40 daemons.log ./elf-*.log >&2' EXIT
 
 await() {
   until "$@"; do
@@ -41,7 +41,23 @@ await() {
     sleep 0.1
   done
 }
-job_has() { scontrol show job "$1" | grep -q "$2"; }
+
+job_has() { scontrol show job "$1" | grep -qE "$2"; }
+
+# Waits for the job's restart with this number, and lets it begin. Slurm would hold it back for two minutes.
+release() {
+  await job_has "$1" "Restarts=$2|JobState=(FAILED|COMPLETED)"
+  job_has "$1" "Restarts=$2"
+  await job_has "$1" JobState=PENDING
+  sleep 2 # The node refuses a job that it saw end in the same second.
+  scontrol update JobId="$1" StartTime=now
+}
+
+# Waits until the job has ended or has been requeued once more, and prints how.
+report() {
+  await job_has "$1" "JobState=(COMPLETED|FAILED|CANCELLED)|Restarts=$((${2:-0} + 1))"
+  echo "Job $1: $(scontrol show job "$1" | grep -oE '\b(JobState|Restarts)=\w+' | xargs)"
+}
 
 await test -S munge.sock
 slurmctld -D 2>>daemons.log &
@@ -49,22 +65,4 @@ daemons+=($!)
 slurmd -D -N "$host" 2>>daemons.log &
 daemons+=($!)
 
-touch hold
-HOLD=$PWD/hold "$@"
-await test -s run/metrics.jsonl
-scancel --signal=USR1 1 # what Slurm sends before the time limit
-await grep -q 'SIGUSR1: stopping' elf-1.log
-rm hold
-await job_has 1 'JobState=PENDING'
-echo "Requeued, with checkpoints: $(ls run/checkpoints)"
-sleep 2 # the node refuses a job that it saw end in the same second
-scontrol update JobId=1 StartTime=now # or it is held for two minutes
-await job_has 1 'JobState=\(COMPLETED\|FAILED\)'
-scontrol show job 1
-
-# A cancelled job exits with 75 too, and must stay cancelled.
-"$1" "--python=$PWD/stoppable" --gpus_per_node=0 -- --flag
-await test -e started
-scancel 2
-await job_has 2 'JobState=\(CANCELLED\|PENDING\)'
-scontrol show job 2
+eval "$2"
