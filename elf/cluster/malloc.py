@@ -28,3 +28,9 @@ def keep_large_blocks() -> None:
         mallopt(_M_MMAP_THRESHOLD, _THREAD_HEAP_BYTES // 2)  # Before 2.35, glibc allows no more.
     mallopt(_M_TRIM_THRESHOLD, _MOST_UNUSED_BYTES)
     mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)  # Without this, a thread's second heap is unmapped whenever it is empty.
+
+
+def release_unused() -> None:
+    """Gives free blocks back to the system. Each thread has a heap of its own, so the next save may not reuse them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

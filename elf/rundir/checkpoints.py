@@ -14,7 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from elf.errors import ConfigError, listing
-from elf.rundir import faults, manifest
+from elf.rundir import faults, manifest, writer
 from elf.rundir.checksums import checksums
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.faults import Damaged, Gather
@@ -31,24 +31,13 @@ class Checkpoint(NamedTuple):
     arrays: Mapping[str, Any]
 
 
-def writer(rundir: RunDir, before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
-    """Returns what saves in this directory. The primary host calls `before_commit` once a save's files are written."""
-    atomicity = for_orbax.atomicity(rundir.path)
-    # If a folder cannot be made in the background, Orbax waits for it until its timeout.
-    options = ocp.options.AsyncOptions(
-        timeout_secs=3600, create_directories_asynchronously=False, post_finalization_callback=before_commit
-    )
-    handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(atomicity_options=atomicity))
-    return ocp.AsyncCheckpointer(handler, async_options=options, atomicity_options=atomicity)
-
-
 def save_arguments(checkpoint: Checkpoint) -> ocp.args.Composite:
     """Returns what Orbax is to write: the arrays, and the manifest with their checksums."""
     sums = checksums(checkpoint.arrays)
     described = {name: StoredArray(a.shape, str(a.dtype), sums[name]) for name, a in checkpoint.arrays.items()}
     content = manifest.to_json(dataclasses.replace(checkpoint.manifest, arrays=described))
     stored = {_key(name): array for name, array in checkpoint.arrays.items() if array.size}  # Orbax refuses empty ones.
-    return ocp.args.Composite(arrays=ocp.args.PyTreeSave(stored), manifest=ocp.args.JsonSave(content))
+    return writer.arguments(stored, content)
 
 
 def _only_this_host(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_HOST_BLOCK = 2**22
+_HOST_BLOCK = 2**20  # NumPy works on this many values at a time, so that it needs little memory.
 
 
 def checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
@@ -19,7 +19,7 @@ def checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:
     """Returns the names of the arrays that hold a NaN or an infinity."""
     flags = {
-        name: _is_finite(a) if _needs_device(a) else np.isfinite(np.asarray(a)).all() for name, a in arrays.items()
+        name: _is_finite(a) if _needs_device(a) else _is_finite_on_host(np.asarray(a)) for name, a in arrays.items()
     }
     return [name for name, is_finite in jax.device_get(flags).items() if not is_finite]
 
@@ -27,6 +27,11 @@ def not_finite(arrays: Mapping[str, Any]) -> list[str]:
 @jax.jit
 def _is_finite(array: jax.Array) -> jax.Array:
     return jnp.isfinite(array).all()
+
+
+def _is_finite_on_host(array: np.ndarray) -> bool:
+    values = array.reshape(-1)
+    return all(np.isfinite(values[start : start + _HOST_BLOCK]).all() for start in range(0, len(values), _HOST_BLOCK))
 
 
 def _needs_device(array: Any) -> bool:

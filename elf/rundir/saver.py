@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from elf.cluster import hosts
+from elf.cluster import hosts, malloc
 from elf.config.durations import Interval, Timeline
 from elf.config.schema import Count, Positive, Section
 from elf.errors import ConfigError, RunError, listing, warn
-from elf.rundir import checkpoints, faults
+from elf.rundir import checkpoints, faults, writer
 from elf.rundir.best import BestConfig, Scoreboard
 from elf.rundir.checkpoints import Checkpoint
 from elf.rundir.checksums import not_finite
@@ -66,7 +66,7 @@ class Saver:
         self._first_bad_step = 0
         self._kept_for_good: set[int] = set()
         self._has_failed = False
-        self._orbax = checkpoints.writer(rundir, before_commit=upload_logs)
+        self._orbax = writer.make(rundir, before_commit=upload_logs)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
         self._commits: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
@@ -129,6 +129,7 @@ class Saver:
             with self._explaining(folder):
                 on_host = checkpoint._replace(arrays=jax.device_get(checkpoint.arrays))
         self._commits.append(self._thread.submit(self._commit, folder, on_host, self._scoreboard.steps_to_keep()))
+        self._thread.submit(malloc.release_unused)  # The host's copy is dropped by then.
 
     def _start_write(self, folder: StepDir, checkpoint: Checkpoint) -> None:
         with self._saving(folder):

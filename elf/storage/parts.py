@@ -68,7 +68,9 @@ class Uploader:
             self._starts.pop()
         if self._start and self._start not in self._starts:
             self._starts.append(self._start)
-        (_part(self._remote, self._start) if self._start else self._remote).write_bytes(data)
+        target = _part(self._remote, self._start) if self._start else self._remote
+        target.parent.mkdir(exist_ok=True)
+        target.write_bytes(data)
         if len(data) > PART_BYTES:  # The next part repeats the last line, which may still change.
             self._start += data.rfind(b"\n", 0, -1) + 1
 
