@@ -25,6 +25,9 @@ class Flags:
     def number(self, name: str, meaning: str, *, default: int | None = None, least: int | None = None) -> None:
         flags.DEFINE_integer(name, default, meaning, least, 2**31 - 1, self._values)
 
+    def switch(self, name: str, meaning: str) -> None:
+        flags.DEFINE_bool(name, False, meaning, self._values)
+
     def config(self) -> None:
         kinds = "A YAML, JSON or Python file, or a preset's name."
         self.text("config", f"{kinds} --config.a.b=VALUE then sets one key; VALUE is read as YAML.", required=True)

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         return 0 if name else 2
     # Only a training run has anything to save, so a signal ends the other commands as it would any program.
     with signals.caught() if name == "train" else contextlib.nullcontext(), warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = show_warning
         try:
             if name not in COMMANDS:
                 raise ConfigError(f"{name!r} is not a command. {suggest(name, COMMANDS)}")
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     return 0
 
 
-def _show_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
+def show_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
     if issubclass(category, ElfWarning) or filename.startswith(_RECIPES):
         text = f"elf: warning: {message}\n"
     else:

@@ -19,8 +19,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> None:
     flags.text("coordinator", "HOST:PORT of process 0, where no scheduler tells it.")
     flags.number("num_processes", "How many processes join the coordinator.")
     flags.number("process_id", "Which of them this is, from 0.")
+    flags.switch("check", "Tries the hosts with a few steps and a save in a scratch folder. It exits with 0 or 1.")
     values = flags.parse(arguments)
     rendezvous = _rendezvous(values.coordinator, values.num_processes, values.process_id)
+    if values.check:
+        from elf.cli.check import messages, supervisor
+
+        supervisor.check(messages.Request(values.config, values.overrides, values.workdir, rendezvous), signals)
+        return
+
     signals.begin_launch(has_peers=has_peers(rendezvous))
     config_layers = layers.read(values.config).overridden(values.overrides)
 

@@ -1,0 +1,245 @@
+"""The checks. Together they are a short run in a scratch folder, made of the same calls as any other run."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from elf import console
+from elf.cli.check import scratch
+from elf.cli.check.messages import Began, Finished, Joined, Passed, Report, Request, UsesScratch
+from elf.cluster import hosts, sharding, stalls
+from elf.cluster.joining import has_peers, join
+from elf.cluster.signals import StopSignals
+from elf.config import layers
+from elf.config.schema import validate
+from elf.errors import ConfigError, RunError, listing, on_all_hosts
+from elf.monitor.timing import Stopwatch
+from elf.rundir import ownership
+from elf.rundir.directory import RunDir
+from elf.rundir.workdir import Workdir
+from elf.step.state import TrainState
+from elf.storage import files, paths
+from elf.trainer import out_of_memory, shared_cache, state_arrays
+from elf.trainer.build import Job, build
+from elf.trainer.config import Config
+from elf.trainer.inputs import Arguments
+from elf.trainer.launch import launch
+from elf.trainer.loop import Runtime, collect
+from elf.trainer.restore import restore
+
+_STEPS = 5
+_COLLECTIVE_NUMBERS = 2**22
+_LEAST_PATIENCE_SECONDS = 600
+_STALL_LEAD_SECONDS = 30  # The run's own stall timer knows what a host waits for, so it gets to speak first.
+
+
+class Checks:
+    """Every host makes the same checks, in the same order. The first one that fails raises."""
+
+    def __init__(self, request: Request, signals: StopSignals, report: Callable[[Report], None]) -> None:
+        self._request = request
+        self._signals = signals
+        self._report = report
+        self._seconds: float | None = None
+        # It is closed only after a success. Closing it may wait for other hosts, and the process ends anyway.
+        self._stack = contextlib.ExitStack()
+
+    def run(self) -> None:
+        config_layers = self._read_config()
+        self._join()
+        self._count_devices()
+        cache_remark = self._run_collective()
+        workdir = self._open_scratch()
+
+        self._begin("config")
+        with hosts.barrier(self._signals):
+            if isinstance(config_layers, Exception):
+                raise config_layers
+        with config_layers.locating_errors():
+            config = self._validate(config_layers)
+            job = self._read_batch(config, workdir)
+            with out_of_memory.explained(job, out_of_memory.for_training):
+                runtime = self._compile(job, workdir, cache_remark)
+                self._make_steps(job, runtime)
+                self._save(runtime)
+                self._restore(job, runtime)
+
+        self._begin("cleanup")
+        self._stack.close()
+        jax.distributed.shutdown()  # This waits for all hosts.
+        self._report(Finished())
+
+    def _read_config(self) -> layers.Layers | Exception:
+        """A run reads it before joining. A mistake waits until after that, so that the other hosts hear of it."""
+        try:
+            return layers.read(self._request.config).overridden(self._request.overrides)
+        except Exception as error:  # A config in Python may raise anything.
+            return error
+
+    def _join(self) -> None:
+        self._signals.set_peers(has_peers(self._request.rendezvous))
+        join(self._request.rendezvous)
+        self._signals.set_peers(hosts.is_multihost())
+        if not hosts.is_primary():
+            console.mute()
+        self._report(Joined(hosts.name(), hosts.is_primary(), hosts.is_multihost()))
+        self._report(Passed(f"{_count(jax.process_count(), 'host')}, with jax {jax.__version__}"))
+
+    def _count_devices(self) -> None:
+        self._begin("devices")
+        kinds_by_host: dict[int, list[str]] = collections.defaultdict(list)
+        for device in jax.devices():
+            kinds_by_host[device.process_index].append(device.device_kind)
+        first = kinds_by_host[0]
+        for host, kinds in kinds_by_host.items():
+            if len(kinds) != len(first):
+                problem = f"host {host} has {_describe(kinds)}, and host 0 has {_describe(first)}."
+                raise on_all_hosts(RunError(f"{problem} Give all hosts the same number of devices."))
+        finding = _describe([device.device_kind for device in jax.devices()])
+        if hosts.is_multihost():
+            finding += f", {len(first)} on each host"
+        if memory := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+            finding += f", with {console.bytes_text(memory)} each"
+        self._report(Passed(finding))
+
+    def _run_collective(self) -> str | None:
+        """Returns why the compilation cache is off, if it is. The hosts settle that before they compile anything."""
+        self._begin("collective")
+        cache_remark = self._stack.enter_context(shared_cache.enabled())
+        mesh = Mesh(np.array(jax.devices()), ("all",))
+        add_up = jax.jit(lambda rows: rows.sum(0), out_shardings=sharding.replicated(mesh))
+        ones = np.ones((jax.local_device_count(), _COLLECTIVE_NUMBERS), np.float32)
+        rows = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("all")), ones)
+        add_up(rows).block_until_ready()  # The first call compiles, and opens the connections.
+        started = time.monotonic()
+        total = add_up(rows).block_until_ready()
+        seconds = time.monotonic() - started
+        for shard in total.addressable_shards:
+            if (np.asarray(shard.data) != mesh.size).any():
+                raise RunError(f"{shard.device} got a wrong sum. Have that device and its network tested.")
+        size = console.bytes_text(total.nbytes)
+        self._pass(f"summed {size} over {_count(mesh.size, 'device')} in {_duration(seconds)}")
+        return cache_remark
+
+    def _open_scratch(self) -> Workdir:
+        self._begin("workdir")
+        name = hosts.broadcast(scratch.new_name())
+        with hosts.barrier(self._signals):
+            given = paths.parse(self._request.workdir)
+            with files.accessing(given):
+                has_run = hosts.is_primary() and ownership.is_run(RunDir(given))
+            place = UsesScratch(os.fspath(given / name), scratch.missing_parents(given / name))
+        self._report(place)
+        folder = scratch.Scratch(place)
+        workdir = Workdir(folder.run, self._signals, self._stack)
+        folder.try_writing()
+        who = "all hosts share and can write" if hosts.is_multihost() else "can write"
+        self._pass(f"{who} {given}" + (", and the run there is left alone" if has_run else ""))
+        return workdir
+
+    def _validate(self, config_layers: layers.Layers) -> Config:
+        with hosts.barrier(self._signals):
+            config = validate(Config, config_layers.values)
+        stall_seconds = config.guard.stall_seconds
+        self._stack.enter_context(stalls.timed(stall_seconds, self._signals))
+        self._seconds = max(stall_seconds or math.inf, _LEAST_PATIENCE_SECONDS) + _STALL_LEAD_SECONDS
+        self._pass(f"{self._request.config} is valid")
+        return config
+
+    def _read_batch(self, config: Config, workdir: Workdir) -> Job:
+        self._begin("batch")
+        with self._signals.interruptible():
+            job = build(config, Arguments(), workdir.rundir, self._signals)
+        self._pass(f"read {config.batch_size:,} of {len(job.feed.loader.source):,} examples")
+        return _as_trial(job)
+
+    def _compile(self, job: Job, workdir: Workdir, cache_remark: str | None) -> Runtime:
+        self._begin("compile")
+        console.mute()  # A run would describe itself now.
+        runtime = launch(job, workdir, self._signals, Stopwatch(), self._stack)
+        axes = ", ".join(f"{axis}={size}" for axis, size in job.learner.mesh.shape.items())
+        finding = f"{job.config.precision} on the mesh {axes}"
+        self._pass(f"{finding}. {cache_remark}" if cache_remark else finding)
+        return runtime
+
+    def _make_steps(self, job: Job, runtime: Runtime) -> None:
+        self._begin("steps")
+        dispatcher = runtime.dispatcher
+        skipped_before = runtime.recorder.accumulator.skipped
+        seconds = []
+        while dispatcher.step < job.triggers.stop:
+            started = time.monotonic()
+            dispatcher.dispatch(dispatcher.step + 1)
+            collect(job, runtime, wait=True)
+            seconds.append(time.monotonic() - started)
+        if not seconds:
+            raise on_all_hosts(ConfigError("the run starts at its last step, so there is none to try.", "steps"))
+        if runtime.recorder.accumulator.skipped - skipped_before == len(seconds):
+            problem = "every step was skipped, since its loss or gradient is not finite, or it has no weight."
+            raise on_all_hosts(RunError(f"{problem} Lower the learning rate, or look for NaN in the data."))
+        first, *later = seconds
+        finding = f"{_count(len(seconds), 'step')}: {_duration(first)} for the first"
+        self._pass(f"{finding}, then {_duration(statistics.median(later))} each" if later else finding)
+
+    def _save(self, runtime: Runtime) -> None:
+        self._begin("save")
+        runtime.checkpointer.save_last(is_state_shared=False)
+        size = sum(array.nbytes for array in jax.tree.leaves(runtime.dispatcher.state))
+        self._pass(f"wrote {console.bytes_text(size)}")
+
+    def _restore(self, job: Job, runtime: Runtime) -> None:
+        self._begin("restore")
+        saved = dict(_digest_and_free(job, runtime.dispatcher.state))
+        state = restore(job, runtime.workdir.rundir, runtime.dispatcher.step).state
+        if changed := [name for name, digest in _digest_and_free(job, state) if digest != saved[name]]:
+            raise RunError(f"{listing(changed, 3)} came back with other bits. Have the devices and the disk tested.")
+        self._pass("every array came back with the same bits")
+
+    def _begin(self, check: str) -> None:
+        self._report(Began(check, self._seconds))
+
+    def _pass(self, finding: str) -> None:
+        hosts.check_signals(self._signals)  # This waits until the other hosts have passed too.
+        self._report(Passed(finding))
+
+
+def _as_trial(job: Job) -> Job:
+    """Returns the job cut to a few steps, and without Weights & Biases. Its compiled programs stay the run's own."""
+    log = job.config.log.model_copy(update={"wandb": None})
+    triggers = dataclasses.replace(job.triggers, stop=min(job.triggers.stop, job.expected_step + _STEPS))
+    return dataclasses.replace(job, config=job.config.model_copy(update={"log": log}), triggers=triggers)
+
+
+def _digest_and_free(job: Job, state: TrainState) -> Iterator[tuple[str, bytes]]:
+    """Yields a digest of this host's part of each array. It deletes the state, since two may not fit the devices."""
+    arrays: dict[str, Any] = state_arrays.to_arrays(state, job.learner.optimizer.grouping)
+    for name, array in arrays.items():
+        if array.size:
+            digest = hashlib.sha256()
+            for shard in sorted(array.addressable_shards, key=lambda shard: shard.device.id):
+                digest.update(np.asarray(shard.data).tobytes())
+            array.delete()
+            yield name, digest.digest()
+
+
+def _describe(kinds: list[str]) -> str:
+    return " and ".join(f"{count} x {kind}" for kind, count in collections.Counter(kinds).items())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
