@@ -138,6 +138,7 @@ class _Supervisor:
         self._check = began.check
         self._limit = began.seconds or _LIMIT_SECONDS
         self._began_at = time.monotonic()
+        self._grace_given = 0
 
     def _interruption(self) -> Failed | None:
         if self._signals.is_requested:
@@ -168,6 +169,7 @@ class _Supervisor:
         """Gives the other hosts time to read the failures, and to add theirs, before the folder is removed."""
         if self._place.has_peers:
             time.sleep(_GRACE_SECONDS)
+            self._grace_given = _GRACE_SECONDS
         return self._posted
 
     def _show_pass(self, finding: str) -> None:
@@ -185,7 +187,7 @@ class _Supervisor:
             self._show(check, "FAILED", cause if names_its_host else f"on {listing(hosts, 3)}: {cause}")
 
     def _show(self, check: str, verdict: str, text: str) -> None:
-        seconds = time.monotonic() - self._began_at
+        seconds = time.monotonic() - self._began_at - self._grace_given
         console.say(f"{check:<10}  {verdict:<6} {seconds:5.1f} s  {text}")
 
 

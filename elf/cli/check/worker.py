@@ -58,7 +58,7 @@ def _explain(error: BaseException) -> str:
     text = str(error)
     if not isinstance(error, ConfigError | RunError):
         traceback.print_exception(error)
-        first_line = text.strip().partition("\n")[0]
+        first_line = text.strip().partition("\n")[0] or "see the traceback on that host"
         text = f"{type(error).__name__}: {first_line.rstrip('.')}."
     notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(DURING)]
     return " ".join([*text.split(), *notes])
@@ -67,4 +67,6 @@ def _explain(error: BaseException) -> str:
 if __name__ == "__main__":
     console.tolerate_closed_streams()
     warnings.showwarning = show_warning
+    # Until there is a scratch folder, only JAX's heartbeats tell the other hosts that this one has failed.
+    os.environ.setdefault("ELF_HEARTBEAT_SECONDS", "30")
     _Worker(Connection(int(sys.argv[1]))).run()
