@@ -122,10 +122,13 @@ class Tpu:
             flags = [f"--node-count={options.slices}", f"--node-prefix={self.name}"]
         flags += [f"--accelerator-type={options.accelerator_type}", f"--runtime-version={options.runtime_version}"]
         flags += options.extra
+        is_alpha = "--autocheckpoint-enabled" in options.extra  # Only gcloud's alpha command has that flag.
         if options.spot:
             flags.append("--spot")
+        if options.spot and is_alpha:
+            flags.append("--provisioning-model=SPOT")  # That command would ask for STANDARD, which contradicts --spot.
         command = self._command("queued-resources", "create", self.name, *flags)
-        if "--autocheckpoint-enabled" in options.extra:  # Only gcloud's alpha commands have that flag.
+        if is_alpha:
             command.insert(1, "alpha")
         return command
 

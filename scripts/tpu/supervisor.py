@@ -194,7 +194,10 @@ class Supervisor:
             self._check_not_lost()
             survey = self._retrying(self._survey, is_patient=True)
             if RUNNING not in survey.states:
-                return _exit_code(survey.states)
+                code = _exit_code(survey.states)
+                if code not in (0, 2):
+                    self._check_not_lost()  # The end of a TPU may show in its workers first.
+                return code
             if survey.states - {RUNNING, "0", str(_STOPPED)}:
                 polls_since_failure += 1
             if polls_since_failure == _POLLS_BEFORE_KILL:

@@ -12,7 +12,6 @@ A test steers it with files in $CLOUD:
   unreachable  The numbers of the workers that ssh cannot reach.
   offline      While it exists, Google's API cannot be reached.
   calls        The stand-in appends each create and delete that it carried out.
-  requests     It appends the verb of every command, and `ssh-failed` when a worker was out of reach.
 """
 
 import argparse
@@ -35,7 +34,8 @@ FLAGS = {
     "tpu-vm ssh": "--worker= --command= --ssh-flag=",
     "tpu-vm scp": "--worker= --scp-flag=",
 }
-ALPHA_FLAGS = {"queued-resources create": "--autocheckpoint-enabled"}  # queued_resources/create.yaml
+# queued_resources/create.yaml
+ALPHA_FLAGS = {"queued-resources create": "--autocheckpoint-enabled --provisioning-model="}
 NEXT_STATE = {"WAITING_FOR_RESOURCES": "PROVISIONING", "SUSPENDING": "SUSPENDED"}  # tpu_v2_messages.py
 DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
 UNUSABLE_NODE_STATES = ("STOPPED", "STOPPING", "DELETING", "HIDDEN", "PREEMPTED", "TERMINATED")  # tpu_vm/ssh.py
@@ -96,6 +96,8 @@ def preempt(cloud):
 def create(cloud, options):
     if (cloud / "state").exists():
         return "ERROR: ALREADY_EXISTS"
+    if options.spot and getattr(options, "provisioning_model", "SPOT") != "SPOT":  # Alpha's default is STANDARD.
+        return "ERROR: STANDARD provisioning model is incompatible with Spot"
     nodes = [options.node_id]
     if options.node_count:
         nodes = [f"{options.node_prefix}-{number}" for number in range(int(options.node_count))]
@@ -109,7 +111,7 @@ def create(cloud, options):
 
 
 def describe(cloud, options):
-    state = read(cloud / "state")
+    state = read(cloud / "state") or "DELETING"
     details = {"state": state}
     if state == "FAILED":
         details["failedData"] = {"error": {"code": 8, "message": "There is no more capacity in the zone."}}
@@ -131,9 +133,10 @@ def delete(cloud, options):
     state = read(cloud / "state")
     if state not in DELETABLE and not (state == "ACTIVE" and options.force):
         return f"ERROR: DeleteQueuedResource is not supported when state is {state}"
+    write(cloud / "state", "DELETING")
     power_off(cloud)
-    (cloud / "state").unlink()
     append(cloud / "calls", "delete")
+    (cloud / "state").unlink()
     return 0
 
 
@@ -170,7 +173,6 @@ def connect(cloud, node, number, verb, options):
     print(f"{verb.upper()}: Attempting to connect to worker {number}...", file=sys.stderr)
     if str(number) in read(cloud / "unreachable").split():
         print("ssh: connect to host port 22: Connection timed out", file=sys.stderr)
-        append(cloud / "requests", "ssh-failed")
         return None
     home = cloud / f"{node}-w-{number}"
     command = ["cp", os.path.abspath(options.names[0]), home] if verb == "scp" else ["bash", "-c", options.command]
@@ -197,7 +199,6 @@ def main(cloud, arguments):
         print(SETTINGS[arguments[2]])
         return 0
     group, verb, options = parse(arguments)
-    append(cloud / "requests", verb)
     if (cloud / "offline").exists():
         return "ERROR: gcloud crashed (ConnectionError)"
     if verb == "create":

@@ -148,8 +148,6 @@ def test_a_failure_of_ssh_never_deletes_the_tpu_under_a_live_run(tmp_path, cloud
 def test_a_worker_that_is_out_of_reach_is_waited_for_and_a_stop_then_leaves_the_tpu(tmp_path, cloud, on_tpu):
     process = on_tpu("idle")
     wait_until_live(tmp_path, process)
-    read_until(process, "installing")
-    wait_for(lambda: gcloud.read(cloud / "requests").endswith("describe\n"), process)  # The start has returned.
     gcloud.write(cloud / "unreachable", "1")
     read_until(process, "the wait goes on")
     process.terminate()
