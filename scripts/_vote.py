@@ -16,8 +16,9 @@ import socket
 import sys
 import time
 
-# A yes waits long enough for a machine to reboot. A no waits only for the others to notice that the run is over.
-_WAIT_SECONDS = {"yes": 900, "no": 150}
+# A yes waits for a machine to reboot, and for its first start to give up joining, which takes five minutes.
+# A no waits only for the others to notice that the run is over.
+_WAIT_SECONDS = {"yes": 1200, "no": 150}
 _MESSAGE_SECONDS = 10
 _RESTART = "restart"
 

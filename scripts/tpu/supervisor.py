@@ -311,7 +311,9 @@ class Supervisor:
     def _say_what_is_left(self) -> None:
         if self._logs.folder.is_dir():
             say(f"the workers' logs are in {self._logs.folder}.")
-        if self._may_exist:
+        if not self._has_heard_from_google:
+            say(f"an earlier launch may have left {self._tpu.name}. {self._tpu.how_to_delete()}")
+        elif self._may_exist:
             run = ", and a run may be live there" if self._may_be_live else ""
             say(f"{self._tpu.name} is not deleted{run}. {self._tpu.how_to_delete()}")
 
