@@ -194,7 +194,10 @@ class Supervisor:
             self._check_not_lost()
             survey = self._retrying(self._survey, is_patient=True)
             if RUNNING not in survey.states:
-                return _exit_code(survey.states)
+                code = _exit_code(survey.states)
+                if code not in (0, 2):
+                    self._check_not_lost()  # The end of a TPU may show in its workers first.
+                return code
             if survey.states - {RUNNING, "0", str(_STOPPED)}:
                 polls_since_failure += 1
             if polls_since_failure == _POLLS_BEFORE_KILL:
@@ -308,7 +311,9 @@ class Supervisor:
     def _say_what_is_left(self) -> None:
         if self._logs.folder.is_dir():
             say(f"the workers' logs are in {self._logs.folder}.")
-        if self._may_exist:
+        if not self._has_heard_from_google:
+            say(f"an earlier launch may have left {self._tpu.name}. {self._tpu.how_to_delete()}")
+        elif self._may_exist:
             run = ", and a run may be live there" if self._may_be_live else ""
             say(f"{self._tpu.name} is not deleted{run}. {self._tpu.how_to_delete()}")
 
