@@ -24,7 +24,6 @@ from elf.errors import ConfigError
 from elf.rundir.directory import RunDir
 from elf.storage import files, paths
 
-_NOTES_NAME = ".restarts.json"
 _WAIT_SECONDS = (1, 5, 15, 40, 60, 60, 60, 60)  # Five minutes in all, for a file server to come back.
 
 
@@ -71,7 +70,7 @@ def _objection(number: int, train_flags: Sequence[str]) -> str | None:
 
 def _lack_of_progress(rundir: RunDir, number: int) -> str | None:
     """Notes this restart. Returns an objection if the two before it left no newer checkpoint."""
-    notes_file = rundir.path / _NOTES_NAME
+    notes_file = rundir.restarts_file
     steps = _saved_progress(rundir)
     # Notes with this number or a higher one are from an earlier launch, or from asking twice.
     last_two = [restart for restart in _read_notes(notes_file) if restart.number < number][-2:]

@@ -141,6 +141,8 @@ class RunDir:
         self.lock_file = path / ".lock"
         self.saved_marker = path / ".saved"
         """This empty file says that the run has had a checkpoint. It stays behind if the checkpoints are moved."""
+        self.restarts_file = path / ".restarts.json"
+        """It says how far the run was at the last restarts that a launcher made."""
         self.checkpoints = StepDirs(path / "checkpoints")
         self.snapshots = StepDirs(path / "posthoc")
         self.samples = path / "samples"

@@ -108,23 +108,29 @@ def a_killed_run_resumes(place):
     assert runs.bits(exported["head/kernel"]) == runs.bits(elf.load(run)["params"]["head"]["kernel"])
 
 
-def train_on_two_hosts(place, name, **options):
+def train_on_two_hosts(place, name, *flags, **options):
     config = pod.config(mesh={"fsdp": 2}, checkpoint={"every": 6, "keep": 2})
     elsewhere = [f"--workdir={place.bucket}/{name}"] if name != "calm" else []
-    return pod.train(place.folder / name, config, *elsewhere, devices=1, **options)
+    return pod.train(place.folder / name, config, *elsewhere, *flags, devices=1, **options)
 
 
-def two_hosts_resume_after_a_kill(place):
+def two_hosts_resume_after_a_kill_while_a_tenth_of_the_requests_fail(place):
     pod.assert_ends(train_on_two_hosts(place, "calm"), 0, 0)
+    place.proxy.fail_at_random(0.1)
     (first, _), (second, _) = train_on_two_hosts(place, "run", last_env={"EVENT": "SIGKILL 9"})
     assert first not in (0, 2) and second == -9
+    restart = ["-m", "elf.cli.restart", 1, f"--workdir={place.bucket}/run"]
+    assert runs.finish(runs.start(*restart))[0] == 0
     results = train_on_two_hosts(place, "run")
     pod.assert_ends(results, 0, 0)
+    assert {request.fault for request in place.proxy.requests} == {None, *stores.FAULTS}
+    place.proxy.fail_at_random(0)
+    assert not list(place.path("run").glob("checkpoints/*.damaged*"))
     assert runs.history(place.get("run"))[1][0] in (6, 12)
     assert_same_run(place, "run", place.folder / "calm")
 
 
-def a_tenth_of_the_requests_fail(place):
+def one_host_stops_and_resumes_while_a_tenth_of_the_requests_fail(place):
     config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
     elf.train(config, place.folder / "calm", **GIVEN)
     place.proxy.fail_at_random(0.1)
@@ -137,6 +143,17 @@ def a_tenth_of_the_requests_fail(place):
     assert [step for step, _ in runs.history(place.get("run"))] == [0, 4]
     assert_same_run(place, "run", place.folder / "calm")
     assert listed(place.get("run") / "checkpoints") == ["12"]
+
+
+def a_check_leaves_a_live_run_alone(place):
+    run = place.path("run")
+    with elf.iterate(runs.config(log={"every": 1}), run, **GIVEN) as records:
+        next(records)
+        results = train_on_two_hosts(place, "run", "--check")
+        pod.assert_ends(results, 0, 0)
+        assert "came back with the same bits" in results[0][1]
+        assert not list(run.glob("check*"))
+        assert [record.step for record in records] == [2, 3, 4]
 
 
 def a_store_that_refuses_to_read_is_not_damage(place):

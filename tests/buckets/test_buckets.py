@@ -12,8 +12,9 @@ from tests.buckets import stores
     "story",
     [
         "a_killed_run_resumes",
-        "two_hosts_resume_after_a_kill",
-        "a_tenth_of_the_requests_fail",
+        "two_hosts_resume_after_a_kill_while_a_tenth_of_the_requests_fail",
+        "one_host_stops_and_resumes_while_a_tenth_of_the_requests_fail",
+        "a_check_leaves_a_live_run_alone",
         "a_store_that_refuses_to_read_is_not_damage",
         "of_two_starts_that_race_one_is_admitted",
         "a_lease_outlasts_a_stuck_request_and_a_lost_answer",
@@ -28,5 +29,5 @@ def test_in_a_bucket(tmp_path, story, scheme):
     env = stores.ENVIRONMENT | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     (tmp_path / "story").mkdir()
     command = [sys.executable, "-m", "tests.buckets.stories", story, scheme, tmp_path / "story"]
-    code, output = isolated.run(*command, env=env)
+    code, output = isolated.run(*command, env=env, seconds=600)
     assert code == 0 and "all went well" in output, output
