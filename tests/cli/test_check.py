@@ -97,7 +97,7 @@ def test_a_failure_on_one_host_ends_both_with_its_cause_and_leaves_nothing(tmp_p
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 1), (signal.SIGKILL, -signal.SIGKILL)])
 def test_a_signal_ends_a_check_that_is_stuck_and_the_scratch_folder_goes(tmp_path, number, code):
     (process,) = pod.start(tmp_path / "run", CONFIG, "--check", hosts=1, devices=1, env={"TROUBLE": "stalls"})
-    list(iter(lambda: process.stdout.readline() or "stuck\n", "stuck\n"))
+    assert any("stuck" in line for line in process.stdout)  # Several threads print it, so it may share a line.
     assert list(tmp_path.glob("run/check-*"))
     process.send_signal(number)
     assert runs.finish(process)[0] == code  # This also waits for the worker, which holds the same pipe.
