@@ -28,7 +28,7 @@ class RunError(RuntimeError):
 
 
 class MachineError(ConfigError, RunError):
-    """Reading a run's files kept failing. The command exits with 1, since running it again later may work."""
+    """A disk, a store or a peer kept failing. The command exits with 1, since running it again later may work."""
 
 
 class Stopped(SystemExit):
