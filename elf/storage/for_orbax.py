@@ -79,4 +79,6 @@ def _s3_driver() -> dict[str, Any]:
     chosen = buckets.BucketPath("s3://").client.s3.meta
     if not _AWS_ENDPOINT.fullmatch(chosen.endpoint_url):  # AWS itself is asked for the bucket's own region.
         driver |= {"endpoint": chosen.endpoint_url.rstrip("/"), "aws_region": chosen.region_name or "us-east-1"}
+        # Otherwise it first asks whether a new file is missing, in a way that SeaweedFS denies, and retries for ever.
+        driver["use_conditional_write"] = True
     return driver

@@ -89,6 +89,8 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         response, content = self.ask_store(body)
         if fault == "lost answer":
             return self.reset()
+        if response.status == 404 and self.command == "HEAD" and "If-Match" in self.headers:
+            return self.answer(412, [("Content-Length", "0")], b"")  # SeaweedFS does so. moto and AWS answer 404.
         headers = [item for item in response.getheaders() if item[0].lower() not in ("connection", "transfer-encoding")]
         if not response.getheader("Content-Length"):
             headers.append(("Content-Length", str(len(content))))

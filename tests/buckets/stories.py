@@ -203,6 +203,16 @@ def of_two_starts_that_race_one_is_admitted(place):
     assert race_for_a_lease(place, "careless") == 1
 
 
+def a_run_resumes_on_a_store_that_ignores_conditions(place):
+    place.proxy.keeps_conditions = False
+    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
+    elf.train(config, place.folder / "calm", **GIVEN)
+    runs.train(config, place.path("run"), 4, **GIVEN)
+    elf.train(config, place.path("run"), **GIVEN)
+    assert [step for step, _ in runs.history(place.get("run"))] == [0, 4]
+    assert_same_run(place, "run", place.folder / "calm")
+
+
 def a_lease_outlasts_a_stuck_request_and_a_lost_answer(place):
     locks._LEASE_SECONDS, locks._RENEW_SECONDS, locks._HASTY_SECONDS = 5, 0.5, 0.5
     lock, landmark = place.path("run/.lock"), place.path("run/history.jsonl")

@@ -26,6 +26,15 @@ from tests.buckets import stores
     ],
 )
 def test_in_a_bucket(tmp_path, story, scheme):
+    assert_goes_well(tmp_path, story, scheme)
+
+
+@pytest.mark.slow
+def test_in_a_store_that_speaks_s3_but_ignores_conditions(tmp_path):
+    assert_goes_well(tmp_path, "a_run_resumes_on_a_store_that_ignores_conditions", "s3")
+
+
+def assert_goes_well(tmp_path, story, scheme):
     env = stores.ENVIRONMENT | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     (tmp_path / "story").mkdir()
     command = [sys.executable, "-m", "tests.buckets.stories", story, scheme, tmp_path / "story"]

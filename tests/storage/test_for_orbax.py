@@ -1,6 +1,7 @@
 """What elf assumes about Orbax's private parts. If one of these fails after an upgrade, the adapters must follow."""
 
 import inspect
+import json
 import sys
 
 import numpy as np
@@ -29,24 +30,24 @@ assert build("gs://bucket/run#1")["base"] == {"driver": "gcs", "bucket": "bucket
 print(json.dumps(build("s3://bucket/a//run/")["base"], sort_keys=True))
 assert paths.parse("gs://bucket").client.storage_options["finalize_on_close"]
 """
-S3 = '{"aws_credentials": {"type": "environment"}, %s"bucket": "bucket", "driver": "s3", %s"path": "a/run"}'
+S3 = {"driver": "s3", "bucket": "bucket", "path": "a/run", "aws_credentials": {"type": "environment"}}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({"AWS_ENDPOINT_URL": "", "AWS_DEFAULT_REGION": "eu-west-1"}, S3 % ("", "")),
+        ({"AWS_ENDPOINT_URL": "", "AWS_DEFAULT_REGION": "eu-west-1"}, S3),
         (
             {"AWS_ENDPOINT_URL_S3": "http://localhost:1/", "AWS_DEFAULT_REGION": "auto"},
-            S3 % ('"aws_region": "auto", ', '"endpoint": "http://localhost:1", '),
+            S3 | {"aws_region": "auto", "endpoint": "http://localhost:1", "use_conditional_write": True},
         ),
     ],
     ids=["aws", "another store"],
 )
 def test_orbax_needs_the_adapter_and_follows_it(variables, expected):
     code, output = isolated.run(sys.executable, "-c", SPECIFICATIONS, env=stores.ENVIRONMENT | variables)
-    assert code == 0 and expected in output, output
+    assert code == 0 and json.dumps(expected, sort_keys=True) in output, output
 
 
 def test_an_orbax_that_has_changed_is_named(monkeypatch):
