@@ -96,10 +96,8 @@ class BucketPath(LiteralPath):
 
     def rmtree(self, missing_ok: bool = True) -> None:
         in_parallel(self._delete, self.client.find(self._name))
-        # A bucket with a hierarchical namespace has real folders, which only this call removes.
-        if self.scheme == "gs" and not glob.has_magic(self._name) and self.exists():
-            with contextlib.suppress(FileNotFoundError):
-                self.client.rm(self._name, recursive=True)
+        if self.exists():
+            self._remove_empty_folders()
 
     def rename(self, target: Any) -> Self:
         """Copies the files and then deletes them, so it is not atomic."""
@@ -111,7 +109,11 @@ class BucketPath(LiteralPath):
     def find(self) -> dict[Self, Stored]:
         """Returns this file, or all the files below this folder."""
         found = self.client.find(self._name, detail=True)
-        return {self._named(name): self._describe(info) for name, info in found.items() if not name.endswith("/")}
+        return {
+            self._named(name): self._describe(info)
+            for name, info in found.items()
+            if info["type"] != "directory" and not name.endswith("/")
+        }
 
     def download(self, file: Path) -> None:
         self.client.get_file(self._name, os.fspath(file))
@@ -164,6 +166,17 @@ class BucketPath(LiteralPath):
     def _delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.client.rm_file(name)
+
+    def _remove_empty_folders(self) -> None:
+        """Some stores have real folders, such as SeaweedFS and Google's buckets with a hierarchical namespace."""
+        if self.scheme == "s3":
+            with contextlib.suppress(FileNotFoundError):  # The store may get there first.
+                for folder in self.iterdir():
+                    folder._remove_empty_folders()
+            self._delete(f"{self._name}/")
+        elif not glob.has_magic(self._name):
+            with contextlib.suppress(FileNotFoundError):
+                self.client.rm(self._name, recursive=True)
 
 
 def parse(text: str) -> BucketPath:

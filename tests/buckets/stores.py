@@ -1,4 +1,4 @@
-"""Stand-ins for Google Cloud Storage and S3, behind a proxy that records the requests and can make some fail."""
+"""SeaweedFS, and stand-ins for S3 and Cloud Storage, behind a proxy that records requests and can make some fail."""
 
 import contextlib
 import http.client
@@ -9,10 +9,12 @@ import random
 import socket
 import socketserver
 import struct
+import subprocess
 import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 PROXY_PORT, STORE_PORT = 9023, 9024
@@ -33,6 +35,7 @@ ENVIRONMENT = {
     **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"], _PROXY),
     "no_proxy": "*",
 }
+SEAWEEDFS = Path(__file__).parents[2] / ".venv-seaweedfs/bin"
 FAULTS = (500, 503, "reset", "lost answer", "half an answer")
 
 
@@ -89,8 +92,6 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         response, content = self.ask_store(body)
         if fault == "lost answer":
             return self.reset()
-        if response.status == 404 and self.command == "HEAD" and "If-Match" in self.headers:
-            return self.answer(412, [("Content-Length", "0")], b"")  # SeaweedFS does so. moto and AWS answer 404.
         headers = [item for item in response.getheaders() if item[0].lower() not in ("connection", "transfer-encoding")]
         if not response.getheader("Content-Length"):
             headers.append(("Content-Length", str(len(content))))
@@ -124,15 +125,33 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(scheme):
+def serving(store):
     """Yields the proxy of a store that has one empty bucket, named `bucket`."""
-    store = _start_moto() if scheme == "s3" else _start_gcs_emulator()
+    stop = {"gcs-emulator": _start_gcs_emulator, "moto": _start_moto, "seaweedfs": _start_seaweedfs}[store]()
     proxy = Proxy()
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     try:
         yield proxy
     finally:
-        store.stop()
+        stop()
+
+
+def _start_seaweedfs():
+    """Unlike moto it checks signatures, keeps empty folders, and answers a condition on a missing file with 412."""
+    import botocore.config
+    import botocore.session
+
+    server = f"./weed server -dir=/tmp -ip=127.0.0.1 -master.telemetry=false -volume.max=20 -s3 -s3.port={STORE_PORT}"
+    # Its sockets have fixed names in /tmp, so it gets a /tmp of its own.
+    command = ["unshare", "--mount", "sh", "-c", f"mount -t tmpfs none /tmp && exec {server}"]
+    process = subprocess.Popen(command, cwd=SEAWEEDFS, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    patient = botocore.config.Config(retries={"total_max_attempts": 12})
+    client = botocore.session.get_session().create_client(
+        "s3", endpoint_url=f"http://127.0.0.1:{STORE_PORT}", config=patient
+    )
+    client.create_bucket(Bucket="bucket")
+    time.sleep(5)  # Two seconds after its start it replays its own log, which brings deleted files back.
+    return process.kill
 
 
 def _start_moto():
@@ -144,7 +163,7 @@ def _start_moto():
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", STORE_PORT)) as store:
         store.request("PUT", "/bucket")
         assert store.getresponse().status == 200
-    return moto
+    return moto.stop
 
 
 def _start_gcs_emulator():
@@ -179,4 +198,4 @@ def _start_gcs_emulator():
     socketserver.TCPServer.request_queue_size = 256
     emulator = server.create_server("127.0.0.1", STORE_PORT, in_memory=True, default_bucket="bucket")
     emulator.start()
-    return emulator
+    return emulator.stop

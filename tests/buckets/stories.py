@@ -199,12 +199,11 @@ def of_two_starts_that_race_one_is_admitted(place):
     assert race_for_a_lease(place, "new") == 1
     place.path("killed/.lock").write_text(OTHER_RUN)
     assert race_for_a_lease(place, "killed") == 1
+
+
+def a_store_that_ignores_conditions_admits_one_run_and_resumes_it(place):
     place.proxy.keeps_conditions = False
     assert race_for_a_lease(place, "careless") == 1
-
-
-def a_run_resumes_on_a_store_that_ignores_conditions(place):
-    place.proxy.keeps_conditions = False
     config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
     elf.train(config, place.folder / "calm", **GIVEN)
     runs.train(config, place.path("run"), 4, **GIVEN)
@@ -294,6 +293,19 @@ def old_checkpoints_are_found_and_removed_cheaply_and_wholly(place):
     assert {name.split("/")[3] for name in run.client.find("bucket/run/checkpoints")} == {"6", "8"}
 
 
+def a_removed_folder_is_gone_at_once(place):
+    for name in ("6/kept", "12/arrays/d/file", "12/file"):
+        place.path(f"run/{name}").write_text("")
+    place.path("run/12").rename(place.path("run/12.unfinished"))
+    assert listed(place.path("run")) == ["12.unfinished", "6"]
+    place.path("run/12.unfinished").rmtree()
+    assert listed(place.path("run")) == ["6"]
+    place.path("run/18/arrays/file").write_text("")
+    place.path("run/18/arrays/file").unlink()  # A removal that is killed here may leave the empty folders.
+    place.path("run/18").rename(place.path("run/18.unfinished"))
+    assert listed(place.path("run")) == ["6"]
+
+
 def data_and_the_cache_may_be_in_the_bucket(place):
     def on_a_new_machine():
         os.environ["XDG_CACHE_HOME"] += "-2"
@@ -360,7 +372,8 @@ def mistakes_are_named(place):
 
 
 if __name__ == "__main__":
-    story, scheme, folder = sys.argv[1:]
-    with stores.serving(scheme) as proxy:
+    story, store, folder = sys.argv[1:]
+    scheme = "gs" if store == "gcs-emulator" else "s3"
+    with stores.serving(store) as proxy:
         globals()[story](Place(f"{scheme}://bucket", Path(folder), proxy))
     print("all went well")

@@ -7,7 +7,7 @@ from tests.buckets import stores
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["gs", "s3"])
+@pytest.mark.parametrize("store", ["gcs-emulator", "moto"])
 @pytest.mark.parametrize(
     "story",
     [
@@ -25,18 +25,34 @@ from tests.buckets import stores
         "mistakes_are_named",
     ],
 )
-def test_in_a_bucket(tmp_path, story, scheme):
-    assert_goes_well(tmp_path, story, scheme)
+def test_in_a_bucket(tmp_path, story, store):
+    assert_goes_well(tmp_path, story, store)
 
 
 @pytest.mark.slow
-def test_in_a_store_that_speaks_s3_but_ignores_conditions(tmp_path):
-    assert_goes_well(tmp_path, "a_run_resumes_on_a_store_that_ignores_conditions", "s3")
+def test_a_store_that_speaks_s3_may_ignore_conditions(tmp_path):
+    assert_goes_well(tmp_path, "a_store_that_ignores_conditions_admits_one_run_and_resumes_it", "moto")
 
 
-def assert_goes_well(tmp_path, story, scheme):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "story",
+    [
+        "a_killed_run_resumes",
+        "two_hosts_resume_after_a_kill_while_a_tenth_of_the_requests_fail",
+        "of_two_starts_that_race_one_is_admitted",
+        "a_removed_folder_is_gone_at_once",
+    ],
+)
+def test_in_seaweedfs(tmp_path, story):
+    if not stores.SEAWEEDFS.exists():
+        pytest.skip("this needs SeaweedFS, which .ci/run installs if it finds micromamba")
+    assert_goes_well(tmp_path, story, "seaweedfs")
+
+
+def assert_goes_well(tmp_path, story, store):
     env = stores.ENVIRONMENT | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     (tmp_path / "story").mkdir()
-    command = [sys.executable, "-m", "tests.buckets.stories", story, scheme, tmp_path / "story"]
+    command = [sys.executable, "-m", "tests.buckets.stories", story, store, tmp_path / "story"]
     code, output = isolated.run(*command, env=env, seconds=600)
     assert code == 0 and "all went well" in output, output
