@@ -34,8 +34,9 @@ GIVEN = {
         elf train --config=digits --workdir=runs/a --config.checkpoint.best='{metric: eval/ema/loss, mode: min}'
         elf train --config=shakespeare_muon --workdir=runs/bard"""
 }
-# These need a download, or are another program's. The tests of flow and of the GPU compiler run their commands.
+# These need a download or a bucket, or are another program's. Other tests run such commands.
 PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
+PASSED_OVER += ("://my-bucket",)
 PAGES = [runs.ROOT / "README.md", *sorted(runs.ROOT.glob("docs/*.md"))]
 
 

@@ -6,6 +6,7 @@ import http.server
 import logging
 import os
 import random
+import re
 import socket
 import socketserver
 import struct
@@ -192,6 +193,12 @@ def _start_gcs_emulator():
 
         return handler
 
+    class Parser(server.BytesParser):
+        def parsebytes(self, text):
+            """gcsfs ends lines with a bare LF, and the emulator would take a file's last CR for part of that."""
+            return super().parsebytes(re.sub(rb"\n(--[0-9a-f]{32}--)\Z", rb"\r\n\1", text))
+
+    server.BytesParser = Parser
     objects.download = with_generation(objects.download)
     objects._media_upload = with_condition(objects._media_upload)
     objects._multipart_upload = with_condition(objects._multipart_upload)

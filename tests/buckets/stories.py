@@ -293,6 +293,12 @@ def old_checkpoints_are_found_and_removed_cheaply_and_wholly(place):
     assert {name.split("/")[3] for name in run.client.find("bucket/run/checkpoints")} == {"6", "8"}
 
 
+def a_file_keeps_its_last_bytes(place):
+    for content in (b"", b"a\r", b"a\n", b"a\r\n", b"\r\r", bytes(range(256))):
+        place.path("file").write_bytes(content)
+        assert place.path("file").read_bytes() == content
+
+
 def a_removed_folder_is_gone_at_once(place):
     for name in ("6/kept", "12/arrays/d/file", "12/file"):
         place.path(f"run/{name}").write_text("")
