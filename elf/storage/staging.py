@@ -1,5 +1,6 @@
 """Local copies of files in a bucket. They are kept in elf's cache, and the processes of one machine share them."""
 
+import functools
 import os
 import shutil
 import zlib
@@ -28,7 +29,7 @@ class Copy:
             location(file): (file, stored) for file, stored in found.items() if ".." not in file.parts
         }
 
-    @property
+    @functools.cached_property
     def files(self) -> list[Path]:
         """Where each file is kept once it has been fetched."""
         return sorted(self._files)
