@@ -93,6 +93,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
+def count_text(number: int, noun: str) -> str:
+    """Returns text such as `1 host` or `2 hosts`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def bytes_text(size: float) -> str:
     """Returns a number of bytes as text in decimal units, such as `1.5 GB`."""
     size = float(f"{size:.3g}")  # Rounding may carry it over to the next unit.

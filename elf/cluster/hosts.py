@@ -17,8 +17,18 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from elf import console
+from elf.cluster import joining
 from elf.cluster.signals import StopSignals
 from elf.errors import DURING, ConfigError, MachineError, RunError, Stopped, on_all_hosts
+
+
+def join(rendezvous: joining.Rendezvous | None, signals: StopSignals) -> None:
+    """Joins any other hosts. From then on a stop waits for them, and only the primary host prints."""
+    signals.set_peers(joining.has_peers(rendezvous))
+    joining.join(rendezvous)
+    signals.set_peers(is_multihost())
+    if not is_primary():
+        console.mute()
 
 
 def is_multihost() -> bool:
@@ -32,6 +42,11 @@ def is_primary() -> bool:
 
 def name() -> str:
     return f"host {jax.process_index()} ({socket.gethostname()})"
+
+
+def flat_mesh() -> Mesh:
+    """Returns the devices of all hosts along one axis, `all`. Unlike a run's mesh, it needs no config."""
+    return Mesh(np.array(jax.devices()), ("all",))
 
 
 def all_gather(value: Any) -> list[Any]:
@@ -69,7 +84,7 @@ def all_reduce_max(numbers: Sequence[float]) -> Any:
 
 @functools.cache
 def _max_program() -> tuple[NamedSharding, Any]:
-    mesh = Mesh(np.array(jax.devices()), ("all",))
+    mesh = flat_mesh()
     replicated = NamedSharding(mesh, PartitionSpec())
     return NamedSharding(mesh, PartitionSpec("all")), jax.jit(lambda rows: rows.max(0), out_shardings=replicated)
 

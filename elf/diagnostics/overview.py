@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from clu import parameter_overview
 
-from elf import trees
+from elf import console, trees
 from elf.config.durations import Timeline
 from elf.errors import listing, warn
 from elf.optim.groups import Grouping
@@ -38,7 +38,7 @@ def parameter_table(grouping: Grouping, params: trees.Tree, *, is_sharded: bool)
     rows = [_ParameterRow(p.name, p.shape, p.size, p.role, group_of.get(p.name, "frozen")) for p in grouping.parameters]
     lines = [parameter_overview.make_table(rows, max_lines=_MOST_ROWS)]
     for number, group in enumerate(describe_groups(grouping, params)[: len(grouping.groups)]):
-        arrays = "1 array" if group["arrays"] == 1 else f"{group['arrays']} arrays"
+        arrays = console.count_text(group["arrays"], "array")
         line = f"Group {number}: {arrays}, {group['parameters']:,} parameters. {group['optimizer']}: {group['values']}"
         lines.append(f"{line}. Sharding: {group['sharding']}" if is_sharded else line)
     total = sum(p.size for p in grouping.parameters)

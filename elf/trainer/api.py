@@ -7,7 +7,7 @@ from typing import Any
 
 from elf import console
 from elf.cluster import hosts, stalls
-from elf.cluster.joining import Rendezvous, has_peers, join
+from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
@@ -88,11 +88,7 @@ def run(
 def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[None]:
     """Catches the stop signals and joins any other hosts. If this one fails alone, the others soon find out."""
     with signals.caught():
-        signals.set_peers(has_peers(rendezvous))
-        join(rendezvous)
-        signals.set_peers(hosts.is_multihost())
-        if not hosts.is_primary():
-            console.mute()
+        hosts.join(rendezvous, signals)
         try:
             with shared_cache.enabled() as remark:
                 if remark:

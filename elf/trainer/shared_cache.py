@@ -8,10 +8,6 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
-import jax
-import numpy as np
-from jax.sharding import Mesh
-
 from elf.cluster import hosts, sharding
 from elf.errors import listing
 from elf.storage import compile_cache
@@ -40,7 +36,7 @@ def _hosts_left_out() -> list[int]:
         name = hosts.any_of(offer)
     if not name:
         return []
-    everywhere = sharding.replicated(Mesh(np.array(jax.devices()), ("all",)))
+    everywhere = sharding.replicated(hosts.flat_mesh())
     compile_cache.compile_probe(name, everywhere)
     hosts.all_gather(None)  # After this, host 0 has stored it.
     found = hosts.all_gather(compile_cache.compile_probe(name, everywhere))

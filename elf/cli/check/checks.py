@@ -13,13 +13,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from elf import console
 from elf.cli.check import scratch
 from elf.cli.check.messages import Began, Finished, Joined, Passed, Report, Request, UsesScratch
 from elf.cluster import hosts, sharding, stalls
-from elf.cluster.joining import has_peers, join
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
@@ -88,13 +87,9 @@ class Checks:
             return error
 
     def _join(self) -> None:
-        self._signals.set_peers(has_peers(self._request.rendezvous))
-        join(self._request.rendezvous)
-        self._signals.set_peers(hosts.is_multihost())
-        if not hosts.is_primary():
-            console.mute()
+        hosts.join(self._request.rendezvous, self._signals)
         self._report(Joined(hosts.name(), hosts.is_primary(), hosts.is_multihost()))
-        self._report(Passed(f"{_count(jax.process_count(), 'host')}, with jax {jax.__version__}"))
+        self._report(Passed(f"{console.count_text(jax.process_count(), 'host')}, with jax {jax.__version__}"))
 
     def _count_devices(self) -> None:
         self._begin("devices")
@@ -117,7 +112,7 @@ class Checks:
         """Returns why the compilation cache is off, if it is. The hosts settle that before they compile anything."""
         self._begin("collective")
         cache_remark = self._stack.enter_context(shared_cache.enabled())
-        mesh = Mesh(np.array(jax.devices()), ("all",))
+        mesh = hosts.flat_mesh()
         add_up = jax.jit(lambda rows: rows.sum(0), out_shardings=sharding.replicated(mesh))
         ones = np.ones((jax.local_device_count(), _COLLECTIVE_NUMBERS), np.float32)
         rows = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("all")), ones)
@@ -129,7 +124,7 @@ class Checks:
             if (np.asarray(shard.data) != mesh.size).any():
                 raise RunError(f"{shard.device} got a wrong sum. Have that device and its network tested.")
         size = console.bytes_text(total.nbytes)
-        self._pass(f"summed {size} over {_count(mesh.size, 'device')} in {_duration(seconds)}")
+        self._pass(f"summed {size} over {console.count_text(mesh.size, 'device')} in {_duration(seconds)}")
         return cache_remark
 
     def _open_scratch(self) -> Workdir:
@@ -189,7 +184,7 @@ class Checks:
             problem = "every step was skipped, since its loss or gradient is not finite, or it has no weight."
             raise on_all_hosts(RunError(f"{problem} Lower the learning rate, or look for NaN in the data."))
         first, *later = seconds
-        finding = f"{_count(len(seconds), 'step')}: {_duration(first)} for the first"
+        finding = f"{console.count_text(len(seconds), 'step')}: {_duration(first)} for the first"
         self._pass(f"{finding}, then {_duration(statistics.median(later))} each" if later else finding)
 
     def _save(self, runtime: Runtime) -> None:
@@ -235,10 +230,6 @@ def _digest_and_free(job: Job, state: TrainState) -> Iterator[tuple[str, bytes]]
 
 def _describe(kinds: list[str]) -> str:
     return " and ".join(f"{count} x {kind}" for kind, count in collections.Counter(kinds).items())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _duration(seconds: float) -> str:
