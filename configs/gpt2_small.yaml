@@ -4,6 +4,7 @@ task:
   name: lm
   tokenizer: openai-community/gpt2
   context: 1024
+  packing: stream
   layers: 12
   heads: 12
   width: 768

@@ -119,7 +119,7 @@ class MetricAccumulator:
     window: Meters = dataclasses.field(default_factory=dict)
     """The sums since the last log step."""
     hyperparameters: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """The learning rate and the optimizer's other values in the latest step, by their metric's name."""
+    """The optimizer's values in the latest step, and the epochs of a mixture's sources, by their metric's name."""
     skipped: int = 0
     streak: int = 0
     """How many of the latest steps were skipped in a row."""

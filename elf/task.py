@@ -11,6 +11,9 @@ import numpy as np
 Batch = dict[str, Any]
 Variables = dict[str, Any]
 
+ROW_SOURCES = "elf:source"
+"""The field that tells the step each row's source in a mixture, or -1 for an unreadable row. No task sees it."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,7 @@ class Context:
     row_keys: jax.Array
     """`[B]`: a key for each row, the same under any accumulation or evaluation batch size."""
     mask: jax.Array
-    """`[B]`: false on the rows that pad an evaluation's last batch."""
+    """`[B]`: false on the rows that pad an evaluation's last batch, or that stand in for unreadable examples."""
     ema: Mapping[str, Variables]
     """The complete variables of each moving average, by its name. They get no gradient."""
     dtype: Any = dataclasses.field(metadata={"static": True})
@@ -62,6 +65,8 @@ class Task(abc.ABC):
     """How many consecutive rows of a batch stay in one micro-batch."""
     data_options: Sequence[str] | None = None
     """The only attributes that `describe` and `prepare` read. Changing any other option then keeps the cache."""
+    _kept_on_resume: Mapping[str, Any] = {}
+    """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
     _corrections_seen: Sequence[str] = ()
     """What `_step_corrections` reports. A task adds to it while it is traced."""
 
@@ -79,6 +84,10 @@ class Task(abc.ABC):
 
     def prepare(self, source: Any, *, train: bool) -> Any:
         """Returns or yields the run's examples, made from the source's. It is cached and must be deterministic."""
+        return source
+
+    def examples(self, source: Any, *, train: bool) -> Any:
+        """Returns a view of the prepared rows, with a length, an index and optionally `where`. It is not cached."""
         return source
 
     def transform(self, example: Batch, rng: np.random.Generator, *, train: bool) -> Batch:
@@ -108,6 +117,10 @@ class Task(abc.ABC):
     def _class_labels(self) -> tuple[str, int] | None:
         """Returns the field that holds each example's class, and the number of classes, for elf to check every row."""
         return None
+
+    def _prepares_on_devices(self) -> bool:
+        """Returns whether `prepare` needs the accelerators, which worker processes do not have."""
+        return False
 
     def _step_corrections(self) -> list[str]:
         """Returns a sentence for each way in which this task trains differently than it did in elf 0.1.

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Protocol
 
 import charset_normalizer
 
@@ -13,13 +14,20 @@ from elf.errors import ConfigError, warn
 _UNICODE = ("utf_8", "utf_16", "utf_32")
 _MAX_CHAOS = 0.2  # This is the library's own limit for text that still looks like text.
 _BLOCK_BYTES = 256
+_STRETCH_BYTES = 1024 * _BLOCK_BYTES
 _SAMPLE_BYTES = 2048
 _MAX_LINE_CHARACTERS = 2**16
 # This matches bytes that continue a character, in UTF-8 or in UTF-16.
 _REST_OF_A_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
 
 
-def encoding_of(path: Path, *, lenient: bool = False) -> str:
+class File(Protocol):
+    """A path, or anything that opens and prints like one."""
+
+    def open(self, mode: Any = ..., *, encoding: str | None = ..., errors: str | None = ...) -> Any: ...
+
+
+def encoding_of(path: File, *, lenient: bool = False) -> str:
     """Returns a text file's encoding. Unicode is accepted, Windows-1252 gets a warning, and others are a ConfigError.
 
     With `lenient`, other encodings are read as Windows-1252. elf 0.1 did that, and its runs must still resume.
@@ -42,7 +50,7 @@ def encoding_of(path: Path, *, lenient: bool = False) -> str:
 
 
 @contextlib.contextmanager
-def decoding(path: Path, encoding: str) -> Iterator[None]:
+def decoding(path: File, encoding: str) -> Iterator[None]:
     """Turns a decoding error inside the block into a ConfigError that names the file's first bad line."""
     try:
         yield
@@ -60,10 +68,13 @@ def read_text(path: Path) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a")  # DOS programs end a file with Ctrl-Z.
 
 
-def _sample(path: Path) -> bytes:
+def _sample(path: File) -> bytes:
     """Returns a file's first blocks that are not ASCII, since a corpus is too large to examine whole."""
     sample = bytearray()
     with path.open("rb") as file:
+        while (stretch := file.read(_STRETCH_BYTES)).isascii() and stretch:  # A corpus may be ASCII throughout.
+            pass
+        file.seek(file.tell() - len(stretch))
         while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES)):
             if not block.isascii():
                 sample += block
@@ -83,14 +94,14 @@ def _would_garble_utf_8(sample: bytes) -> bool:
     return valid_characters > invalid_bytes
 
 
-def _undecodable(path: Path, encoding: str) -> ConfigError:
+def _undecodable(path: File, encoding: str) -> ConfigError:
     return ConfigError(
         f"{path}:{_first_bad_line(path, encoding)} is not valid Unicode, and the file does not read as Windows-1252 "
         "either. Correct that line, or convert the file from its own encoding to UTF-8, for example with iconv."
     )
 
 
-def _first_bad_line(path: Path, encoding: str) -> int:
+def _first_bad_line(path: File, encoding: str) -> int:
     """Returns the number of the first line that has bytes which are invalid in this encoding.
 
     It compares two ways of decoding, since a valid line may itself hold the replacement character U+FFFD.

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from elf.config.schema import Section
+from elf.data.config import SourceConfig
 from elf.optim.muon import MuonConfig
-from elf.optim.schedules import ScheduleConfig, StepConfig, WsdConfig
+from elf.optim.schedules import PiecewiseConfig, ScheduleConfig, StepConfig, WsdConfig
 from elf.recipes.classify.task import Classify
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.lm.task import LanguageModel
@@ -57,9 +58,11 @@ def options(task: type) -> Iterator[str]:
 def tables() -> dict[str, Iterator[str]]:
     return {
         "The run": rows(Config),
+        "A source of a mixture": rows(SourceConfig),
         "Optimizer: muon": rows(MuonConfig, "optimizer."),
         "A schedule": rows(ScheduleConfig),
         "A step schedule": rows(StepConfig),
+        "A piecewise schedule": rows(PiecewiseConfig),
         "A wsd schedule": rows(WsdConfig),
         "Task: classify": options(Classify),
         "Task: lm": options(LanguageModel),

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -21,7 +22,9 @@ from elf.cluster.signals import StopSignals
 from elf.config import layers, syntax
 from elf.config.schema import validate
 from elf.data.sampler import shuffled
+from elf.diagnostics.fingerprints import of_mixture
 from elf.rundir.directory import RunDir
+from elf.trainer import mixture
 from elf.trainer.api import run
 from elf.trainer.build import build
 from elf.trainer.config import Config
@@ -63,6 +66,19 @@ def host_batches(config, task, train_data, steps):
     """The training batches of these steps, before they go to the devices."""
     size = config["batch_size"]
     return inputs(config, task, train_data).train.training_batches(steps, size, np.arange(size))
+
+
+def mixture_leg(config, task, checkpoint, stop):
+    """The loader with which a mixture goes on from a checkpoint, and what its next one at `stop` would say of the data.
+
+    Nothing is compiled, so a property test can afford many of these.
+    """
+    config = checked(config)
+    found = make_inputs(config, Arguments(task))
+    info = types.SimpleNamespace(config=found.stored_config, data=of_mixture(task, found.train, config.batch_size))
+    loader = mixture.continued(found.train, config, config.timeline(0), info, checkpoint, is_resume=True)
+    stored = json.loads(json.dumps(mixture.stored_progress(loader, stop)))
+    return loader, types.SimpleNamespace(step=stop, run=info, mixture=stored)
 
 
 def restorer(config, workdir, task, train_data):

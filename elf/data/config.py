@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from elf.config.schema import Natural, Section, natural_or, show
+from elf.config.schema import Natural, Positive, Section, natural_or, show, validate
 from elf.errors import ConfigError, under
 from elf.storage import paths
 from elf.storage.paths import user_cache
@@ -20,14 +20,47 @@ def _source(value: Any) -> str:
     return value.strip()
 
 
+def _name(value: Any) -> str:
+    if not re.fullmatch(r"[\w.-]+", str(value)) or value is None:
+        raise ConfigError("a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'.")
+    return str(value)
+
+
+class SourceConfig(Section):
+    name: Annotated[Any, PlainValidator(_name)]
+    """Its name in the metrics and in checkpoints."""
+    source: Annotated[Any, PlainValidator(_source)]
+    """Any source."""
+    weight: Any = 1
+    """A number from 0, or a schedule. A source's share of a step's examples is its share of the weights."""
+
+
+def _train_sources(value: Any) -> str | list[dict[str, Any]]:
+    if isinstance(value, Mapping):
+        raise ConfigError(f"expected one source, or a list such as [{{name: a, source: a.jsonl}}], got {show(value)}.")
+    if not isinstance(value, list | tuple):
+        return _source(value)
+    if not value:
+        raise ConfigError("a mixture needs at least one source, such as {name: a, source: a.jsonl, weight: 1}.")
+    sources: list[dict[str, Any]] = []
+    for number, item in enumerate(value):
+        with under(number):
+            if not isinstance(item, Mapping):
+                raise ConfigError(f"expected a source such as {{name: a, source: a.jsonl}}, got {show(item)}.")
+            source = validate(SourceConfig, item)
+            if any(other["name"] == source.name for other in sources):
+                raise ConfigError(f"another source is called {source.name!r} too. Give each its own name.", "name")
+            sources.append(source.plain())
+    return sources
+
+
 def _eval_sources(value: Any) -> str | dict[str, str]:
     if not isinstance(value, Mapping):
         return _source(value)
     sources = {}
     for name, source in value.items():
         with under(name):
-            if not re.fullmatch(r"[\w.-]+", str(name)):
-                raise ConfigError("a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'.")
+            _name(str(name))
             if source is not None:  # A null drops a set that came from `extends`.
                 sources[str(name)] = _source(source)
     return sources
@@ -40,16 +73,22 @@ def _usable_cores() -> int:
 
 
 class DataConfig(Section):
-    train: Annotated[Any, PlainValidator(_source)] | None = None
-    """The training source."""
+    train: Annotated[Any, PlainValidator(_train_sources)] | None = None
+    """The training source, or a list of them for a mixture."""
     eval: Annotated[Any, PlainValidator(_eval_sources)] | None = None
     """A source, or names -> sources, logged as `eval_<name>/...`."""
     tfds_dir: str | None = None
     """Where TFDS keeps prepared data sets. By default $TFDS_DATA_DIR, or ~/tensorflow_datasets."""
     cache_dir: str | None = None
     """Where decoded data is kept, locally or in a bucket. By default $XDG_CACHE_HOME/elf, or ~/.cache/elf."""
-    workers: Annotated[Any, natural_or("auto", "a number of threads")] = "auto"
-    """Threads that decode and transform examples. `auto` is one a core, up to 16."""
+    max_cache_gb: Positive | None = None
+    """Beyond this size, a cache on a disk evicts what no run is using. By default 80% of the room that it has."""
+    workers: Annotated[Any, natural_or("auto", "a number of workers")] = "auto"
+    """How many load examples, and prepare shards. `auto` is one a core, and for loading at most 16."""
+    worker_kind: Literal["threads", "processes"] = "threads"
+    """What loads and transforms examples. Processes pay off where `transform` is plain Python."""
+    max_bad_examples: Natural = 0
+    """How many unreadable examples are masked out and named, before the run stops."""
     prefetch: Natural = 2
     """How many chunks of batches wait on the devices. 0 loads them in the loop's own thread."""
 
@@ -59,6 +98,20 @@ class DataConfig(Section):
         if isinstance(self.eval, str):
             return {"": self.eval}
         return self.eval or {}
+
+    @property
+    def mixture(self) -> list[SourceConfig]:
+        """The sources of a mixture. It is empty if the run has one plain source."""
+        return [SourceConfig(**source) for source in self.train] if isinstance(self.train, list) else []
+
+    @property
+    def max_cache_bytes(self) -> int | None:
+        return None if self.max_cache_gb is None else max(1, round(self.max_cache_gb * 1e9))
+
+    @property
+    def cores(self) -> int:
+        """How many shards are prepared at once."""
+        return _usable_cores() if self.workers == "auto" else max(1, self.workers)
 
     @property
     def threads(self) -> int:

@@ -4,6 +4,7 @@ Each host reads only the rows that its own devices take.
 """
 
 import contextlib
+import copy
 import math
 import operator
 import time
@@ -17,12 +18,12 @@ from jax.sharding import Mesh, NamedSharding
 from elf import trees
 from elf.cluster.sharding import rows_sharding
 from elf.data import gaps
-from elf.data.loader import DataLoader
+from elf.data.loader import DataLoader, without_marks
 from elf.data.prefetch import Prefetcher
 from elf.data.sampler import Samples
 from elf.data.spec import ElementSpec
 from elf.errors import during
-from elf.task import Batch
+from elf.task import ROW_SOURCES, Batch
 
 _ALIGNMENT_BYTES = 64
 _CHUNK_BYTES = 8 * 2**20
@@ -55,17 +56,25 @@ class Feed:
         self._chunk_sharding = rows_sharding(mesh, axis=1)
         self._local_rows = _local_rows(self._batch_sharding, batch_size)
         batch = loader.first_batch(batch_size, self._local_rows)
-        self.spec = ElementSpec.of(batch)
+        self.spec = ElementSpec.of(without_marks(batch))
+        """What the task sees. The batches on the devices may also mark each row's source."""
         gaps.refuse(loader, self.spec)
         self.first_batch = self._put(self.spec.typed(batch))
+        self._marked_spec = self.spec.with_column(ROW_SOURCES, np.int32) if ROW_SOURCES in batch else self.spec
         # The size is part of the compiled program, so it depends on the bytes alone, and never on timing.
         self._chunk_size = int(np.clip(_CHUNK_BYTES // max(1, self.spec.row_bytes * batch_size), 1, _CHUNK_STEPS))
 
+    def with_loader(self, loader: DataLoader) -> "Feed":
+        """Returns the same feed for a loader that has the same sources, in another order."""
+        feed = copy.copy(self)
+        feed.loader = loader
+        return feed
+
     def batch_shapes(self) -> Batch:
-        return self.spec.shapes((self.batch_size,), self._batch_sharding)
+        return self._marked_spec.shapes((self.batch_size,), self._batch_sharding)
 
     def chunk_shapes(self) -> Batch:
-        return self.spec.shapes((self._chunk_size, self.batch_size), self._chunk_sharding)
+        return self._marked_spec.shapes((self._chunk_size, self.batch_size), self._chunk_sharding)
 
     def chunks(self, steps: range) -> Prefetcher[Chunk]:
         """Returns the training batches of these steps. `range(3, 4)` is the batch of the fourth update."""
@@ -88,7 +97,7 @@ class Feed:
         other = np.where(self._local_rows < kept_rows, usual, 0)
         # One read serves both, so that a source with random values gives them the same real rows.
         distinct, repeats = np.unique([usual, other], return_inverse=True)
-        batch = self.spec.typed(self.loader.read(Samples.at(distinct)))
+        batch = self._marked_spec.typed(self.loader.read(Samples.at(distinct)))
         return [self._put(jax.tree.map(operator.itemgetter(rows), batch)) for rows in repeats.reshape(2, -1)]
 
     def _chunks(self, steps: range) -> Iterator[Chunk]:
@@ -102,7 +111,7 @@ class Feed:
                 # The buffers are new each time, since on a CPU the device array is this very memory.
                 buffers = {
                     path: _aligned_empty((self._chunk_size, len(self._local_rows), *shape), dtype)
-                    for path, (shape, dtype) in self.spec.columns.items()
+                    for path, (shape, dtype) in self._marked_spec.columns.items()
                 }
                 deadline = time.monotonic() + _CHUNK_SECONDS if is_one_host else math.inf
                 count = 0
@@ -113,7 +122,7 @@ class Feed:
                         if batch is None:
                             continue
                         with during(f"checking the batch of step {steps[count] + 1}"):
-                            columns = self.spec.columns_of(batch)
+                            columns = self._marked_spec.columns_of(batch)
                         for path, column in columns.items():
                             buffers[path][count] = column
                         count += 1
@@ -133,7 +142,7 @@ class Feed:
             for number, batch in enumerate(batches):
                 start = number * self.batch_size
                 end = min(start + self.batch_size, len(self.loader.source))
-                yield EvalBatch(np.array([start, end], np.int32), self._put(self.spec.typed(batch)))
+                yield EvalBatch(np.array([start, end], np.int32), self._put(self._marked_spec.typed(batch)))
 
     def _put(self, local_batch: Batch) -> Batch:
         return _device_put(local_batch, self._batch_sharding, (self.batch_size,))

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from elf.data.source import Columns, Source, fields
+from elf.data.views import View
+
+_MOST_VIEWED_ROWS = 2**15
 
 
 def of_examples(examples: Iterable[Mapping[str, Any]]) -> str:
@@ -39,11 +42,29 @@ def roughly(examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 def of_whole(source: Source, most_bytes: float = float("inf")) -> str | None:
     """Returns a digest of every example, or None unless the source is arrays of at most `most_bytes` in all."""
+    if isinstance(source, View) and source.is_quick and len(source) <= _MOST_VIEWED_ROWS:
+        is_small = len(source) * sum(value.nbytes for value in source[0].values()) <= most_bytes
+        return of_examples([source.take(np.arange(len(source)))]) if is_small else None
     if not (isinstance(source, Columns) and source.is_even):
         return None
     if sum(column.nbytes for column in fields(source.columns).values()) > most_bytes:
         return None
     return of_examples([source.columns])
+
+
+def of_rows_behind(source: Source, most_bytes: float) -> str | None:
+    """Returns a digest of the numbers in the rows that a view is made from, if those are in memory and small enough."""
+    if not (isinstance(source, View) and source.is_in_memory):
+        return None
+    digest = hashlib.sha256()
+    for name, value in sorted(source.rows[0].items()):
+        if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
+            streams = source.rows.streams(name)
+            if sum(map(len, streams)) * value.itemsize > most_bytes:
+                return None
+            for stream in streams:
+                digest.update(np.ascontiguousarray(stream[:]).view(np.uint8).data)
+    return digest.hexdigest()[:32]
 
 
 def _is_float(value: Any) -> bool:

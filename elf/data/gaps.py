@@ -21,11 +21,12 @@ FieldPath = tuple[str, ...]
 
 def refuse(loader: DataLoader, spec: ElementSpec) -> None:
     """Raises a ConfigError for a gap in a field that goes to the devices. It would stop the run midway."""
-    for path, index in loader.first_gaps.items():
-        if path in spec.columns and index < len(loader.source):
-            batch = _one_row(loader, index)
-            if path not in fields(numeric(batch)):
-                raise _error(loader.source.where(index), batch, path)
+    for single in loader.singles():
+        for path, index in single.readers[0].first_gaps.items():
+            if path in spec.columns and index < len(single.source):
+                batch = _one_row(single, index)
+                if path not in fields(numeric(batch)):
+                    raise _error(single.source.where(index), batch, path)
 
 
 @contextlib.contextmanager
@@ -34,7 +35,7 @@ def explained(loaders: Iterable[DataLoader], batch_size: int) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        for loader in loaders:
+        for loader in (single for whole in loaders for single in whole.singles()):
             for index in _suspects(loader, batch_size):
                 batch = _one_row(loader, index)
                 for path in sorted(fields(batch).keys() - fields(numeric(batch)).keys()):
@@ -48,7 +49,7 @@ def _suspects(loader: DataLoader, batch_size: int) -> list[int]:
     size = len(loader.source)
     positions = np.arange(min(batch_size, size))
     first_batch = loader.sampler.sample(positions).indices if loader.train else positions
-    return sorted(index for index in {*loader.first_gaps.values(), *first_batch.tolist()} if index < size)
+    return sorted(index for index in {*loader.readers[0].first_gaps.values(), *first_batch.tolist()} if index < size)
 
 
 def _one_row(loader: DataLoader, index: int) -> Batch:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ def renumbered(source: Source, training: ClassNames) -> Source:
     if not numbers:
         return source
     if isinstance(source, Columns) and source.is_even:
-        return Columns(_renumber(source.columns, numbers), class_names)
+        return Columns(_renumber(source.columns, numbers), class_names, source.where)
     return _Renumbered(source, numbers, class_names)
 
 
@@ -106,6 +107,7 @@ class _Renumbered(Source):
         self._source = source
         self._numbers = numbers
         self.class_names = class_names
+        self.is_sequential = source.is_sequential
 
     def __len__(self) -> int:
         return len(self._source)
@@ -168,7 +170,7 @@ class _LabelCheck:
             return
         row = rows[bad[0]].tolist()
         where = self.source.where(int(indices[bad[0]]))
-        if where.startswith("example "):  # Any other location already names its file.
+        if re.fullmatch(r"example \d+", where):  # Any other location already names its file.
             where += f" of {self.name}"
         if len(row) == 1:
             problem = f"the label {row[0]!r} is not one of {self.classes} classes, in {where}."

@@ -1,43 +1,99 @@
-"""The data loader. It reads the examples that a sampler chooses, transforms them, and makes batches on the host."""
+"""The data loader. It has workers read the examples that a sampler chooses, and gives their batches in order."""
 
+import contextlib
 import dataclasses
+import functools
+import math
 import operator
-from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from elf.data import labels
-from elf.data.dataset import Dataset
+from elf.data import fingerprint, joined, workers
+from elf.data.bad_examples import BadExamples, tolerant
+from elf.data.cache.space import Lease
+from elf.data.config import DataConfig
 from elf.data.prefetch import parallel_ordered
+from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
 from elf.data.sampler import Sampler, Samples
-from elf.data.source import Columns, Source, as_example, collate, map_fields
-from elf.errors import during
-from elf.task import Batch, Task, hook
+from elf.data.source import Source, fields, map_fields
+from elf.data.spec import numeric
+from elf.errors import ConfigError, during, listing
+from elf.task import ROW_SOURCES, Batch
+from elf.trees import nest
 
 # So many positions are sampled at once. For one small batch, the shuffle would cost more than reading the rows.
 _SAMPLED_AT_ONCE = 16384
 
 
+class Order(Protocol):
+    def sample(self, positions: np.ndarray) -> Samples: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mixer:
+    """Reads a batch from one or several sources. It is all that a worker process needs."""
+
+    readers: tuple[Reader, ...]
+    shared_fields: dict[tuple[str, ...], np.dtype] | None
+    """For a mixture: the fields of numbers, which all sources have, with the type that holds each one's values."""
+
+    def __call__(self, samples: Samples) -> Read:
+        if self.shared_fields is None:
+            return _marked(self.readers[0].read(samples.indices, samples.positions), 0, self.readers[0].max_bad > 0)
+        reads = []
+        for number in np.unique(samples.sources).tolist():
+            rows = samples.sources == number
+            read = self.readers[number].read(samples.indices[rows], samples.positions[rows])
+            flat = fields(read.batch)
+            shared = nest(
+                (path, _at_least(flat[path], dtype)) for path, dtype in self.shared_fields.items() if path in flat
+            )
+            reads.append(_marked(read._replace(batch=shared), number, True))
+        batch = joined.in_row_order([read.batch for read in reads], samples.sources)
+        return Read(batch, problems=tuple(problem for read in reads for problem in read.problems))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataLoader:
-    sources: tuple[Source, ...]
-    sampler: Sampler
-    transform: Callable[..., Batch] | None
-    train: bool
-    threads: int
+    readers: tuple[Reader, ...]
+    sampler: Order
+    names: tuple[str, ...] = ()
+    """The sources' names, if the loader is that of a mixture."""
+    seeds: tuple[int, ...] = ()
+    """The seeds of those sources' transforms. The readers have the run's own."""
+    shared_fields: dict[tuple[str, ...], np.dtype] | None = None
+    threads: int = 0
+    pool: workers.Pool | None = None
+    """The worker processes, one for each thread. Without them, the threads do the work themselves."""
+    bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
+    leases: Sequence[Lease] = ()
     offset: int = 0
     """Is added to every training position, so that a fork with another batch size goes on at the next example."""
-    check: labels.BatchCheck | None = None
-    """Sees each batch, for what could not be checked before the run."""
-    first_gaps: Mapping[tuple[str, ...], int] = dataclasses.field(default_factory=dict)
-    """By field: the first row that has no numbers there, where that is known."""
 
     @property
+    def train(self) -> bool:
+        return self.readers[0].train
+
+    @functools.cached_property
     def source(self) -> Source:
-        """The loader's source. A config gives each loader exactly one."""
-        (source,) = self.sources
-        return source
+        """The examples. Those of a mixture's sources follow one another."""
+        sources = [reader.source for reader in self.readers]
+        return sources[0] if len(sources) == 1 else joined.Joined(sources)
+
+    @property
+    def readable(self) -> Source:
+        """The same, with stand-ins for unreadable examples where the run allows any."""
+        return tolerant(self.source, self.bad.limit)
+
+    def singles(self) -> list["DataLoader"]:
+        """Returns a plain loader for each source, as a run on that source alone would have."""
+        if not self.names:
+            return [self]
+        seed = self.readers[0].seed
+        return [DataLoader(readers=(r,), sampler=Sampler(len(r.source), seed), bad=self.bad) for r in self.readers]
 
     def training_batches(
         self, steps: range, batch_size: int, rows: np.ndarray, patience: float | None = None
@@ -48,97 +104,179 @@ class DataLoader:
         """
         block_steps = max(1, _SAMPLED_AT_ONCE // batch_size)
 
-        def worker(steps: range) -> Iterator[Batch]:
+        def worker(steps: range) -> Iterator[Read]:
             for start in range(0, len(steps), block_steps):
                 block = steps[start : start + block_steps]
                 positions = self.offset + np.array(block, np.int64)[:, None] * batch_size + rows
                 for step, *samples in zip(block, *self.sampler.sample(positions), strict=True):
                     with during(f"loading the batch of step {step + 1}"):
-                        batch = self.read(Samples(*samples))
-                    yield batch
+                        read = self._in_worker(Samples(*samples))
+                    yield read
 
-        return parallel_ordered(worker, steps, self._useful_threads, patience)
+        return self._counted(parallel_ordered(worker, steps, self._threads(len(rows)), patience))
 
     def ordered_batches(self, batch_size: int, rows: np.ndarray | None = None) -> Generator[Batch, None, None]:
         """Yields every example once, in order.
 
-        Without `rows`, the last batch is short. With them, it is padded with real examples, which give finite losses.
+        Without `rows`, the last batch is short, and unreadable examples are left out. With them, it is padded with
+        real examples, which give finite losses.
         """
 
-        def worker(starts: range) -> Iterator[Batch]:
+        def worker(starts: range) -> Iterator[Read]:
             for start in starts:
                 count = min(batch_size, len(self.source) - start)
                 wanted = np.arange(count) if rows is None else rows % count
                 distinct, repeats = np.unique(wanted, return_inverse=True)
-                batch = self.read(Samples.at(start + distinct))
-                yield map_fields(operator.itemgetter(repeats), batch)
+                read = self._in_worker(Samples.at(start + distinct))
+                batch = read.batch
+                if rows is None and ROW_SOURCES in batch:
+                    repeats = np.flatnonzero(batch.pop(ROW_SOURCES) >= 0)
+                yield read._replace(batch=map_fields(operator.itemgetter(repeats), batch) if len(repeats) else {})
 
-        return parallel_ordered(worker, range(0, len(self.source), batch_size), self._useful_threads)
+        starts = range(0, len(self.source), batch_size)
+        return self._counted(parallel_ordered(worker, starts, self._threads(batch_size if rows is None else len(rows))))
 
     def first_batch(self, batch_size: int, rows: np.ndarray) -> Batch:
-        loader = dataclasses.replace(self, threads=0, offset=0)  # Threads would read ahead.
+        """Returns a batch that shows the shapes. A mixture's takes its sources in turn, whatever their weights."""
+        if self.names:
+            turns, sources = np.divmod(rows, len(self.readers))
+            sizes = np.array([len(reader.source) for reader in self.readers])
+            return self.read(Samples(sources, turns % sizes[sources], turns))
+        loader = dataclasses.replace(self, threads=0, pool=None, offset=0)  # Workers would read ahead.
         if self.train:
             return next(loader.training_batches(range(1), batch_size, rows))
         return next(loader.ordered_batches(batch_size, rows))
 
     def read(self, samples: Samples) -> Batch:
-        """Returns these examples as one batch."""
-        if self.transform or len(self.sources) > 1:
-            batch = collate(list(map(self._example, *(column.tolist() for column in samples))))
-        else:
-            batch = self.source.take(samples.indices)
-        if self.check:
-            self.check(batch, samples.indices)
-        return batch
+        """Returns these examples as one batch, from this very thread."""
+        read = self._mixer(samples)
+        self.bad.add(read.problems)
+        return read.batch
 
-    def _example(self, source: int, index: int, position: int) -> Batch:
-        example = self.sources[source][index]
-        if not self.transform:
-            return example
-        rng = np.random.default_rng([self.sampler.seed, int(self.train), position])
-        with during(f"transforming example {index}"):
-            return as_example(self.transform(map_fields(_copy, example), rng, train=self.train))
+    def close(self) -> None:
+        """Ends the worker processes, and lets the cache evict this data."""
+        if self.pool:
+            self.pool.close()
+        for lease in self.leases:
+            lease.close()
 
-    @property
-    def _useful_threads(self) -> int:
-        """Threads gain nothing where a batch is one indexing call."""
-        is_arrays = all(isinstance(source, Columns) and source.is_even for source in self.sources)
-        return 0 if is_arrays and not self.transform else self.threads
+    @functools.cached_property
+    def _mixer(self) -> _Mixer:
+        seeded = (dataclasses.replace(r, seed=seed) for r, seed in zip(self.readers, self.seeds, strict=False))
+        return _Mixer(tuple(seeded) or self.readers, self.shared_fields)
+
+    @functools.cached_property
+    def _in_worker(self) -> Callable[[Samples], Read]:
+        return _InProcesses(self.pool, self._mixer) if self.pool else self._mixer
+
+    def _threads(self, rows: int) -> int:
+        if self.pool:
+            return self.threads
+        if self.threads and any(reader.has_latency for reader in self.readers):
+            return max(self.threads, math.ceil(REQUESTS_AT_ONCE / rows), 2)
+        return 0 if all(reader.is_quick for reader in self.readers) else self.threads
+
+    def _counted(self, reads: Generator[Read | None, None, None]) -> Generator[Any, None, None]:
+        """Yields the batches. Bad examples are counted here, so that they count in the order of the steps."""
+        with contextlib.closing(reads):
+            for read in reads:
+                if read is None:
+                    yield None
+                    continue
+                self.bad.add(read.problems)
+                if read.batch:
+                    yield read.batch
+
+
+class _InProcesses:
+    """Reads in worker processes. The first batch is also read here, to be sure that they give the same."""
+
+    def __init__(self, pool: workers.Pool, mixer: _Mixer) -> None:
+        self._pool = pool
+        self._mixer = mixer
+        self._lock = threading.Lock()
+        self._is_compared = False
+        with _sending():
+            self._function = workers.Function(mixer)
+
+    def __call__(self, samples: Samples) -> Read:
+        with _sending():
+            read, warnings = self._pool.call(self._function, samples)
+        workers.show(warnings)
+        with self._lock:
+            is_first, self._is_compared = not self._is_compared, True
+        if is_first:
+            self._compare(samples, read)
+        return read
+
+    def _compare(self, samples: Samples, read: Read) -> None:
+        def here() -> str:
+            return fingerprint.of_examples([self._mixer(samples).batch])
+
+        first = here()
+        if first != fingerprint.of_examples([read.batch]) and first == here():  # Random data differs in any case.
+            raise ConfigError(
+                "a worker process gives other examples than this one. It imports your modules anew, so it misses a "
+                "global that was set later. Make that value an attribute of the task, or use threads.",
+                "data.worker_kind",
+            )
+
+
+@contextlib.contextmanager
+def _sending() -> Iterator[None]:
+    try:
+        yield
+    except workers.UnsendableError as error:
+        problem = f"the task or the data cannot be pickled for a worker process ({error})."
+        raise ConfigError(f"{problem} Open such values on first use, or use threads.", "data.worker_kind") from None
 
 
 def make_loader(
-    dataset: Dataset,
-    task: Task,
-    options: Mapping[str, Any] | None,
-    *,
-    train: bool,
-    seed: int,
-    strict: bool,
-    max_examples: int | None = None,
+    readers: Sequence[Reader], names: Sequence[str], config: DataConfig, bad: BadExamples, leases: Sequence[Lease]
 ) -> DataLoader:
-    """Returns the loader of a data set, after the cache, the task's `prepare` and the checks of its labels.
-
-    `options` are the task's keys in the config. With `strict`, a bad label is an error, and otherwise a warning.
-    """
-    source = dataset.examples(task, options, train=train)
-    if not train:
-        source = source.part(range(len(source))[:max_examples])
-    transform = hook(task, "transform")
-    check = None
-    if class_labels := task._class_labels():
-        check = labels.check_labels(source, dataset.name, *class_labels, strict=strict, has_transform=bool(transform))
-    may_skip_gaps = train and not strict  # A run that has begun may end before it comes to a gap.
-    return DataLoader(
-        sources=(source,),
-        sampler=Sampler(len(source), seed),
-        transform=transform,
-        train=train,
-        threads=dataset.config.threads,
-        check=check,
-        first_gaps={} if may_skip_gaps else dataset.first_gaps(task),
+    """Returns the loader of one source or, with `names`, of a mixture. That gets its order later, from its weights."""
+    gains_from_processes = config.threads and not all(reader.is_quick for reader in readers)
+    loader = DataLoader(
+        readers=tuple(readers),
+        sampler=Sampler(len(readers[0].source), readers[0].seed),
+        names=tuple(names),
+        threads=config.threads,
+        pool=workers.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,
+        bad=bad,
+        leases=leases,
     )
+    return dataclasses.replace(loader, shared_fields=_shared_fields(loader)) if names else loader
 
 
-def _copy(value: Any) -> Any:
-    """A transform may work in place, and that must not change the data set."""
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+def without_marks(batch: Batch) -> Batch:
+    return {name: column for name, column in batch.items() if name != ROW_SOURCES}
+
+
+def _shared_fields(loader: DataLoader) -> dict[tuple[str, ...], np.dtype]:
+    """Returns the types of a mixture's fields. It refuses sources whose examples would not make one batch."""
+    rows = [fields(numeric(without_marks(single.first_batch(1, np.arange(1))))) for single in loader.singles()]
+    shapes = [{"/".join(path): column.shape[1:] for path, column in row.items()} for row in rows]
+    for name, shape in zip(loader.names, shapes, strict=True):
+        if shape != shapes[0]:
+            first, other = (listing(f"{field} {size}" for field, size in sorted(s.items())) for s in (shapes[0], shape))
+            raise ConfigError(
+                f"the examples of {loader.names[0]} have {first or 'no numbers'}, and those of {name} have "
+                f"{other or 'none'}. Give all sources the same fields and shapes, "
+                "in the task's `prepare` or `transform`."
+            )
+    return {path: np.result_type(*(row[path] for row in rows)) for path in rows[0]}
+
+
+def _at_least(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Widens numbers to this type. Anything else stays as it is, for the check of the batch to name."""
+    return column.astype(np.result_type(column, dtype), copy=False) if column.dtype.kind in "biufc" else column
+
+
+def _marked(read: Read, source: int, is_wanted: bool) -> Read:
+    if not is_wanted:
+        return read
+    rows = len(next(iter(fields(read.batch).values())))
+    marks = np.full(rows, source, np.int32)
+    if read.is_bad is not None:
+        marks[read.is_bad] = -1
+    return read._replace(batch=read.batch | {ROW_SOURCES: marks})

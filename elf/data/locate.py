@@ -2,182 +2,197 @@
 
 import dataclasses
 import functools
-import math
+import json
 import re
-import stat
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from elf.config.imports import find_function, keywords
-from elf.data import folders, json_types, lines, tables
+from elf.config.schema import show
+from elf.data import shard_names
+from elf.data.cache.copies import Ranges
+from elf.data.cache.names import Identity
 from elf.data.config import DataConfig
+from elf.data.formats import folders, images, json_types, lines, parquet, tables, tar, tokens
+from elf.data.located import WHOLE, Bounds, Located, Shards
 from elf.data.source import Columns, Source
 from elf.errors import ConfigError, suggest
-from elf.storage import files, npz, paths, retries, staging
+from elf.storage import npz, paths, retries, staging, unpacking
+from elf.storage.datafiles import DataFile, Place
 
 _BOUND = r"\s*(-?\d{1,18}(?:\.\d{1,18})?\s*%|-?\d{1,18})?\s*"
 _SLICE = re.compile(rf"(.+)\[{_BOUND}:{_BOUND}\]", re.ASCII | re.DOTALL)
 _KINDS = (
-    "A source is tfds:NAME@SPLIT, an .npz, .txt or .jsonl file, a saved Hugging Face table, "
-    "a folder of images by class, or python:module:function."
+    "A source is a .parquet, .jsonl, .txt, .tar, .bin, .npy or .npz file, a glob or a folder of them, "
+    "a folder of images, a saved Hugging Face table, tfds:NAME@SPLIT, or python:module:function."
 )
 
-Bounds = tuple[str | None, str | None]
-"""The start and the stop of a slice as they were written, such as "100" or "90%"."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Located:
-    """Data that has been found and not yet read."""
-
-    name: str
-    read: Callable[..., Source]
-    identity: object = None
-    """A value that changes whenever the files do. It is None for Python data, which is never decoded into the cache."""
-    bounds: Bounds = (None, None)
-    is_text: bool = False
-    """Whether it is a `.txt` or `.jsonl` file, which has no classes and takes a full pass to open.
-
-    A task always reads such a file and not its cached copy, so that errors can name a line.
-    """
-    is_jsonl: bool = False
-    files: Sequence[Path] = ()
-    """The local files that `identity` covers. Those from a bucket are there only after `read`."""
-    text_bytes: int = 0
-
-    def leniently(self) -> "Located":
-        """Returns the same data, but a text file in a legacy encoding is read as Windows-1252 and not refused."""
-        if not self.is_text:
-            return self
-        return dataclasses.replace(self, read=functools.partial(self.read, lenient=True))
-
-    def sliced(self, source: Source) -> Source:
-        """Returns the rows of the source that lie within `bounds`. There must be at least one."""
-        rows = _slice_range(self.bounds, "row", len(source))
-        if not len(source):
-            raise ConfigError(f"{self.name} has no examples.")
-        if not rows:
-            raise ConfigError(f"{self.name} has no examples: without the slice it has {len(source)}.")
-        return source if len(rows) == len(source) else source.part(rows)
-
-
-def from_python(data: Any, name: str) -> Located:
+def from_python(data: Any, name: str, bounds: Bounds = WHOLE) -> Located:
     source = json_types.source_of(data)
-    return Located(name, lambda: source)
+    identity = None
+    if (key := getattr(data, "cache_key", None)) is not None:
+        try:
+            text = json.dumps(key, sort_keys=True)
+        except (TypeError, ValueError):
+            raise ConfigError(f"the source's cache_key is {show(key)}. Make it a value that JSON can hold.") from None
+        identity = Identity(f"{name} {type(data).__qualname__} {text}", len(source))
+    return Located(name, "python", functools.partial(_itself, source), identity, bounds, where=source.where)
 
 
-def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None) -> Located:
+def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None) -> Located | Shards:
     """Finds the data that a source string names. `classes` are the training data's, for a folder of images."""
     if text.startswith("tfds:"):
-        from elf.data import tfds  # It is slow to import.
-
-        split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
-        return Located(text, split.read, split.identity(), files=[Path(part.filename) for part in split.parts])
+        return _locate_tfds(text, config)
     where, bounds = _split_slice(text)
     if where.startswith("python:"):
         function = find_function(where.removeprefix("python:"))
         for name, parameter in keywords(function).items():
             if parameter.default is parameter.empty:
                 raise ConfigError(f"{where} is called with no arguments, but it needs {name!r}. Give that a default.")
-        return Located(text, lambda: json_types.source_of(function()), None, bounds)
-    path = paths.parse(where)
-    if not files.exists(path):
-        raise ConfigError(f"there is no file or folder {where!r}. {_hint(path)}")
-    if copy := staging.plan(path):
-        located = _locate_in_bucket(text, copy, bounds)
+        return from_python(function(), text, bounds)
+    place = Place(where)
+    if not place.exists():
+        files = _glob(where, place)
+    elif file := place.as_file():
+        files = [file] if shard_names.kind_of(file.name) else []
     else:
-        located = retries.retrying(path, lambda: _locate_path(text, path, bounds, classes))
-    if located is None:
+        found = place.files_below()
+        if whole := _locate_folder(place, found, classes):
+            return dataclasses.replace(whole, name=text, bounds=bounds)
+        files = shard_names.shards_among(where, found, is_folder=True)
+    if not files:
         raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
-    return located if located.files else dataclasses.replace(located, files=[path])
+    shards = _locate_files(files, config)
+    if len(shards) == 1:
+        return dataclasses.replace(shards[0], name=text, bounds=bounds)
+    return Shards(text, place.address, shards, bounds)
 
 
 def _split_slice(text: str) -> tuple[str, Bounds]:
     """Returns the string without its slice, and the slice's bounds. An existing file's name is never split."""
     match = _SLICE.fullmatch(text)
-    if match and (text.startswith("python:") or not files.exists(paths.parse(text))):
+    if match and (text.startswith("python:") or "::" in match[1] or not Place(text).exists()):
         return match[1], (match[2], match[3])
-    return text, (None, None)
+    return text, WHOLE
 
 
-def _locate_path(text: str, path: Path, bounds: Bounds, classes: tuple[str, ...] | None) -> Located | None:
-    """Returns the data in a local file or folder, or None for a kind of file that elf does not read."""
-    is_folder = stat.S_ISDIR(path.stat().st_mode)
-    if is_folder and (table := tables.find(path)):
-        parts = sorted(table.iterdir())
-        return Located(text, lambda: tables.Table(table), list(map(_stamp, parts)), bounds, files=parts)
-    if is_folder:
-        folder = folders.scan(path, classes)
-        return Located(text, folder.read, folder.identity(), bounds, files=[file for file, _ in folder.files])
-    size = path.stat().st_size
-    match path.suffix.lower():
-        case ".npz":
-            return Located(text, lambda: Columns(npz.read(path)), npz.identity(path), bounds)
-        case ".jsonl":
-            read: Callable[[], Source] = functools.partial(lines.JsonLines, path)
-            return Located(text, read, _stamp(path), bounds, is_text=True, is_jsonl=True, text_bytes=size)
-        case ".txt":
-            # A text is sliced by characters as it is read, so the bounds are part of its identity.
-            choose = functools.partial(_slice_range, bounds, "character")
-            read = functools.partial(lines.TextFile, path, choose)
-            return Located(text, read, (_stamp(path), bounds), is_text=True, text_bytes=size)
-    return None
+def _glob(where: str, place: Place) -> list[DataFile]:
+    found = shard_names.matching(where) if shard_names.is_glob(where) else {}
+    if not found:
+        what = "no file matches" if "*" in where or "{" in where else "there is no file or folder"
+        raise ConfigError(f"{what} {where!r}. {_hint(place)}")
+    if all(map(images.is_image, found)):
+        raise ConfigError(f"{where!r} matches images. Give their folder, without a glob.")
+    return shard_names.shards_among(where, found, is_folder=False)
 
 
-def _locate_in_bucket(text: str, copy: staging.Copy, bounds: Bounds) -> Located | None:
-    """Like `_locate_path`, but nothing is downloaded until the data is read. The cache may well make that needless.
-
-    A folder's classes are numbered on their own here. The Dataset gives them the training data's numbers.
-    """
-    suffix = copy.path.suffix.lower() if copy.files == [copy.path] else None
-    if suffix not in (None, ".npz", ".jsonl", ".txt"):
-        return None
-
-    def read(**options: Any) -> Source:
-        path = copy.fetch()
-        local = retries.retrying(path, lambda: _locate_path(text, path, bounds, None))
-        assert local
-        return local.read(**options)
-
-    identity = list(map(copy.identity, copy.files))
-    located = Located(text, read, identity, bounds, files=copy.files)
-    if suffix in (".jsonl", ".txt"):
-        size = copy.size(copy.path)
-        located = dataclasses.replace(located, is_text=True, is_jsonl=suffix == ".jsonl", text_bytes=size)
-    if suffix == ".txt":
-        located = dataclasses.replace(located, identity=(identity, bounds), bounds=(None, None))
-    return located
-
-
-def _stamp(path: Path) -> object:
-    return str(path), path.stat().st_size, path.stat().st_mtime_ns
-
-
-def _hint(path: Path) -> str:
-    if path.name.endswith("]"):
+def _hint(place: Place) -> str:
+    if place.address.endswith("]"):
         return "A slice is written as in [:90%] or [100:200]."
-    suggestion = suggest(path.name, paths.neighbours(path))
+    suggestion = suggest(place.path.name, paths.neighbours(place.path)) if place.path else ""
     return suggestion if suggestion.startswith("Did") else _KINDS
 
 
-def _slice_range(bounds: Bounds, unit: str, length: int) -> range:
-    """Returns the indices that a slice selects among `length` items. `unit` names an item in messages."""
-    start, stop = (_bound_index(bound, unit, length) for bound in bounds)
-    return range(length)[start:stop]
+def _locate_tfds(text: str, config: DataConfig) -> Located:
+    from elf.data.formats import tfds  # It is slow to import.
+
+    split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
+    identity = Identity(f"{config.tfds_root} {text}", split.identity())
+    files = [Path(part.filename) for part in split.parts]
+    return Located(text, "tfds", split.read, identity, files=files, where="example {}".format)
 
 
-def _bound_index(bound: str | None, unit: str, length: int) -> int | None:
-    if bound is None:
+def _locate_folder(place: Place, found: Mapping[str, DataFile], classes: tuple[str, ...] | None) -> Located | None:
+    """Returns the saved table or the images in a folder, or None if it holds neither."""
+    is_table = "dataset_dict.json" in found or tables.is_table(found)
+    if not (is_table or shard_names.is_image_folder(found)):
         return None
-    if not bound.endswith("%"):
-        if abs(int(bound)) > length:
-            raise ConfigError(f"the slice reaches {unit} {bound}, but there are only {length}.")
-        return int(bound)
-    share = Fraction(bound[:-1].strip()) / 100
-    if abs(share) > 1:
-        raise ConfigError(f"the slice reaches {bound}, but a percentage must be between -100% and 100%.")
-    if share < 0:  # It is converted before rounding, so that [:90%] ends where [-10%:] starts.
-        share += 1
-    return math.floor(share * length)
+    copy = None if place.path else staging.Copy(place.address, found)
+    local = _LocalCopy(place.path or copy)
+    stamps = sorted((name, *file.stamp) for name, file in found.items())
+    files = [f"{local.path}/{name}" for name in found]
+    if is_table:
+        identity = Identity(place.address, stamps)
+        where: Callable[[int], str] = functools.partial(_name_row, place.address)
+        return Located(place.address, "table", lambda: tables.read(local.fetch()), identity, files=files, where=where)
+    folder = folders.arrange(place, found.keys(), classes)
+    identity = Identity(place.address, [stamp for stamp in stamps if images.is_image(stamp[0])], folder.classes)
+    where = folder.namer(place)
+    return Located(place.address, "images", lambda: folder.read(local.fetch()), identity, files=files, where=where)
+
+
+def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located]:
+    """Returns files of one format. Only the first is opened, and only if it is Parquet."""
+    kind = shard_names.kind_of(files[0].name)
+    assert kind
+    image_fields = parquet.Parquet(files[0]).image_fields if kind == "parquet" else []
+    limit = config.max_cache_bytes
+
+    def located(file: DataFile) -> Located:
+        identity = Identity(file.address, file.stamp)
+        where: Any = functools.partial(_name_row, file.address)
+        reader: Any
+        with_index: Any = None
+        match kind:
+            case "jsonl" | "txt":
+                reader = functools.partial(lines.JsonLines if kind == "jsonl" else lines.TextFile, file)
+                where = None
+            case "npz":
+                reader = functools.partial(_read_npz, file)
+                if file.is_local:
+                    identity = Identity(file.address, npz.identity(Path(file.address)))
+            case "tokens":
+                reader = functools.partial(tokens.TokenFile, Ranges(file, limit))
+            case "tar":
+                reader = functools.partial(tar.index, file)
+                with_index = functools.partial(tar.Tar, Ranges(file, limit))
+            case "parquet" if image_fields:
+                reader = functools.partial(parquet.ImageIndex, file)
+                with_index = functools.partial(parquet.WithImages, Ranges(file, limit), image_fields)
+            case _:
+                reader = functools.partial(parquet.Parquet, file)
+        return Located(
+            file.address,
+            kind,
+            reader,
+            identity,
+            files=[file.address],
+            size=file.size,
+            is_remote=not file.is_local,
+            is_compressed=file.name.lower().endswith(tuple(unpacking.CODECS)),
+            with_index=with_index,
+            where=where,
+            is_shard=len(files) > 1,
+        )
+
+    return list(map(located, files))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LocalCopy:
+    """A format that needs a disk is downloaded only once it is read. The cache may well make that needless."""
+
+    origin: Any
+    """A local path, or a `staging.Copy`."""
+
+    @property
+    def path(self) -> Path:
+        return self.origin if isinstance(self.origin, Path) else self.origin.path
+
+    def fetch(self) -> Path:
+        return self.origin if isinstance(self.origin, Path) else self.origin.fetch()
+
+
+def _read_npz(file: DataFile) -> Source:
+    path = Path(file.address) if file.is_local else staging.Copy(file.address, {"": file}).fetch()
+    return Columns(retries.retrying(path, lambda: npz.read(path)), where=functools.partial(_name_row, file.address))
+
+
+def _name_row(address: str, index: int) -> str:
+    return f"row {index} of {address}"
+
+
+def _itself(source: Source) -> Source:
+    return source

@@ -1,269 +1,274 @@
 """Caches the results of a task's `describe` and `prepare`, and reuses them while nothing that they read has changed.
 
-Three things guard a result. Its key covers the task's code and values. The side files that the task read are stored
-with it. And where `prepare` makes its rows one at a time, a few are made again and compared.
+Three things guard a result. Its name covers the task's code and values. The side files that the task read are stored
+with it. And where `prepare` makes the rows of a lone source one at a time, a few are made again and compared.
 
 A call may also change the task, for example by fitting a scaler. Its result is then reused only if the change is
 complete once the first row is made, because a run that reuses it makes only a few rows.
-
-Warnings about the data are stored with a result and repeated when it is reused, since their cause is still there.
 """
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import itertools
 import os
 import time
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import jax
-import numpy as np
 
 from elf import console
-from elf.data import cache, dependencies, side_files
+from elf.data.cache import comparing, dependencies, entries, names, remarks, side_files, space, values
+from elf.data.cache.comparing import UNCHANGED
+from elf.data.cache.entries import Entry, Work
+from elf.data.cache.names import Identity
+from elf.data.cache.slots import Slot
 from elf.data.config import DataConfig
-from elf.data.locate import Located
-from elf.data.source import Source, as_example, as_source, fields
-from elf.errors import ConfigError, ElfWarning, warn
+from elf.data.located import Located
+from elf.data.source import Source, as_source
+from elf.errors import ConfigError, during
 from elf.storage.paths import user_cache
-from elf.task import Batch, Task, hook
+from elf.task import Task
 
-_COMPARED_ROWS = 4
 _CHEAP_SECONDS = 1.0
 _CHEAP_TEXT_BYTES = 2**24
-# Floats may differ by this fraction of a field's largest value, since another machine may have prepared the entry.
-_TOLERANCE = 0.01
-_UNCHANGED = object()  # This stands for the result of a `prepare` that returns its source.
+
+
+class Preparable(Protocol):
+    """One file or shard, as `prepare` needs it."""
+
+    located: Located
+
+    @property
+    def raw(self) -> Source: ...
+
+    @property
+    def raw_identity(self) -> Identity | None: ...
+
+    def prepared_slot(self, name: str) -> Slot: ...
+
+    def hold(self, name: str) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Preparer:
-    """Runs a task's `describe` and `prepare` on one source, through the cache."""
+    """Runs a task's `describe` and `prepare` through the cache. It keeps the task's digest, so each use needs one."""
 
     task: Task
     options: Mapping[str, Any] | None
     """The task's keys in the config, or None for a task that was made in Python."""
-    located: Located
     config: DataConfig
 
-    def describe(self, identity: object, describe: Callable[[], Any]) -> Any:
-        """Returns what `describe` gives, or gave before for data with this `identity`."""
-        if not hook(self.task, "describe"):
-            return describe()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.task, self.options, self.config)  # A worker finds the digest for itself.
+
+    @functools.cached_property
+    def dependencies(self) -> dependencies.Dependencies | dependencies.Opaque:
         try:
-            deps = dependencies.of_task(self.task, self.options)
-        except dependencies.Opaque:
+            return dependencies.of_task(self.task, self.options)
+        except dependencies.Opaque as error:
+            return error
+
+    @property
+    def digest(self) -> str | None:
+        """It is None for a task whose results cannot be cached."""
+        return None if isinstance(self.dependencies, dependencies.Opaque) else self.dependencies.digest
+
+    @property
+    def is_recipe(self) -> bool:
+        """Whether the task is one of elf's own, which read only what their options name, and never change."""
+        return type(self.task).__module__.startswith("elf.")
+
+    def describe(self, identity: Identity | None, files: Iterable[Any], describe: Callable[[], Any]) -> Any:
+        """Returns what `describe` gives, or gave before for data with this `identity`, which is made of these files."""
+        if not (identity and self.digest):
             return describe()
-        file = cache.folder_for(self.config.cache_root, identity, deps.digest).with_suffix(".json")
-        stored = cache.recall(file)
+        file = self.config.cache_root / f"{names.name_for(identity, 'describe', self.digest)}.json"
+        stored = values.recall(file)
         if stored and side_files.are_unchanged(stored["files"]):
-            _repeat_warnings(stored.get("warnings", ()))
+            remarks.repeat(stored["warnings"])
             return stored["info"]
-        with self._watching(deps) as watch, _recording_warnings() as messages:
+        with self._watching(files) as watch, remarks.recording() as messages:
             info = describe()
-        if self._current_digest(deps) == deps.digest:  # A call that changes the task must run every time.
-            cache.remember(file, {"info": info, "files": watch.stamps(), "warnings": messages})
+        if self._current_digest() == self.digest:  # A call that changes the task must run every time.
+            values.remember(file, {"info": info, "files": watch.stamps(), "warnings": messages})
         return info
 
-    def prepare(self, identity: object, read: Callable[[], Source], *, train: bool) -> Source | None:
-        """Returns the prepared examples, or None if `prepare` gives its source back. No `identity` means no cache."""
+    def name_for(self, data: Preparable, *, train: bool) -> str:
+        assert data.raw_identity
+        return names.name_for(data.raw_identity, "prepare", self.digest, train)
 
-        def prepare() -> Any:
-            prepared = self.task.prepare(read(), train=train)
-            return _UNCHANGED if prepared is read() else prepared
+    def prepare(self, data: Preparable, *, train: bool) -> Source | None:
+        """Returns the prepared examples of a lone source, or None if `prepare` gives its source back."""
+        with during(f"preparing {data.located.name}"):
+            if not data.raw_identity:
+                return self.uncached(data, train=train)
+            if not self.digest:
+                return self.uncached(data, train=train, obstacle=self.why_opaque)
+            name = self.name_for(data, train=train)
+            data.hold(name)
+            return self._cached(data, name, train=train)
 
-        if not identity:
-            return self._uncached(prepare)
-        try:
-            deps = dependencies.of_task(self.task, self.options)
-        except dependencies.Opaque as error:
-            return self._uncached(prepare, f"uses a value that cannot be compared between runs ({error})")
-        return self._cached((identity, deps.digest, train), deps, prepare)
-
-    def _uncached(self, prepare: Callable[[], Any], obstacle: str = "") -> Source | None:
-        prepared = prepare()
-        if prepared is _UNCHANGED:
-            return None
-        if obstacle:
-            console.say(
-                f"The result of `prepare` for {self.located.name} is not reused, because the task {obstacle}. "
-                "Keep that value inside `prepare`, or set the task's data_options."
-            )
-        return cache.uncached(_not_empty(prepared, self.located.name))
-
-    def _cached(self, key: object, deps: dependencies.Dependencies, prepare: Callable[[], Any]) -> Source | None:
-        """Returns the examples of the first entry for `key` that is still valid, or writes a new entry.
+    def find_shard(self, data: Preparable, name: str) -> tuple[Slot, Entry | None]:
+        """Returns the first entry with this name whose side files are unchanged, or else the slot for a new one.
 
         A stale entry is not deleted, since a live run may be reading it. The new one gets the next version number.
         """
+        return next(self._candidates(data, name))
+
+    def prepare_shard(self, data: Preparable, slot: Slot, *, train: bool) -> Entry | object | None:
+        """Returns the new entry, or UNCHANGED, or None if the result cannot be stored. Its warnings are not shown."""
+        with during(f"preparing {data.located.name}"), self._work(data, train=train) as work:
+            return UNCHANGED if work is None else slot.write_shard(work)
+
+    @property
+    def why_opaque(self) -> str:
+        return f"uses a value that cannot be compared between runs ({self.dependencies})"
+
+    def uncached(self, data: Preparable, *, train: bool, obstacle: str = "") -> Source | None:
+        prepared = self._call(data, train=train)
+        if prepared is UNCHANGED:
+            return None
+        name = data.located.name
+        if obstacle:
+            console.say(
+                f"The result of `prepare` for {name} is not reused, because the task {obstacle}. "
+                "Keep that value inside `prepare`, or set the task's data_options."
+            )
+        return data.prepared_slot("").without_entry(Work(name, _examples(prepared, data.located), data.raw))
+
+    def _call(self, data: Preparable, *, train: bool) -> Any:
+        prepared = self.task.prepare(data.raw, train=train)
+        return UNCHANGED if prepared is data.raw else prepared
+
+    def _candidates(self, data: Preparable, name: str) -> Iterator[tuple[Slot, Entry | None]]:
         for version in itertools.count():
-            folder = cache.folder_for(self.config.cache_root, key, version)
-            notes = cache.read_notes(folder)
-            if not notes:
+            slot = data.prepared_slot(f"{name}-{version}" if version else name)
+            entry = entries.find(slot.folder)
+            if not entry or self._are_unchanged(tuple(entry.index["notes"]["files"].items())):
+                yield slot, entry
+
+    @functools.cached_property
+    def _are_unchanged(self) -> Callable[[tuple[Any, ...]], bool]:
+        """Every shard lists the same side files, and each is read only once."""
+        return functools.cache(lambda stamps: side_files.are_unchanged(dict(stamps)))
+
+    def _cached(self, data: Preparable, name: str, *, train: bool) -> Source | None:
+        for slot, entry in self._candidates(data, name):
+            if not entry:
                 break
-            if not side_files.are_unchanged(notes["files"]):
-                continue
+            notes = entry.index["notes"]
             if not notes["is_reusable"]:
-                return self._uncached(prepare, "has a value that `prepare` changes")
-            cached = cache.read(folder)
+                return self.uncached(data, train=train, obstacle="has a value that `prepare` changes")
+            cached = slot.read()
             if cached is None:
                 break
-            with _recording_warnings() as messages:
-                is_stale = notes["is_compared"] and _is_stale(cached, prepare)
+            with remarks.recording() as messages:
+                is_stale = notes["is_compared"] and comparing.is_stale(cached, lambda: self._call(data, train=train))
             if not is_stale:
-                _repeat_warnings(notes.get("warnings", ()), already_shown=messages)
+                remarks.repeat(notes["warnings"], already_shown=messages)
                 return cached
-        examples, is_new = self._write(folder, deps, prepare)
-        if examples is not None and not is_new and not notes and cache.read_notes(folder):
-            # Another run wrote the entry in the meantime, so it needs the checks above.
-            return self._cached(key, deps, prepare)
+        with self._work(data, train=train) as work:
+            if work is None:
+                return None
+            with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [name]):
+                examples = slot.write(work._replace(notes=(notes_taken := _Noting(work.notes))))
+        if not notes_taken.was_called and not entry and entries.find(slot.folder):
+            return self._cached(data, name, train=train)  # Another run wrote it meanwhile, so it needs the checks.
         return examples
 
-    def _write(
-        self, folder: Path, deps: dependencies.Dependencies, prepare: Callable[[], Any]
-    ) -> tuple[Source | None, bool]:
-        """Returns the examples, and whether this call stored them."""
-        notes: dict[str, Any] = {}
-        with self._watching(deps) as watch, _recording_warnings() as messages:
-            start = time.monotonic()
-            prepared = prepare()
-            if prepared is _UNCHANGED:
-                return None, False
-            examples = _not_empty(prepared, self.located.name)
-            if isinstance(examples, Source):
-                examples[0]  # This makes the first row. For a stream, `_not_empty` has already made it.
-            is_cheap = time.monotonic() - start < _CHEAP_SECONDS and self._is_worth_comparing
-            after_first_row = self._current_digest(deps)
+    @contextlib.contextmanager
+    def _work(self, data: Preparable, *, train: bool) -> Iterator[Work | None]:
+        """Calls `prepare`, and watches what it reads while the block stores its rows. None stands for UNCHANGED."""
+        located = data.located
+        with remarks.recording(shows=not located.is_shard) as messages:
+            source = data.raw
+            with self._watching(located.files) as watch:
+                start = time.monotonic()
+                prepared = self._call(data, train=train)
+                if prepared is UNCHANGED:
+                    yield None
+                    return
+                examples = _examples(prepared, located)
+                if isinstance(examples, Source) and len(examples):
+                    examples[0]  # This makes the first row. For a stream, `_examples` has already made it.
+                is_corpus = located.is_shard or (located.is_text and located.size > _CHEAP_TEXT_BYTES)
+                is_cheap = time.monotonic() - start < _CHEAP_SECONDS and not (self.is_recipe or is_corpus)
+                after_first_row = None if located.is_shard else self._current_digest()
 
-            def finished_notes() -> dict[str, Any]:
-                is_lazy = not isinstance(prepared, list | tuple | Mapping)
-                can_make_a_few = is_lazy and not watch.has_rewritten_files
-                after_all_rows = self._current_digest(deps)
-                changes_task = after_all_rows != deps.digest
-                notes["files"] = watch.stamps()
-                notes["warnings"] = messages
-                notes["is_reusable"] = not changes_task or (can_make_a_few and after_all_rows == after_first_row)
-                # The comparison calls `prepare`, so it also repeats the change to the task.
-                notes["is_compared"] = can_make_a_few and (is_cheap or changes_task)
-                return notes
+                def notes() -> dict[str, Any]:
+                    can_make_a_few = not isinstance(prepared, list | tuple | Mapping) and not watch.has_rewritten_files
+                    after_all_rows = self._current_digest()
+                    changes_task = after_all_rows != self.digest
+                    if changes_task and located.is_shard:
+                        raise _changes_task_error()
+                    return {
+                        "files": watch.stamps(),
+                        "warnings": messages,
+                        "is_reusable": not changes_task or (can_make_a_few and after_all_rows == after_first_row),
+                        # The comparison calls `prepare`, so it also repeats the change to the task.
+                        "is_compared": can_make_a_few and (is_cheap or changes_task),
+                    }
 
-            stored = cache.write(folder, examples, self.located.name, self.config.threads, finished_notes)
-        return stored, bool(notes)
+                threads = 0 if located.is_shard else self.config.threads
+                yield Work(located.name, examples, source, notes, threads, self.config.max_cache_bytes)
 
-    def _current_digest(self, deps: dependencies.Dependencies) -> str | None:
-        """Returns the task's digest now, ignoring the cached properties that were empty in `deps`, or None."""
+    def _current_digest(self) -> str | None:
+        """Returns the task's digest now, ignoring the cached properties that were empty at first, or None."""
+        if self.is_recipe or isinstance(self.dependencies, dependencies.Opaque):
+            return self.digest
         with contextlib.suppress(dependencies.Opaque):
-            return dependencies.of_task(self.task, self.options, without=deps.empty_properties).digest
+            return dependencies.of_task(self.task, self.options, without=self.dependencies.empty_properties).digest
         return None
 
     @contextlib.contextmanager
-    def _watching(self, deps: dependencies.Dependencies) -> Iterator[side_files.Watch]:
-        # These caches differ from machine to machine, so their files are not side files.
-        downloads = os.environ.get("HF_HOME") or user_cache().parent / "huggingface"
-        caches = (user_cache(), jax.config.values["jax_compilation_cache_dir"], downloads)
-        watch = side_files.Watch(deps, self.located.files, caches, self.config.cache_root)
-        if self._is_recipe:
-            yield watch
+    def _watching(self, source_files: Iterable[Any]) -> Iterator[side_files.Watch]:
+        if self.is_recipe:
+            yield self._recipe_watch
         else:
+            watch = self._new_watch(source_files)
             with watch.listening():
                 yield watch
 
-    @property
-    def _is_recipe(self) -> bool:
-        """Whether the task is one of elf's own, which read only what their options name."""
-        return type(self.task).__module__.startswith("elf.")
+    @functools.cached_property
+    def _recipe_watch(self) -> side_files.Watch:
+        return self._new_watch(())
 
-    @property
-    def _is_worth_comparing(self) -> bool:
-        """Whether a restart should make a few rows again and compare them with the cached ones.
-
-        Recipes do not need that. For a large text file it is too slow, since opening one takes a full pass.
-        """
-        is_corpus = self.located.text_bytes > _CHEAP_TEXT_BYTES
-        return not (self._is_recipe or is_corpus)
+    def _new_watch(self, source_files: Iterable[Any]) -> side_files.Watch:
+        assert isinstance(self.dependencies, dependencies.Dependencies)
+        # These caches differ from machine to machine, so their files are not side files.
+        downloads = os.environ.get("HF_HOME") or user_cache().parent / "huggingface"
+        caches = (user_cache(), jax.config.values["jax_compilation_cache_dir"], downloads)
+        return side_files.Watch(self.dependencies, source_files, caches, self.config.cache_root)
 
 
-def _not_empty(prepared: Any, name: str) -> cache.Examples:
-    """Returns the result of `prepare` as a source or a stream, and raises a ConfigError if it has no examples."""
+@dataclasses.dataclass
+class _Noting:
+    """Tells whether the notes were taken, which happens only in the process that builds the entry."""
+
+    notes: Callable[[], dict[str, Any]]
+    was_called: bool = False
+
+    def __call__(self) -> dict[str, Any]:
+        self.was_called = True
+        return self.notes()
+
+
+def _examples(prepared: Any, located: Located) -> entries.Examples:
+    """Returns the result of `prepare` as a source or a stream. Only a shard may be left without examples."""
     if isinstance(prepared, Iterator):
-        if first := list(itertools.islice(prepared, 1)):
+        first = list(itertools.islice(prepared, 1))
+        if first or located.is_shard:
             return itertools.chain(first, prepared)
-    elif len(source := as_source(prepared)):
+    elif len(source := as_source(prepared)) or located.is_shard:
         return source
-    raise ConfigError(f"the task's `prepare` left no examples of {name}.")
+    raise ConfigError(f"the task's `prepare` left no examples of {located.name}.")
 
 
-def _is_stale(cached: Source, prepare: Callable[[], Any]) -> bool:
-    """Returns whether `prepare` now gives other rows than the cached ones.
-
-    A random `prepare`, whose rows differ at every call, does not make its entry stale.
-    """
-    length, rows = _some_rows(prepare(), len(cached))
-    if length in (None, len(cached)):
-        cached_rows = {index: cached[index] for index in rows}
-        if _are_alike(rows, cached_rows):
-            return False
-    length_again, rows_again = _some_rows(prepare(), len(cached))
-    return length == length_again and _are_alike(rows, rows_again)
-
-
-def _some_rows(prepared: Any, cached_length: int) -> tuple[int | None, dict[int, Batch]]:
-    """Returns the number of examples, or None if it is not known yet, and a few of them by index."""
-    if prepared is _UNCHANGED:
-        return 0, {}
-    if not isinstance(prepared, Iterator):
-        source = as_source(prepared)
-        indices = np.linspace(0, len(source) - 1, min(len(source), _COMPARED_ROWS), dtype=int).tolist()
-        return len(source), {index: source[index] for index in indices}
-    rows = {}
-    for index, row in enumerate(itertools.islice(prepared, _COMPARED_ROWS)):
-        rows[index] = copy.deepcopy(as_example(row))  # A generator may fill the same buffer again.
-    has_ended = len(rows) < _COMPARED_ROWS
-    if has_ended or len(rows) > cached_length:
-        return len(rows), rows
-    return None, rows
-
-
-def _are_alike(rows: Mapping[int, Batch], others: Mapping[int, Batch]) -> bool:
-    values = fields(rows)  # type: ignore[arg-type]
-    other_values = fields(others)  # type: ignore[arg-type]
-    if values.keys() != other_values.keys():
-        return False
-    return all(_is_near(value, other_values[path]) for path, value in values.items())
-
-
-def _is_near(value: Any, other: Any) -> bool:
-    value, other = np.asarray(value), np.asarray(other)
-    are_floats = value.dtype.kind in "fc" and other.dtype.kind in "fc"
-    if value.shape != other.shape or not are_floats:
-        return np.array_equal(value, other)
-    largest = float(np.abs(value[np.isfinite(value)]).max(initial=0))
-    return np.allclose(value, other, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
-
-
-@contextlib.contextmanager
-def _recording_warnings() -> Iterator[list[str]]:
-    """Yields a list that collects the text of each ElfWarning that is shown inside the block."""
-    messages: list[str] = []
-    show = warnings.showwarning
-
-    def record(message: Warning | str, category: type[Warning], *location: Any) -> None:
-        if issubclass(category, ElfWarning) and str(message) not in messages:
-            messages.append(str(message))
-        show(message, category, *location)
-
-    warnings.showwarning = record  # type: ignore[assignment]
-    try:
-        yield messages
-    finally:
-        warnings.showwarning = show
-
-
-def _repeat_warnings(messages: Iterable[str], *, already_shown: Collection[str] = ()) -> None:
-    for message in messages:
-        if message not in already_shown:
-            warn(message)
+def _changes_task_error() -> ConfigError:
+    return ConfigError(
+        "the task's `prepare` changes the task or a global. It is called once for each shard, in any order and in "
+        "several processes, so no shard could see that change. Compute the value in `describe`, or keep it inside "
+        "`prepare`. If it does not affect the rows, set the task's data_options."
+    )

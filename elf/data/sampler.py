@@ -16,7 +16,7 @@ class Samples(NamedTuple):
     indices: np.ndarray
     """Each example's index in that source."""
     positions: np.ndarray
-    """These seed the examples' random transforms."""
+    """How many examples its source had given before each. These seed the random transforms."""
 
     @classmethod
     def at(cls, indices: np.ndarray) -> Self:
@@ -41,7 +41,7 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
     Changing this changes every run, and breaks the resume of stored ones.
     """
     epochs, indices = np.divmod(positions.astype(np.uint64).ravel(), np.uint64(size))
-    keys = _hash(_hash(np.full_like(epochs, seed) + 1) + epochs)
+    keys = hashed(hashed(np.full_like(epochs, seed) + 1) + epochs)
     # Permute the next power of two, and walk on from any index that lands beyond the data.
     bits = max(2, (size - 1).bit_length())
     outside = np.ones(len(indices), bool)
@@ -57,11 +57,11 @@ def _feistel(values: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
     halves = [values >> widths[1], values & (2 ** widths[1] - 1)]
     for number in range(_ROUNDS):
         side = number % 2
-        halves[side] ^= _hash(keys + halves[1 - side] * _ROUNDS + number) & (2 ** widths[side] - 1)
+        halves[side] ^= hashed(keys + halves[1 - side] * _ROUNDS + number) & (2 ** widths[side] - 1)
     return halves[0] << widths[1] | halves[1]
 
 
-def _hash(x: np.ndarray) -> np.ndarray:
+def hashed(x: np.ndarray) -> np.ndarray:
     """Returns SplitMix64's output function (Steele, Lea and Flood, 2014). uint64 arithmetic wraps."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> shift)) * np.uint64(factor)

@@ -1,7 +1,9 @@
 """A source: examples that can be read in any order. Everything that elf trains on becomes one."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,34 @@ import numpy as np
 from elf import console
 from elf.cluster import stalls
 from elf.config.schema import show
+from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
 from elf.task import Batch
 
 ClassNames = Mapping[str, tuple[str, ...]]
 """The names of each field's classes, in the order of their numbers."""
+Reject = Callable[[int, Exception], None]
+"""Takes the index of an unreadable row and its error. It raises, or else the row is passed over."""
+
+_LAST_READ = threading.local()
+
+
+class DamagedShardError(ConfigError):
+    """A whole file is at fault, and not just the row that was asked for."""
 
 
 class Source(abc.ABC):
     class_names: ClassNames = {}
     is_one_text = False
     """Whether the rows are the lines of one text, rather than examples that stand alone."""
+    is_tokens = False
+    """Whether that text is a file of token ids."""
+    is_in_memory = False
+    """Whether the rows are small enough, and near enough, to be read at each start."""
+    is_quick = False
+    """Whether `take` is so little work that workers would gain nothing."""
+    is_sequential = False
+    """Whether reading the rows out of order is slow, since they come from the file in large blocks."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -37,10 +56,53 @@ class Source(abc.ABC):
         return None
 
     def __getitem__(self, index: int) -> Batch:
-        return self.example(range(len(self))[index])
+        index = range(len(self))[index]
+        example = self.example(index)
+        self.credit(index)
+        return example
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.example, console.bar(range(len(self)), desc="Reading", unit=" rows", delay=1))
+        return (row for _, row in self.numbered())
+
+    def numbered(self, names: Collection[str] | None = None) -> Iterator[tuple[int, Batch]]:
+        """Yields each row with its index. With `names`, it may leave out other fields, and widens no JSON number."""
+        for index, row in console.bar(self.scan(None, names, self.reject), desc="Reading", unit=" rows", delay=1):
+            self.credit(index)
+            yield index, row
+
+    def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
+        """Does the reading for `numbered`, of these rows or of all. A format overrides it if it has a faster way."""
+        for index in range(len(self)) if rows is None else rows:
+            try:
+                row = self.example(index)
+            except Exception as error:
+                reject(index, error)
+            else:
+                yield index, row
+
+    def reject(self, index: int, error: Exception) -> None:
+        """Raises the error of an unreadable row, unless the run may pass over such rows."""
+        raise error
+
+    def credit(self, index: int) -> None:
+        """Notes that this thread has read this row last. What `prepare` yields next is credited to it."""
+        _LAST_READ.row = id(self), index
+
+    def last_read(self) -> int | None:
+        reader, index = getattr(_LAST_READ, "row", (None, None))
+        return index if reader == id(self) else None
+
+    @property
+    def units(self) -> int:
+        """How many there are of what a slice counts: rows, or a text's characters or tokens."""
+        return len(self)
+
+    def is_empty(self) -> bool:
+        return not len(self)
+
+    def streams(self, field: str) -> list[Stream]:
+        """Returns a stream for each shard: the field's one-dimensional arrays in all of its rows, end to end."""
+        return [Stream.of_rows([np.asarray(row[field]) for row in self], self.where)]
 
     def where(self, index: int) -> str:
         """Returns the words that name a row in a message: its file and line, if the source has them."""
@@ -58,6 +120,9 @@ class _Part(Source):
         self._whole = whole
         self._rows = rows
         self.class_names = whole.class_names
+        self.is_sequential = whole.is_sequential
+        self.is_in_memory = whole.is_in_memory
+        self.is_quick = whole.is_quick
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -68,18 +133,37 @@ class _Part(Source):
     def where(self, index: int) -> str:
         return self._whole.where(self._rows[index])
 
+    def take(self, indices: np.ndarray) -> Batch:
+        return self._whole.take(indices + self._rows.start)
+
     def column(self, field: str) -> np.ndarray | None:
         column = self._whole.column(field)
         return None if column is None else column[self._rows.start : self._rows.stop]
+
+    def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
+        start = self._rows.start
+        wanted = self._rows if rows is None else self._rows[rows.start : rows.stop]
+        for index, row in self._whole.scan(wanted, names, lambda index, error: reject(index - start, error)):
+            yield index - start, row
 
 
 class Rows(Source):
     """Examples that are read or decoded one at a time: `read(items[index])`."""
 
-    def __init__(self, items: Sequence[Any], read: Callable[[Any], Any], class_names: ClassNames | None = None) -> None:
+    def __init__(
+        self,
+        items: Sequence[Any],
+        read: Callable[[Any], Any],
+        class_names: ClassNames | None = None,
+        where: Callable[[int], str] | None = None,
+    ) -> None:
         self._items = items
         self._read = read
+        self._where = where
         self.class_names = class_names or {}
+
+    def where(self, index: int) -> str:
+        return self._where(index) if self._where else super().where(index)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -92,19 +176,28 @@ class Rows(Source):
 class Columns(Source):
     """A dict of arrays, from which a whole batch is taken at once. A column of unequal rows is a sequence."""
 
-    def __init__(self, columns: Batch, class_names: ClassNames | None = None) -> None:
+    is_in_memory = True
+
+    def __init__(
+        self, columns: Batch, class_names: ClassNames | None = None, where: Callable[[int], str] | None = None
+    ) -> None:
+        self._where = where
         flat = fields(columns)
         self._length = _common_length(flat)
         self.columns = columns
         self.class_names = class_names or {}
         self.is_even = all(map(_is_even, flat.values()))
         """Whether every column is one array, so that all of its rows have the same shape."""
+        self.is_quick = self.is_even
 
     def __len__(self) -> int:
         return self._length
 
     def example(self, index: int) -> Batch:
         return map_fields(lambda column: _plain_text(column[index]), self.columns)
+
+    def where(self, index: int) -> str:
+        return self._where(index) if self._where else super().where(index)
 
     def column(self, field: str) -> np.ndarray | None:
         column = self.columns.get(field)
@@ -118,7 +211,12 @@ class Columns(Source):
     def part(self, rows: range) -> Source:
         if not self.is_even:
             return super().part(rows)
-        return Columns(map_fields(lambda column: column[rows.start : rows.stop], self.columns), self.class_names)
+        columns = map_fields(lambda column: column[rows.start : rows.stop], self.columns)
+        return Columns(columns, self.class_names, self._where and functools.partial(_shifted, self._where, rows.start))
+
+
+def _shifted(where: Callable[[int], str], start: int, index: int) -> str:
+    return where(start + index)
 
 
 def as_source(data: Any) -> Source:

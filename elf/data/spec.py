@@ -52,6 +52,10 @@ class ElementSpec:
             spec._check_values(path, column, is_first=True)
         return spec
 
+    def with_column(self, name: str, dtype: Any) -> "ElementSpec":
+        """Returns the spec with one more field, which has one number for each row."""
+        return dataclasses.replace(self, columns=self.columns | {(name,): ((), np.dtype(dtype))})
+
     def to_json(self) -> list[Any]:
         return [[path, shape, dtype.name] for path, (shape, dtype) in self.columns.items()]
 

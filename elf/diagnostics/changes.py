@@ -4,6 +4,7 @@ In each comparison, `then` is what the checkpoint stores and `now` describes thi
 """
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from elf.cluster import hosts
 from elf.data import fingerprint
 from elf.data.loader import DataLoader
 from elf.diagnostics import fingerprints
-from elf.errors import ConfigError
+from elf.errors import ConfigError, listing
 from elf.optim import schedules
 from elf.rundir.manifest import (
     DataFingerprint,
@@ -27,6 +28,7 @@ from elf.rundir.manifest import (
 from elf.task import Batch, Task
 
 REFUSAL_ADVICE = "Put it back, or use a new workdir with init.from set to this one, to start from its weights."
+_KEEP = "Keep each source in the list under its name, and give weight 0 to one that is not to be used any more."
 _IF_NOT_MEANT = "If that is not meant, stop the run and put it back."
 # Any of these keys changes the loss of a batch by more than rounding, though the code is the same.
 _MOVES_THE_PROBE = ("accumulation.", "precision", "matmul_precision", "steps", "epochs", "ema.")
@@ -82,6 +84,43 @@ def check_resume(then: RunInfo, now: RunInfo, task: Task, loader: DataLoader, *,
             raise ConfigError(
                 f"this run was started with {then.config[key]}, not {now.config[key]}. {REFUSAL_ADVICE}", key
             )
+    if "sources" not in now.data and "sources" not in then.data:
+        return _check_source(then, now, task, loader, "data.train", is_jsonl=is_jsonl)
+    if "sources" not in now.data:
+        raise ConfigError(
+            f"this run was started on a mixture of {listing(then.data['sources'])}. {_KEEP}", "data.train"
+        )
+    found = []
+    singles = dict(zip(loader.names, loader.singles(), strict=True))
+    for name, old in continued_sources(then.data, now.data, is_resume=True).items():
+        pair = dataclasses.replace(then, data=old), dataclasses.replace(now, data=now.data["sources"][name])
+        found += _check_source(*pair, task, singles[name], f"data.train.{loader.names.index(name)}.source")
+    return found
+
+
+def continued_sources(old: DataFingerprint, new: DataFingerprint, *, is_resume: bool) -> dict[str, DataFingerprint]:
+    """Returns the earlier fingerprint of each source of a mixture that goes on from a checkpoint, by its name."""
+    sources = new["sources"]
+    if "sources" not in old:
+        same = [name for name, source in sources.items() if _is_same_data(old, source) or _is_rounded(old, source)]
+        if is_resume and not same:
+            raise ConfigError(f"none of these sources is the one that this run was started on. {_KEEP}", "data.train")
+        return dict.fromkeys(same[:1], old)
+    if not is_resume:
+        kept = {name: source for name, source in old["sources"].items() if name in sources}
+        return {
+            name: was
+            for name, was in kept.items()
+            if _is_same_data(was, sources[name]) or _is_rounded(was, sources[name])
+        }
+    if missing := [name for name in old["sources"] if name not in sources]:
+        raise ConfigError(f"this run has a source {missing[0]!r}, which the list lacks. {_KEEP}", "data.train")
+    return old["sources"]
+
+
+def _check_source(
+    then: RunInfo, now: RunInfo, task: Task, loader: DataLoader, key: str, *, is_jsonl: bool = False
+) -> list[Change]:
     old, new = then.data, now.data
     if _is_same_data(old, new):
         return []
@@ -91,17 +130,19 @@ def check_resume(then: RunInfo, now: RunInfo, task: Task, loader: DataLoader, *,
         problem = f"this run was started with {old['examples']} examples, not {new['examples']}."
     else:
         problem = "the training examples are not those that this run was started with."
-    raise ConfigError(f"{problem} {REFUSAL_ADVICE}", "data.train")
+    raise ConfigError(f"{problem} {REFUSAL_ADVICE}", key)
 
 
 def fork_offset(manifest: Manifest, batch_size: int, task: Task, loader: DataLoader, sample: list[Batch]) -> int:
     """Returns the loader's offset with which a fork of the same data and seed goes on at the next unseen example."""
     then = manifest.run
+    if "sources" in then.data:
+        return 0
     old_batch_size = then.config["batch_size"]
     old = then.data
     new = fingerprints.of_training_data(task, loader, sample, old_batch_size)
     is_same = _is_same_data(old, new) or _is_rounded(old, new) or _is_random(old, new, loader, batch_size)
-    if not is_same or then.config["seed"] != loader.sampler.seed:
+    if not is_same or then.config["seed"] != loader.readers[0].seed:
         return 0
     return int(old.get("offset", 0) + manifest.step * (old_batch_size - batch_size))
 
@@ -126,8 +167,9 @@ def continued_eval_sets(
         if not old or old["digest"] == new["digest"] or _length(old) != _length(new):
             continue
         is_rounded = fingerprints.is_same_to_rounding(old.get("rough"), new.get("rough"))
+        has_only_moved = old.get("covered") != new.get("covered") and old.get("sample") == new.get("sample")
         # A source with random values gives another fingerprint each time.
-        if is_rounded or fingerprints.of_eval_set(task, loaders[prefix], prefix) != new:
+        if is_rounded or has_only_moved or fingerprints.of_eval_set(task, loaders[prefix], prefix) != new:
             continued[prefix] = old
     return continued
 
@@ -149,6 +191,8 @@ def of_eval_sets(then: RunInfo, now: RunInfo) -> list[Change]:
 def of_transform(then: RunInfo, now: RunInfo, loader: DataLoader) -> list[Change]:
     old, new = then.transform, now.transform
     if not then.version or old == new or (old and new and fingerprints.is_sketch_near(old, new)):
+        return []
+    if old and new and _first_source(then) != _first_source(now):  # It was tried on other examples.
         return []
     if fingerprints.of_transform(loader) != new:
         message = (
@@ -242,9 +286,17 @@ def _why_other_data_is_allowed(
     return None
 
 
+def _first_source(run: RunInfo) -> str | None:
+    sources = run.config["data"]["train"]
+    return sources[0]["name"] if isinstance(sources, list) else None
+
+
 def _is_same_data(old: DataFingerprint, new: DataFingerprint) -> bool:
-    if old["examples"] != new["examples"] or (old["whole"] and new["whole"] and old["whole"] != new["whole"]):
+    if old["examples"] != new["examples"]:
         return False
+    for before, after in ((old["whole"], new["whole"]), (old.get("rows"), new.get("rows"))):
+        if before and after and before != after:
+            return False
     if _are_wide(old, new):
         return old["wide_sample"] == new["wide_sample"]
     return old["sample"].removesuffix(f"{old.get('offset', 0):+}") == new["sample"]

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from elf import trees
 from elf.cluster import sharding, stalls
 from elf.data import fingerprint
-from elf.data.loader import DataLoader
+from elf.data.loader import DataLoader, without_marks
 from elf.data.source import Columns, fields
 from elf.rundir.checksums import checksums
 from elf.rundir.manifest import DataFingerprint, EvalSetFingerprint, LossFingerprint, ValuesFingerprint
@@ -51,7 +51,7 @@ def training_sample(loader: DataLoader, batch_size: int) -> list[Batch]:
     with stalls.waiting("the first training examples"):
         for index in loader.sampler.sample(np.arange(_TRAINING_EXAMPLES)).indices.tolist():
             try:
-                sample.append(loader.source[index])
+                sample.append(loader.readable[index])
             except Exception:
                 if len(sample) < batch_size:
                     raise
@@ -66,6 +66,8 @@ def of_training_data(task: Task, loader: DataLoader, sample: list[Batch], batch_
         whole=fingerprint.of_whole(loader.source, _MOST_BYTES),
         sample=fingerprint.of_examples(sample[:batch_size]),
     )
+    if rows := fingerprint.of_rows_behind(loader.source, _MOST_BYTES):
+        result["rows"] = rows
     if is_prepared:
         result["rough"] = fingerprint.roughly(sample[:batch_size])
     if len(sample) == _TRAINING_EXAMPLES:
@@ -75,15 +77,34 @@ def of_training_data(task: Task, loader: DataLoader, sample: list[Batch], batch_
     return result
 
 
+def of_mixture(task: Task, loader: DataLoader, batch_size: int) -> DataFingerprint:
+    """Each source counts as it would alone, so that a run on one source can go on as a mixture."""
+    sources = {
+        name: of_training_data(task, single, training_sample(single, batch_size), batch_size)
+        for name, single in zip(loader.names, loader.singles(), strict=True)
+    }
+    return DataFingerprint(examples=len(loader.source), whole=None, sample="mixture", sources=sources)
+
+
 def of_eval_set(task: Task, loader: DataLoader, prefix: str) -> EvalSetFingerprint:
     """Arrays are read whole. Of any other source, a few examples are read, evenly spread."""
     source = loader.source
-    most = _EVAL_EXAMPLES_IN_MEMORY if isinstance(source, Columns) and not source.is_even else _EVAL_EXAMPLES
-    indices = np.unique(np.linspace(0, len(source) - 1, most).astype(int))
+    is_ragged = source.is_in_memory and not (isinstance(source, Columns) and source.is_even)
+    most = _EVAL_EXAMPLES_IN_MEMORY if is_ragged else _EVAL_EXAMPLES
+
+    def spread(count: int) -> list[Batch]:
+        indices = np.unique(np.linspace(0, len(source) - 1, count).astype(int))
+        return [loader.readable[index] for index in indices.tolist()]
+
     with stalls.waiting(f"the examples of {prefix}"):
-        sample = [source[index] for index in indices.tolist()]
-    content = fingerprint.of_whole(source, _MOST_BYTES) or fingerprint.of_examples(sample)
-    result = EvalSetFingerprint(digest=f"{len(source)}-{content[:16]}")
+        whole = fingerprint.of_whole(source, _MOST_BYTES)
+        few = spread(_EVAL_EXAMPLES)
+        sample = spread(most) if is_ragged and not whole else few
+    result = EvalSetFingerprint(
+        digest=f"{len(source)}-{(whole or fingerprint.of_examples(sample))[:16]}",
+        covered=None if whole else len(sample),
+        sample=fingerprint.of_examples(few)[:16],
+    )
     if hook(task, "prepare"):
         result["rough"] = fingerprint.roughly(sample[:_EVAL_EXAMPLES])
     return result
@@ -91,10 +112,11 @@ def of_eval_set(task: Task, loader: DataLoader, prefix: str) -> EvalSetFingerpri
 
 def of_transform(loader: DataLoader) -> ValuesFingerprint | None:
     """Returns a fingerprint of the first examples after the task's `transform`, if it has one."""
-    if not loader.transform:
+    if not loader.readers[0].transform:
         return None
     with stalls.waiting("the first training examples"):
-        batch = loader.read(loader.sampler.sample(np.arange(_TRANSFORMED_EXAMPLES)))
+        first = loader.singles()[0]
+        batch = without_marks(first.read(first.sampler.sample(np.arange(_TRANSFORMED_EXAMPLES))))
     numbers = [column for _, column in sorted(fields(batch).items()) if column.dtype.kind not in "OSU"]
     return ValuesFingerprint(digest=fingerprint.of_examples([batch])[:16], sketch=_sketch(numbers))
 

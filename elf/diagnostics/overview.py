@@ -70,12 +70,14 @@ def describe_groups(grouping: Grouping, params: trees.Tree) -> list[dict[str, An
 
 
 def describe_length(timeline: Timeline, batch_size: int) -> str:
-    assert timeline.steps_per_epoch
     steps = timeline.total_steps
+    seen = steps * batch_size
+    length = f"{steps:,} steps of {batch_size:,} examples, {seen:,} in all"
+    if not timeline.steps_per_epoch:
+        return f"{length}."
     examples = int(timeline.steps_per_epoch * batch_size)
     epochs = float(steps / timeline.steps_per_epoch)
-    seen = steps * batch_size
-    return f"{steps:,} steps of {batch_size:,} examples, {seen:,} in all: {epochs:.3g} epochs of {examples:,}."
+    return f"{length}: {epochs:.3g} epochs of {examples:,}."
 
 
 def describe_float32_products(device: Any, setting: str | None) -> str | None:

@@ -19,7 +19,7 @@ Value = float | Callable[[Any], Any]
 
 class ScheduleConfig(Section):
     schedule: str
-    """What follows the warm-up: `constant`, `linear`, `cosine`, `step`, `wsd` or `rsqrt`."""
+    """What follows the warm-up: `constant`, `linear`, `cosine`, `step`, `piecewise`, `wsd` or `rsqrt`."""
     base: Real
     """The value at the end of the warm-up."""
     end: Real = 0.0
@@ -41,6 +41,11 @@ class StepConfig(ScheduleConfig):
     """How often the value drops, counted from step 0."""
 
 
+class PiecewiseConfig(ScheduleConfig):
+    at: dict[Duration, Real]
+    """The value from each point on. `{50: x}` gives x once 50 steps are done, so first in step 51."""
+
+
 class WsdConfig(ScheduleConfig):
     cooldown: Interval = "20%"
     """The last part of the run, over which the value goes from `base` to `end`."""
@@ -52,6 +57,7 @@ KINDS: dict[str, type[ScheduleConfig]] = {
     "cosine": ScheduleConfig,
     "rsqrt": ScheduleConfig,
     "step": StepConfig,
+    "piecewise": PiecewiseConfig,
     "wsd": WsdConfig,
 }
 
@@ -83,7 +89,8 @@ def extremes(value: Any) -> list[float]:
     """Returns the numbers between which a checked value moves, as far as the config tells."""
     if not isinstance(value, Mapping):
         return [value]
-    return [value[key] for key in ("base", "end", "warmup_from") if key in value]
+    ends = [value[key] for key in ("base", "end", "warmup_from") if key in value]
+    return [*ends, *value.get("at", {}).values()]
 
 
 def at(value: Value, step: Any) -> Any:
@@ -120,17 +127,33 @@ def resolve(value: Any, timeline: Timeline) -> Value:
         with under("schedule"):
             return Schedule(kind, _of_progress(find_function(kind), timeline.total_steps))
     config = KINDS[kind](**value)
-    warmup = _warmup(config, timeline)
-    decay = _decay(config, warmup, timeline)
-
-    def curve(step: jax.Array) -> jax.Array:
-        t = jnp.maximum(step + config.offset, 0)
-        ramp = config.warmup_from + (config.base - config.warmup_from) * t / max(warmup, 1)
-        return jnp.where(t < warmup, ramp, decay(t))
-
     settings = config.model_dump(exclude_defaults=True, exclude={"schedule"})
     arguments = ", ".join(f"{key}={setting}" for key, setting in settings.items())
-    return Schedule(f"{kind}({arguments})", curve)
+    return Schedule(f"{kind}({arguments})", _curve(config, timeline, jnp))
+
+
+def on_host(value: Any, timeline: Timeline) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a checked value as a function of an array of steps. It works in float64, so no device changes it."""
+    if not isinstance(value, Mapping):
+        return lambda steps: np.full(len(steps), float(value))
+    kind, total = value["schedule"], timeline.total_steps
+    if ":" in kind:
+        function = find_function(kind)
+        return lambda steps: np.array([function(min(step / total, 1.0)) for step in steps.tolist()], np.float64)
+    return _curve(KINDS[kind](**value), timeline, np)
+
+
+def _curve(config: ScheduleConfig, timeline: Timeline, xp: Any) -> Callable[[Any], Any]:
+    """Returns the function of the step. `xp` is the module that computes it: `jax.numpy` or `numpy`."""
+    warmup = _warmup(config, timeline)
+    decay = _decay(config, warmup, timeline, xp)
+
+    def curve(step: Any) -> Any:
+        t = xp.maximum(step + config.offset, 0)
+        ramp = config.warmup_from + (config.base - config.warmup_from) * t / max(warmup, 1)
+        return xp.where(t < warmup, ramp, decay(t))
+
+    return curve
 
 
 def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
@@ -153,7 +176,7 @@ def _warmup(config: ScheduleConfig, timeline: Timeline) -> int:
     return warmup
 
 
-def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[[jax.Array], Any]:
+def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline, xp: Any) -> Callable[[Any], Any]:
     """Returns the function of the step that applies after the warm-up."""
     base, end = config.base, config.end
     total = timeline.total_steps
@@ -161,7 +184,10 @@ def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[
     if isinstance(config, StepConfig):
         with under("every"):
             every = timeline.interval(config.every)
-        return lambda t: jnp.maximum(end, base * config.decay_rate ** (t // every))
+        return lambda t: xp.maximum(end, base * config.decay_rate ** (t // every))
+    if isinstance(config, PiecewiseConfig):
+        points, values = _pieces(config, warmup, timeline)
+        return lambda t: xp.asarray(values)[(t[..., None] >= points).sum(-1)]
     if isinstance(config, WsdConfig):
         with under("cooldown"):
             start = total - timeline.interval(config.cooldown)
@@ -170,17 +196,33 @@ def _decay(config: ScheduleConfig, warmup: int, timeline: Timeline) -> Callable[
                     f"`cooldown` ({config.cooldown}) and `warmup` ({config.warmup}) overlap in {total} steps."
                 )
 
-    def remaining(t: jax.Array) -> jax.Array:
+    def remaining(t: Any) -> Any:
         """Returns the fraction of the decay that is still to come."""
-        return jnp.clip((total - t) / (total - start), 0, 1)
+        return xp.clip((total - t) / (total - start), 0, 1)
 
     return {
         "constant": lambda t: base,
         "linear": lambda t: end + (base - end) * remaining(t),
         "wsd": lambda t: end + (base - end) * remaining(t),
-        "cosine": lambda t: end + (base - end) * jnp.sin(jnp.pi / 2 * remaining(t)) ** 2,
-        "rsqrt": lambda t: jnp.maximum(end, base * jnp.sqrt(warmup / jnp.maximum(t, 1))),
+        "cosine": lambda t: end + (base - end) * xp.sin(xp.pi / 2 * remaining(t)) ** 2,
+        "rsqrt": lambda t: xp.maximum(end, base * xp.sqrt(warmup / xp.maximum(t, 1))),
     }[config.schedule]
+
+
+def _pieces(config: PiecewiseConfig, warmup: int, timeline: Timeline) -> tuple[np.ndarray, list[float]]:
+    """Returns the steps at which the value changes, in order, and the value before the first and after each."""
+    if config.end:
+        raise ConfigError(f"{config.end} has no effect on piecewise. Give the last value in `at`.", "end")
+    values: dict[int, float] = {}
+    with under("at"):
+        for point, value in config.at.items():
+            step = timeline.steps(point)
+            if step < warmup:
+                raise ConfigError(f"{point} comes before the end of the warm-up, at step {warmup}. Move it later.")
+            if values.setdefault(step, value) != value:
+                raise ConfigError(f"{point} is step {step}, for which there is another value too. Keep one of them.")
+    points = sorted(values)
+    return np.minimum(points, 2**31 - 1).astype(np.int32), [config.base, *(values[step] for step in points)]
 
 
 def _of_progress(function: Callable[[Any], Any], total: int) -> Callable[[jax.Array], jax.Array]:

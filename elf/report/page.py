@@ -26,6 +26,8 @@ _HARNESS_TITLES = _OPTIMIZER_TITLES | {
     "perf/mfu": "MFU",
     "perf/device_memory_bytes": "peak device memory",
 }
+_SOURCE_LOSS = re.compile(r"data/([^/]+)/loss")
+_SOURCES_TITLE = "loss of each source"
 _COUNTS = ("skipped", "epoch", "tokens")
 _MOST_CHARTS = 40
 _MOST_TEXTS = 16
@@ -136,6 +138,10 @@ def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
                 label = f"{run.name} {prefix}" if is_comparison else prefix
                 colour = _colour(number if is_comparison else prefix_number)
                 task_lines[metric].append(Line(label, curve, colour, _dashes(prefix, is_comparison=is_comparison)))
+            elif match := _SOURCE_LOSS.fullmatch(key):
+                label = f"{run.name} {match[1]}" if is_comparison else match[1]
+                by_source = harness_lines[_SOURCES_TITLE]
+                by_source.append(Line(label, curve, _colour(len(by_source)), "solid"))
             elif key in _HARNESS_TITLES:
                 label = run.name if is_comparison else ""
                 harness_lines[_HARNESS_TITLES[key]].append(Line(label, curve, _colour(number), "solid"))
@@ -155,7 +161,7 @@ def _colour(number: int) -> str:
 def _curve_charts(runs: list[History], lines: dict[str, list[Line]]) -> list[_Chart]:
     restarts = sorted(step for run in runs for step in run.restarts)
     skips = sorted(step for run in runs for step in run.skips)
-    by_importance = sorted(lines, key=lambda title: title not in ("loss", *_OPTIMIZER_TITLES.values()))
+    by_importance = sorted(lines, key=lambda title: title not in ("loss", _SOURCES_TITLE, *_OPTIMIZER_TITLES.values()))
     shown = [title for title in lines if title in by_importance[:_MOST_CHARTS]]
     return [_Chart(title, lines[title], charts.draw(lines[title], "step", restarts, skips)) for title in shown]
 

@@ -26,6 +26,8 @@ class DataFingerprint(TypedDict):
     examples: int
     whole: str | None
     """A digest of every example, for arrays that are small enough to be read at each start."""
+    rows: NotRequired[str]
+    """The same for the prepared rows, where the examples are a task's view of those."""
     sample: str
     rough: NotRequired[dict[str, Any]]
     """The sample in a form that rounding hardly changes. Only a task with `prepare` has it."""
@@ -33,11 +35,17 @@ class DataFingerprint(TypedDict):
     wide_rough: NotRequired[dict[str, Any]]
     offset: NotRequired[int]
     """How many more examples a fork has seen than its own batch size would give."""
+    sources: NotRequired[dict[str, "DataFingerprint"]]
+    """Each source of a mixture, by its name. The other fields then say only how many examples there are in all."""
 
 
 class EvalSetFingerprint(TypedDict):
     digest: str
     """The number of examples, a dash, and a digest of their content."""
+    covered: NotRequired[int | None]
+    """How many examples that digest covers, or None for all. That depends on how they are stored."""
+    sample: NotRequired[str]
+    """A digest of a few examples, which does not."""
     rough: NotRequired[dict[str, Any]]
 
 
@@ -109,6 +117,8 @@ class Manifest(ArrayManifest):
     """The state of the detector of a diverging loss."""
     probe: Sequence[float] | None = None
     """The loss and the gradient's norm of this state, on the batch of its last step."""
+    mixture: Mapping[str, Mapping[str, int]] | None = None
+    """How far each source of a mixture has got, by its name. `data/mixture.py` describes the numbers."""
     milestone: bool = False
     """Whether `checkpoint.keep_every` keeps it for good."""
     scores: Mapping[str, float] | None = None
@@ -147,6 +157,7 @@ def read_manifest(folder: StepDir) -> Manifest:
         accumulator=_accumulator_from_json(metadata["tally"]),
         divergence=metadata.get("divergence", {}),
         probe=metadata.get("probe"),
+        mixture=metadata.get("mixture"),
         milestone=metadata["milestone"],
         scores=metadata.get("scores"),
     )
@@ -198,10 +209,12 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
         "probe": manifest.probe,
+        "mixture": manifest.mixture,
         "milestone": manifest.milestone,
         "scores": manifest.scores,
     }
-    return {key: value for key, value in metadata.items() if value is not None or key not in ("probe", "scores")}
+    optional = ("probe", "mixture", "scores")
+    return {key: value for key, value in metadata.items() if value is not None or key not in optional}
 
 
 def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:

@@ -14,7 +14,7 @@ from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
 from elf.step import keys
 from elf.step.state import TrainState, average_names, variables
-from elf.task import Batch, Context, Output, Task, Variables
+from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables
 
 _RESERVED = ("loss", "learning_rate", "grad_norm", "skipped", "epoch")
 
@@ -28,15 +28,23 @@ class Objective:
     total_steps: int
     frozen_state: frozenset[str] = frozenset()
     """The names of the model's state that no call may change."""
+    source_names: tuple[str, ...] = ()
+    """The sources of a mixture. Each gets a meter of its own loss."""
 
     def __call__(
         self, weights: Variables, constants: trees.Tree, batch: Batch, context: Context
     ) -> tuple[Meters, Variables]:
         """Returns the batch's sums, with those of the loss under "loss", and the model's new state."""
-        output = self.task.loss(task_variables(weights, constants, self.dtype), dict(batch), context)
+        batch = dict(batch)
+        sources = batch.pop(ROW_SOURCES, None)
+        if sources is not None:
+            context = dataclasses.replace(context, mask=context.mask & (sources >= 0))
+        output = self.task.loss(task_variables(weights, constants, self.dtype), batch, context)
         if not isinstance(output, Output):
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
         meters = _reduce(output, context.mask)
+        if sources is not None and context.train:
+            meters |= _losses_by_source(output, sources, self.source_names)
         before = {name: tree for name, tree in weights.items() if name != "params"}
         after = _updated(before, output.state or {})
         if self.frozen_state:
@@ -104,6 +112,23 @@ def _reduce(output: Output, mask: jax.Array) -> Meters:
             raise ConfigError(f"elf logs its own {name!r}. Give Output.metrics[{name!r}] another name.")
         meters[name] = _meter(f"Output.metrics[{name!r}]", metric, weight, mask)
     return meters
+
+
+def source_loss_name(source: str) -> str:
+    return f"data/{source}/loss"
+
+
+def _losses_by_source(output: Output, sources: jax.Array, names: tuple[str, ...]) -> Meters:
+    if not names:
+        return {}
+    losses, weights, _ = _aligned("Output.loss", output.loss, 1.0 if output.weight is None else output.weight, sources)
+    by_row = jax.vmap(Mean.from_model_output)(*jax.lax.stop_gradient(jnp.broadcast_arrays(losses.real, weights)))
+    return {
+        source_loss_name(name): jax.tree.map(
+            lambda sums, number=number: jnp.where(sources == number, sums, 0).sum(), by_row
+        )
+        for number, name in enumerate(names)
+    }
 
 
 def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:

@@ -1,27 +1,27 @@
-"""Making requests to a bucket: many at once, and with errors that say whether trying again later may help."""
+"""Making requests to a remote store: many at once, and with errors that say whether trying again later may help."""
 
 import concurrent.futures
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from elf.errors import ConfigError, MachineError, RunError
 from elf.storage import retries
-from elf.storage.paths import is_remote
+from elf.storage.paths import PathLike
 
 _THREADS = 16
 
 
 @contextlib.contextmanager
-def accessing(path: Path) -> Iterator[None]:
-    """Wraps any use of a path that may be in a bucket. The clients raise every kind of error."""
+def accessing(path: PathLike, passing: Any = ()) -> Iterator[None]:
+    """Wraps any use of a path that may be remote. The clients raise every kind of error; those in `passing` stay."""
     try:
         yield
     except (ConfigError, RunError):
         raise
     except Exception as error:
-        if not is_remote(path):
+        if "://" not in os.fspath(path) or isinstance(error, passing):
             raise
         problem = f"cannot use {path} ({type(error).__name__}: {str(error)[:200]})."
         if isinstance(error, FileNotFoundError | ValueError) or retries.is_denied(error):

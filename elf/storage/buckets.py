@@ -20,6 +20,7 @@ from elf.storage.access import in_parallel
 from elf.storage.literal import LiteralPath
 
 _S3_ATTEMPTS = 8  # As with gcsfs, a request is then tried for about half a minute.
+_S3_CONNECTIONS = 128  # The loader has many ranges on their way at once, and the client's own limit is 10.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +28,6 @@ class Stored:
     """What a bucket says of one of its files."""
 
     size: int
-    seconds: int
-    """When it was written."""
     version: str
     """It changes with the content. It is the generation in Google Cloud Storage, and the ETag in S3."""
 
@@ -154,8 +153,8 @@ class BucketPath(LiteralPath):
         if info["type"] == "directory":
             raise IsADirectoryError(f"{self} is a folder")
         if self.scheme == "s3":
-            return Stored(info["size"], int(info["LastModified"].timestamp()), info["ETag"])
-        return Stored(info["size"], int(info["mtime"].timestamp()), info["generation"])
+            return Stored(info["size"], info["ETag"])
+        return Stored(info["size"], info["generation"])
 
     def _named(self, name: str) -> Self:
         return type(self)(f"{self.scheme}://{name}")
@@ -199,6 +198,7 @@ def _gcs_client() -> Any:
 
 def _s3_client() -> Any:
     options = dict(fsspec.config.conf.get("s3", {}).get("config_kwargs", {}))
+    options.setdefault("max_pool_connections", _S3_CONNECTIONS)
     if "AWS_MAX_ATTEMPTS" not in os.environ:
         options.setdefault("retries", {"total_max_attempts": _S3_ATTEMPTS})
     return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=options)

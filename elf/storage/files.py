@@ -5,17 +5,14 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from elf.errors import RunError
 from elf.storage import retries, staging
 from elf.storage.access import accessing
 from elf.storage.locks import exclusive
-from elf.storage.paths import is_remote
-
-T = TypeVar("T")
+from elf.storage.paths import is_remote, user_cache
 
 
 @contextlib.contextmanager
@@ -39,6 +36,13 @@ def children(folder: Path) -> list[Path]:
         return sorted(path for path in folder.iterdir() if path != folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def names_in(folder: Path) -> set[str]:
+    """Returns the names of a folder's entries, or none if it is missing. On a disk it is faster than `children`."""
+    with accessing(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return {path.name for path in folder.iterdir()} if is_remote(folder) else set(os.listdir(folder))
+    return set()
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -111,29 +115,32 @@ def local_copy(path: Path) -> Path:
     return copy.fetch() if copy else path
 
 
-def committed_copy(folder: Path, marker: str) -> Path | None:
-    """Returns `local_copy(folder)`, or None for a folder in a bucket that has no `marker` yet."""
-    with accessing(folder):
-        return local_copy(folder) if is_committed(folder, marker) else None
+@contextlib.contextmanager
+def building(folder: Path, marker: str) -> Iterator[Path]:
+    """Yields an empty local folder to fill. It takes the place of `folder` once the block has ended well.
 
-
-def build_folder(folder: Path, marker: str, build: Callable[[Path], T], read: Callable[[Path], T | None]) -> T:
-    """Returns what `build` gives for a local folder that it fills.
-
-    A folder in a bucket is built here and then uploaded, with the file `marker` last. If another process has done so
-    in the meantime, this returns what `read` gives for it.
+    On a disk it is renamed. In a bucket, the file `marker` is uploaded last. The caller must hold `building_lock`.
     """
-    if not is_remote(folder):
-        return build(folder)
-    copy = staging.location(folder)
-    with accessing(folder):
-        copy.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(copy.with_suffix(".uploading")):
-        if (result := read(folder)) is not None:
-            return result
-        shutil.rmtree(copy, ignore_errors=True)  # A folder that was deleted from the bucket must not come back.
-        result = build(copy)
-        with accessing(folder):
-            for file in sorted(children(copy), key=lambda file: file.name == marker):
-                (folder / file.name).upload(file)  # type: ignore[attr-defined]
-    return result
+    unfinished = _workshop(folder).with_suffix(".tmp")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir()
+    try:
+        yield unfinished
+        if is_remote(folder):
+            with accessing(folder):
+                for file in sorted(children(unfinished), key=lambda file: file.name == marker):
+                    (folder / file.name).upload(file)  # type: ignore[attr-defined]
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+            unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def building_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Keeps out others who would build the same folder. For a bucket, that holds only on this machine."""
+    return exclusive(_workshop(folder).with_suffix(".lock"))
+
+
+def _workshop(folder: Path) -> Path:
+    return user_cache() / folder.name if is_remote(folder) else folder

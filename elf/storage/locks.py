@@ -119,12 +119,19 @@ def _refusal(file: Path) -> ConfigError:
     return ConfigError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
 
 
-def _warn_if_locks_are_local(folder: Path) -> None:
+def why_locks_are_local(folder: Path) -> str | None:
+    """Returns the reason, if other machines that share this folder would not see a lock in it."""
     mounts = {Path(mount.mountpoint): mount for mount in psutil.disk_partitions(all=True)}
     mount = next((mounts[place] for place in (folder, *folder.parents) if place in mounts), None)
     if mount and (options := _LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(","))):
+        return f"{mount.mountpoint} is mounted with {min(options)}"
+    return None
+
+
+def _warn_if_locks_are_local(folder: Path) -> None:
+    if reason := why_locks_are_local(folder):
         warn(
-            f"{mount.mountpoint} is mounted with {min(options)}, so the lock on {folder} holds only on this machine. "
+            f"{reason}, so the lock on {folder} holds only on this machine. "
             "A second run there, from another machine, would stop this one."
         )
 

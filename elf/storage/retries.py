@@ -19,12 +19,12 @@ _DENIED = re.compile(
 )
 
 
-def _is_system_error(error: Exception) -> bool:
+def is_system_error(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno not in _NOT_THE_MACHINE
 
 
 def retrying(
-    path: str | os.PathLike[str], read: Callable[[], T], may_pass: Callable[[Exception], bool] = _is_system_error
+    path: str | os.PathLike[str], read: Callable[[], T], may_pass: Callable[[Exception], bool] = is_system_error
 ) -> T:
     """Returns what `read` gives. An error that `may_pass` is tried again, and then becomes a message that says so."""
     waits = list(_WAIT_SECONDS)

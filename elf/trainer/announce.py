@@ -8,6 +8,7 @@ from elf.errors import listing
 from elf.flax_task.task import notes
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
+from elf.trainer import data_summary
 from elf.trainer.build import Job
 from elf.trainer.resume import config_changes
 
@@ -20,6 +21,7 @@ def show_overview(job: Job) -> None:
     lines: list[str | None] = [
         parameter_table(job),
         f"{length} {config.precision} on {learner.mesh.size} x {device.device_kind}.",
+        *data_summary.lines(job),
     ]
     if config.precision == "float32":
         setting = config.matmul_precision or jax.default_matmul_precision.value

@@ -23,10 +23,11 @@ from elf.rundir import checkpoints, ownership, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.task import Batch, Task, hook
-from elf.trainer import state_arrays
+from elf.trainer import mixture, state_arrays
 from elf.trainer.config import Config
+from elf.trainer.crew import Crew
 from elf.trainer.evaluate import Evaluator
-from elf.trainer.inputs import Arguments, Inputs, make_inputs
+from elf.trainer.inputs import Arguments, Inputs, Past, make_inputs
 from elf.trainer.learner import Learner
 from elf.trainer.triggers import Triggers, make_triggers
 
@@ -39,6 +40,7 @@ class Job:
 
     config: Config
     task: Task
+    inputs: Inputs
     timeline: Timeline
     triggers: Triggers
     feed: Feed
@@ -87,23 +89,24 @@ def build(
     """
     writers.check_installed(config.log)
     _check_same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop_after_step})
-    for is_my_turn in (hosts.is_primary(), not hosts.is_primary()):  # The others find what the primary has cached.
-        with hosts.barrier(signals):
-            if is_my_turn:
-                mesh = make_mesh(config.mesh)
-                inputs = make_inputs(config, arguments, is_resume=bool(rundir.checkpoints.steps()))
-                sample = fingerprints.training_sample(inputs.train, config.batch_size)
-                info = _describe_inputs(config, inputs, sample, mesh)
+    with hosts.barrier(signals):
+        mesh = make_mesh(config.mesh)
+        saved_steps = rundir.checkpoints.steps()
+    _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
+    is_resume = bool(saved_steps)
+    with hosts.barrier(signals):
+        start, _ = read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)
+        past = Past(start.run.config, rundir.read_task_info) if start and is_resume else None
+    inputs = make_inputs(config, arguments, past, Crew(signals))
+    with hosts.barrier(signals):
+        sample = [] if config.data.mixture else fingerprints.training_sample(inputs.train, config.batch_size)
+        info = _describe_inputs(config, inputs, sample, mesh)
     eval_sizes = {prefix: len(loader.source) for prefix, loader in inputs.evals.items()}
     _check_same_on_all_hosts("data", {"train": info.data, **eval_sizes})
-    saved_steps = rundir.checkpoints.steps()
-    _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
 
     task = inputs.task
-    is_resume = bool(saved_steps)
     with hosts.barrier(signals), gaps.explained([inputs.train, *inputs.evals.values()], config.batch_size):
         _check_batch_size(config, task.row_group, row_shards(mesh))
-        start, _ = read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)
         offset = _data_offset(config, inputs, sample, start, is_resume=is_resume)
         timeline = config.timeline(len(inputs.train.source), offset)
         triggers = make_triggers(
@@ -113,7 +116,7 @@ def build(
             has_eval_sets=bool(eval_sizes),
             has_task_eval=bool(hook(task, "evaluate")),
         )
-        if not is_resume:
+        if not (is_resume or rundir.checkpoints.steps()):  # If another run has saved since, claiming it says so.
             ownership.check_never_saved(rundir, triggers.save.interval)
 
         with stalls.waiting("the first training batch"):
@@ -140,9 +143,10 @@ def build(
         )
         _check_best_metric(config, evaluator)
 
-    return Job(
+    job = Job(
         config=config,
         task=task,
+        inputs=inputs,
         timeline=timeline,
         triggers=triggers,
         feed=feed,
@@ -155,6 +159,16 @@ def build(
         expected_step=start.step if start else 0,
         data_changes=tuple(data_changes),
     )
+    with hosts.barrier(signals):
+        return starting_from(job, start)
+
+
+def starting_from(job: Job, manifest: Manifest | None) -> Job:
+    """Returns the job with its data going on from this checkpoint. Only a mixture has anything to take from it."""
+    if not job.config.data.mixture:
+        return job
+    loader = mixture.continued(job.feed.loader, job.config, job.timeline, job.info, manifest, is_resume=job.is_resume)
+    return dataclasses.replace(job, feed=job.feed.with_loader(loader))
 
 
 def with_code_fingerprints(job: Job) -> Job:
@@ -194,12 +208,16 @@ def check_fit(manifest: Manifest, learner: Learner, *, is_resume: bool) -> dict[
 
 def _describe_inputs(config: Config, inputs: Inputs, sample: list[Batch], mesh: Mesh) -> RunInfo:
     task = inputs.task
+    if config.data.mixture:
+        data = fingerprints.of_mixture(task, inputs.train, config.batch_size)
+    else:
+        data = fingerprints.of_training_data(task, inputs.train, sample, config.batch_size)
     return RunInfo(
         version=elf.__version__,
         platform=fingerprints.of_platform(mesh),
         config=inputs.stored_config,
         class_names=inputs.class_names,
-        data=fingerprints.of_training_data(task, inputs.train, sample, config.batch_size),
+        data=data,
         transform=fingerprints.of_transform(inputs.train),
         eval_sets={prefix: fingerprints.of_eval_set(task, loader, prefix) for prefix, loader in inputs.evals.items()},
     )
@@ -208,7 +226,7 @@ def _describe_inputs(config: Config, inputs: Inputs, sample: list[Batch], mesh: 
 def _data_offset(
     config: Config, inputs: Inputs, sample: list[Batch], start: Manifest | None, *, is_resume: bool
 ) -> int:
-    if not start:
+    if not start or config.data.mixture:
         return 0
     if is_resume:
         return start.run.data.get("offset", 0)

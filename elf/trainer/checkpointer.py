@@ -16,7 +16,7 @@ from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
 from elf.rundir.saver import Saver
 from elf.step.state import average_names, variables
-from elf.trainer import state_arrays
+from elf.trainer import mixture, state_arrays
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Dispatcher, Span
 from elf.trainer.recorder import Recorder
@@ -129,6 +129,7 @@ class Checkpointer:
             accumulator=self._recorder.accumulator,
             divergence=dataclasses.asdict(self._divergence),
             probe=probe,
+            mixture=mixture.stored_progress(self._job.feed.loader, self._dispatcher.step),
         )
 
     def _may_probe(self, *, is_last: bool) -> bool:

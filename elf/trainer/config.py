@@ -14,8 +14,9 @@ from elf.config.durations import Interval, Timeline
 from elf.config.layers import Layers
 from elf.config.schema import Count, Natural, Positive, Section, validate
 from elf.data.config import DataConfig
-from elf.errors import ConfigError, suggest
+from elf.errors import ConfigError, suggest, under
 from elf.monitor.writers import LogConfig
+from elf.optim import schedules
 from elf.optim.config import OptimizerConfig
 from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
@@ -109,6 +110,8 @@ class Config(Section):
 
     def timeline(self, examples: int, offset: int = 0) -> Timeline:
         """Returns the run's length. `offset` is how many more examples a fork has seen than its batch size gives."""
+        if self.steps and self.data.mixture:
+            return Timeline(self.steps, is_mixture=True)
         steps_per_epoch = Fraction(examples, self.batch_size)
         steps = self.steps or max(1, math.floor((Fraction(str(self.epochs)) * examples - offset) / self.batch_size))
         if steps >= 2**31:
@@ -121,6 +124,14 @@ class Config(Section):
             raise ConfigError("the run needs a length. Set `steps` or `epochs`.", "steps")
         if self.steps and self.epochs:
             raise ConfigError(f"`steps` is {self.steps} and `epochs` is {self.epochs:g}. Keep one of them.", "epochs")
+        if self.epochs and self.data.mixture:
+            raise ConfigError(
+                "each source of a mixture has its own epochs, so the run needs `steps` instead.", "epochs"
+            )
+        for number, source in enumerate(self.data.mixture):
+            with under("data.train", number, "weight"):
+                if (lowest := min(schedules.extremes(schedules.check_value(source.weight)), default=0)) < 0:
+                    raise ConfigError(f"{lowest:g} is not valid: a weight must be 0 or more.")
         for name in self.eval.weights or []:
             if name not in self.weight_names:
                 hint = "`elf eval` scores those." if name.startswith("posthoc") else suggest(name, self.weight_names)

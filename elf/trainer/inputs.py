@@ -1,11 +1,8 @@
 """A run's task and its data loaders, made from the config or from the arguments of `elf.train`."""
 
-import contextlib
 import dataclasses
-import functools
 import importlib.metadata
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -13,17 +10,16 @@ from flax import nnx
 from elf.config.imports import find_function, typed, with_defaults
 from elf.config.schema import Count, show, validate
 from elf.config.syntax import check_storable, plain
-from elf.data import labels
-from elf.data.dataset import Dataset
-from elf.data.loader import DataLoader, make_loader
-from elf.data.locate import Located, from_python, locate
-from elf.data.source import ClassNames, Source
-from elf.errors import ConfigError, during, suggest, under, warn
+from elf.data.bad_examples import BadExamples
+from elf.data.cache.catalog import Part
+from elf.data.loader import DataLoader
+from elf.data.source import ClassNames
+from elf.errors import ConfigError, suggest, under, warn
 from elf.task import Task
+from elf.trainer import datasets
 from elf.trainer.config import Config, TaskConfig
-
-FROM_PYTHON = "<passed from Python>"
-"""In a stored config, this stands for a task or data that was an argument of `elf.train`."""
+from elf.trainer.crew import ALONE, Crew
+from elf.trainer.datasets import FROM_PYTHON, DataPipeline
 
 TaskOptions = dict[str, Any] | None
 """The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
@@ -37,6 +33,13 @@ class Arguments(NamedTuple):
     eval_data: Any = None
 
 
+class Past(NamedTuple):
+    """What a resume knows of its run before it opens the data."""
+
+    config: Mapping[str, Any]
+    read_task_info: Callable[[], dict[str, Any]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     task: Task
@@ -48,33 +51,68 @@ class Inputs:
     class_names: ClassNames
     """The training data's class names. The evaluation data is numbered by them."""
     is_jsonl: bool
-    """Whether the training source is a .jsonl file."""
+    """Whether the training source is one .jsonl file."""
+
+    def close(self) -> None:
+        for loader in (self.train, *self.evals.values()):
+            loader.close()
 
 
-def make_inputs(config: Config, arguments: Arguments, *, is_resume: bool = False) -> Inputs:
+def make_inputs(config: Config, arguments: Arguments, past: Past | None = None, crew: Crew = ALONE) -> Inputs:
     """Returns the task and the loaders. A resume only warns of labels or an encoding that a new run would refuse."""
-    with under("task"):
-        if arguments.task is None:
-            task, options = make_task(config.task)
-        else:
-            task, options = _checked_task(arguments.task), None
+    is_resume = past is not None
+    task, options = crew.in_turns(lambda: _task_of(config, arguments, past))
     stored_config = _stored_config(config, options, arguments)
+    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples))
 
-    dataset, task.info = open_training_data(config, task, options, arguments.train_data, lenient=is_resume)
-    with _under_key(arguments.train_data, "data.train"):
-        train = make_loader(dataset, task, options, train=True, seed=config.seed, strict=not is_resume)
+    sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
+    crew.together(lambda part: datasets.index_part(sources, part))
+    if past and config.data.mixture:  # A source that joins must not change what the model was made for.
+        task.info = crew.in_turns(past.read_task_info)
+    else:
+        task.info = crew.in_turns(lambda: pipeline.describe(sources))
+    crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
+    train = crew.in_turns(lambda: pipeline.loader(sources, train=True, strict=not is_resume))
     if len(train.source) < config.batch_size:
         warn(
             f"batch_size is {config.batch_size} and there are only {len(train.source)} training examples, "
             "so each batch repeats some."
         )
-    evals = make_eval_loaders(
-        config, task, options, arguments.eval_data, dataset.class_names, strict=not is_resume, lenient=is_resume
-    )
-    return Inputs(task, train, evals, stored_config, dataset.class_names, dataset.is_jsonl)
+
+    class_names = datasets.class_names(sources)
+    sets = crew.in_turns(lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, lenient=is_resume))
+    crew.together(lambda part: datasets.index_part(sets.values(), part))
+    crew.together(lambda part: pipeline.prepare_part(sets.values(), part, train=False))
+    evals = crew.in_turns(lambda: pipeline.eval_loaders(sets, class_names, strict=not is_resume))
+    return Inputs(task, train, evals, stored_config, class_names, sources[0].dataset.is_jsonl)
 
 
-def make_task(config: TaskConfig | None) -> tuple[Task, TaskOptions]:
+def make_eval_loaders(
+    config: Config, task: Task, options: TaskOptions, class_names: ClassNames
+) -> dict[str, DataLoader]:
+    """Returns a loader for each evaluation set, by the prefix of its metrics, without opening the training data."""
+    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples))
+    return pipeline.eval_loaders(datasets.open_eval_data(config, None, class_names), class_names, strict=False)
+
+
+def describe_training_data(config: Config, task: Task, options: TaskOptions) -> dict[str, Any]:
+    return DataPipeline(config, task, options).describe(datasets.open_training_data(config, None))
+
+
+def prepare_part(config: Config, part: Part) -> dict[str, int]:
+    """Prepares one part of each source's shards, and returns how many those are, by the source's name."""
+    task, options = _task_of(config, Arguments(), None)
+    pipeline = DataPipeline(config, task, options)
+    sources = datasets.open_training_data(config, None)
+    datasets.index_part(sources, part)
+    task.info = pipeline.describe(sources)
+    counts = pipeline.prepare_part(sources, part, train=True, with_unsharded=part.number == 0)
+    sets = datasets.open_eval_data(config, None, datasets.class_names(sources)).values()
+    datasets.index_part(sets, part)
+    return counts | pipeline.prepare_part(sets, part, train=False, with_unsharded=part.number == 0)
+
+
+def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task, TaskOptions]:
     if config is None:
         raise ConfigError(
             "there is no task. Set task.name to a recipe or to module:factory, or pass `task=` to elf.train."
@@ -82,53 +120,30 @@ def make_task(config: TaskConfig | None) -> tuple[Task, TaskOptions]:
     with under("name"):
         factory = _find_factory(config.name)
     options = with_defaults(factory, config.model_extra or {}, config.name)
+    if past and past.config["task"]["name"] == config.name:
+        options |= _kept_options(factory, options, past.config["task"])
     with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
         task = _checked_task(factory(**typed(factory, options)))
     return task, plain({"name": config.name, **options})
 
 
-def open_training_data(
-    config: Config, task: Task, options: TaskOptions, train_data: Any, *, lenient: bool = False
-) -> tuple[Dataset, dict[str, Any]]:
-    """Returns the training data, and what the task's `describe` says of it."""
-    with _under_key(train_data, "data.train"):
-        located = _locate(config, config.data.train, train_data, "train_data", None)
-        dataset = Dataset(located.leniently() if lenient else located, config.data)
-        _ = dataset.class_names  # This reads the data here, so that a failure names the key.
-    return dataset, dataset.described(task, options, functools.partial(_describe, task))
+def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[Task, TaskOptions]:
+    with under("task"):
+        if arguments.task is None:
+            return make_task(config.task, past)
+        return _checked_task(arguments.task), None
 
 
-def make_eval_loaders(
-    config: Config,
-    task: Task,
-    options: TaskOptions,
-    eval_data: Any,
-    class_names: ClassNames,
-    *,
-    strict: bool = False,
-    lenient: bool = False,
-) -> dict[str, DataLoader]:
-    """Returns a loader for each evaluation set, by the prefix of its metrics.
-
-    With `strict`, a label or class that the training data does not have is an error, and not just a warning.
-    With `lenient`, a text file in a legacy encoding is a warning, and not an error.
-    """
-    sources = config.data.eval_sources if eval_data is None else {"": ""}
-    loaders = {}
-    for name, source in sources.items():
-        with _under_key(eval_data, "data.eval", name):
-            located = _locate(config, source, eval_data, "eval_data", class_names.get("label"))
-            dataset = Dataset(located.leniently() if lenient else located, config.data, class_names)
-            if class_names and dataset.class_names:
-                # Another task may ignore the labels, or evaluate on new classes on purpose.
-                is_error = strict and task._class_labels() is not None
-                labels.check_names(dataset.raw, located.name, class_names, strict=is_error)
-            prefix = f"eval_{name}" if name else "eval"
-            most = config.eval.max_examples
-            loaders[prefix] = make_loader(
-                dataset, task, options, train=False, seed=config.seed, strict=strict, max_examples=most
+def _kept_options(factory: Any, options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that a resume takes from its checkpoint, since they decide what the examples are."""
+    kept = {name: stored.get(name, default) for name, default in getattr(factory, "_kept_on_resume", {}).items()}
+    for name, value in kept.items():
+        if options[name] != value:
+            warn(
+                f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
+                "To change it, use a new workdir with init.from set to this one."
             )
-    return loaders
+    return kept
 
 
 def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -> dict[str, Any]:
@@ -167,29 +182,3 @@ def _checked_task(task: Any) -> Task:
     with under("row_group"):
         validate(Count, task.row_group)
     return task
-
-
-def _describe(task: Task, source: Source) -> dict[str, Any]:
-    """Returns the task's `info` as it will read back from JSON, so that the task sees the same in every command."""
-    with during("describing the training data"):
-        info = task.describe(source)
-    with under("task", "describe()"):
-        return json.loads(json.dumps(validate(dict, plain(info))))
-
-
-def _locate(config: Config, source: str | None, data: Any, argument: str, classes: Any) -> Located:
-    if data is not None:
-        with under(argument):
-            return from_python(data, argument)
-    if source is None:
-        raise ConfigError(f"there is no training data. Set this key, or pass `{argument}=` to elf.train.")
-    if source == FROM_PYTHON:
-        raise ConfigError(
-            f"this run's data was passed from Python. Pass `{argument}=` to elf.train again, or name a source."
-        )
-    return locate(source, config.data, classes)
-
-
-def _under_key(argument: Any, *key: str) -> contextlib.AbstractContextManager[Any]:
-    """Makes an error name this config key, unless the data came from an argument."""
-    return under(*key) if argument is None else contextlib.nullcontext()

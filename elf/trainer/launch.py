@@ -20,7 +20,7 @@ from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.trainer import announce, resume
-from elf.trainer.build import Job, with_code_fingerprints
+from elf.trainer.build import Job, starting_from, with_code_fingerprints
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
 from elf.trainer.loop import Runtime
@@ -51,7 +51,7 @@ def launch(
     with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
         start = restore(job, rundir, initial_weights=initial_weights)
         del initial_weights  # They may be large, and the devices have them now.
-        job = with_code_fingerprints(job)
+        job = with_code_fingerprints(starting_from(job, start.manifest))
     job.check_reaches(start.step)
     signals.check()  # A stop that broke off the restore must not pass for damage.
     steps = range(start.step, job.triggers.stop)
@@ -70,6 +70,7 @@ def launch(
             writers.append(metrics_log)
         scoreboard = Scoreboard(rundir, config.checkpoint.best if hosts.is_primary() else None, job.info)
         scoreboard.attach_logged()
+    closed_later(job.inputs)
     chunks = closed_later(job.feed.chunks(steps))
     progress = closed_later(Progress(start.step, job.timeline.total_steps))
     last_logged_step = hosts.broadcast(metrics_log.last["step"] if metrics_log else 0)

@@ -73,7 +73,8 @@ class Learner:
         dtype = self._precision.dtype
         self.constants = Constants(task, dtype, mesh)
         frozen = self.optimizer.grouping.frozen if config.optimizer.freeze_statistics else ()
-        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state_names(variables, frozen))
+        sources = tuple(source.name for source in config.data.mixture)
+        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state_names(variables, frozen), sources)
         guard = Guard(config.guard.max_skipped)
         self.train_step = TrainStep(
             self.objective, self.optimizer, config.accumulation, guard, self._shardings, self._control_flow()

@@ -1,5 +1,6 @@
 """Adds up the results of steps, and hands a record to every writer at each log or evaluation step."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from elf.monitor.timing import Throughput
 from elf.monitor.writers import Writer
 from elf.rundir.records import MetricsLog, Record
 from elf.rundir.workdir import Workdir
+from elf.step.loss import source_loss_name
+from elf.trainer import mixture
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Span
 from elf.trainer.evaluate import summarize
@@ -38,6 +41,7 @@ class Recorder:
         self._throughput = throughput
         self._progress = progress
         self._write_failure: RunError | None = None
+        self._source_losses = [source_loss_name(source.name) for source in job.config.data.mixture]
 
     @property
     def last_record(self) -> Record:
@@ -45,7 +49,8 @@ class Recorder:
 
     def add(self, span: Span) -> None:
         step, triggers = span.last_step, self._job.triggers
-        self.accumulator = self.accumulator.add(span.meters, span.streaks, span.hyperparameters)
+        latest = span.hyperparameters | mixture.epoch_metrics(self._job.feed.loader, step)
+        self.accumulator = self.accumulator.add(span.meters, span.streaks, latest)
         self._throughput.start(step)
         losses: Any = span.meters["loss"]
         self._progress.update_bar(
@@ -114,15 +119,17 @@ class Recorder:
         job = self._job
         means = meters.compute(record.window)
         grad_norm = means.pop("grad_norm")
+        by_source = {name: means.pop(name) for name in self._source_losses if name in means}
         with during(f"summarizing step {record.step}"):
             values = summarize(job.task, means)
-        examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
-        values |= {
-            "grad_norm": grad_norm,
-            "skipped": record.skipped,
-            "epoch": examples_seen / job.info.data["examples"],
-        }
-        return {**{f"train/{name}": value for name, value in values.items()}, **record.hyperparameters}
+        values |= {"grad_norm": grad_norm, "skipped": record.skipped}
+        if not job.config.data.mixture:
+            examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
+            values["epoch"] = examples_seen / job.info.data["examples"]
+        metrics = {f"train/{name}": value for name, value in values.items()}
+        # A source that had no example in these steps has no loss.
+        metrics |= {name: loss for name, loss in by_source.items() if not math.isnan(loss)}
+        return metrics | dict(record.hyperparameters)
 
     def _check_best_metric(self, step: int, metrics: Metrics) -> None:
         """The names that a task's hooks give are known only once they have run, so `build` could not check them."""

@@ -29,7 +29,8 @@ class Differences:
 
 
 def config_changes(job: Job, manifest: Manifest) -> dict[str, list[Any]]:
-    return changes.of_config(manifest.run, job.info, defaults=Config.model_construct().plain())
+    defaults = Config.model_construct().plain() | {"task": job.task._kept_on_resume}
+    return changes.of_config(manifest.run, job.info, defaults)
 
 
 def compare(job: Job, manifest: Manifest, probe: Callable[[], Sequence[float] | None]) -> Differences:
@@ -63,7 +64,7 @@ def continued_divergence(job: Job, manifest: Manifest | None, differences: Diffe
     if not manifest:
         return Divergence()
     if job.is_resume:
-        is_comparable = not differences.include("loss", "constants", "transform", "version")
+        is_comparable = not differences.include("loss", "constants", "transform", "version", "data.train")
     else:
         is_comparable = _loss_and_data(manifest.run) == _loss_and_data(job.info)
     return Divergence(**manifest.divergence) if is_comparable else Divergence()

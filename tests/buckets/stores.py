@@ -128,7 +128,7 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def serving(store):
     """Yields the proxy of a store that has one empty bucket, named `bucket`."""
-    stop = {"gcs-emulator": _start_gcs_emulator, "moto": _start_moto, "seaweedfs": _start_seaweedfs}[store]()
+    stop = {"gcs-emulator": _start_gcs_emulator, "moto": _start_moto, "seaweedfs": start_seaweedfs}[store]()
     proxy = Proxy()
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     try:
@@ -137,7 +137,7 @@ def serving(store):
         stop()
 
 
-def _start_seaweedfs():
+def start_seaweedfs():
     """Unlike moto it checks signatures, keeps empty folders, and answers a condition on a missing file with 412."""
     import botocore.config
     import botocore.session

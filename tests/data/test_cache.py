@@ -4,10 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from elf.data import cache, fingerprint
-from elf.data.source import as_source
 from tests import toys
-from tests.data.sources import column
+from tests.data.sources import column, inputs
 
 EXAMPLE = st.fixed_dictionaries(
     {
@@ -19,11 +17,22 @@ EXAMPLE = st.fixed_dictionaries(
 )
 
 
+class Given(toys.Linear):
+    def __init__(self, examples):
+        self.given = examples
+
+    def prepare(self, source, *, train):
+        return self.given
+
+
 @given(examples=st.lists(EXAMPLE, min_size=1, max_size=5))
 def test_the_cache_gives_back_what_went_in(tmp_path_factory, examples):
-    cached = cache.write(tmp_path_factory.mktemp("cache") / "entry", as_source(examples), "data", threads=2)
-    np.testing.assert_equal(list(cached), examples)
-    assert fingerprint.of_examples(cached) == fingerprint.of_examples(cache.uncached(as_source(examples)))
+    folder = tmp_path_factory.mktemp("cache")
+    np.savez(folder / "data.npz", x=[1])
+    for _ in ("cold", "warm"):
+        cached = inputs(folder / "data.npz", Given(examples), cache_dir=str(folder)).train.source
+        np.testing.assert_equal(list(cached), examples)
+    assert len(list(folder.glob("*/index.json"))) == 1
 
 
 class Scaled(toys.Linear):

@@ -41,7 +41,7 @@ def test_an_npz_reads_alike_compressed_big_endian_or_named_on_a_mac():
         ("cut.npz", "not a whole .npz file"),
         ("uneven.npz", "x has 10, y has 3"),
         ("objects.npz", "Python objects"),
-        ("table.csv", "A source is tfds:"),
+        ("table.csv", "A source is a .parquet"),
         ("python:tests.toys:blob", "Did you mean 'blobs'"),
         ("python:nowhere:data", "no module 'nowhere'"),
     ],

@@ -13,7 +13,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import elf
-from elf.data import builders
+from elf.data.formats import builders
 from tests.data.sources import column, inputs
 
 

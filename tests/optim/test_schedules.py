@@ -1,9 +1,12 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import elf
+from elf.config.durations import Timeline
+from elf.optim import schedules
 
 
 def values(spec, steps, **timeline):
@@ -20,12 +23,15 @@ def values(spec, steps, **timeline):
         ({"schedule": "linear", "offset": 1}, [1, 2, 1.75, 0.75, 0, 0, 0]),
         ({"schedule": "cosine", "end": 1}, [0, 1, 2, 1.5, 1.5 + math.cos(7 / 8 * math.pi) / 2, 1, 1]),
         ({"schedule": "step", "decay_rate": 0.5, "every": 3, "end": 0.1}, [0, 1, 2, 0.5, 0.25, 0.25, 0.1]),
+        ({"schedule": "piecewise", "at": {"90%": 5, 6: 3, 99: 0}}, [0, 1, 2, 3, 5, 5, 5]),
         ({"schedule": "wsd"}, [0, 1, 2, 2, 1, 0, 0]),
         ({"schedule": "rsqrt"}, [0, 1, 2, *(2 * math.sqrt(2 / t) for t in (6, 9, 10, 20))]),
     ],
 )
 def test_each_kind_follows_its_formula_and_a_decay_holds_at_its_end(keys, expected):
     assert values({"base": 2, "warmup": "20%"} | keys, [0, 1, 2, 6, 9, 10, 20]) == expected
+    on_host = schedules.on_host(schedules.check_value({"base": 2, "warmup": "20%"} | keys), Timeline(10))
+    assert on_host(np.array([0, 1, 2, 6, 9, 10, 20])) == pytest.approx(expected, abs=1e-12)
 
 
 def test_a_warm_up_longer_than_an_epoch_finishes():
@@ -57,6 +63,9 @@ def test_a_users_function_of_the_progress_gives_the_value(name):
         ({"schedule": "wsd", "warmup": 9}, "overlap"),
         ({"schedule": "rsqrt"}, "at least one step"),
         ({"schedule": "step"}, "decay_rate: this key is required"),
+        ({"schedule": "piecewise", "at": {5: 1, "50%": 2}}, "at: 50% is step 5, for which there is another value"),
+        ({"schedule": "piecewise", "at": {1: 2}, "warmup": 3}, "before the end of the warm-up"),
+        ({"schedule": "piecewise", "at": {"soon": 2}}, "'soon' is not a duration"),
         ({"schedule": "math:cos"}, "takes no other key"),
     ],
 )

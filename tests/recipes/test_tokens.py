@@ -164,6 +164,6 @@ def test_a_run_that_reuses_the_cached_tokens_is_warned_too(tmp_path):
 
 def test_text_that_comes_as_bad_bytes_is_named_once(tmp_path):
     np.savez(tmp_path / "a.npz", text=np.array(["é".encode(), b"caf\xe9", b"\xff"]))
-    with pytest.warns(elf.ElfWarning, match="example 1 has bytes as 'text' that are not UTF-8") as told:
+    with pytest.warns(elf.ElfWarning, match="row 1 of .*a.npz has bytes as 'text' that are not UTF-8") as told:
         assert bytes(trained_ids(tmp_path / "a.npz", "bytes")).decode() == "é\ncaf\ufffd\n\ufffd\n"
     assert len(told) == 1

@@ -34,7 +34,7 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
             problem = "this run has no evaluation data. Give some, as in --config.data.eval=test.npz."
             raise ConfigError(problem, "data.eval")
         class_names = weights.read_step(rundir.path, step, read_manifest).run.class_names
-        loaders = make_eval_loaders(config, run.task, run.task_options, None, class_names)
+        loaders = make_eval_loaders(config, run.task, run.task_options, class_names)
         constants = run.constants()
         loaded = run.load(names, step, with_averages=True)
 

@@ -9,7 +9,7 @@ from elf.console import bytes_text
 from elf.diagnostics import overview, programs
 from elf.optim import schedules
 from elf.rundir import posthoc
-from elf.trainer import announce, state_arrays
+from elf.trainer import announce, data_summary, state_arrays
 from elf.trainer.build import Job
 
 _SHOWN_PROGRESS = (0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.9, 1)
@@ -19,6 +19,7 @@ def lines(job: Job) -> Iterator[str]:
     mesh = " x ".join(f"{axis} {size}" for axis, size in job.learner.mesh.shape.items())
     yield announce.parameter_table(job)
     yield f"{overview.describe_length(job.timeline, job.config.batch_size)} {job.config.precision} on a mesh of {mesh}."
+    yield from data_summary.lines(job)
     if job.is_resume:
         yield f"It would resume from step {job.expected_step:,}."
     yield "\n" + _schedule_table(job)

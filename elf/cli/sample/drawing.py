@@ -14,7 +14,7 @@ from elf.rundir.directory import RunDir
 from elf.rundir.weights import Step
 from elf.step.initial import Constants
 from elf.trainer.config import Config
-from elf.trainer.inputs import make_task, open_training_data
+from elf.trainer.inputs import describe_training_data, make_task
 from elf.trainer.sample import SampleRequest
 
 
@@ -35,7 +35,7 @@ def from_init(config: Config, request: SampleRequest) -> Any:
         task, options = make_task(config.task)
     request.checked_keywords(task)
     if config.data.train:
-        _, task.info = open_training_data(config, task, options, None)
+        task.info = describe_training_data(config, task, options)
     with under("init"):
         arrays = warm_start.read(config.init, {"batch_stats"})
     weights = trees.nest(((kind, *name.split("/")), jnp.asarray(array)) for (kind, name), array in arrays.items())

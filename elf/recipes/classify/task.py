@@ -48,6 +48,8 @@ class Classify(elf.Task):
     label_key: str = "label"
     """The field that holds the label."""
 
+    data_options = ("image_size", "classes", "image_key", "label_key")
+
     def describe(self, source: Any) -> dict[str, Any]:
         examples.check_fields(source[0], (self.image_key, self.label_key))
         images = examples.sample(source, self.image_key)
@@ -56,7 +58,8 @@ class Classify(elf.Task):
         return {"classes": classes, "class_names": names, **examples.pixel_statistics(images)}
 
     def prepare(self, source: Any, *, train: bool) -> Any:
-        examples.check_fields(source[0], (self.image_key, self.label_key))
+        if len(source):  # A shard may be empty.
+            examples.check_fields(source[0], (self.image_key, self.label_key))
         if self.image_size:
             return examples.Resized(source, self.image_key, self.image_size)
         return source

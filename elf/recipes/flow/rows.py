@@ -42,7 +42,7 @@ def pairs(
         return zip(itertools.repeat(NOTHING), windows)
 
     def fields() -> Iterator[tuple[int, corpus.Field]]:
-        for index, row in enumerate(corpus.checked(source, _CONDITION_FIELDS + _TARGET_FIELDS)):
+        for index, row in corpus.checked(source, _CONDITION_FIELDS + _TARGET_FIELDS):
             condition = corpus.field(source, index, row, _CONDITION_FIELDS) if conditional else NOTHING
             yield index, condition
             yield index, corpus.field(source, index, row, _TARGET_FIELDS)

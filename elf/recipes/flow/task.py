@@ -55,6 +55,9 @@ class Flow(Options, elf.Task):
             return latents.added(self, self._encoder, examples, train=train)
         return examples
 
+    def _prepares_on_devices(self) -> bool:
+        return self.cache_latents
+
     def constants(self) -> dict[str, Any]:
         # With cached latents, the encoder is needed only to encode the conditions of samples.
         if self.cache_latents and self.info.get("conditional") is False:

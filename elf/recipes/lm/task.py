@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import jax
@@ -12,7 +12,9 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 import elf
+from elf.recipes.lm import packing
 from elf.recipes.lm.generation import Choice, generate
+from elf.recipes.lm.packing import Packing
 from elf.recipes.text import corpus, long_text, tokenizers
 from elf.recipes.text.head import cross_entropy
 from elf.recipes.text.remat import Remat
@@ -27,6 +29,9 @@ class LanguageModel(elf.Task):
     """The rows' field that holds the text. Rows without it may hold `input_ids`."""
     context: PositiveInt = 64
     """The tokens in one example."""
+    packing: Packing = "windows"
+    """How tokens become examples: at random offsets, one after the other, or as whole documents that do not attend to
+    each other."""
     layers: PositiveInt = 4
     """The number of blocks."""
     heads: PositiveInt = 4
@@ -59,7 +64,9 @@ class LanguageModel(elf.Task):
     loss_chunk: PositiveInt | None = None
     """Computes the logits for so many positions at a time, to save memory. It must divide `context`."""
 
-    data_options = ("tokenizer", "text_key", "context")
+    data_options = ("tokenizer", "text_key")
+    _prepare_version = 1  # Raise it with any change to what `describe` or `prepare` gives. The cache goes by it alone.
+    _kept_on_resume = {"packing": "windows"}
 
     def __post_init__(self) -> None:
         is_rotary = self.positions == "rope"
@@ -78,21 +85,28 @@ class LanguageModel(elf.Task):
         if self.tokenizer != "characters":
             return {"vocabulary": self._tokenizer.size}
         characters = set() if source.is_one_text else {"\n"}
-        for index, text in enumerate(corpus.documents(source, self.text_key, source)):
+        for index, text in corpus.documents(source, self.text_key, warns=False):
             if not isinstance(text, str):
                 raise elf.ConfigError(f"{source.where(index)} holds ids. Name their tokenizer.", "task.tokenizer")
             characters.update(text)
         return {"vocabulary": len(characters), "characters": "".join(sorted(characters))}
 
-    def prepare(self, source: Any, *, train: bool) -> Iterator[dict[str, Any]]:
-        """Yields rows of ids. A training row holds two contexts, so that its window can start anywhere in the first."""
-        size = 2 * self.context if train else self.context + 1
-        pieces = corpus.stream(source, self._tokenizer, self.text_key)
-        for index, ids in enumerate(corpus.windows(pieces, size, self.context)):
-            # A training row needs a whole window, except the first, so that a very short text still gives a row.
-            min_length = self.context + 1 if train and index > 0 else 2
-            if len(ids) >= min_length:
-                yield {"ids": corpus.padded(ids, size, self._tokenizer.size), "length": np.int32(len(ids))}
+    def prepare(self, source: Any, *, train: bool) -> Any:
+        """Yields each document's ids, or those of one text in pieces. A file of tokens is read in place."""
+        if source.is_tokens:
+            return source
+        dtype = np.min_scalar_type(self._tokenizer.size - 1)
+        return ({"input_ids": ids} for ids in corpus.stream(source, self._tokenizer, self.text_key, dtype))
+
+    def examples(self, source: Any, *, train: bool) -> Any:
+        arguments = source.streams("input_ids"), self.context, self._tokenizer.size
+        if self.packing == "documents" and source.is_tokens:
+            return packing.Delimited(*arguments, end=self._tokenizer.ending[-1])
+        if self.packing == "documents":
+            return packing.Documents(*arguments, is_one_text=source.is_one_text)
+        if self.packing == "windows" and train:
+            return packing.RandomWindows(*arguments)
+        return packing.Consecutive(*arguments)
 
     def init(self, key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
         return dict(Transformer(self._shape).init(key, jnp.zeros((1, 1), jnp.int32)))
@@ -100,11 +114,20 @@ class LanguageModel(elf.Task):
     def loss(self, variables: dict[str, Any], batch: dict[str, Any], context: elf.Context) -> elf.Output:
         params = variables["params"]
         ids = batch["ids"].astype(jnp.int32)
-        if context.train:
+        if context.train and self.packing == "windows":
             ids = jax.vmap(self._window)(context.row_keys, ids, batch["length"])
         model = Transformer(self._shape)
-        features, _ = model.apply({"params": params}, ids[:, :-1], train=context.train, rngs={"dropout": context.key})
+        starts = batch.get("starts")
+        features, _ = model.apply(
+            {"params": params},
+            ids[:, :-1],
+            segments=None if starts is None else jnp.cumsum(starts[:, :-1], 1),
+            train=context.train,
+            rngs={"dropout": context.key},
+        )
         valid = jnp.arange(1, self.context + 1) < batch["length"][:, None]
+        if starts is not None:
+            valid &= ~starts[:, 1:]  # A document does not predict the next one.
         losses = cross_entropy(params, features, ids[:, 1:], self.loss_chunk)  # type: ignore[arg-type]
         return elf.Output(losses, valid, metrics={"tokens": elf.metrics.Sum(valid)})
 

@@ -74,8 +74,8 @@ def _on_each_device(
 
 
 def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Applies RoPE (Su et al., 2021) to adjacent channels of `[B, T, heads, width]`, for positions `[T]`."""
-    angles = positions[:, None, None] * 10_000.0 ** (-jnp.arange(0, x.shape[-1], 2) / x.shape[-1])
+    """Applies RoPE (Su et al., 2021) to adjacent channels of `[B, T, heads, width]`, at positions `[T]` or `[B, T]`."""
+    angles = positions[..., None, None] * 10_000.0 ** (-jnp.arange(0, x.shape[-1], 2) / x.shape[-1])
     pairs = x.reshape(*x.shape[:-1], -1, 2)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = pairs[..., 0], pairs[..., 1]

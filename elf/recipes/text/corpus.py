@@ -21,7 +21,7 @@ def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str],
     name = next((name for name in names if name in row), None)
     if name is None:
         wanted = " or ".join(map(repr, names))
-        raise elf.ConfigError(f"{source.where(index)} has no {wanted}, only {list(row)}. {hint}".strip())
+        raise elf.ConfigError(f"{source.where(index)} has no {wanted}, only {list(source[index])}. {hint}".strip())
     value = row[name]
     if isinstance(value, str):
         return value
@@ -34,10 +34,10 @@ def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str],
     raise elf.ConfigError(f"{source.where(index)} has {value!r:.80} as {name!r}. It must be text, or a list of ids.")
 
 
-def checked(source: Any, names: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-    """Yields a source's rows, with a warning for the first ignored mask, and for the first bad bytes in `names`."""
+def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Yields a source's rows with their indices. It warns of the first ignored mask, and of bad bytes in `names`."""
     has_warned = False
-    for index, row in enumerate(masks.checked(source)):
+    for index, row in masks.checked(source, names):
         for name in names:
             if not has_warned and _is_bad_utf_8(row.get(name)):
                 has_warned = True
@@ -47,15 +47,16 @@ def checked(source: Any, names: Sequence[str]) -> Iterator[Mapping[str, Any]]:
                     elf.ElfWarning,
                     stacklevel=1,
                 )
-        yield row
+        yield index, row
 
 
 def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Yields the ids of each field. A field comes with its row's index, for error messages."""
+    """Yields the ids of each field. A field comes with its row's index, to which its ids are credited."""
     for group in _groups(fields):
         texts = [value for _, value in group if isinstance(value, str)]
         text_ids = iter(tokenizer.encode(texts))
         for index, value in group:
+            source.credit(index)  # The rows were read well ahead.
             if isinstance(value, str):
                 yield next(text_ids)
                 continue
@@ -68,24 +69,40 @@ def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokeniz
             yield value
 
 
-def stream(source: Any, tokenizer: Tokenizer, key: str) -> Iterator[np.ndarray]:
+def stream(source: Any, tokenizer: Tokenizer, key: str, dtype: Any = np.int32) -> Iterator[np.ndarray]:
     """Yields all of a source's ids, in pieces. If its rows are separate documents, each gets the tokenizer's ending."""
     if not source.is_one_text:
-        fields = documents(source, key, checked(source, [key]))
-        for ids in encoded(source, enumerate(fields), tokenizer):
-            yield np.append(ids, np.array(tokenizer.ending, np.int32))
+        ending = np.array(tokenizer.ending, dtype)
+        for ids in encoded(source, documents(source, key), tokenizer):
+            yield np.concatenate([ids, ending], dtype=dtype, casting="unsafe")
         return
+    for ids in _of_one_text(source, tokenizer):
+        yield ids.astype(dtype)
+
+
+def documents(source: Any, key: str, *, warns: bool = True) -> Iterator[tuple[int, Field]]:
+    """Yields the index of each row, with its text or ids. A row that has neither counts as unreadable."""
+    names = ("text" if source.is_one_text else key, "input_ids")
+    for index, row in checked(source, names) if warns else source.numbered(names):
+        try:
+            value = field(source, index, row, names, "Set task.text_key.")
+        except elf.ConfigError as error:
+            source.reject(index, error)
+        else:
+            yield index, value
+
+
+def _of_one_text(source: Any, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    if source.is_tokens:
+        return encoded(source, documents(source, "input_ids"), tokenizer)
+
+    def encode(texts: Iterable[str]) -> Iterator[np.ndarray]:
+        for group in _groups(enumerate(texts)):
+            yield from tokenizer.encode([str(text) for _, text in group])
+
     pieces = long_text.pieces(row["text"] for row in source)
-    if isinstance(tokenizer, Pretrained):
-        yield from long_text.ids(pieces, lambda texts: encoded(source, enumerate(texts), tokenizer))
-    else:  # Characters and bytes do not depend on their neighbours.
-        yield from encoded(source, enumerate(pieces), tokenizer)
-
-
-def documents(source: Any, key: str, rows: Iterable[Mapping[str, Any]]) -> Iterator[Field]:
-    """Returns an iterator over the text or ids of each row."""
-    names = ("text",) if source.is_one_text else (key, "input_ids")
-    return (field(source, index, row, names, "Set task.text_key.") for index, row in enumerate(rows))
+    # Characters and bytes do not depend on their neighbours.
+    return long_text.ids(pieces, encode) if isinstance(tokenizer, Pretrained) else encode(pieces)
 
 
 def windows(pieces: Iterable[np.ndarray], size: int, stride: int) -> Iterator[np.ndarray]:

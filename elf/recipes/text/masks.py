@@ -1,7 +1,7 @@
 """Warns of fields that other trainers use to leave tokens out of the loss. The recipes train on every token."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ _MASKS = ("loss_mask", "loss_masks", "loss_weights", "completion_mask", "assista
 _SKIPPED_LABEL = -100  # Hugging Face gives this label to a token that is not trained on.
 
 
-def checked(source: Any) -> Iterator[Mapping[str, Any]]:
-    """Yields a source's rows. The first row in which such a field would change the loss gets a warning."""
+def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Yields rows with their indices, for the fields `names`. The first in which a mask matters gets a warning."""
     unreported = ["labels", *_MASKS]
-    for index, row in enumerate(source):
+    for index, row in source.numbered([*names, *unreported]):
         ignored = [name for name in unreported if name in row and _changes_the_loss(name, row)]
         for name in ignored:
             unreported.remove(name)
@@ -25,7 +25,7 @@ def checked(source: Any) -> Iterator[Mapping[str, Any]]:
                 elf.ElfWarning,
                 stacklevel=1,
             )
-        yield row
+        yield index, row
 
 
 def _changes_the_loss(name: str, row: Mapping[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -83,6 +83,9 @@ class Pretrained:
         self._shows_special = shows_special
         self.size = max(self._tokenizer.get_vocab().values()) + 1
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Pretrained, shows_special=self._shows_special), (self._model, self._key)
+
     @functools.cached_property
     def declared_end(self) -> int | None:
         """The id of the end token that the tokenizer's files name, if they do."""
@@ -105,10 +108,15 @@ class Pretrained:
         return [f"Documents now end with the tokenizer's own eos_token, {now!r}, where elf 0.1 put {before!r}."]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        # JSON can hold half of a surrogate pair, which is not valid text.
-        cleaned = [text.encode(errors="replace").decode() for text in texts]
-        encodings = self._tokenizer.encode_batch(cleaned, add_special_tokens=False, padding=None, truncation=None)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        options = {"add_special_tokens": False, "padding": None, "truncation": None}
+        try:
+            encodings = self._tokenizer.encode_batch(list(texts), **options)
+        except (TypeError, UnicodeError):  # JSON can hold half of a surrogate pair, which is not valid text.
+            encodings = self._tokenizer.encode_batch(
+                [text.encode(errors="replace").decode() for text in texts], **options
+            )
+        # Going through a list of Python integers would take four times as long as the tokenizer itself.
+        return [np.from_dlpack(encoding.ids_dlpack).astype(np.int32) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not self._shows_special)

@@ -57,6 +57,13 @@ def _norm(shape: Shape, name: str) -> linen.Module:
     return linen.LayerNorm(1e-5, use_bias=shape.bias, name=name)
 
 
+def _positions_within(segments: jax.Array) -> jax.Array:
+    """Returns each token's position in its own segment, `[B, T]`."""
+    places = jnp.arange(segments.shape[1])
+    is_first = segments != jnp.roll(segments, 1, axis=1)
+    return places - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
+
+
 class Block(linen.Module):
     shape: Shape
     train: bool
@@ -66,7 +73,7 @@ class Block(linen.Module):
         self, x: jax.Array, cache: Cache | None, start: Any, segments: jax.Array | None
     ) -> tuple[jax.Array, Cache | None]:
         shape = self.shape
-        positions = start + jnp.arange(x.shape[1])
+        positions = start + jnp.arange(x.shape[1]) if segments is None else _positions_within(segments)
         dense_in = functools.partial(Dense, use_bias=shape.bias, kernel_init=_normal(_INPUT_AXES))
         output_init = _normal(_OUTPUT_AXES, 0.02 / math.sqrt(2 * shape.layers))
         dense_out = functools.partial(Dense, shape.width, use_bias=shape.bias, kernel_init=output_init)
@@ -120,7 +127,8 @@ class Transformer(linen.Module):
         """Returns the features and the updated cache.
 
         With a cache, `ids` is either a whole text, or one token at the position `start`.
-        With `segments` `[B, T]`, a token attends only to those that have its own number.
+        With `segments` `[B, T]`, a token attends only to those that have its own number, and each run of one
+        number starts at position 0.
         """
         shape = self.shape
         embedding_axes = ("tensor" if shape.vocabulary % 64 == 0 else None, "fsdp")
@@ -130,8 +138,11 @@ class Transformer(linen.Module):
         x = by_rows(jnp.take(sharded(tokens.embedding, (embedding_axes[0], None)), ids, 0))
         if shape.positions == "learned":
             table = linen.Embed(shape.context, shape.width, embedding_init=_normal((None, "fsdp")), name="positions")
-            # A lookup's gradient would be summed between the devices in every micro-batch, and a slice's is once.
-            x += jax.lax.dynamic_slice_in_dim(table.embedding, start, ids.shape[1])
+            if segments is None:
+                # A lookup's gradient would be summed between the devices in every micro-batch, and a slice's is once.
+                x += jax.lax.dynamic_slice_in_dim(table.embedding, start, ids.shape[1])
+            else:
+                x += by_rows(jnp.take(sharded(table.embedding, (None, None)), _positions_within(segments), 0))
         if not shape.tied:
             self.param("head", _normal(embedding_axes[::-1]), (shape.width, shape.vocabulary), unbox=False)
         x = by_rows(linen.Dropout(shape.dropout, deterministic=not train)(x))

@@ -30,7 +30,11 @@ class _ListSource(Rows):
 
     def __init__(self, rows: Sequence[Any]) -> None:
         super().__init__(range(len(rows)), rows.__getitem__)
+        self._rows = rows
         self._promotion_of = functools.cache(functools.partial(_field_promotion, rows))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._rows,)
 
     def take(self, indices: np.ndarray) -> Batch:
         batch = super().take(indices)

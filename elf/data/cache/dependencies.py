@@ -11,6 +11,7 @@ import dis
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import sys
 import sysconfig
@@ -49,7 +50,9 @@ class Dependencies:
 def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[str] = ()) -> Dependencies:
     """Returns what `describe` and `prepare` can reach. `options` are the task's keys in the config, if it has any."""
     data_options = vars(type(task)).get("data_options")  # It is not inherited, since a subclass may read more.
-    attributes = {name: value for name, value in vars(task).items() if name not in without}
+    if version := vars(type(task)).get("_prepare_version"):
+        return _of_versioned(task, version)
+    attributes = {name: value for name, value in vars(task).items() if name not in (*without, "info")}
     empty_properties = _cached_properties(type(task)).difference(attributes)
     walk = _Walk(task)
     try:
@@ -58,13 +61,23 @@ def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[s
         else:
             walk.add({name: getattr(task, name) for name in data_options})
         settings = frozenset(walk.strings)
-        walk.add([task.describe, task.prepare, dict(task.info)])
+        walk.add([task.describe, task.prepare])
         walk.add_named_members()
+        if "info" in walk.names | walk.strings or walk.names & _REFLECTION:  # A new shard may well change it.
+            walk.add(dict(task.info))
         if walk.names & _ENVIRONMENT:
             walk.add({name: value for name, value in sorted(os.environ.items()) if name in walk.strings})
     except Exception as error:  # The walk runs the user's properties, imports and pickling methods.
         raise Opaque(str(error)) from None
     return Dependencies(walk.digest.hexdigest(), settings, frozenset(walk.strings), empty_properties)
+
+
+def _of_versioned(task: Task, version: int) -> Dependencies:
+    """A corpus takes days to tokenise. So for `lm` it outlasts a new Python or library, and serves any machine."""
+    options = {name: getattr(task, name) for name in task.data_options or ()}
+    key = json.dumps([type(task).__name__, version, options, dict(task.info)], sort_keys=True)
+    strings = frozenset(value for value in options.values() if isinstance(value, str))
+    return Dependencies(hashlib.sha256(key.encode()).hexdigest(), strings, strings, frozenset())
 
 
 def is_installed(path: str) -> bool:

@@ -4,10 +4,11 @@ import bisect
 import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from elf.data.formats import arrow
 from elf.data.source import ClassNames, Source
 from elf.errors import ConfigError, listing
 from elf.storage import retries
@@ -16,21 +17,21 @@ from elf.task import Batch
 _SAVE_AGAIN = "Save the table again with save_to_disk."
 
 
-def find(folder: Path) -> Path | None:
-    """Returns the table in this folder, or None if it holds none."""
+def is_table(names: Collection[str]) -> bool:
+    """Returns whether a folder with these files is a table. Other programs write a state.json too."""
+    beside = (name for name in names if "/" not in name)
+    return "state.json" in names and any(name == "dataset_info.json" or name.endswith(".arrow") for name in beside)
+
+
+def read(folder: Path) -> Source:
+    """Returns the table in this folder, which may also hold a dict of just one."""
     if not retries.exists(folder / "dataset_dict.json"):
-        return folder if _is_table(folder) else None
-    splits = [path for path in retries.retrying(folder, lambda: sorted(folder.iterdir())) if _is_table(path)]
+        return Table(folder)
+    inner = retries.retrying(folder, lambda: sorted(folder.iterdir()))
+    splits = [path for path in inner if path.is_dir() and is_table(os.listdir(path))]
     if len(splits) != 1:
         raise ConfigError(f"{folder} holds {len(splits)} tables. Name one of them: {listing(splits)}.")
-    return splits[0]
-
-
-def _is_table(folder: Path) -> bool:
-    """Returns whether a folder holds a table. A state.json is not enough, since other programs write one too."""
-    if not retries.exists(folder / "state.json"):
-        return False
-    return any(name == "dataset_info.json" or name.endswith(".arrow") for name in os.listdir(folder))
+    return Table(splits[0])
 
 
 class Table(Source):
@@ -42,6 +43,9 @@ class Table(Source):
         self._validated: set[int] = set()
         self.class_names = _read(folder / "dataset_info.json", _class_names)
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._folder,)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -55,7 +59,7 @@ class Table(Source):
                 batch.validate(full=True)
                 self._validated.add(number)
             columns = zip(batch.schema.names, batch.columns, strict=True)
-            return {name: _from_arrow(column[row]) for name, column in columns}
+            return {name: arrow.to_python(column[row]) for name, column in columns}
         except ValueError as error:
             raise ConfigError(f"cannot read {self.where(index)} ({error}). {_SAVE_AGAIN}") from None
 
@@ -83,21 +87,4 @@ def _record_batches(file: Path) -> list[Any]:
 
 
 def _class_names(file: Path) -> ClassNames:
-    """Returns the names of each ClassLabel column, or of each column that is a list of them."""
-    class_names = {}
-    for field, feature in json.loads(file.read_bytes())["features"].items():
-        inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        if isinstance(inner, dict) and inner.get("_type", "ClassLabel") == "ClassLabel":
-            names = inner.get("names")
-            if names and isinstance(names, list) and all(isinstance(name, str) for name in names):
-                class_names[field] = tuple(names)
-    return class_names
-
-
-def _from_arrow(value: Any) -> Any:
-    """Converts an Arrow value to Python. A list of numbers becomes one array, which is far faster than item by item."""
-    items: Any = getattr(value, "values", None)
-    is_numeric_list = hasattr(items, "null_count") and str(items.type).startswith(("int", "uint", "float", "double"))
-    if is_numeric_list and not items.null_count:
-        return items.to_numpy()
-    return value.as_py()
+    return arrow.class_names(json.loads(file.read_bytes())["features"])

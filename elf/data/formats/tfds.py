@@ -150,7 +150,7 @@ def _open_prepared(name: str, root: Path) -> Any:
 
 def _prepare(name: str, root: Path) -> Any:
     """Prepares a data set in `root`, and returns its builder."""
-    from elf.data.builders import BUILDERS  # It imports much of TFDS's catalogue, which is slow.
+    from elf.data.formats.builders import BUILDERS  # It imports much of TFDS's catalogue, which is slow.
 
     bare = _bare_name(name)
     try:
@@ -197,7 +197,7 @@ def _prepare_in_process(builder_class: Any, name: str, root: Path) -> None:
 
 def _prepare_in_subprocess(name: str, root: Path) -> None:
     """Runs this module as a script, so that TensorFlow never shares a process or an accelerator with JAX."""
-    command = [sys.executable, "-m", "elf.data.tfds", name, os.fspath(root)]
+    command = [sys.executable, "-m", "elf.data.formats.tfds", name, os.fspath(root)]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     result = subprocess.run(command, env=environment, check=False)
     if result.returncode != 0:

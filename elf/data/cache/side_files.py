@@ -9,11 +9,12 @@ import hashlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from elf.data.dependencies import Dependencies, is_installed
+from elf.data.cache.dependencies import Dependencies, is_installed
 
 Stamps = dict[str, str | None]
 """The stamp of each path, as the task spelled it. A stamp changes whenever the file or folder does.
@@ -28,6 +29,9 @@ _HASHED_FILES = 64
 _HASHED_BYTES = 2**22
 _HASH_PREFIX = "content "
 
+# What these threads open is elf's own business, or that of a bucket's client, such as its credentials.
+_OTHER_THREADS = ("fsspecIO", "asyncio_", "elf-copy", "elf-shards")
+
 _LISTENING: list["Watch"] = []
 
 
@@ -37,6 +41,17 @@ def are_unchanged(stamps: Mapping[str, str | None]) -> bool:
         if _stamp(path, by_content=by_content) != stamp:
             return False
     return True
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Lets elf look at files in the block without their counting as the task's."""
+    paused = _LISTENING.copy()
+    _LISTENING.clear()
+    try:
+        yield
+    finally:
+        _LISTENING.extend(paused)
 
 
 class Watch:
@@ -122,9 +137,11 @@ def _install_audit_hook() -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _LISTENING or event not in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
         return
-    # Files that an import opens do not count, and neither do those that this module reads to stamp them.
+    if threading.current_thread().name.startswith(_OTHER_THREADS):
+        return
+    # Files that an import opens do not count, nor do new temporary ones, nor those that this module reads to stamp.
     caller = getattr(sys._getframe().f_back, "f_globals", {}).get("__name__", "")
-    if isinstance(arguments[0], int) or caller.startswith("importlib") or caller == __name__:
+    if isinstance(arguments[0], int) or caller.startswith("importlib") or caller in ("tempfile", __name__):
         return
     path = os.fsdecode(arguments[0] or ".")
     flags = arguments[2] if event == "open" else os.O_RDONLY

@@ -1,0 +1,5 @@
+"""The cache, which stores decoded and prepared examples as columns. Using it never changes a result.
+
+An entry is a folder with the rows of one shard. Every byte has a checksum, so a damaged entry is built again and never
+trained on. Small JSON values are cached too, each in a file of its own.
+"""

@@ -1,0 +1,125 @@
+"""Builds many shards at once, on all the cores of this machine."""
+
+import collections
+import functools
+import threading
+from typing import Any, Protocol
+
+from elf import console
+from elf.data import workers
+
+Record = dict[str, Any]
+"""What a stage gives for one shard, as JSON. One with an entry has its folder's name, `entry`, and its `index`."""
+
+_HEAD_START_SECONDS = 1.0  # Less work than this is done before a worker could start.
+_LARGE_BYTES = 2**25
+
+
+class Stage(Protocol):
+    verb: str
+    """What a message calls the work, such as "Preparing"."""
+
+    @property
+    def uses_workers(self) -> bool: ...
+
+    def find(self, shard: Any, name: str) -> Record | None:
+        """Returns the result if it is there already, or is quick to get. Threads call this."""
+
+    def build(self, shard: Any, name: str) -> Record: ...
+
+    def fingerprint(self) -> object:
+        """Returns a value that a worker must give too, or else it would not do the same work."""
+
+
+class Builder:
+    """This process builds shards one after the other, and workers take others from the same queue once they are up."""
+
+    def __init__(self, stage: Stage, jobs: list[tuple[Any, str]], cores: int) -> None:
+        self._stage = stage
+        self._queue = collections.deque(enumerate(jobs))
+        self._records: list[Any] = [None] * len(jobs)
+        self._cores = cores
+        self._worker_count = min(cores, len(jobs)) - 1 if stage.uses_workers else 0
+        self._is_large = sum(shard.located.size for shard, _ in jobs) > _LARGE_BYTES
+        self._is_drained = threading.Event()
+        self._busy: set[int] = set()
+        self._changed = threading.Condition()
+        self._failure: BaseException | None = None
+        self._obstacle: str | None = None
+        self._warnings: list[tuple[str, type[Warning]]] = []
+        self._bar = console.bar(total=len(jobs), desc=stage.verb, unit=" shards")
+
+    def run(self) -> list[Record]:
+        pool = workers.Pool(self._worker_count, threads_each=max(1, self._cores // (self._worker_count + 1)))
+        try:
+            self._start_workers(pool)
+            while job := self._next_job():
+                number, (shard, name) = job
+                self._finish(number, self._stage.build(shard, name))
+                self._report_obstacle()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._busy or self._failure)
+        finally:
+            self._is_drained.set()
+            failure = self._failure  # Ending the workers makes their threads fail too.
+            pool.close()
+            self._bar.close()
+        if failure:
+            raise failure
+        workers.show(self._warnings)
+        return self._records
+
+    def _start_workers(self, pool: workers.Pool) -> None:
+        if not self._worker_count:
+            return
+        try:
+            function = workers.Function(functools.partial(_in_worker, self._stage))
+        except workers.UnsendableError as error:
+            self._obstacle = f"the task cannot be pickled ({error})"
+            return
+        expected = self._stage.fingerprint()
+        for _ in range(self._worker_count):
+            threading.Thread(
+                target=self._drive, args=(pool, function, expected), name="elf-shards", daemon=True
+            ).start()
+
+    def _drive(self, pool: workers.Pool, function: workers.Function, expected: object) -> None:
+        if self._is_drained.wait(0 if self._is_large else _HEAD_START_SECONDS):
+            return
+        try:
+            if pool.call(function, None)[0] != expected:
+                self._obstacle = "the task reads a value that it does not have in a new process"
+                return
+            while job := self._next_job():
+                record, warnings = pool.call(function, job[1])
+                self._warnings += warnings
+                self._finish(job[0], record)
+        except workers.UnsendableError as error:
+            self._obstacle = f"the task cannot be unpickled ({error})"
+        except Exception as error:
+            with self._changed:
+                self._failure = self._failure or error
+                self._changed.notify_all()
+
+    def _next_job(self) -> tuple[int, tuple[Any, str]] | None:
+        with self._changed:
+            if not self._queue or self._failure or self._is_drained.is_set():
+                return None
+            self._busy.add(self._queue[0][0])
+            return self._queue.popleft()
+
+    def _finish(self, number: int, record: Record) -> None:
+        with self._changed:
+            self._records[number] = record
+            self._busy.remove(number)
+            self._bar.update()
+            self._changed.notify_all()
+
+    def _report_obstacle(self) -> None:
+        if self._obstacle and self._worker_count:
+            console.say(f"The shards are done on one core, because {self._obstacle}.")
+            self._worker_count = 0
+
+
+def _in_worker(stage: Stage, job: tuple[Any, str] | None) -> object:
+    return stage.build(*job) if job else stage.fingerprint()

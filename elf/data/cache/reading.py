@@ -1,0 +1,269 @@
+"""The rows of entries, as a source. Small data is checked whole at the start, and large data as it is read."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from elf import trees
+from elf.data import joined
+from elf.data.bad_examples import BadExampleError
+from elf.data.cache import blocks, encoding, values
+from elf.data.cache.copies import Ranges
+from elf.data.cache.encoding import STRING_KINDS, ColumnInfo
+from elf.data.cache.entries import Entry
+from elf.data.source import Columns, Source, map_fields
+from elf.data.streams import Stream
+from elf.errors import ConfigError, MachineError
+from elf.storage import datafiles
+from elf.storage.access import in_parallel
+from elf.task import Batch
+
+_SMALL_BYTES = 2**28
+_SMALL_REMOTE_BYTES = 2**26
+_SMALL_ENTRIES = 256
+
+Where = Callable[[int], str]
+
+
+class DamagedError(Exception):
+    def __init__(self, rows: "StoredRows", cause: Exception) -> None:
+        super().__init__("one of its files is missing" if isinstance(cause, FileNotFoundError) else cause)
+        self.rows = rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    max_cache_bytes: int | None = None
+    catalog: Path | None = None
+    """The file that lists the entries. It is removed with any of them that turns out to be damaged."""
+
+
+class StoredRows(Source):
+    def __init__(self, entry: Entry, name: str, where: Where, options: Options) -> None:
+        """`where` names a row of the source that the entry was made from."""
+        self.entry = entry
+        self.class_names = {field: tuple(names) for field, names in entry.index["class_names"].items()}
+        self.is_one_text = entry.index["is_one_text"]
+        self.name = name
+        self._where = where
+        self._options = options
+        self._files: dict[str, blocks.Bytes] = {}
+
+    def load(self) -> None:
+        """Checks all files, and keeps them at hand. It raises a DamagedError, or a ConfigError if the machine fails."""
+        try:
+            self._files = {name: blocks.Loaded(*self._located(name)) for name in self.entry.index["files"]}
+        except ConfigError:
+            raise
+        except (OSError, ValueError) as error:
+            raise DamagedError(self, error) from None
+        self.is_in_memory = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (
+            self.entry,
+            self.name,
+            self._where,
+            self._options,
+            self._files if self.is_in_memory else None,
+        )
+
+    def discard(self) -> None:
+        self.entry.discard()
+        if self._options.catalog:
+            values.forget(self._options.catalog)
+
+    def __len__(self) -> int:
+        return self.entry.index["length"]
+
+    def example(self, index: int) -> Batch:
+        if problem := self.entry.index["masked"].get(str(index)):
+            raise BadExampleError(problem)
+        row = trees.nest((column.path, column[index]) for column in self._columns)
+        return map_fields(encoding.as_array, encoding.unpacked(row["row"])) if self.entry.index["is_packed"] else row
+
+    def take(self, indices: np.ndarray) -> Batch:
+        if not self.is_even:
+            return super().take(indices)
+        return trees.nest((column.path, column.take(indices)) for column in self._columns)
+
+    def where(self, index: int) -> str:
+        if not self.entry.index["has_origins"]:
+            return f"example {index} of {self.name}"
+        if "origins" in self.entry.index["files"]:
+            index = int(self._file("origins").read(4 * index, 4 * index + 4).view("<u4")[0])
+        return self._where(index)
+
+    def column(self, field: str) -> np.ndarray | None:
+        column = self._column_of(field)
+        is_usable = column and column.shape is not None and not self.entry.index["masked"]
+        return column.whole() if column and is_usable and column.size <= _SMALL_BYTES else None
+
+    def streams(self, field: str) -> list[Stream]:
+        column = self._column_of(field)
+        if not column:
+            return super().streams(field)
+
+        def where(position: int) -> str:
+            if self.is_one_text:
+                return f"token {position} of {self.name}"
+            return self.where(int(column.ends().searchsorted(position, "right")))
+
+        return [Stream(column.size // column.dtype.itemsize, column.values, column.ends, where)]
+
+    @property
+    def is_even(self) -> bool:
+        """Whether each field is one array, so that a batch can be taken at once."""
+        index = self.entry.index
+        return not index["masked"] and all(info["shape"] is not None for info in index["columns"])
+
+    @property
+    def types(self) -> joined.DTypes:
+        """The type of each field that holds numbers."""
+        if self.entry.index["is_packed"]:
+            return {tuple(path): np.dtype(kind) for path, kind, _ in self.entry.index["packed_numbers"]}
+        infos = self.entry.index["columns"]
+        return {tuple(info["path"]): np.dtype(info["kind"]) for info in infos if info["kind"] not in STRING_KINDS}
+
+    @property
+    def first_gaps(self) -> dict[tuple[str, ...], int]:
+        """Each field's first row without numbers, where other rows have some."""
+        return {tuple(path): row for path, _, row in self.entry.index["packed_numbers"] if row is not None}
+
+    def arrays(self) -> dict[tuple[str, ...], np.ndarray]:
+        return {column.path: column.whole() for column in self._columns}
+
+    @functools.cached_property
+    def _columns(self) -> list["_Column"]:
+        return [_Column(self, str(number), info) for number, info in enumerate(self.entry.index["columns"])]
+
+    def _column_of(self, field: str) -> "_Column | None":
+        """Returns the field's column, if it holds numbers."""
+        return next((c for c in self._columns if c.path == (field,) and c.kind not in STRING_KINDS), None)
+
+    def _file(self, name: str) -> blocks.Bytes:
+        if name not in self._files:
+            file, extent = self._located(name)
+            self._files[name] = blocks.Lazy(Ranges(file, self._options.max_cache_bytes), extent, self._fail)
+        return self._files[name]
+
+    def _fail(self, problem: str) -> NoReturn:
+        self.discard()
+        raise MachineError(
+            f"the cached copy of {self.name} in {self.entry.folder} is damaged ({problem}). "
+            "Run the same command to build it again."
+        )
+
+    def _located(self, name: str) -> tuple[datafiles.DataFile, blocks.Extent]:
+        extent = blocks.Extent(*self.entry.index["files"][name])
+        return datafiles.at(self.entry.folder / name, extent.file_bytes, str(extent.seal)), extent
+
+
+def _reopened(entry: Entry, name: str, where: Where, options: Options, loaded: Any) -> StoredRows:
+    rows = StoredRows(entry, name, where, options)
+    rows._files = loaded or {}
+    rows.is_in_memory = loaded is not None
+    return rows
+
+
+class _Column:
+    def __init__(self, rows: StoredRows, file: str, info: ColumnInfo) -> None:
+        self.path = tuple(info["path"])
+        self.kind = info["kind"]
+        self.shape = info["shape"]
+        self.dtype = np.dtype(np.uint8 if info["kind"] in STRING_KINDS else info["kind"])
+        self.size: int = rows.entry.index["files"][file][0]
+        self._rows = rows
+        self._file = file
+        self._layout = info["layout"]
+        self._row_bytes = math.prod(self.shape or ()) * self.dtype.itemsize
+
+    def __getitem__(self, index: int) -> Any:
+        if self.shape is not None:
+            start, stop, shape = index * self._row_bytes, (index + 1) * self._row_bytes, self.shape
+        else:
+            layout = self._layout_rows(max(index - 1, 0), index + 1).tolist()
+            start = layout[0][0] if index else 0
+            stop, *shape = layout[-1]
+            shape = shape or [-1]
+        data = self._rows._file(self._file).read(start, stop)
+        if self.kind == "text":
+            return data.tobytes().decode(errors="surrogatepass")
+        return data.tobytes() if self.kind == "binary" else data.view(self.dtype).reshape(shape)[()]
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        assert self.shape is not None
+        if not self._row_bytes:
+            return np.zeros((len(indices), *self.shape), self.dtype)
+        data = self._rows._file(self._file).rows(indices, self._row_bytes)
+        return data.view(self.dtype).reshape(len(indices), *self.shape)
+
+    def whole(self) -> np.ndarray:
+        assert self.shape is not None
+        return self.values(0, self.size // self.dtype.itemsize).reshape(len(self._rows), *self.shape)
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        """Returns a part of all the rows' values, taken end to end."""
+        size = self.dtype.itemsize
+        return self._rows._file(self._file).read(start * size, stop * size).view(self.dtype)
+
+    def ends(self) -> np.ndarray:
+        if self.shape is not None:
+            return np.arange(1, len(self._rows) + 1) * math.prod(self.shape)
+        return self._layout_rows(0, len(self._rows))[:, 0].astype(np.int64) // self.dtype.itemsize
+
+    def _layout_rows(self, start: int, stop: int) -> np.ndarray:
+        assert self._layout
+        kind, width = self._layout
+        row_bytes = np.dtype(kind).itemsize * width
+        data = self._rows._file(f"{self._file}.rows").read(start * row_bytes, stop * row_bytes)
+        return data.view(kind).reshape(-1, width)
+
+
+def load_if_small(parts: Sequence[StoredRows]) -> None:
+    """Checks and loads the entries of one data set if together they are small. It raises as `load` does."""
+    if not parts or len(parts) > _SMALL_ENTRIES:
+        return
+    is_local = datafiles.at(parts[0].entry.folder, 0).is_local
+    if sum(part.entry.size for part in parts) <= (_SMALL_BYTES if is_local else _SMALL_REMOTE_BYTES):
+        in_parallel(StoredRows.load, parts)
+
+
+def as_one(parts: Sequence[Source]) -> Source:
+    """Returns the parts as one source, in which each field has one type. Small arrays are joined in memory."""
+    filled = [part for part in parts if len(part)] or parts[:1]
+    stored = [part for part in filled if isinstance(part, StoredRows)]
+    whole = filled[0]
+    if len(filled) > 1:
+        dtypes = joined.widest_types([part.types for part in stored])
+        whole = joined.Joined(filled, class_names=filled[0].class_names, dtypes=dtypes)
+        whole.is_in_memory = all(part.is_in_memory for part in filled)
+    if len(stored) < len(filled) or not all(part.is_in_memory and part.is_even and len(part) for part in stored):
+        return whole
+    arrays = [part.arrays() for part in stored]
+    shapes = [{path: array.shape[1:] for path, array in columns.items()} for columns in arrays]
+    if not shapes[0] or any(other != shapes[0] for other in shapes):
+        return whole
+    columns = arrays[0]
+    if len(arrays) > 1:
+        columns = {path: np.concatenate([part[path] for part in arrays]) for path in columns}
+    return _Arrays(trees.nest(columns.items()), whole, parts)
+
+
+class _Arrays(Columns):
+    def __init__(self, columns: Batch, stored: Source, parts: Sequence[Source]) -> None:
+        super().__init__(columns, stored.class_names, stored.where)
+        self.is_one_text = stored.is_one_text
+        self._stored = stored
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_one, (self._parts,)  # A worker maps the same files, and needs no copy.
+
+    def streams(self, field: str) -> list[Stream]:
+        return self._stored.streams(field)

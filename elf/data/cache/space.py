@@ -1,0 +1,155 @@
+"""Keeps a cache on a disk within its bound, by evicting what no run is using.
+
+A run holds a lock on a lease: a file that lists the names it needs. The lease's date says when they were last used.
+"""
+
+import collections
+import contextlib
+import fcntl
+import gc
+import os
+import re
+import shutil
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from elf import console
+from elf.data.cache import names, side_files
+from elf.errors import warn
+from elf.storage import locks, paths
+
+_DEFAULT_SHARE = 0.8
+_GUARD = f"{names.digest('eviction')[:32]}.guard"
+# Only these are ever removed, since a user may keep other files in the same folder.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
+
+
+class Lease:
+    """Keeps these names in the cache until it is closed, or dropped, or its process ends."""
+
+    def __init__(self, root: Path, needed: Collection[str]) -> None:
+        self._close: Any = None
+        root = _on_this_machine(root)
+        text = "\n".join(needed)
+        path = root / f"{names.digest(text)[:32]}.lease"
+        with contextlib.suppress(OSError), locks.exclusive(root / _GUARD):  # The cache may be read-only.
+            file = path.open("a+")
+            self._close = weakref.finalize(self, file.close)
+            if file.tell() != len(text):
+                file.truncate(0)
+                file.write(text)
+                file.flush()
+            fcntl.flock(file, fcntl.LOCK_SH)
+            path.touch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A worker's parent holds it.
+
+    def close(self) -> None:
+        if self._close:
+            self._close()
+
+
+@contextlib.contextmanager
+def making_room(root: Path, max_bytes: int | None, current: Collection[str]) -> Iterator[None]:
+    """Evicts before and after a block that adds to the cache. `current` are names for the files as they are now."""
+    _evict(root, max_bytes, current)
+    yield
+    needed = _evict(root, max_bytes, current)
+    if max_bytes and needed > max_bytes:
+        warn(
+            f"the runs that are going on need {console.bytes_text(needed)} of the cache in {root}, and "
+            f"data.max_cache_gb is {max_bytes / 1e9:g}. Raise that, or put data.cache_dir in a bucket."
+        )
+
+
+def total_bytes(items: Iterable[Path]) -> int:
+    total = 0
+    for item in items:
+        with contextlib.suppress(FileNotFoundError):  # Another process may be at work here.
+            total += total_bytes(item.iterdir()) if item.is_dir() else item.stat().st_size
+    return total
+
+
+@side_files.unwatched()
+def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
+    """Removes what is out of date, and then what has gone unused for longest. Returns the bytes that are left."""
+    root = _on_this_machine(root)
+    if locks.why_locks_are_local(root):
+        return 0
+    with contextlib.suppress(OSError), locks.exclusive(root / _GUARD):  # It may be read-only, or have no locks.
+        items = _items(root)
+        sizes = {name: total_bytes(parts) for name, parts in items.items()}
+        left = sum(sizes.values())
+        limit = max_bytes or _DEFAULT_SHARE * (left + shutil.disk_usage(root).free)
+        stamps = {names.address_of(name): names.stamp_of(name) for name in current}
+        outdated = {name for name in items if stamps.get(names.address_of(name)) not in (None, names.stamp_of(name))}
+        if not outdated and left <= limit:
+            return left
+        in_use, last_used = _read_leases(root, items.keys())
+        freed = 0
+        unused = items.keys() - in_use
+        for name in sorted(unused, key=lambda name: (name not in outdated, last_used.get(name) or _date(items[name]))):
+            if name in outdated or left > limit:
+                _remove(items[name])
+                left -= sizes[name]
+                freed += 0 if name in outdated else sizes[name]
+        if freed:
+            console.say(f"Evicted {console.bytes_text(freed)} that no run is using from {root} (data.max_cache_gb).")
+        return left
+    return 0
+
+
+def _on_this_machine(root: Path) -> Path:
+    """elf cannot know who is reading a bucket, so it evicts nothing there. It looks after the local copies."""
+    return root if paths.can_append(root) else paths.user_cache()
+
+
+def _items(root: Path) -> dict[str, list[Path]]:
+    """Returns the files and folders of each name."""
+    items = collections.defaultdict(list)
+    for entry in os.scandir(root):
+        is_foreign_folder = entry.is_dir() and "." not in entry.name and not _looks_like_an_entry(entry.path)
+        is_foreign_file = entry.is_file() and "." not in entry.name
+        if _OWN_FILE.fullmatch(entry.name) and not (is_foreign_folder or is_foreign_file):
+            items[names.name_in(entry.name) or ""].append(Path(entry.path))
+    return items
+
+
+def _looks_like_an_entry(folder: str) -> bool:
+    return all(re.fullmatch(r"index\.json|origins|\d+(\.rows)?", name) for name in os.listdir(folder))
+
+
+def _read_leases(root: Path, present: Collection[str]) -> tuple[set[str], dict[str, float]]:
+    """Returns the names that runs are using, and when each other one was last leased."""
+    gc.collect()  # A run that has ended in this process may still hold its lease.
+    in_use: set[str] = set()
+    last_used: dict[str, float] = {}
+    for path in root.glob("*.lease"):
+        with path.open("r+") as file:
+            leased = file.read().split()
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                in_use.update(leased)
+                continue
+            date = path.stat().st_mtime
+            last_used |= {name: max(date, last_used.get(name, 0)) for name in leased}
+            if names.name_in(path.name) and not any(name in present for name in leased):
+                path.unlink()
+    return in_use, last_used
+
+
+def _date(parts: list[Path]) -> float:
+    return max(part.stat().st_mtime for part in parts)
+
+
+def _remove(parts: list[Path]) -> None:
+    for part in parts:
+        if part.is_dir():
+            (part / "index.json").unlink(missing_ok=True)  # Without it, what a kill leaves does not count as an entry.
+            shutil.rmtree(part, ignore_errors=True)
+        else:
+            part.unlink(missing_ok=True)

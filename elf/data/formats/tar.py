@@ -1,0 +1,146 @@
+"""WebDataset shards: tar files in which the members with one base name make a row. They are read in place."""
+
+import io
+import json
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from elf.data.cache.copies import Ranges
+from elf.data.formats import images
+from elf.data.source import Rows, Source
+from elf.errors import ConfigError
+from elf.storage.datafiles import DataFile
+from elf.task import Batch
+
+_REMOTE_BUFFER_BYTES = 2**23
+_NEAR_BYTES = 2**14  # Members that are no further apart than this are read in one go.
+_NO_LABEL = np.iinfo(np.int64).min
+
+
+def index(file: DataFile) -> Source:
+    """Returns a row for each base name, with its members' names and places in the file, and its class."""
+    spans: dict[str, dict[str, tuple[int, int]]] = {}
+    labels: dict[str, int] = {}
+    for name, span, content in _members(file):
+        base, suffix = _split(name)
+        if name in spans.setdefault(base, {}):
+            raise ConfigError(f"{file} holds {name} twice. Write it again, with a base name of its own for each row.")
+        spans[base][name] = span
+        if suffix == "cls" and content.strip().removeprefix(b"-").isdigit() and len(content) < 18:
+            labels[base] = int(content)
+
+    def row(base: str) -> Batch:
+        members = spans[base]
+        places = np.array(list(members.values()), np.int64)
+        return {"names": "\0".join(members), "spans": places, "label": labels.get(base, _NO_LABEL)}
+
+    rows = Rows(list(spans), row)
+    rows.is_sequential = True  # Threads would gain nothing.
+    return rows
+
+
+class Tar(Source):
+    def __init__(self, ranges: Ranges, index: Source) -> None:
+        self._ranges = ranges
+        self._index = index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def example(self, index: int) -> Batch:
+        members = self._index.example(index)
+        names = members["names"].split("\0")
+        row: Batch = {}
+        from_json: Batch = {}
+        for name, content in sorted(zip(names, self._contents(members["spans"]), strict=True)):
+            _, suffix = _split(name)
+            value = _decode(suffix, content, f"{name} in {self._ranges.file}")
+            if suffix == "json" and isinstance(value, dict):
+                from_json = value
+            else:
+                field = _field(suffix)
+                row[suffix if field in row else field] = value
+        return from_json | row
+
+    def where(self, index: int) -> str:
+        base, _ = _split(self._index.example(index)["names"].partition("\0")[0])
+        return f"{base} in {self._ranges.file}"
+
+    def column(self, field: str) -> np.ndarray | None:
+        labels = self._index.column("label") if field == "label" else None
+        return None if labels is None or (labels == _NO_LABEL).any() else labels
+
+    def _contents(self, spans: np.ndarray) -> list[bytes]:
+        first, last = int(spans[:, 0].min()), int(spans.sum(1).max())
+        if last - first > spans[:, 1].sum() + len(spans) * _NEAR_BYTES:
+            return [self._ranges.read(start, start + size) for start, size in spans.tolist()]
+        whole = self._ranges.read(first, last)
+        return [whole[start - first : start - first + size] for start, size in spans.tolist()]
+
+
+def _members(file: DataFile) -> Iterator[tuple[str, tuple[int, int], bytes]]:
+    """Yields the name, the start and the size of each member that belongs to a row, and the content of a `.cls`."""
+    reader = open(file.address, "rb") if file.is_local else io.BufferedReader(file.reader(), _REMOTE_BUFFER_BYTES)  # noqa: SIM115
+    try:
+        with reader, tarfile.open(fileobj=reader, mode="r:") as archive:
+            for member in archive:
+                name = member.name.removeprefix("./")
+                if member.isdir() or not _is_data(name):
+                    continue
+                if not member.isreg() or member.issparse():
+                    raise ConfigError(f"{name} in {file} is a link or a sparse file. Use tar -h --hard-dereference.")
+                content = b""
+                if _split(name)[1] == "cls":
+                    reader.seek(member.offset_data)
+                    content = reader.read(min(member.size, 32))
+                yield name, (member.offset_data, member.size), content
+            # tarfile takes a cut or a bad header between two members for the end. A real end is a block of zeros.
+            reader.seek(archive.offset)
+            if reader.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"no member or end at byte {archive.offset}")
+    except tarfile.TarError as error:
+        raise ConfigError(
+            f"{file} is cut short, damaged or not a plain tar file ({error}). Copy it again, or remove it."
+        ) from None
+
+
+def _is_data(name: str) -> bool:
+    """WebDataset keeps names such as `__index__` for itself, and macOS adds hidden members."""
+    parts = name.split("/")
+    return "." in parts[-1] and not parts[-1].startswith(".") and not parts[0].startswith("__")
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Returns the base name and the suffix, which starts at the first dot of the last part."""
+    folder, slash, last = name.rpartition("/")
+    stem, _, suffix = last.partition(".")
+    return folder + slash + stem, suffix.lower()
+
+
+def _field(suffix: str) -> str:
+    """Returns the name in the row. A suffix such as `depth.png` names its own field."""
+    stem, dot, last = suffix.rpartition(".")
+    if dot and (images.is_image(suffix) or last in ("cls", "txt", "json", "npy")):
+        return stem
+    return "image" if images.is_image(f".{suffix}") else {"cls": "label", "txt": "text"}.get(suffix, suffix)
+
+
+def _decode(suffix: str, content: bytes, where: str) -> Any:
+    if images.is_image(f".{suffix}"):
+        return images.decode(content, where)
+    try:
+        match suffix.rpartition(".")[2]:
+            case "cls":
+                return np.int64(int(content))
+            case "txt":
+                return content.decode("utf-8-sig")
+            case "json":
+                return json.loads(content)
+            case "npy":
+                return np.load(io.BytesIO(content), allow_pickle=False)
+    except (ValueError, OverflowError, EOFError, RecursionError) as error:
+        raise ConfigError(f"cannot read {where} ({error}). Fix or remove it.") from None
+    return content

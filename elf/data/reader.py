@@ -1,0 +1,116 @@
+"""Reads chosen examples of one source, transforms them, and stacks them. Threads and worker processes both use it."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elf.data import bad_examples, labels, views
+from elf.data.dataset import Examples, Gaps
+from elf.data.source import Source, as_example, collate, map_fields
+from elf.errors import during
+from elf.task import Batch, Task, hook
+
+REQUESTS_AT_ONCE = 64
+"""So many examples are on their way from a remote store at a time."""
+
+
+class Read(NamedTuple):
+    batch: Batch
+    is_bad: np.ndarray | None = None
+    """Which rows stand in for unreadable examples."""
+    problems: tuple[str, ...] = ()
+    """Why those could not be read."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reader:
+    source: Source
+    transform: Callable[..., Batch] | None
+    train: bool
+    seed: int
+    max_bad: int = 0
+    has_latency: bool = False
+    check: labels.BatchCheck | None = None
+    """Sees each batch, for what could not be checked before the run."""
+    first_gaps: Gaps = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a batch takes so little work that more workers would gain nothing."""
+        return self.source.is_quick and not self.transform
+
+    def read(self, indices: np.ndarray, positions: np.ndarray) -> Read:
+        if self.transform or self.has_latency or (self.max_bad and not self.is_quick):
+            each = _requests().map if self.has_latency else map
+            examples, problems = zip(*each(self._readable, indices.tolist(), positions.tolist()), strict=True)
+            is_bad = np.array([bool(found) for found in problems])
+            result = Read(collate(examples), is_bad, tuple(problem for found in problems for problem in found))
+        else:
+            result = Read(self.source.take(indices))
+        if self.check:
+            self.check(result.batch, indices)
+        return result
+
+    def _readable(self, index: int, position: int) -> tuple[Batch, list[str]]:
+        """Returns the example, or else a stand-in for it, with the reasons."""
+        problems: list[str] = []
+        if not self.max_bad:
+            return self._example(index, position), problems
+
+        def reject(index: int, error: Exception) -> None:
+            problems.append(bad_examples.describe(error, self.source, index))
+            bad_examples.check_count(len(problems), self.max_bad, problems[-1])
+
+        read = functools.partial(self._example, position=position)
+        return bad_examples.first_readable(read, index, len(self.source), reject), problems
+
+    def _example(self, index: int, position: int) -> Batch:
+        example = self.source.example(index)
+        if not self.transform:
+            return example
+        rng = np.random.default_rng([self.seed, int(self.train), position])
+        with during(f"transforming example {index}"):
+            return as_example(self.transform(map_fields(_copy, example), rng, train=self.train))
+
+
+def make_reader(
+    name: str, examples: Examples, task: Task, seed: int, max_bad: int, most: int | None, *, train: bool, strict: bool
+) -> Reader:
+    """Returns the reader of the first `most` examples, after the task's view and the checks of their labels.
+
+    With `strict`, a bad label is an error, and otherwise a warning.
+    """
+    source = views.viewed(task, examples.source, name, train=train)
+    has_same_rows = source is examples.source
+    if most is not None and most < len(source):
+        source = source.part(range(most))
+    transform = hook(task, "transform")
+    check = None
+    if class_labels := task._class_labels():
+        readable = bad_examples.tolerant(source, max_bad)
+        check = labels.check_labels(readable, name, *class_labels, strict=strict, has_transform=bool(transform))
+    may_skip_gaps = train and not strict  # A run that has begun may end before it comes to a gap.
+    return Reader(
+        source=source,
+        transform=transform,
+        train=train,
+        seed=seed,
+        max_bad=max_bad,
+        has_latency=examples.has_latency,
+        check=check,
+        first_gaps=examples.first_gaps or {} if has_same_rows and not may_skip_gaps else {},
+    )
+
+
+@functools.cache
+def _requests() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE, "elf-ranges")
+
+
+def _copy(value: Any) -> Any:
+    """A transform may work in place, and that must not change the data set."""
+    return value.copy() if isinstance(value, np.ndarray | list) else value

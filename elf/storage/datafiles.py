@@ -1,0 +1,227 @@
+"""Files of data, on a disk or at any fsspec address: finding them, and reading parts of them."""
+
+import dataclasses
+import io
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from elf.errors import ConfigError
+from elf.storage import paths, retries
+from elf.storage.access import accessing
+
+_URL = re.compile(r"[\w+-]+(://|::[\w+-]+://)")
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+# Each kind of store has its own word for what changes with a file's content. The surest come first.
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "md5", "CRC", "mtime", "LastModified", "last_modified")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFile:
+    address: str
+    """An absolute path, or a URL."""
+    size: int
+    version: str = ""
+    """It changes when the file does."""
+    client: Any = None
+    """The fsspec file system that holds it, or None for a local file."""
+    key: str = ""
+    """The file's name as the client spells it."""
+
+    def __str__(self) -> str:
+        return self.address
+
+    @property
+    def name(self) -> str:
+        return (self.key or self.address).rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return self.client is None
+
+    @property
+    def stamp(self) -> tuple[int, str]:
+        return self.size, self.version
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Returns these bytes, or fewer where the file ends. A missing file raises a FileNotFoundError."""
+        if self.is_local:
+            return retries.retrying(self.address, lambda: _read_locally(self.address, start, stop))
+        stop = min(stop, self.size)
+        if start >= stop:
+            return b""
+        with accessing(self.address, passing=FileNotFoundError):
+            data: bytes = self.client.cat_file(self.key, start=start, end=stop)
+        if len(data) > stop - start:
+            raise ConfigError(f"the server of {self} cannot send a part of a file. Download it, and give that path.")
+        return data
+
+    def reader(self) -> io.RawIOBase:
+        return RangeReader(self.read, self.size)
+
+    def download(self, file: Path) -> None:
+        with accessing(self.address):
+            self.client.get_file(self.key, os.fspath(file))
+
+
+class RangeReader(io.RawIOBase):
+    """A file object on top of a function that gives the bytes from a start to a stop."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._read(self._position, self._size if size < 0 else min(self._position + size, self._size))
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def at(path: Any, size: int, version: str = "") -> DataFile:
+    """Returns the file at a path from `paths.parse`, without looking at it."""
+    if not paths.is_remote(path):
+        return DataFile(os.fspath(path), size, version)
+    return DataFile(os.fspath(path), size, version, path.client, f"{path.bucket}/{path.key}")
+
+
+class Place:
+    """An address that a user wrote. It is never read as a pattern, and there need not be anything there."""
+
+    def __init__(self, text: str) -> None:
+        text = text.removeprefix("file://")
+        self.path: Path | None = None
+        """The place as a path, if it is local."""
+        self._client: Any = None
+        if paths.is_remote(text):
+            folder = at(paths.parse(text), 0)
+            self.address, self._client, self._key = folder.address, folder.client, folder.key.rstrip("/")
+        elif _URL.match(text):
+            self.address = text.rstrip("/")
+            self._client, self._key = _client_of(self.address)
+        else:
+            self.path = paths.local_path(text)
+            self.address = os.fspath(self.path)
+
+    def __str__(self) -> str:
+        return self.address
+
+    def exists(self) -> bool:
+        return retries.exists(self.path) if self.path else self._info() is not None
+
+    def as_file(self) -> DataFile | None:
+        """Returns the file that is here, or None for a folder."""
+        if self.path:
+            status = retries.retrying(self.path, self.path.stat)
+            return None if stat.S_ISDIR(status.st_mode) else _local_file(self.address, status)
+        info = self._info()
+        return self._remote_file(self.address, self._key, info) if info and info["type"] != "directory" else None
+
+    def files_below(self, depth: int | None = None) -> dict[str, DataFile]:
+        """Returns the files down to `depth` folders deep, by their relative names. Hidden ones and clutter stay out."""
+        if self.path:
+            return dict(_walk(self.address, "", depth, ()))
+        with accessing(self.address):
+            found = self._client.find(self._key, maxdepth=depth, detail=True)
+        files = {}
+        for key, info in found.items():
+            name = key.removeprefix(self._key).lstrip("/")
+            is_file = info["type"] != "directory" and not key.endswith("/")
+            if is_file and not any(map(_is_hidden, name.split("/"))):
+                files[name] = self._remote_file(self._address_below(name), key, info)
+        return files
+
+    def _address_below(self, name: str) -> str:
+        """In an address such as zip://folder::archive.zip, the first part is the one that names the file."""
+        first, separator, rest = self.address.partition("::")
+        return f"{first}/{name}{separator}{rest}"
+
+    def _info(self) -> dict[str, Any] | None:
+        try:
+            with accessing(self.address, passing=FileNotFoundError):
+                return self._client.info(self._key)
+        except FileNotFoundError:
+            return None
+
+    def _remote_file(self, address: str, key: str, info: dict[str, Any]) -> DataFile:
+        size = info.get("size")
+        if size is None:
+            with accessing(address):
+                size = self._client.size(key)
+        if size is None:
+            raise ConfigError(f"the server of {address} does not tell its size. Download it, and give that path.")
+        version = next((info[name] for name in (*_VERSION_KEYS, "created") if info.get(name)), "")
+        return DataFile(address, size, str(version), self._client, key)
+
+
+def _client_of(address: str) -> tuple[Any, str]:
+    import fsspec  # It is slow to import.
+
+    try:
+        with accessing(address, passing=(ImportError, ValueError)):
+            return fsspec.url_to_fs(address)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"fsspec cannot open {address!r}: {error}") from None
+
+
+def _read_locally(path: str, start: int, stop: int) -> bytes:
+    """No file stays open, since a corpus may have more of them than a process may hold."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, max(stop - start, 0), start)
+        while len(data) < stop - start and (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def _local_file(path: str, status: os.stat_result) -> DataFile:
+    return DataFile(path, status.st_size, str(status.st_mtime_ns))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _walk(folder: str, prefix: str, depth: int | None, ancestors: tuple[str, ...]) -> Iterator[tuple[str, DataFile]]:
+    """Yields the relative name of each file below a local folder, with the file. It follows links."""
+    real_path = os.path.realpath(folder)
+    if depth == 0 or real_path in ancestors:  # A link to a folder above would loop forever.
+        return
+    try:
+        entries = retries.retrying(folder, lambda: list(os.scandir(folder)))
+    except OSError as error:
+        raise ConfigError(f"cannot list {folder}: {error.strerror}.") from None
+    for entry in entries:
+        if _is_hidden(entry.name):
+            continue
+        try:
+            status = retries.retrying(entry.path, entry.stat)
+        except OSError:
+            if not entry.is_symlink():  # It was removed just now.
+                continue
+            raise ConfigError(f"{entry.path} is a broken link. Fix or remove it.") from None
+        if stat.S_ISDIR(status.st_mode):
+            deeper = None if depth is None else depth - 1
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", deeper, (*ancestors, real_path))
+        else:
+            yield prefix + entry.name, _local_file(entry.path, status)

@@ -1,0 +1,40 @@
+"""How the hosts of a run share the work of opening its data."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from elf.cluster import hosts
+from elf.cluster.signals import StopSignals
+from elf.data.cache.catalog import Part
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Crew:
+    """Every host must make the same calls, in the same order. Each call waits for all, and raises any host's error."""
+
+    signals: StopSignals | None
+    """It is None for a command that works alone."""
+
+    def in_turns(self, work: Callable[[], T]) -> T:
+        """Does the work on the primary host and then on the others, which find what it has cached."""
+        if not self.signals:
+            return work()
+        for is_my_turn in (hosts.is_primary(), not hosts.is_primary()):
+            with hosts.barrier(self.signals):
+                if is_my_turn:
+                    result = work()
+        return result
+
+    def together(self, work: Callable[[Part], object]) -> None:
+        """Lets each host do its own part. A lone host does nothing here, since it will do everything in its turn."""
+        if self.signals and hosts.is_multihost():
+            with hosts.barrier(self.signals):
+                work(Part(jax.process_index(), jax.process_count()))
+
+
+ALONE = Crew(None)

@@ -1,0 +1,120 @@
+"""Worker processes give the bits of threads, and their faults are errors with a name."""
+
+import json
+import os
+import signal
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import elf
+from elf.data.cache import reading
+from tests import runs, toys
+from tests.data.sources import write, write_shards
+
+pytestmark = [pytest.mark.usefixtures("in_a_fresh_folder"), pytest.mark.slow]
+
+ROWS = [{"x": [n / 7, 1.0], "id": n} for n in range(40)]
+SHIFT = 0
+
+
+class Noisy(toys.Linear):
+    def __init__(self, fault=None):
+        self.fault, self.start = fault, 0.0
+
+    def transform(self, example, rng, *, train):
+        if example.get("id") == runs.order([36], 40, seed=0)[0] and self.fault:
+            if self.fault == "raise":
+                raise KeyError("no such colour")
+            if self.fault == "warn":
+                warnings.warn("an odd colour", UserWarning, stacklevel=1)
+            elif self.fault == "exit":
+                os._exit(3)
+            else:
+                os.kill(os.getpid(), signal.Signals[self.fault])
+        value = np.asarray(example["x"] if "x" in example else example["image"].reshape(-1)[:2], np.float32)
+        return {"x": value + rng.normal(size=2) + SHIFT}
+
+
+def config(train, kind, **data):
+    return runs.config(data={"train": train, "worker_kind": kind, "workers": 2, **data}, steps=12, batch_size=4)
+
+
+def test_processes_give_the_same_bits_as_threads_for_every_kind_of_source(monkeypatch):
+    real = runs.ROOT / "tests/data"
+    sources = [
+        write_shards("a/{}.jsonl.zst", ROWS, [10, 30]),
+        str(write("a.npz", ROWS)),
+        f"{real}/written_by_tools/photos-*.tar",
+        f"{real}/written_by_tools/photos-*.parquet",
+        "tfds:squares@train",
+        "python:tests.data.test_workers:rows",
+    ]
+    mixture = [{"name": str(number), "source": source} for number, source in enumerate(sources)]
+    data = {"eval": sources[0], "tfds_dir": f"{real}/written_by_tensorflow"}
+    before = psutil.Process().children()
+    threads = elf.train(config(mixture, "threads", **data), "threads", task=Noisy())
+    runs.train(config(mixture, "processes", **data), "processes", 6, task=Noisy())
+    monkeypatch.setattr(reading, "_SMALL_BYTES", 0)
+    assert runs.bits(elf.train(config(mixture, "processes", **data), "processes", task=Noisy())) == runs.bits(threads)
+    assert runs.records("processes") == runs.records("threads")
+    assert psutil.Process().children() == before
+
+
+def rows():
+    return ROWS
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("SIGKILL", "was killed by SIGKILL"), ("SIGSEGV", "by SIGSEGV"), ("exit", "exited with code 3")],
+)
+def test_a_worker_that_dies_is_an_error_and_the_steps_before_are_saved(fault, message):
+    with pytest.raises(elf.RunError, match=f"a data worker .*{message}") as caught:
+        elf.train(config(str(write("a.jsonl", ROWS)), "processes"), "run", task=Noisy(fault))
+    assert "loading the batch of step" in "".join(caught.value.__notes__)
+    assert 1 <= runs.saved("run")[-1] <= 9
+
+
+def test_a_workers_errors_and_warnings_arrive_and_a_signal_to_it_alone_does_nothing():
+    settings = config(str(write("a.jsonl", ROWS)), "processes")
+    with pytest.raises(KeyError, match="no such colour") as caught:
+        elf.train(settings, "raises", task=Noisy("raise"))
+    assert "in transform" in "".join(caught.value.__notes__) and runs.saved("raises") == [9]
+    with pytest.warns(UserWarning, match="an odd colour"):
+        elf.train(settings, "warns", task=Noisy("warn"))
+    assert int(elf.train(settings, "signalled", task=Noisy("SIGTERM")).step) == 12
+
+
+def test_what_a_worker_cannot_have_is_named(monkeypatch):
+    settings = config(str(write("a.jsonl", ROWS)), "processes")
+    task = Noisy()
+    task.lock = threading.Lock()
+    with pytest.raises(elf.ConfigError, match=r"data.worker_kind: the task or the data cannot be pickled .*lock"):
+        elf.train(settings, "locked", task=task)
+    monkeypatch.setitem(globals(), "SHIFT", 1)
+    with pytest.raises(elf.ConfigError, match="a worker process gives other examples"):
+        elf.train(settings, "shifted", task=Noisy())
+
+
+SCRIPT = """
+import json, sys, flax.linen, elf
+print("the script begins")
+
+class Task(elf.FlaxTask):
+    def transform(self, example, rng, *, train):
+        return {"x": example["x"] + rng.normal()}
+
+task = Task(flax.linen.Dense(1), lambda out, batch: out[:, 0] ** 2, inputs="x")
+elf.train(json.loads(sys.argv[1]), "run", task=task)
+"""
+
+
+def test_a_script_needs_no_main_guard():
+    Path("script.py").write_text(SCRIPT)
+    code, output = runs.finish(runs.start("script.py", json.dumps(config(str(write("a.jsonl", ROWS)), "processes"))))
+    assert code == 0 and output.count("the script begins") == 1, output
