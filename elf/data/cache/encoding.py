@@ -20,6 +20,7 @@ from elf.errors import listing
 from elf.task import Batch
 
 STRING_KINDS = ("text", "binary")
+_NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAY, _DATETIME, _DATE = 1, 2, 3  # These are the codes of MessagePack's extension types.
 _NARROWED_AT_ONCE_BYTES = 2**22
 
@@ -45,17 +46,25 @@ class RowWriter:
         self._folder = folder
         self._stack = stack
         self._columns: dict[tuple[str, ...], _ColumnWriter] | None = None
+        self._flat: dict[str, _ColumnWriter] = {}
+        """The same by name, if no field is nested."""
 
     @property
     def size(self) -> int:
         return sum(column.size for column in (self._columns or {}).values())
 
     def add(self, example: Mapping[str, Any]) -> None:
+        if self._flat and example.keys() == self._flat.keys():  # A corpus has billions of rows, so this is kept short.
+            for name, column in self._flat.items():
+                column.add(example[name])
+            return
         row = fields(example)
         if self._columns is None:
             self._columns = {
                 path: _ColumnWriter(self._folder / str(number), path, self._stack) for number, path in enumerate(row)
             }
+            if all(len(path) == 1 for path in row):
+                self._flat = {name: column for (name,), column in self._columns.items()}
         if row.keys() != self._columns.keys():
             differing = ["/".join(path) for path in row.keys() ^ self._columns.keys()]
             raise UncacheableError(f"has other keys than the first: {listing(differing)}")
@@ -73,7 +82,7 @@ class _ColumnWriter:
         self._path = path
         self._data = stack.enter_context(contextlib.closing(blocks.Writer(file)))
         self._wide_layout = stack.enter_context(file.with_suffix(".wide").open("w+b"))
-        self._kind: str | None = None
+        self._kind: Any = None
         self._first_shape: tuple[int, ...] = ()
         self._is_even = True
 
@@ -86,8 +95,9 @@ class _ColumnWriter:
         if self._kind is None:
             self._kind = kind
             self._first_shape = shape
-            self._is_even = kind not in STRING_KINDS
-        if kind != self._kind or len(shape) != len(self._first_shape):
+            self._is_even = not isinstance(kind, str)
+        is_same_kind = kind is self._kind or (type(kind) is type(self._kind) and kind == self._kind)
+        if not is_same_kind or len(shape) != len(self._first_shape):
             raise UncacheableError(f"has another type or number of axes for {'/'.join(self._path)!r} than the first")
         if shape != self._first_shape:
             self._is_even = False
@@ -98,9 +108,9 @@ class _ColumnWriter:
             self._wide_layout.write(struct.pack(f"<{len(shape) + 1}q", self._data.size, *shape))
 
     def finish(self, extents: dict[str, blocks.Extent]) -> ColumnInfo:
-        assert self._kind
+        kind = self._kind if isinstance(self._kind, str) else self._kind.str
         extents[self._file.name] = self._data.finish()
-        info = ColumnInfo(path=list(self._path), kind=self._kind, shape=list(self._first_shape), layout=None)
+        info = ColumnInfo(path=list(self._path), kind=kind, shape=list(self._first_shape), layout=None)
         if not self._is_even:
             axes = len(self._first_shape)
             dtype = "<u4" if axes == 1 and self.size < 2**32 else "<i8"
@@ -117,16 +127,16 @@ class _ColumnWriter:
                 layout.write(np.frombuffer(wide, "<i8").astype(dtype).tobytes())
             return layout.finish()
 
-    def _encode(self, value: Any) -> tuple[bytes, str, tuple[int, ...]]:
-        """Returns a value's bytes, its kind and its shape."""
+    def _encode(self, value: Any) -> tuple[bytes, str | np.dtype, tuple[int, ...]]:
+        """Returns a value's bytes, its kind of string or its type, and its shape."""
         if isinstance(value, str):
             data = value.encode(errors="surrogatepass")
             return data, "text", (len(data),)
         if isinstance(value, bytes):
             return value, "binary", (len(value),)
         array = value if type(value) is np.ndarray else as_array(value)
-        if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biufc":
-            return array.tobytes(), array.dtype.str, array.shape
+        if isinstance(array, _NUMPY_VALUES) and array.dtype.kind in "biufc":
+            return array.tobytes(), array.dtype, array.shape
         name = "/".join(self._path)
         raise UncacheableError(f"has a {type(value).__name__} as {name!r}, which is neither numbers nor text")
 

@@ -10,7 +10,7 @@ import elf
 from elf.recipes.text import long_text, masks
 from elf.recipes.text.tokenizers import Pretrained, Tokenizer
 
-_GROUP_CHARACTERS = 2**18  # About this much text is encoded in one call, so that the tokenizer can use its threads.
+_GROUP_CHARACTERS = 2**20  # About this much text is encoded in one call, so that the tokenizer can use its threads.
 
 Field = str | np.ndarray
 """Text, or ids that are already tokenised."""
@@ -18,8 +18,10 @@ Field = str | np.ndarray
 
 def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str], hint: str = "") -> Field:
     """Returns the text or ids in the first of the fields `names` that the row has."""
-    name = next((name for name in names if name in row), None)
-    if name is None:
+    for name in names:
+        if name in row:
+            break
+    else:
         wanted = " or ".join(map(repr, names))
         raise elf.ConfigError(f"{source.where(index)} has no {wanted}, only {list(source[index])}. {hint}".strip())
     value = row[name]
@@ -39,7 +41,7 @@ def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[st
     has_warned = False
     for index, row in masks.checked(source, names):
         for name in names:
-            if not has_warned and _is_bad_utf_8(row.get(name)):
+            if isinstance(row.get(name), bytes) and not has_warned and _is_bad_utf_8(row[name]):
                 has_warned = True
                 warnings.warn(
                     f"{source.where(index)} has bytes as {name!r} that are not UTF-8. Here and in later rows, each bad "
@@ -53,31 +55,44 @@ def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[st
 def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """Yields the ids of each field. A field comes with its row's index, to which its ids are credited."""
     for group in _groups(fields):
-        texts = [value for _, value in group if isinstance(value, str)]
-        text_ids = iter(tokenizer.encode(texts))
-        for index, value in group:
+        for (index, _), ids in zip(group, _encode_group(source, group, tokenizer), strict=True):
             source.credit(index)  # The rows were read well ahead.
-            if isinstance(value, str):
-                yield next(text_ids)
-                continue
-            out_of_range = value[(value < 0) | (value >= tokenizer.size)]
-            if len(out_of_range):
-                raise elf.ConfigError(
-                    f"{source.where(index)} has the id {out_of_range[0]}, and the tokenizer has only {tokenizer.size}. "
-                    "Set task.tokenizer to the one that made these ids."
-                )
-            yield value
+            yield ids
 
 
 def stream(source: Any, tokenizer: Tokenizer, key: str, dtype: Any = np.int32) -> Iterator[np.ndarray]:
     """Yields all of a source's ids, in pieces. If its rows are separate documents, each gets the tokenizer's ending."""
-    if not source.is_one_text:
-        ending = np.array(tokenizer.ending, dtype)
-        for ids in encoded(source, documents(source, key), tokenizer):
-            yield np.concatenate([ids, ending], dtype=dtype, casting="unsafe")
+    if source.is_one_text:
+        yield from (ids.astype(dtype) for ids in _of_one_text(source, tokenizer))
         return
-    for ids in _of_one_text(source, tokenizer):
-        yield ids.astype(dtype)
+    ending = np.array(tokenizer.ending, np.int64)
+    for group in filter(None, _groups(documents(source, key))):
+        # The tokenizer is so fast that a call of NumPy for each document would show.
+        all_ids = _encode_group(source, group, tokenizer)
+        joined = np.concatenate([part for ids in all_ids for part in (ids, ending)], dtype=dtype, casting="unsafe")
+        end = 0
+        for (index, _), ids in zip(group, all_ids, strict=True):
+            start, end = end, end + len(ids) + len(ending)
+            source.credit(index)
+            yield joined[start:end]
+
+
+def _encode_group(source: Any, group: list[tuple[int, Field]], tokenizer: Tokenizer) -> list[np.ndarray]:
+    text_ids = iter(tokenizer.encode([value for _, value in group if isinstance(value, str)]))
+    return [
+        next(text_ids) if isinstance(value, str) else _known_ids(source, index, value, tokenizer)
+        for index, value in group
+    ]
+
+
+def _known_ids(source: Any, index: int, ids: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    out_of_range = ids[(ids < 0) | (ids >= tokenizer.size)]
+    if len(out_of_range):
+        raise elf.ConfigError(
+            f"{source.where(index)} has the id {out_of_range[0]}, and the tokenizer has only {tokenizer.size}. "
+            "Set task.tokenizer to the one that made these ids."
+        )
+    return ids
 
 
 def documents(source: Any, key: str, *, warns: bool = True) -> Iterator[tuple[int, Field]]:
@@ -124,8 +139,8 @@ def padded(ids: np.ndarray, size: int, vocabulary: int, fill: int = 0) -> np.nda
     return row
 
 
-def _is_bad_utf_8(value: Any) -> bool:
-    return isinstance(value, bytes) and value.decode(errors="ignore").encode() != value
+def _is_bad_utf_8(value: bytes) -> bool:
+    return value.decode(errors="ignore").encode() != value
 
 
 def _is_id(item: Any) -> bool:

@@ -16,8 +16,10 @@ def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[st
     """Yields rows with their indices, for the fields `names`. The first in which a mask matters gets a warning."""
     unreported = ["labels", *_MASKS]
     for index, row in source.numbered([*names, *unreported]):
-        ignored = [name for name in unreported if name in row and _changes_the_loss(name, row)]
-        for name in ignored:
+        if row.keys().isdisjoint(unreported):
+            yield index, row
+            continue
+        for name in [name for name in unreported if name in row and _changes_the_loss(name, row)]:
             unreported.remove(name)
             warnings.warn(
                 f"{source.where(index)} has {name!r}, which is ignored: every token is trained on, prompts and padding "

@@ -116,7 +116,7 @@ class Pretrained:
                 [text.encode(errors="replace").decode() for text in texts], **options
             )
         # Going through a list of Python integers would take four times as long as the tokenizer itself.
-        return [np.from_dlpack(encoding.ids_dlpack).astype(np.int32) for encoding in encodings]
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not self._shows_special)
