@@ -20,6 +20,7 @@ from elf.cli.main import COMMANDS
 from elf.config.layers import PRESETS
 from elf.data.prefetch import Prefetcher
 from elf.data.source import Source
+from elf.data.streams import Stream
 from elf.optim import rules, schedules
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm.task import LanguageModel
@@ -90,7 +91,8 @@ def surface():
         *python(),
         *(["elf.__version__"] if elf.__version__ else []),
         *members("record", Record),
-        *members("source", Source, ["classes", "is_one_text", "where"]),
+        *members("source", Source, ["classes", "is_one_text", "where", "streams"]),
+        *members("stream", Stream, ["ends", "where"]),
         *members("prefetcher", Prefetcher, ["close"]),
         *members("lm", LanguageModel, ["sample"]),
         *members("flow", Flow, ["sample"]),

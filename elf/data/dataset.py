@@ -70,7 +70,7 @@ class Dataset:
     @property
     def described_identity(self) -> Identity | None:
         """What `describe` finds is cached only for formats in which it may well take a pass over a corpus."""
-        return self.raw_identity if self.located.kind in ("txt", "jsonl", "parquet", "tar") else None
+        return self.raw_identity if self.located.kind in ("txt", "jsonl", "parquet", "tar", "tokens") else None
 
     @property
     def files(self) -> Sequence[Any]:

@@ -42,7 +42,7 @@ def roughly(examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 def of_whole(source: Source, most_bytes: float = float("inf")) -> str | None:
     """Returns a digest of every example, or None unless the source is arrays of at most `most_bytes` in all."""
-    if isinstance(source, View) and source.is_quick and len(source) <= _MOST_VIEWED_ROWS:
+    if isinstance(source, View) and source.is_quick and source.is_in_memory and len(source) <= _MOST_VIEWED_ROWS:
         is_small = len(source) * sum(value.nbytes for value in source[0].values()) <= most_bytes
         return of_examples([source.take(np.arange(len(source)))]) if is_small else None
     if not (isinstance(source, Columns) and source.is_even):

@@ -3,6 +3,8 @@
 import concurrent.futures
 import dataclasses
 import functools
+import statistics
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,12 +12,14 @@ import numpy as np
 
 from elf.data import bad_examples, labels, views
 from elf.data.dataset import Examples, Gaps
-from elf.data.source import Source, as_example, collate, map_fields
-from elf.errors import during
+from elf.data.source import Columns, Source, as_example, collate, map_fields
+from elf.errors import ConfigError, RunError, during
 from elf.task import Batch, Task, hook
 
 REQUESTS_AT_ONCE = 64
 """So many examples are on their way from a remote store at a time."""
+_PROBES = 15
+_SLOW_SECONDS = 5e-4
 
 
 class Read(NamedTuple):
@@ -41,10 +45,10 @@ class Reader:
     @property
     def is_quick(self) -> bool:
         """Whether a batch takes so little work that more workers would gain nothing."""
-        return self.source.is_quick and not self.transform
+        return self.source.is_quick and not (self.transform or self.has_latency)
 
     def read(self, indices: np.ndarray, positions: np.ndarray) -> Read:
-        if self.transform or self.has_latency or (self.max_bad and not self.is_quick):
+        if self.transform or self.has_latency or (self.max_bad and not isinstance(self.source, Columns)):
             each = _requests().map if self.has_latency else map
             examples, problems = zip(*each(self._readable, indices.tolist(), positions.tolist()), strict=True)
             is_bad = np.array([bool(found) for found in problems])
@@ -100,10 +104,30 @@ def make_reader(
         train=train,
         seed=seed,
         max_bad=max_bad,
-        has_latency=examples.has_latency,
+        has_latency=examples.has_latency or _is_on_a_slow_disk(source),
         check=check,
         first_gaps=examples.first_gaps or {} if has_same_rows and not may_skip_gaps else {},
     )
+
+
+def _is_on_a_slow_disk(source: Source) -> bool:
+    """Returns whether reading at random mostly waits, as on NFS. Otherwise threads would only fight over the GIL.
+
+    The rows differ at each start, so that none is warm from the last one. The answer changes no result.
+    """
+    if source.is_in_memory or not source.is_quick:
+        return False
+    seconds = []
+    for index in np.random.default_rng().integers(len(source), size=(_PROBES, 1)):
+        for _ in ("cold", "warm"):
+            started = time.perf_counter()
+            try:
+                source.take(index)
+            except ConfigError as error:  # A bad row is named if the run comes to it.
+                if isinstance(error, RunError):
+                    raise
+            seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[::2]) > statistics.median(seconds[1::2]) + _SLOW_SECONDS
 
 
 @functools.cache

@@ -67,7 +67,7 @@ class ShardedDataset:
             joined = Joined(self._unprepared(self._shards), class_names=self.class_names)
         else:
             joined = Joined(_OpenedAsNeeded(self._shards), self._row_counts, self.class_names)
-        if joined.is_empty():
+        if not self._first.is_remote and joined.is_empty():  # `describe` may not need to download anything.
             raise ConfigError(f"{self.name} has no examples.")
         return tolerant(joined, self.config.max_bad_examples)
 

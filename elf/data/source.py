@@ -36,7 +36,7 @@ class Source(abc.ABC):
     is_in_memory = False
     """Whether the rows are small enough, and near enough, to be read at each start."""
     is_quick = False
-    """Whether `take` is so little work that workers would gain nothing."""
+    """Whether `take` is so little work that workers would gain nothing, unless it has to wait for the data."""
     is_sequential = False
     """Whether reading the rows out of order is slow, since they come from the file in large blocks."""
 

@@ -18,7 +18,7 @@ class View(Source):
         """What `Task.examples` returned."""
         self.class_names = rows.class_names
         self.is_in_memory = rows.is_in_memory
-        self.is_quick = rows.is_in_memory and hasattr(view, "_batch")
+        self.is_quick = hasattr(view, "_batch")
         self._examples = as_source(view)
 
     def __len__(self) -> int:
@@ -28,7 +28,7 @@ class View(Source):
         return self._examples.example(index)
 
     def take(self, indices: np.ndarray) -> Batch:
-        if hasattr(self.view, "_batch"):  # The recipes' views fill a batch's arrays themselves, which is much faster.
+        if self.is_quick:  # The recipes' views fill a batch's arrays themselves, which is much faster.
             return self.view._batch(indices)
         return self._examples.take(indices)
 

@@ -8,7 +8,7 @@ from scripts.bench import _corpus
 
 
 def measure(what: str, source: Path, folder: Path) -> None:
-    config = _corpus.config(source, folder / "cache", context=64)
+    config = _corpus.config(source, folder / "cache", context=64, batch_size=1)
     workdir = f"--workdir={folder}/{source.name}.run"
     for step, verb in enumerate(("Start", "Resume"), 1):
         cost = _corpus.elf("train", config, folder, workdir, f"--stop_after_step={step}")

@@ -60,6 +60,7 @@ class Proxy(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", PROXY_PORT), _Forwarder)
         self.requests = []
+        self.sent_bytes = 0
         self.fault = lambda request: None
         self.keeps_conditions = True
         self.one_at_a_time = threading.Lock()  # The real stores make a conditional write in one step. moto does not.
@@ -117,6 +118,7 @@ class _Forwarder(http.server.BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
+        self.server.sent_bytes += len(content)
         self.wfile.write(content)
 
     def reset(self):

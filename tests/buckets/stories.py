@@ -1,9 +1,12 @@
 """Runs in a bucket. Each story is a program, which test_buckets.py gives a network namespace of its own."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import io
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -19,11 +22,12 @@ from PIL import Image
 
 import elf
 from elf import RunError
+from elf.data.cache import reading
 from elf.storage import files, locks, parts, paths
 from tests import runs, toys
 from tests.buckets import stores
 from tests.cluster import pod
-from tests.data.sources import column, inputs
+from tests.data.sources import column, inputs, write_shards
 
 
 @dataclasses.dataclass
@@ -359,6 +363,80 @@ def data_and_the_cache_may_be_in_the_bucket(place):
         "abc",
         "defgh",
     ]
+
+
+def the_guide_takes_parquet_from_the_bucket_to_a_mixture_run(place):
+    os.chdir(place.folder)
+    text = "A page about the number {}, and what it is good for. "
+    pages = [{"text": text.format(n) * (1 + n % 5), "id": str(n), "date": None, "token_count": n} for n in range(2400)]
+    write_shards("up/fineweb/data/CC-MAIN-2024-10/{}.parquet", pages, [100, 100])
+    write_shards("up/fineweb/data/CC-MAIN-2024-18/{}.parquet", pages[200:], [100, 100])
+    write_shards("up/fineweb/held-out/{}.parquet", pages[::-1], [1200, 1000])
+    write_shards("up/code/train/{}.jsonl.zst", [{"text": f"print({n})\n" * 9} for n in range(40)], [20, 20])
+    for folder in ("fineweb", "code"):
+        place.put(Path("up", folder), folder)
+    guide = (runs.ROOT / "docs/corpus.md").read_text()
+    (config,) = re.findall("```yaml\n(.*?)```", guide, re.S)
+    small = "task: {tokenizer: bytes, context: 32, layers: 1, heads: 1, width: 8}\nsteps: 20\nbatch_size: 30\n"
+    small += "optimizer: {learning_rate: 0.01}\neval: {max_examples: 8}\nlog: {every: 4}\n"
+    Path("corpus.yaml").write_text(config.replace("gs://my-bucket", place.bucket) + small)
+    commands = re.findall("^elf (.*)", guide.replace("gs://my-bucket", place.bucket), re.M)
+    assert [command.split()[0] for command in commands] == ["prepare", "plan", "train"]
+    for number, command in enumerate(commands):
+        os.environ["XDG_CACHE_HOME"] += "-2"  # Each is run on a new machine.
+        place.requested()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert runs.command(*command.split()) == 0
+        assert ("Preparing" in output.getvalue()) == (number == 0)
+        if number == 1:
+            (shown,) = re.findall("```text\n(.*?)```", guide, re.S)
+            assert shown in output.getvalue(), output.getvalue()
+    assert not [url for url in place.requested("GET") if ".zst" in url]
+    last = runs.records(place.get("runs/corpus"))[-1]
+    assert {"data/web/loss", "data/code/loss", "eval_web/ema/loss"} <= last.keys()
+    assert last["data/code/epoch"] == 78 / 112
+
+
+def large_data_is_read_by_ranges_and_copied_only_once_that_pays(place):
+    os.chdir(place.folder)
+    reading._SMALL_REMOTE_BYTES = 0
+    rng = np.random.default_rng(0)
+    write_shards("up/{}.jsonl", [{"text": rng.bytes(10_000).hex()} for _ in range(1200)], [600, 600])
+    rng.integers(256, size=6_000_000).astype("<u2").tofile("up/tokens.bin")
+    place.put(Path("up"), "up")
+    task = {"name": "lm", "tokenizer": "bytes", "packing": "stream", "context": 64}
+
+    def batches(folder, cache, steps, **data):
+        train = [{"name": "text", "source": f"{folder}/*.jsonl"}, {"name": "bin", "source": f"{folder}/tokens.bin"}]
+        config = runs.config(task=task, data={"train": train, "cache_dir": cache, **data}, steps=steps, batch_size=2)
+        loader, _ = runs.mixture_leg(config, runs.task_of(config), None, steps)
+        return runs.bits(list(loader.training_batches(range(steps), 2, np.arange(2))))
+
+    def copies():
+        for thread in threading.enumerate():
+            if thread.name == "elf-copy":
+                thread.join()
+        return sorted(path.stat().st_size // 10**6 for path in paths.user_cache().glob("*.copy"))
+
+    remote = f"{place.bucket}/up", f"{place.bucket}/cache"
+    expected = batches("up", "cache", 150)
+    assert batches(*remote, 1) == expected[:3]
+    os.environ["XDG_CACHE_HOME"] += "-2"
+    place.proxy.sent_bytes = 0
+    place.proxy.fail_at_random(0.05)
+    assert batches(*remote, 4) == expected[:12]
+    assert place.proxy.sent_bytes < 3 * 10**6 and not [size for size in copies() if size]
+    place.proxy.fault = lambda request: None
+    assert batches(*remote, 150, max_cache_gb=0.001) == expected and not [size for size in copies() if size]
+    assert batches(*remote, 150) == expected and 12 in copies()
+    assert batches(*remote, 150, worker_kind="processes", workers=1) == expected
+
+    os.environ["XDG_CACHE_HOME"] += "-3"
+    victim = next(file for file in place.path("cache").find() if file.name == "0")
+    victim.write_bytes(victim.read_bytes()[::-1])
+    with pytest.raises(RunError, match=r"cached copy of .*jsonl in .* is damaged"):
+        batches(*remote, 150)
+    assert batches(*remote, 150) == expected
 
 
 def mistakes_are_named(place):

@@ -22,6 +22,8 @@ from tests.buckets import stores
         "long_logs_are_uploaded_in_parts_while_training_goes_on",
         "old_checkpoints_are_found_and_removed_cheaply_and_wholly",
         "data_and_the_cache_may_be_in_the_bucket",
+        "the_guide_takes_parquet_from_the_bucket_to_a_mixture_run",
+        "large_data_is_read_by_ranges_and_copied_only_once_that_pays",
         "a_file_keeps_its_last_bytes",
         "mistakes_are_named",
     ],

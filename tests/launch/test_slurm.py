@@ -9,6 +9,7 @@ import pytest
 
 import elf
 from tests import isolated, needs, runs
+from tests.data import slow_prepare
 from tests.launch.programs import CONFIG, SLURM, fake_python, launch, program, stand_in_for_slurm, starts, wait_for
 
 
@@ -127,3 +128,28 @@ def test_a_job_is_not_requeued_after_a_hidden_exit_2_a_cancel_a_check_or_no_prog
     assert {"FAILED on host 0", "FAILED on host 1", "The check exited with 1."} <= set(
         (tmp_path / "check").read_text().splitlines()
     )
+
+
+@pytest.mark.slow
+def test_an_array_prepares_a_corpus_although_a_task_is_killed_and_the_run_is_that_of_one_machine(tmp_path):
+    config = slow_prepare.config(slow_prepare.write_corpus(9), workers=0)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = f"exec '{sys.executable}' -m elf prepare --config=config.json --part=$SLURM_ARRAY_TASK_ID/3"
+    program("task", f"[[ $SLURM_ARRAY_JOB_ID.$SLURM_ARRAY_TASK_ID != 1.1 ]] || export HOLD_FROM=16\n{command}")
+    story = """
+        is_idle() { [[ -z $(squeue --noheader) ]]; }
+        sbatch --array=0-2 --output=elf-%A_%a.log --wrap='exec ./task'
+        await grep -qs '^16 ' log
+        scancel --signal=KILL --batch 1_1
+        await is_idle
+        sbatch --array=1 --output=elf-%A_%a.log --wrap='exec ./task'
+        await is_idle
+    """
+    under_slurm(tmp_path, sys.executable, story)
+    logs = [path.read_text() for path in sorted(tmp_path.glob("elf-*.log"))]
+    assert ["is ready, with 3 shards" in log for log in logs] == [True, False, True, True], logs
+    assert "Preparing 2 of the 9 shards" in logs[-1]
+    from_array = elf.train(config, "run")
+    assert sorted(first for first, _ in slow_prepare.logged()) == [0, 4, 8, 12, 16, 16, 20, 24, 28, 32]
+    alone = elf.train(config | {"data": config["data"] | {"cache_dir": "other"}}, "alone")
+    assert (runs.bits(from_array), runs.records("run")) == (runs.bits(alone), runs.records("alone"))
