@@ -10,6 +10,7 @@ from elf.data.source import Columns, Source, fields
 from elf.data.views import View
 
 _MOST_VIEWED_ROWS = 2**15
+_TOKENS_AT_ONCE = 2**22
 
 
 def of_examples(examples: Iterable[Mapping[str, Any]]) -> str:
@@ -53,17 +54,18 @@ def of_whole(source: Source, most_bytes: float = float("inf")) -> str | None:
 
 
 def of_rows_behind(source: Source, most_bytes: float) -> str | None:
-    """Returns a digest of the numbers in the rows that a view is made from, if those are in memory and small enough."""
+    """Returns a digest of the rows that a view is made from, if those are arrays or tokens, and small enough."""
     if not (isinstance(source, View) and source.is_in_memory):
         return None
+    if not hasattr(source.view, "_streams"):
+        return of_whole(source.rows, most_bytes)
+    streams = source.view._streams
+    if sum(stream[:1].itemsize * len(stream) for stream in streams) > most_bytes:
+        return None
     digest = hashlib.sha256()
-    for name, value in sorted(source.rows[0].items()):
-        if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
-            streams = source.rows.streams(name)
-            if sum(map(len, streams)) * value.itemsize > most_bytes:
-                return None
-            for stream in streams:
-                digest.update(np.ascontiguousarray(stream[:]).view(np.uint8).data)
+    for stream in streams:
+        for start in range(0, len(stream), _TOKENS_AT_ONCE):
+            digest.update(stream[start : start + _TOKENS_AT_ONCE].astype("<u4").data)
     return digest.hexdigest()[:32]
 
 

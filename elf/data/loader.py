@@ -103,6 +103,7 @@ class DataLoader:
         If a worker needs more than `patience` seconds for a batch, a None comes before that batch.
         """
         block_steps = max(1, _SAMPLED_AT_ONCE // batch_size)
+        in_worker = self._in_worker
 
         def worker(steps: range) -> Iterator[Read]:
             for start in range(0, len(steps), block_steps):
@@ -110,7 +111,7 @@ class DataLoader:
                 positions = self.offset + np.array(block, np.int64)[:, None] * batch_size + rows
                 for step, *samples in zip(block, *self.sampler.sample(positions), strict=True):
                     with during(f"loading the batch of step {step + 1}"):
-                        read = self._in_worker(Samples(*samples))
+                        read = in_worker(Samples(*samples))
                     yield read
 
         return self._counted(parallel_ordered(worker, steps, self._threads(len(rows)), patience))
@@ -121,13 +122,14 @@ class DataLoader:
         Without `rows`, the last batch is short, and unreadable examples are left out. With them, it is padded with
         real examples, which give finite losses.
         """
+        in_worker = self._in_worker
 
         def worker(starts: range) -> Iterator[Read]:
             for start in starts:
                 count = min(batch_size, len(self.source) - start)
                 wanted = np.arange(count) if rows is None else rows % count
                 distinct, repeats = np.unique(wanted, return_inverse=True)
-                read = self._in_worker(Samples.at(start + distinct))
+                read = in_worker(Samples.at(start + distinct))
                 batch = read.batch
                 if rows is None and ROW_SOURCES in batch:
                     repeats = np.flatnonzero(batch.pop(ROW_SOURCES) >= 0)

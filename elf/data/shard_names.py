@@ -24,7 +24,7 @@ _KINDS = {
 }
 _COMPRESSED_KINDS = {".jsonl": "jsonl", ".json": "jsonl", ".txt": "txt"}  # C4 and Dolma name JSON lines .json.gz.
 _SUFFIXES = re.compile(rf"(.*?)(\.\w+)?({'|'.join(map(re.escape, CODECS))})?", re.DOTALL)
-_STRAY = re.compile(r"(.*/)?(_[^/]*(/.*)?|(readme|licen[cs]e|notice)\b[^/]*|[^/]*\.(crc|md|json|ya?ml))", re.IGNORECASE)
+_STRAY = re.compile(r"(.*/)?(_.*|.*\.(crc|md|json|ya?ml)|(readme|licen[cs]e|notice)(\.txt|\.rst)?)", re.IGNORECASE)
 _MAGIC = re.compile(r"[*?\[{]")
 _MOST_ALTERNATIVES = 10**6
 
@@ -69,12 +69,14 @@ def matching(text: str) -> dict[str, DataFile]:
 
 
 def is_image_folder(names: Collection[str]) -> bool:
-    """Captions or a table may lie beside images, and a figure beside shards. The more numerous kind decides."""
+    """Captions, arrays and a table of metadata may lie beside images, and a figure may lie beside shards."""
     image_names = [name for name in names if images.is_image(name)]
-    kinds = [kind_of(name) for name in names if not _is_stray(name)]
     classes = {name.partition("/")[0] for name in image_names if "/" in name}
-    shards = sum(kind not in (None, "txt") for kind in kinds)
-    return len(classes) > 1 or (len(image_names) > shards and len(image_names) >= kinds.count("txt"))
+    beside = [name for name in names if name.partition("/")[0] not in classes and not name.startswith("metadata.")]
+    kinds = [kind_of(name) for name in beside if not _is_stray(name)]
+    if not classes and kinds.count("txt") > len(image_names):
+        return False
+    return len(classes) > 1 or len(image_names) > sum(kind not in (None, "txt", "npz") for kind in kinds)
 
 
 def shards_among(source: str, files: Mapping[str, DataFile], *, is_folder: bool) -> list[DataFile]:

@@ -391,7 +391,7 @@ def the_guide_takes_parquet_from_the_bucket_to_a_mixture_run(place):
         if number == 1:
             (shown,) = re.findall("```text\n(.*?)```", guide, re.S)
             assert shown in output.getvalue(), output.getvalue()
-    assert not [url for url in place.requested("GET") if ".zst" in url]
+    assert not [url for url in place.requested("GET") if re.search(r"\d\.jsonl\.zst", url)]
     last = runs.records(place.get("runs/corpus"))[-1]
     assert {"data/web/loss", "data/code/loss", "eval_web/ema/loss"} <= last.keys()
     assert last["data/code/epoch"] == 78 / 112

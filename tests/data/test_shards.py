@@ -105,6 +105,30 @@ def test_the_usual_strays_are_passed_over_and_other_files_get_a_warning():
         assert len(column("data", "id")) == 30
 
 
+def test_a_shard_is_no_stray_for_being_named_like_one():
+    for name in ("license-plates.jsonl", "notice.jsonl", "readme.jsonl"):
+        write(f"data/{name}", ROWS[:1])
+    assert len(column("data", "id")) == 3
+
+
+@pytest.mark.parametrize(
+    ("names", "is_images"),
+    [
+        (["cat/1.png", "cat/1.txt", "cat/2.txt", "cat/1.npy", "cat/1.jsonl", "notes.txt", "metadata.jsonl"], True),
+        (["cat/1.png", "dog/1.png", "a.jsonl", "b.jsonl", "c.jsonl"], True),
+        (["1.png", "1.txt"], True),
+        (["assets/figure.png", "data/0.jsonl"], False),
+        (["figure.png", "0.txt", "1.txt"], False),
+    ],
+)
+def test_a_folder_with_both_images_and_other_data_is_read_as_what_it_mostly_is(names, is_images):
+    for name in names:
+        Path("a", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("a", name).write_bytes(png(0) if name.endswith(".png") else b'{"x": 1}')
+    with pytest.warns(elf.ElfWarning, match="left out files"):
+        assert ("image" in inputs("a").train.source[0]) == is_images
+
+
 def test_a_folder_with_training_and_test_files_gets_a_warning():
     write("data/train-0.parquet", ROWS)
     write("data/test-0.parquet", ROWS)

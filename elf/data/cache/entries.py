@@ -200,6 +200,10 @@ def _rows(work: Work) -> Generator[_Row, None, None]:
             yield _Row(example if type(example) is dict else as_example(example), source.last_read())
         return
 
+    if examples is source and source.is_sequential and not isinstance(source, Tolerant):
+        yield from (_Row(example, index) for index, example in source.scan(None, None, source.reject))
+        return
+
     def worker(starts: range) -> Iterator[list[_Row]]:
         for start in starts:
             stop = min(start + _BLOCK_EXAMPLES, len(examples))

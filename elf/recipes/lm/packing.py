@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 
 class _Rows:
-    """elf asks the members that start with an underscore for whole batches, and for its summary of the tokens."""
+    """elf asks the members that start with an underscore for whole batches, a fingerprint, and its summary."""
 
     _has_random_starts = False
     _tokens: int
