@@ -14,7 +14,7 @@ from elf.data.bad_examples import BadExamples
 from elf.data.cache.catalog import Part
 from elf.data.loader import DataLoader
 from elf.data.source import ClassNames
-from elf.errors import ConfigError, suggest, under, warn
+from elf.errors import ConfigError, MachineError, suggest, under, warn
 from elf.task import Task
 from elf.trainer import datasets
 from elf.trainer.config import Config, TaskConfig
@@ -67,10 +67,7 @@ def make_inputs(config: Config, arguments: Arguments, past: Past | None = None, 
 
     sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
     crew.together(lambda part: datasets.index_part(sources, part))
-    if past and config.data.mixture:  # A source that joins must not change what the model was made for.
-        task.info = crew.in_turns(past.read_task_info)
-    else:
-        task.info = crew.in_turns(lambda: pipeline.describe(sources))
+    task.info = crew.in_turns(lambda: _kept_info(config, past) or pipeline.describe(sources))
     crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
     train = crew.in_turns(lambda: pipeline.loader(sources, train=True, strict=not is_resume))
     if len(train.source) < config.batch_size:
@@ -132,6 +129,18 @@ def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[T
         if arguments.task is None:
             return make_task(config.task, past)
         return _checked_task(arguments.task), None
+
+
+def _kept_info(config: Config, past: Past | None) -> dict[str, Any] | None:
+    """A source that joins a mixture must not change what the model was made for, such as its vocabulary."""
+    if not (past and config.data.mixture):
+        return None
+    try:
+        return past.read_task_info()
+    except MachineError:
+        raise
+    except ConfigError:  # The file was deleted. If `describe` now gives another model, the resume says so.
+        return None
 
 
 def _kept_options(factory: Any, options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

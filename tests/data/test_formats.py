@@ -176,3 +176,19 @@ def test_a_run_starts_and_resumes_on_a_hundred_billion_tokens(capsys):
     runs.train(config, "run", 2)
     assert int(elf.train(config, "run").step) == 4
     assert "from 100,000,000,000 in the data" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["rows-0.parquet", "photos-0.parquet", "photos-000000.tar", "rows-0.jsonl.zst"])
+def test_damage_anywhere_in_a_file_is_a_message_that_names_it_and_never_a_crash(name):
+    content = (REAL / name).read_bytes()
+    rng = np.random.default_rng(0)
+    refused = 0
+    for trial, place in enumerate(rng.choice(np.flatnonzero(np.frombuffer(content, np.uint8)), 25)):
+        path = Path(f"{trial}-{name}")
+        path.write_bytes(content[:place] + rng.bytes(1) + content[place + 1 :])
+        try:
+            list(inputs(path).train.source)
+        except elf.ConfigError as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused

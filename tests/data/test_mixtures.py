@@ -212,6 +212,8 @@ def test_a_source_that_joins_leaves_the_vocabulary_as_it_is():
     sources = [{"name": name, "source": f"{name}.txt"} for name in "ab"]
     task = {"name": "lm", "context": 4, "layers": 1, "heads": 1, "width": 4}
     runs.train(config(sources[:1], task=task), "run", 1)
+    Path("run/task.json").unlink()
+    runs.train(config(sources[:1], task=task), "run", 2)
     with pytest.warns(elf.ElfWarning, match="the training text has no 'z'"):
         elf.train(config(sources, task=task), "run")
     assert json.loads(Path("run/task.json").read_text())["characters"] == "abc"

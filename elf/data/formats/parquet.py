@@ -86,17 +86,20 @@ class Parquet(Source):
 
     def image_spans(self, number: int, field: str) -> list[tuple[int, int]]:
         """Returns the start and the size of each image of a row group. Compressed ones have no start in the file."""
-        group = self._metadata.row_group(number)
-        chunks = (group.column(place) for place in range(group.num_columns))
-        chunk = next((chunk for chunk in chunks if chunk.path_in_schema == f"{field}.bytes"), None)
-        if chunk is None:
-            raise ConfigError(f"the image column {field!r} of {self.file} has no `bytes`. Write the file again.")
-        start = chunk.dictionary_page_offset or chunk.data_page_offset
-        stored = self._read(start, start + chunk.total_compressed_size)
+        with self._reading():
+            # This comes first, since Arrow ends the whole process if it is asked about a chunk that is damaged.
+            table = self._row_group(number)
+            group = self._metadata.row_group(number)
+            chunks = (group.column(place) for place in range(group.num_columns))
+            chunk = next((chunk for chunk in chunks if chunk.path_in_schema == f"{field}.bytes"), None)
+            if chunk is None:
+                raise ConfigError(f"the image column {field!r} of {self.file} has no `bytes`. Write the file again.")
+            contents = [image and image["bytes"] for image in table[field].to_pylist()]
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            stored = self._read(start, min(start + chunk.total_compressed_size, self.file.size))
         spans = []
         position = 0
-        for image in self._row_group(number)[field].to_pylist():
-            content = image and image["bytes"]
+        for content in contents:
             found = stored.find(content, position, position + _PAGE_HEADER_BYTES + len(content)) if content else -1
             if found < 0:
                 spans.append((_NOT_VERBATIM, 0))
@@ -136,7 +139,7 @@ class Parquet(Source):
             yield
         except ConfigError:
             raise
-        except (OSError, ValueError, NotImplementedError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
             raise DamagedShardError(
                 f"{self.file} is cut short, damaged or not Parquet ({str(error).strip()}). Copy it again, or remove it."
             ) from None

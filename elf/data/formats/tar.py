@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+import tokenize
 from collections.abc import Iterator
 from typing import Any
 
@@ -141,6 +142,6 @@ def _decode(suffix: str, content: bytes, where: str) -> Any:
                 return json.loads(content)
             case "npy":
                 return np.load(io.BytesIO(content), allow_pickle=False)
-    except (ValueError, OverflowError, EOFError, RecursionError) as error:
+    except (ValueError, OverflowError, EOFError, RecursionError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ConfigError(f"cannot read {where} ({error}). Fix or remove it.") from None
     return content
