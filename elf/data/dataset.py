@@ -197,5 +197,5 @@ class Dataset:
     def _examples_of(self, stored: Source, source: Source) -> Examples:
         if not isinstance(stored, StoredRows):
             return Examples(source)
-        has_latency = not stored.is_in_memory and not paths.can_append(self.config.cache_root)
+        has_latency = not stored.is_in_memory and paths.has_latency(self.config.cache_root)
         return Examples(source, stored.entry.index["unreadable"], has_latency=has_latency)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import ClassNames, Reject, Source, collate, fields
+from elf.data.source import ClassNames, Reject, Source, as_array, collate, fields
 from elf.data.streams import Stream
 from elf.task import Batch
 from elf.trees import nest
@@ -146,11 +146,7 @@ def in_row_order(batches: Sequence[Batch], groups: np.ndarray) -> Batch:
     return nest((path, np.concatenate([batch[path] for batch in flat])[order]) for path in flat[0])
 
 
-def _as_numbers(value: Any) -> np.ndarray | None:
-    if isinstance(value, str | bytes):
-        return None
-    try:
-        array = np.asarray(value)
-    except ValueError:  # Its rows have unequal lengths.
-        return None
-    return array if array.dtype.kind in "biufc" else None
+def _as_numbers(value: Any) -> Any:
+    """Returns the value as a NumPy array or scalar, or None if it is not numbers."""
+    array = as_array(value)
+    return array if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biufc" else None

@@ -107,7 +107,7 @@ class ShardedDataset:
             cause = "the task's `prepare` left no examples of" if parts else "there are no examples in"
             raise ConfigError(f"{cause} {self.name}.")
         opened = self._opened.values()
-        is_cache_remote = not paths.can_append(self._root) and not all(rows.is_in_memory for rows in opened)
+        is_cache_remote = paths.has_latency(self._root) and not all(rows.is_in_memory for rows in opened)
         return Examples(
             source,
             unreadable=[problem for rows in opened for problem in rows.entry.index["unreadable"]],

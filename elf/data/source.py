@@ -241,6 +241,17 @@ def as_example(value: Any) -> Batch:
     return dict(value)
 
 
+def as_array(value: Any) -> Any:
+    """Returns numbers as a NumPy array or scalar, and any other value unchanged."""
+    if isinstance(value, str | bytes):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Its rows have unequal lengths.
+        return value
+    return array[()] if array.dtype.kind in "biufcV" else value
+
+
 def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Batch:
     """Applies a function to each field. Only mappings nest: a list is one value, as in Hugging Face's tables."""
     return {

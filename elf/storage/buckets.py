@@ -114,9 +114,6 @@ class BucketPath(LiteralPath):
             if info["type"] != "directory" and not name.endswith("/")
         }
 
-    def download(self, file: Path) -> None:
-        self.client.get_file(self._name, os.fspath(file))
-
     def upload(self, file: Path) -> None:
         self.client.put_file(os.fspath(file), self._name)
 

@@ -12,7 +12,7 @@ from elf.errors import RunError
 from elf.storage import retries, staging
 from elf.storage.access import accessing
 from elf.storage.locks import exclusive
-from elf.storage.paths import is_remote, user_cache
+from elf.storage.paths import is_remote, on_this_machine
 
 
 @contextlib.contextmanager
@@ -143,4 +143,4 @@ def building_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def _workshop(folder: Path) -> Path:
-    return user_cache() / folder.name if is_remote(folder) else folder
+    return on_this_machine(folder.parent) / folder.name

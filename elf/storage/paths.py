@@ -56,6 +56,16 @@ def can_append(path: Path) -> bool:
     return not is_remote(path)
 
 
+def has_latency(path: Path) -> bool:
+    """Returns whether each read there is a request, so that many should be on their way at once."""
+    return is_remote(path)
+
+
+def on_this_machine(cache: Path) -> Path:
+    """Returns where a cache's files lie on this machine: the cache itself, or the copies of one in a bucket."""
+    return user_cache() if is_remote(cache) else cache
+
+
 def nearest_existing(path: Path) -> Path | None:
     """Returns the entry in which the path would be made, or None for a bucket, where folders need no making."""
     if is_remote(path):

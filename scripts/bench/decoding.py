@@ -1,5 +1,6 @@
 """JPEG decoding with an augmentation in plain Python: two worker processes against two threads."""
 
+import contextlib
 import io
 import itertools
 import tarfile
@@ -11,22 +12,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-import elf
 from elf.config.schema import validate
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments, make_inputs
 from scripts.bench._shared import ratio, seconds
+from tests import toys
 
 BATCH_SIZE = 32
 
 
-class Jittered(elf.Task):
-    def init(self, key: Any, batch: Any) -> Any:
-        raise NotImplementedError
-
-    def loss(self, variables: Any, batch: Any, context: Any) -> Any:
-        raise NotImplementedError
-
+class Jittered(toys.Linear):
     def transform(self, example: Any, rng: np.random.Generator, *, train: bool) -> Any:
         """It crops at random, and changes the brightness of a small copy one value at a time."""
         top, left = rng.integers(32, size=2)
@@ -47,10 +42,12 @@ def write_photos(path: Path) -> None:
             archive.addfile(member, io.BytesIO(file.getvalue()))
 
 
-def timer(folder: Path, kind: str) -> Callable[[], float]:
+def timer(folder: Path, kind: str, stack: contextlib.ExitStack) -> Callable[[], float]:
     data = {"train": f"{folder}/photos.tar", "cache_dir": f"{folder}/cache", "workers": 2, "worker_kind": kind}
     loader = make_inputs(validate(Config, {"data": data, "steps": 1, "batch_size": 1}), Arguments(Jittered())).train
     batches = loader.training_batches(range(10**6), BATCH_SIZE, np.arange(BATCH_SIZE))
+    stack.callback(loader.close)
+    stack.callback(batches.close)
 
     def turn() -> float:
         list(itertools.islice(batches, 8))  # These were read ahead during the other side's turn.
@@ -60,7 +57,7 @@ def timer(folder: Path, kind: str) -> Callable[[], float]:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         write_photos(Path(temporary, "photos.tar"))
-        threads, processes = (timer(Path(temporary), kind) for kind in ("threads", "processes"))
+        threads, processes = (timer(Path(temporary), kind, stack) for kind in ("threads", "processes"))
         print(f"Speed of two processes / two threads (at least 1.6): {ratio(threads, processes, turns=7)}")

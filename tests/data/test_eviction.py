@@ -52,6 +52,7 @@ def test_a_changed_shard_replaces_only_its_own_entry():
 
 def test_what_has_gone_unused_for_longest_is_evicted_and_the_users_files_stay(capsys):
     own = {Path("0" * 32, "notes.txt"): b"mine", Path("1" * 32): b"mine", Path("2" * 32 + ".png"): b"mine"}
+    own[Path("3" * 32 + ".json")] = b'{"mine": true}'
     for path, content in own.items():
         ("cache" / path).parent.mkdir(parents=True, exist_ok=True)
         ("cache" / path).write_bytes(content)

@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from elf.data.cache import blocks
-from elf.data.source import fields
+from elf.data.source import as_array, fields
 from elf.errors import listing
 from elf.task import Batch
 
@@ -139,17 +139,6 @@ class _ColumnWriter:
             return array.tobytes(), array.dtype, array.shape
         name = "/".join(self._path)
         raise UncacheableError(f"has a {type(value).__name__} as {name!r}, which is neither numbers nor text")
-
-
-def as_array(value: Any) -> Any:
-    """Returns numbers as a NumPy array or scalar, and any other value unchanged."""
-    if isinstance(value, str | bytes):
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError:  # Its rows have unequal lengths.
-        return value
-    return array[()] if array.dtype.kind in "biufcV" else value
 
 
 def packed(example: Mapping[str, Any]) -> bytes:

@@ -15,7 +15,7 @@ from elf.data.bad_examples import Tolerant
 from elf.data.cache import blocks, encoding, values
 from elf.data.cache.encoding import ColumnInfo, UncacheableError
 from elf.data.prefetch import parallel_ordered
-from elf.data.source import Columns, Source, as_example, map_fields
+from elf.data.source import Columns, Source, as_array, as_example, map_fields
 from elf.storage import files
 from elf.task import Batch
 
@@ -173,7 +173,7 @@ class _Survey:
         self._count = 0
 
     def packed(self, example: Batch) -> bytes:
-        example = map_fields(encoding.as_array, example)
+        example = map_fields(as_array, example)
         types = joined.numeric_types(example)
         for path in types.keys() ^ self._types.keys() if self._count else ():
             self._gaps.setdefault(path, self._count if path in self._types else 0)

@@ -1,11 +1,11 @@
 """The names of things in the cache. A name alone shows whether it was made from an older version of some file."""
 
 import hashlib
-import re
 from typing import NamedTuple
 
+LENGTH = 32
+
 _VERSION = 6
-_NAME = re.compile(r"[0-9a-f]{32}")
 _ADDRESS = slice(0, 12)
 _STAMP = slice(12, 20)
 
@@ -28,12 +28,6 @@ def name_for(identity: Identity, *more: object) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(repr((_VERSION, value)).encode(errors="backslashreplace")).hexdigest()
-
-
-def name_in(file_name: str) -> str | None:
-    """Returns the name that a file or folder in the cache starts with, if it does."""
-    match = _NAME.match(file_name)
-    return match[0] if match else None
 
 
 def address_of(name: str) -> str:

@@ -16,10 +16,10 @@ from elf.data.cache import blocks, encoding, values
 from elf.data.cache.copies import Ranges
 from elf.data.cache.encoding import STRING_KINDS, ColumnInfo
 from elf.data.cache.entries import Entry
-from elf.data.source import Columns, Source, map_fields
+from elf.data.source import Columns, Source, as_array, map_fields
 from elf.data.streams import Stream
 from elf.errors import ConfigError, MachineError
-from elf.storage import datafiles
+from elf.storage import datafiles, paths
 from elf.storage.access import in_parallel
 from elf.task import Batch
 
@@ -85,7 +85,7 @@ class StoredRows(Source):
         if problem := self.entry.index["masked"].get(str(index)):
             raise BadExampleError(problem)
         row = trees.nest((column.path, column[index]) for column in self._columns)
-        return map_fields(encoding.as_array, encoding.unpacked(row["row"])) if self.entry.index["is_packed"] else row
+        return map_fields(as_array, encoding.unpacked(row["row"])) if self.entry.index["is_packed"] else row
 
     def take(self, indices: np.ndarray) -> Batch:
         if not self.is_even:
@@ -229,8 +229,8 @@ def load_if_small(parts: Sequence[StoredRows]) -> None:
     """Checks and loads the entries of one data set if together they are small. It raises as `load` does."""
     if not parts or len(parts) > _SMALL_ENTRIES:
         return
-    is_local = datafiles.at(parts[0].entry.folder, 0).is_local
-    if sum(part.entry.size for part in parts) <= (_SMALL_BYTES if is_local else _SMALL_REMOTE_BYTES):
+    most_bytes = _SMALL_REMOTE_BYTES if paths.has_latency(parts[0].entry.folder) else _SMALL_BYTES
+    if sum(part.entry.size for part in parts) <= most_bytes:
         in_parallel(StoredRows.load, parts)
 
 
@@ -242,7 +242,8 @@ def as_one(parts: Sequence[Source]) -> Source:
     if len(filled) > 1:
         dtypes = joined.widest_types([part.types for part in stored])
         whole = joined.Joined(filled, class_names=filled[0].class_names, dtypes=dtypes)
-        whole.is_in_memory = all(part.is_in_memory for part in filled)
+        has_many_tokens = whole.is_tokens and 2 * sum(part.units for part in filled) > _SMALL_BYTES
+        whole.is_in_memory = all(part.is_in_memory for part in filled) and not has_many_tokens
     if len(stored) < len(filled) or not all(part.is_in_memory and part.is_even and len(part) for part in stored):
         return whole
     arrays = [part.arrays() for part in stored]

@@ -8,10 +8,10 @@ from pathlib import Path
 from elf import console
 from elf.data.bad_examples import BadExampleError, Tolerant
 from elf.data.cache import entries, reading
-from elf.data.cache.encoding import UncacheableError, as_array
+from elf.data.cache.encoding import UncacheableError
 from elf.data.cache.entries import Entry, Work
 from elf.data.cache.reading import DamagedError, StoredRows
-from elf.data.source import Columns, Source, map_fields
+from elf.data.source import Columns, Source, as_array, map_fields
 from elf.errors import ConfigError, warn
 from elf.storage import files, paths
 from elf.task import Batch
@@ -90,7 +90,7 @@ class Slot:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ConfigError as error:
-            if not paths.can_append(self.folder):
+            if paths.has_latency(self.folder):  # Doing without a bucket's cache would be far too slow.
                 raise
             raise UncacheableError(error.problem.partition(". ")[0]) from None
         except (ValueError, DamagedError) as error:

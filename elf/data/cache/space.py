@@ -1,6 +1,7 @@
 """Keeps a cache on a disk within its bound, by evicting what no run is using.
 
 A run holds a lock on a lease: a file that lists the names it needs. The lease's date says when they were last used.
+elf cannot know who is reading a bucket, so there it looks after only this machine's copies.
 """
 
 import collections
@@ -16,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from elf import console
-from elf.data.cache import names, side_files
+from elf.data.cache import names, side_files, values
 from elf.errors import warn
 from elf.storage import locks, paths
 
 _DEFAULT_SHARE = 0.8
-_GUARD = f"{names.digest('eviction')[:32]}.guard"
+_GUARD = f"{names.digest('eviction')[: names.LENGTH]}.guard"
 # Only these are ever removed, since a user may keep other files in the same folder.
 _OWN_FILE = re.compile(r"[0-9a-f]{32}(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
 
@@ -31,9 +32,9 @@ class Lease:
 
     def __init__(self, root: Path, needed: Collection[str]) -> None:
         self._close: Any = None
-        root = _on_this_machine(root)
+        root = paths.on_this_machine(root)
         text = "\n".join(needed)
-        path = root / f"{names.digest(text)[:32]}.lease"
+        path = root / f"{names.digest(text)[: names.LENGTH]}.lease"
         with contextlib.suppress(OSError), locks.exclusive(root / _GUARD):  # The cache may be read-only.
             file = path.open("a+")
             self._close = weakref.finalize(self, file.close)
@@ -76,7 +77,7 @@ def total_bytes(items: Iterable[Path]) -> int:
 @side_files.unwatched()
 def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
     """Removes what is out of date, and then what has gone unused for longest. Returns the bytes that are left."""
-    root = _on_this_machine(root)
+    root = paths.on_this_machine(root)
     if locks.why_locks_are_local(root):
         return 0
     with contextlib.suppress(OSError), locks.exclusive(root / _GUARD):  # It may be read-only, or have no locks.
@@ -102,24 +103,22 @@ def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
     return 0
 
 
-def _on_this_machine(root: Path) -> Path:
-    """elf cannot know who is reading a bucket, so it evicts nothing there. It looks after the local copies."""
-    return root if paths.can_append(root) else paths.user_cache()
-
-
 def _items(root: Path) -> dict[str, list[Path]]:
     """Returns the files and folders of each name."""
     items = collections.defaultdict(list)
     for entry in os.scandir(root):
-        is_foreign_folder = entry.is_dir() and "." not in entry.name and not _looks_like_an_entry(entry.path)
-        is_foreign_file = entry.is_file() and "." not in entry.name
-        if _OWN_FILE.fullmatch(entry.name) and not (is_foreign_folder or is_foreign_file):
-            items[names.name_in(entry.name) or ""].append(Path(entry.path))
+        if _OWN_FILE.fullmatch(entry.name) and _is_own(entry):
+            items[entry.name[: names.LENGTH]].append(Path(entry.path))
     return items
 
 
-def _looks_like_an_entry(folder: str) -> bool:
-    return all(re.fullmatch(r"index\.json|origins|\d+(\.rows)?", name) for name in os.listdir(folder))
+def _is_own(entry: os.DirEntry[str]) -> bool:
+    """Other programs name files by a digest too, so the content has to be elf's as well."""
+    if entry.is_dir():
+        return all(re.fullmatch(r"index\.json|origins|\d+(\.rows|\.wide)?", name) for name in os.listdir(entry))
+    if entry.name.endswith(".json"):
+        return values.is_own(Path(entry.path))
+    return "." in entry.name
 
 
 def _read_leases(root: Path, present: Collection[str]) -> tuple[set[str], dict[str, float]]:
@@ -127,7 +126,7 @@ def _read_leases(root: Path, present: Collection[str]) -> tuple[set[str], dict[s
     gc.collect()  # A run that has ended in this process may still hold its lease.
     in_use: set[str] = set()
     last_used: dict[str, float] = {}
-    for path in root.glob("*.lease"):
+    for path in root.glob("[0-9a-f]" * names.LENGTH + ".lease"):
         with path.open("r+") as file:
             leased = file.read().split()
             try:
@@ -137,7 +136,7 @@ def _read_leases(root: Path, present: Collection[str]) -> tuple[set[str], dict[s
                 continue
             date = path.stat().st_mtime
             last_used |= {name: max(date, last_used.get(name, 0)) for name in leased}
-            if names.name_in(path.name) and not any(name in present for name in leased):
+            if leased and not any(name in present for name in leased):
                 path.unlink()
     return in_use, last_used
 

@@ -11,6 +11,7 @@ import google_crc32c
 from elf.errors import ConfigError
 from elf.storage import files, retries
 
+_START = b'{"checksum": '
 _WRAPPED = re.compile(rb'\{"checksum": (\d+), "value": (.*)\}', re.DOTALL)
 
 
@@ -38,6 +39,11 @@ def read(file: Path) -> Any:
     with files.accessing(file, passing=FileNotFoundError):
         content = retries.retrying(file, file.read_bytes)
     return from_bytes(content)
+
+
+def is_own(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(len(_START)) == _START
 
 
 def to_text(value: Any) -> str:

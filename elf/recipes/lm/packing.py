@@ -3,7 +3,9 @@
 A row holds `ids`, of which the first `length` are real. The model predicts each from those before it.
 """
 
+import abc
 import bisect
+import concurrent.futures
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,8 +17,10 @@ import elf
 Packing = Literal["windows", "stream", "documents"]
 Row = dict[str, Any]
 
+_SHARDS_AT_ONCE = 32
 
-class _Rows:
+
+class _Rows(abc.ABC):
     """elf asks the members that start with an underscore for whole batches, a fingerprint, and its summary."""
 
     _has_random_starts = False
@@ -34,8 +38,8 @@ class _Rows:
     def __getitem__(self, index: int) -> Row:
         return {name: column[0] for name, column in self._batch(np.array([index])).items()}
 
-    def _batch(self, indices: np.ndarray) -> Row:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _batch(self, indices: np.ndarray) -> Row: ...
 
     def _read(self, shard: int, start: int, stop: int) -> np.ndarray:
         """A file of tokens is never read as a whole, so its ids are checked here."""
@@ -131,7 +135,8 @@ class Documents(_Rows):
     def __init__(self, streams: Sequence[Any], context: int, vocabulary: int, *, is_one_text: bool) -> None:
         super().__init__(streams, context + 1, vocabulary)
         self._offsets = np.cumsum([0, *self._lengths])  # The shards count as one stream here.
-        ends = [[len(stream)] if is_one_text else stream.ends() for stream in streams]
+        with concurrent.futures.ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:  # They may be in a bucket.
+            ends = list(pool.map(lambda stream: [len(stream)] if is_one_text else stream.ends(), streams))
         document_ends = np.concatenate([offset + np.asarray(e) for offset, e in zip(self._offsets, ends, strict=False)])
         starts, lengths = _pieces(document_ends.astype(np.int64), context)
         rows = _best_fit(lengths, self._size)
