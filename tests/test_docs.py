@@ -36,7 +36,7 @@ GIVEN = {
 }
 # These need a download or a bucket, or are another program's. Other tests run such commands.
 PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
-PASSED_OVER += ("://my-bucket",)
+PASSED_OVER += ("://my-bucket", "--config=corpus.yaml")
 PAGES = [runs.ROOT / "README.md", *sorted(runs.ROOT.glob("docs/*.md"))]
 
 

@@ -21,7 +21,7 @@ from elf.storage.datafiles import DataFile
 _BLOCK_BYTES = 2**14
 _SUM = np.dtype("<u4")
 _SUMS_IN_A_PAGE = 2**12
-_BUFFER_BYTES = 2**22
+_BUFFER_BYTES = 2**16
 
 
 class Extent(NamedTuple):

@@ -10,7 +10,7 @@ import elf
 from elf.recipes.text import long_text, masks
 from elf.recipes.text.tokenizers import Pretrained, Tokenizer
 
-_GROUP_CHARACTERS = 2**20  # About this much text is encoded in one call, so that the tokenizer can use its threads.
+_GROUP_CHARACTERS = 2**18  # About this much text is encoded in one call, so that the tokenizer can use its threads.
 
 Field = str | np.ndarray
 """Text, or ids that are already tokenised."""
