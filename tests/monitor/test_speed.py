@@ -23,8 +23,13 @@ class Counting(toys.Linear):
         return elf.Output(batch["x"] @ variables["params"]["w"], metrics={"tokens": elf.metrics.Sum(batch["x"])})
 
 
+def rate_devices_as_a100s(monkeypatch):
+    """The devices themselves keep their kind, since JAX's meshes would remember another one in later tests."""
+    monkeypatch.setattr("elf.trainer.launch.peak_flops", lambda _: timing.peak_flops("NVIDIA A100-SXM4-80GB"))
+
+
 def test_tokens_and_mfu_follow_the_steps_and_the_shares_add_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax.Device, "device_kind", "NVIDIA A100-SXM4-80GB")
+    rate_devices_as_a100s(monkeypatch)
     config = runs.config(steps=6, mesh={"data": 2}, log={"every": 3, "tensorboard": False}, checkpoint={"every": 3})
     elf.train(config, tmp_path, task=Counting(), train_data=DATA, eval_data=DATA)
     first, last = perf(tmp_path)
@@ -51,7 +56,7 @@ class ByHand(toys.Linear):
 
 
 def test_a_task_that_uses_shard_map_trains_on_a_known_accelerator_and_all_devices_work_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax.Device, "device_kind", "NVIDIA A100-SXM4-80GB")
+    rate_devices_as_a100s(monkeypatch)
     elf.train(runs.config(mesh={"data": 2}), tmp_path, task=ByHand(), train_data=DATA)
     last = perf(tmp_path)[-1]
     expected = last["perf/steps_per_second"] * (2 * 2 * 8 * 4) / (2 * 312e12)
