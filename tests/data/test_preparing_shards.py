@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import tokenizers
 
 import elf
 from elf.data.cache import building
@@ -202,6 +203,18 @@ def test_workers_prepare_shards_beside_the_main_process_and_none_outlives_it():
     assert column(write_corpus(8), "x", Logged(waits_for=3), workers=3) == [[2.0 * n] for n in range(32)]
     assert len({pid for _, pid in logged()}) == 3 and len(logged()) == 8
     assert psutil.Process().children() == before
+
+
+class CountsThreads(Logged):
+    def prepare(self, source, *, train):
+        return [{"x": [tokenizers.get_max_threads()]} for _ in super().prepare(source, train=train)]
+
+
+@pytest.mark.slow
+def test_processes_that_prepare_share_the_cores_among_their_tokenizers():
+    before = tokenizers.get_max_threads()
+    assert column(write_corpus(4), "x", CountsThreads(waits_for=2), workers=2) == [[1]] * 16
+    assert len({pid for _, pid in logged()}) == 2 and tokenizers.get_max_threads() == before
 
 
 @pytest.mark.slow

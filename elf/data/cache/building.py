@@ -1,8 +1,11 @@
 """Builds many shards at once, on all the cores of this machine."""
 
 import collections
+import contextlib
 import functools
+import importlib.util
 import threading
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from elf import console
@@ -38,8 +41,8 @@ class Builder:
         self._stage = stage
         self._queue = collections.deque(enumerate(jobs))
         self._records: list[Any] = [None] * len(jobs)
-        self._cores = cores
         self._worker_count = min(cores, len(jobs)) - 1 if stage.uses_workers else 0
+        self._threads_each = max(1, cores // (self._worker_count + 1))
         self._is_large = sum(shard.located.size for shard, _ in jobs) > _LARGE_BYTES
         self._is_drained = threading.Event()
         self._busy: set[int] = set()
@@ -50,12 +53,13 @@ class Builder:
         self._bar = console.bar(total=len(jobs), desc=stage.verb, unit=" shards")
 
     def run(self) -> list[Record]:
-        pool = workers.Pool(self._worker_count, threads_each=max(1, self._cores // (self._worker_count + 1)))
+        pool = workers.Pool(self._worker_count, threads_each=self._threads_each)
         try:
             self._start_workers(pool)
             while job := self._next_job():
                 number, (shard, name) = job
-                self._finish(number, self._stage.build(shard, name))
+                with _tokenizer_threads(self._threads_each if self._worker_count else None):
+                    self._finish(number, self._stage.build(shard, name))
                 self._report_obstacle()
             with self._changed:
                 self._changed.wait_for(lambda: not self._busy or self._failure)
@@ -73,7 +77,7 @@ class Builder:
         if not self._worker_count:
             return
         try:
-            function = workers.Function(functools.partial(_in_worker, self._stage))
+            function = workers.Function(functools.partial(_in_worker, self._stage, self._threads_each))
         except workers.UnsendableError as error:
             self._obstacle = f"the task cannot be pickled ({error})"
             return
@@ -121,5 +125,23 @@ class Builder:
             self._worker_count = 0
 
 
-def _in_worker(stage: Stage, job: tuple[Any, str] | None) -> object:
-    return stage.build(*job) if job else stage.fingerprint()
+def _in_worker(stage: Stage, threads: int, job: tuple[Any, str] | None) -> object:
+    if not job:
+        return stage.fingerprint()
+    with _tokenizer_threads(threads):
+        return stage.build(*job)
+
+
+@contextlib.contextmanager
+def _tokenizer_threads(most: int | None) -> Iterator[None]:
+    """Hugging Face's tokenizers would take every core in each process. From release 1 on, they read no variable."""
+    library: Any = importlib.import_module("tokenizers") if most and importlib.util.find_spec("tokenizers") else None
+    if not most or not hasattr(library, "set_max_threads"):
+        yield
+        return
+    before = library.get_max_threads()
+    library.set_max_threads(min(most, before))
+    try:
+        yield
+    finally:
+        library.set_max_threads(before)
