@@ -1,8 +1,10 @@
 """The Task that a user writes, the Context that its loss takes, and the Output that its loss returns."""
 
 import abc
+import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -67,6 +69,8 @@ class Task(abc.ABC):
     """The only attributes that `describe` and `prepare` read. Changing any other option then keeps the cache."""
     _kept_on_resume: Mapping[str, Any] = {}
     """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
+    _kept_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
+    """While the task of a stored run is being made, this is a local folder with the run's `_files_to_keep`."""
     _corrections_seen: Sequence[str] = ()
     """What `_step_corrections` reports. A task adds to it while it is traced."""
 
@@ -113,6 +117,14 @@ class Task(abc.ABC):
     def owners(self) -> Mapping[str, type]:
         """Returns the class of the module that holds each parameter, by the parameter's name."""
         return {}
+
+    def _files_to_keep(self) -> Mapping[str, Path]:
+        """Returns the files that a run copies into its directory, in this order, by their paths there."""
+        return {}
+
+    def _applies_adapter(self, name: str) -> bool:
+        """Returns whether `loss` takes this weight with its LoRA factors beside it, and not merged into it."""
+        return False
 
     def _class_labels(self) -> tuple[str, int] | None:
         """Returns the field that holds each example's class, and the number of classes, for elf to check every row."""

@@ -15,9 +15,17 @@ from elf.errors import ConfigError
 Tree = Any
 Path = tuple[str | int, ...]
 
+UNNAMED = jax.tree_util.GetAttrKey("weight_itself")
+"""A node's child that has this key adds nothing to a name."""
+
 
 def name_of(path: Iterable[object]) -> str:
     return "/".join(map(str, path))
+
+
+def name_at(key_path: Iterable[Any]) -> str:
+    """Returns the name for one of JAX's key paths."""
+    return name_of(_plain(key_path))
 
 
 def paths(tree: Tree) -> list[tuple[Path, Any]]:
@@ -41,7 +49,7 @@ def flatten(tree: Tree) -> dict[str, Any]:
 
 def boxes(tree: Tree) -> dict[str, Any]:
     """Returns the leaves by name, like `flatten`, but keeps Flax's boxes and their metadata."""
-    return {name_of(_plain(path)): box for path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box)}
+    return {name_at(path): box for path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box)}
 
 
 def unbox(tree: Tree) -> Tree:
@@ -53,7 +61,7 @@ def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
     """Returns the tree with each leaf replaced by `function(name, leaf)`."""
 
     def map_box(path: Any, box: Any) -> Any:
-        return jax.tree.map(lambda leaf: function(name_of(_plain(path)), leaf), box)
+        return jax.tree.map(lambda leaf: function(name_at(path), leaf), box)
 
     return jax.tree.map_with_path(map_box, tree, is_leaf=_is_box)
 
@@ -75,7 +83,7 @@ def literal_keys(tree: Tree) -> list[str]:
     for path, _ in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         for depth, entry in enumerate(path, 1):
             if isinstance(entry, jax.tree_util.DictKey) and isinstance(entry.key, tuple | float | None):
-                names.add(name_of(_plain(path[:depth])))
+                names.add(name_at(path[:depth]))
     return sorted(names)
 
 
@@ -134,7 +142,7 @@ def _is_box(node: Any) -> bool:
 
 def _plain(path: Iterable[Any]) -> Path:
     """Returns one of JAX's key paths as strings and integers."""
-    return tuple(_plain_key(entry) for entry in path)
+    return tuple(_plain_key(entry) for entry in path if entry != UNNAMED)
 
 
 def _plain_key(entry: Any) -> str | int:

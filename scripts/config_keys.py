@@ -16,7 +16,7 @@ from elf.optim.muon import MuonConfig
 from elf.optim.schedules import PiecewiseConfig, ScheduleConfig, StepConfig, WsdConfig
 from elf.recipes.classify.task import Classify
 from elf.recipes.flow.options import Options, Sampler
-from elf.recipes.lm.task import LanguageModel
+from elf.recipes.lm import options as lm_options
 from elf.trainer.config import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "config-keys.md"
@@ -65,7 +65,7 @@ def tables() -> dict[str, Iterator[str]]:
         "A piecewise schedule": rows(PiecewiseConfig),
         "A wsd schedule": rows(WsdConfig),
         "Task: classify": options(Classify),
-        "Task: lm": options(LanguageModel),
+        "Task: lm": options(lm_options.Options),
         "Task: flow": options(Options),
         "A flow sampler": rows(Sampler),
     }

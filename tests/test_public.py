@@ -22,8 +22,9 @@ from elf.data.prefetch import Prefetcher
 from elf.data.source import Source
 from elf.data.streams import Stream
 from elf.optim import rules, schedules
+from elf.recipes import lm
 from elf.recipes.flow.task import Flow
-from elf.recipes.lm.task import LanguageModel
+from elf.recipes.lm import LanguageModel
 from elf.trainer.loop import Record
 from scripts import config_keys
 from tests import runs
@@ -94,7 +95,8 @@ def surface():
         *members("source", Source, ["classes", "is_one_text", "where", "streams"]),
         *members("stream", Stream, ["ends", "where"]),
         *members("prefetcher", Prefetcher, ["close"]),
-        *members("lm", LanguageModel, ["sample"]),
+        *members("lm", LanguageModel, ["sample", "token_losses"]),
+        *(f"elf.recipes.lm.{name}" for name in lm.__all__),
         *members("flow", Flow, ["sample"]),
         *config(),
         *flags(),

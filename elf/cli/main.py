@@ -18,7 +18,7 @@ COMMANDS = {
     "prepare": "Builds a config's data cache.",
     "eval": "Scores any of a run's steps and weights, on any data.",
     "sample": "Makes texts or images with a run's weights.",
-    "export": "Writes a run's weights to one file.",
+    "export": "Writes a run's weights to one file, or as a Hugging Face model.",
     "report": "Makes one HTML page about a run, or several.",
 }
 _RECIPES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "recipes")

@@ -18,9 +18,9 @@ from elf.rundir.manifest import Manifest, read_manifest
 from elf.rundir.weights import Step, read_step, read_variables, resolve_name
 from elf.step.initial import Constants, Initializer
 from elf.step.state import TrainState
-from elf.task import Variables
-from elf.trainer.config import Config
-from elf.trainer.inputs import make_task
+from elf.task import Task, Variables
+from elf.trainer.config import Config, TaskConfig
+from elf.trainer.inputs import TaskOptions, make_task, with_kept_files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,6 @@ class LoadedWeights:
     weights: dict[str, Variables]
     """The weights that were asked for, by their full names."""
     state: TrainState
-    """What a `Context` is made from. It has no optimizer."""
 
 
 class StoredRun:
@@ -38,10 +37,8 @@ class StoredRun:
     def __init__(self, config: Config, rundir: RunDir) -> None:
         self._config = config
         self._rundir = rundir
-        with under("task"):
-            self.task, self.task_options = make_task(config.task)
-        self.task.info = rundir.read_task_info()
-        self._mesh = _mesh_for_this_machine(config.mesh)
+        self.task, self.task_options = stored_task(config.task, rundir)
+        self._mesh = mesh_for_this_machine(config.mesh)
 
     def constants(self) -> Constants:
         return Constants(self.task, self._config.arithmetic.dtype, self._mesh)
@@ -57,7 +54,8 @@ class StoredRun:
             placed = {}
             for name in dict.fromkeys(wanted + averages):
                 placed[name] = self._place(read_variables(folder, manifest, name), shapes)
-            state = self._state(manifest.step, placed[wanted[0]], {name: placed[name] for name in averages})
+            by_average = {name: placed[name] for name in averages}
+            state = bare_state(manifest.step, placed[wanted[0]], by_average, self._config.seed, self._mesh)
             return LoadedWeights(manifest, {name: placed[name] for name in wanted}, state)
 
         return read_step(self._rundir.path, step, read)
@@ -80,26 +78,37 @@ class StoredRun:
             raise ConfigError(f"the weights do not fit the task's options: they differ in {listing(unequal, 3)}.")
         return trees.map_named(lambda name, like: sharding.place(arrays[name], like.sharding), shapes)
 
-    def _state(self, step: int, weights: Variables, averages: dict[str, Variables]) -> TrainState:
-        def without_params(variables: Variables) -> Variables:
-            return {name: tree for name, tree in variables.items() if name != "params"}
 
-        replicated = sharding.replicated(self._mesh)
-        return TrainState(
-            step=jax.device_put(jnp.int32(step), replicated),
-            apply_fn=None,  # type: ignore[arg-type]
-            params=weights["params"],
-            tx=None,  # type: ignore[arg-type]
-            opt_state=(),
-            model_state=without_params(weights),
-            ema_params={name: variables["params"] for name, variables in averages.items()},
-            ema_state={name: without_params(variables) for name, variables in averages.items()},
-            dropout_rng=jax.device_put(jax.random.key(self._config.seed), replicated),
-            _averages=(),
-        )
+def stored_task(config: TaskConfig | None, rundir: RunDir) -> tuple[Task, TaskOptions]:
+    """Returns the task, with what the run knows of its training data and keeps of its pretrained model."""
+    with under("task"), with_kept_files(rundir.fetch_task_files()):
+        task, options = make_task(config)
+    task.info = rundir.read_task_info()
+    return task, options
 
 
-def _mesh_for_this_machine(config: MeshConfig) -> Mesh:
+def bare_state(step: int, weights: Variables, averages: dict[str, Variables], seed: int, mesh: Mesh) -> TrainState:
+    """Returns what a `Context` is made from. It has no optimizer."""
+
+    def without_params(variables: Variables) -> Variables:
+        return {name: tree for name, tree in variables.items() if name != "params"}
+
+    replicated = sharding.replicated(mesh)
+    return TrainState(
+        step=jax.device_put(jnp.int32(step), replicated),
+        apply_fn=None,  # type: ignore[arg-type]
+        params=weights["params"],
+        tx=None,  # type: ignore[arg-type]
+        opt_state=(),
+        model_state=without_params(weights),
+        ema_params={name: variables["params"] for name, variables in averages.items()},
+        ema_state={name: without_params(variables) for name, variables in averages.items()},
+        dropout_rng=jax.device_put(jax.random.key(seed), replicated),
+        _averages=(),
+    )
+
+
+def mesh_for_this_machine(config: MeshConfig) -> Mesh:
     try:
         return make_mesh(config)
     except ConfigError:  # The run's own mesh was for other hardware.

@@ -86,7 +86,7 @@ def abstract(tree: trees.Tree, sharding: NamedSharding) -> trees.Tree:
 
 def place(array: Any, sharding: NamedSharding) -> jax.Array:
     """Puts an array that every host has in full on the devices. No host waits for another."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    if isinstance(array, jax.Array) and (array.sharding == sharding or not array.is_fully_addressable):
         return jax.device_put(array, sharding)
     array = np.asarray(array)
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -59,7 +59,7 @@ def of_rows_behind(source: Source, most_bytes: float) -> str | None:
         return None
     if not hasattr(source.view, "_streams"):
         return of_whole(source.rows, most_bytes)
-    streams = source.view._streams
+    streams = [*source.view._streams, *source.view._marks]
     if sum(stream[:1].itemsize * len(stream) for stream in streams) > most_bytes:
         return None
     digest = hashlib.sha256()

@@ -36,9 +36,14 @@ class Optimizer:
     """An `optimizer` section, applied to one model's parameters and one run's length."""
 
     def __init__(
-        self, config: OptimizerConfig, params: trees.Tree, parameters: list[Parameter], timeline: Timeline
+        self,
+        config: OptimizerConfig,
+        params: trees.Tree,
+        parameters: list[Parameter],
+        timeline: Timeline,
+        already_frozen: frozenset[str] = frozenset(),
     ) -> None:
-        self.grouping = groups.make_grouping(config, params, parameters, timeline)
+        self.grouping = groups.make_grouping(config, params, parameters, timeline, already_frozen)
         self._clip = _CLIPS[config.clip.method](config.clip.value) if config.clip else optax.identity()
         self.logged = _logged_options(self.grouping)
         """The values to log, by their metric's name."""

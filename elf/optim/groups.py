@@ -51,11 +51,15 @@ class Grouping:
 
 
 def make_grouping(
-    config: OptimizerConfig, params: trees.Tree, parameters: list[Parameter], timeline: Timeline
+    config: OptimizerConfig,
+    params: trees.Tree,
+    parameters: list[Parameter],
+    timeline: Timeline,
+    already_frozen: frozenset[str],
 ) -> Grouping:
     """Applies `freeze`, the rules and the modifiers, and groups the parameters that end up with equal options."""
     with under("freeze"):
-        frozen = _frozen_names(config.freeze, parameters)
+        frozen = _frozen_names(config.freeze, parameters, already_frozen)
 
     options: rules.Options = {p.name: {} for p in parameters if p.name not in frozen}
     assignments = {}
@@ -89,10 +93,11 @@ def _is_per_parameter(option: Any) -> bool:
     return isinstance(option, float) or rules.is_rules(option) or schedules.is_schedule(option)
 
 
-def _frozen_names(selector: Any, parameters: list[Parameter]) -> frozenset[str]:
+def _frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
     frozen = frozenset(selectors.matching(selector, parameters) if selector else ())
     if selector and not frozen:
         raise ConfigError(f"{show(selector)} matches no parameter, so nothing would be frozen.")
+    frozen |= already_frozen
     if len(frozen) == len(parameters):
         raise ConfigError("no parameter is left to train.")
     return frozen

@@ -31,10 +31,14 @@ class Checkpoint(NamedTuple):
     arrays: Mapping[str, Any]
 
 
+def describe(arrays: Mapping[str, Any]) -> dict[str, StoredArray]:
+    sums = checksums(arrays)
+    return {name: StoredArray(array.shape, str(array.dtype), sums[name]) for name, array in arrays.items()}
+
+
 def save_arguments(checkpoint: Checkpoint) -> ocp.args.Composite:
     """Returns what Orbax is to write: the arrays, and the manifest with their checksums."""
-    sums = checksums(checkpoint.arrays)
-    described = {name: StoredArray(a.shape, str(a.dtype), sums[name]) for name, a in checkpoint.arrays.items()}
+    described = {**checkpoint.manifest.arrays, **describe(checkpoint.arrays)}
     content = manifest.to_json(dataclasses.replace(checkpoint.manifest, arrays=described))
     stored = {_key(name): array for name, array in checkpoint.arrays.items() if array.size}  # Orbax refuses empty ones.
     return writer.arguments(stored, content)
@@ -51,6 +55,22 @@ def read_arrays(
 
     Hosts that read their parts together give `gather`, so that all of them learn of a failure on one.
     """
+    shared = described.frozen
+    frozen = {name: sharding for name, sharding in shardings.items() if shared and name in shared.names}
+    own = {name: sharding for name, sharding in shardings.items() if name not in frozen}
+    arrays = _read_verified(folder, described, own, gather) if own or not frozen else {}
+    if shared and frozen:
+        frozen_folder = folder.rundir.frozen.at(shared.step)
+        try:
+            arrays |= _read_verified(frozen_folder, described, frozen, gather)
+        except Damaged as damage:
+            raise Damaged(f"it needs the frozen parameters in {frozen_folder}, and there {damage}") from None
+    return arrays
+
+
+def _read_verified(
+    folder: StepDir, described: ArrayManifest, shardings: Mapping[str, Any], gather: Gather
+) -> dict[str, Any]:
     wanted = {name: described.arrays[name] for name in shardings}
 
     def restore() -> dict[str, Any]:
@@ -67,7 +87,8 @@ def read_arrays(
 def check_opens(folder: StepDir) -> None:
     """Opens a new checkpoint as a resume would. Of its arrays, only the smallest is read."""
     described = manifest.read_array_manifest(folder)
-    sizes = {name: math.prod(array.shape) for name, array in described.arrays.items()}
+    elsewhere = described.frozen.names if described.frozen else ()
+    sizes = {name: math.prod(array.shape) for name, array in described.arrays.items() if name not in elsewhere}
     by_size = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
     read_arrays(folder, described, dict.fromkeys(by_size[:1]))
 

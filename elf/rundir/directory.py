@@ -35,7 +35,7 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 @dataclasses.dataclass(frozen=True)
 class StepDir:
-    """The folder of one checkpoint, or of one snapshot for the post-hoc EMA."""
+    """The folder of one checkpoint, of one snapshot for the post-hoc EMA, or of a run's frozen parameters."""
 
     path: Path
 
@@ -145,6 +145,10 @@ class RunDir:
         """It says how far the run was at the last restarts that a launcher made."""
         self.checkpoints = StepDirs(path / "checkpoints")
         self.snapshots = StepDirs(path / "posthoc")
+        self.frozen = StepDirs(path / "frozen")
+        """It holds the frozen parameters, under the step of the first checkpoint that needed them."""
+        self.task_files = path / "pretrained"
+        """It holds the small files of a pretrained model, so that the run needs neither the hub nor that folder."""
         self.samples = path / "samples"
         self.evaluations = path / "evaluations"
         self.tensorboard = path / "tensorboard"
@@ -191,6 +195,10 @@ class RunDir:
             return json.loads(files.local_copy(self.task_file).read_bytes())
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read {self.task_file} ({error}). `elf train` writes it again.") from None
+
+    def fetch_task_files(self) -> Path | None:
+        """Returns a local folder with the files that the task has kept, if there are any."""
+        return files.local_copy(self.task_files) if files.exists(self.task_files) else None
 
     def read_evaluations(self) -> list[records.Record]:
         stored = sorted(self.path.glob(f"{self.evaluations.name}/*.json"))

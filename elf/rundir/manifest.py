@@ -17,7 +17,8 @@ from elf.rundir import faults, records
 from elf.rundir.directory import StepDir
 from elf.rundir.faults import Damaged
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. Only a checkpoint with frozen parameters needs it, so all others are written as format 1."""
 
 
 class DataFingerprint(TypedDict):
@@ -68,6 +69,14 @@ class StoredArray(NamedTuple):
     checksum: int
 
 
+class FrozenArrays(NamedTuple):
+    """The arrays that a checkpoint does not hold itself, since all of the run's checkpoints share them."""
+
+    step: int
+    """It names their folder."""
+    names: frozenset[str]
+
+
 class StoredParameter(NamedTuple):
     role: Any
     group: str | None
@@ -95,11 +104,13 @@ class RunInfo:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ArrayManifest:
-    """The part that checks the arrays. The manifest of a post-hoc snapshot has nothing else."""
+    """The part that checks the arrays. The manifest of a snapshot or of frozen arrays has nothing else."""
 
     step: int
     arrays: Mapping[str, StoredArray] = dataclasses.field(default_factory=dict)
     """The arrays, by names such as `raw/params/head/kernel`. They are filled in when the manifest is saved."""
+    frozen: FrozenArrays | None = None
+    """Those of the `arrays` that are stored elsewhere."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,12 +137,14 @@ class Manifest(ArrayManifest):
 
 
 def to_json(manifest: ArrayManifest) -> dict[str, Any]:
-    content = {
-        "format": FORMAT,
+    content: dict[str, Any] = {
+        "format": 2 if manifest.frozen else 1,
         "step": manifest.step,
         "arrays": {name: array._asdict() for name, array in manifest.arrays.items()},
         "facts": _metadata_to_json(manifest) if isinstance(manifest, Manifest) else {},
     }
+    if manifest.frozen:
+        content["frozen"] = {"step": manifest.frozen.step, "names": sorted(manifest.frozen.names)}
     content = json.loads(json.dumps(content))  # The digest must be that of what is read back.
     return content | {"sha256": _digest(content)}
 
@@ -139,7 +152,7 @@ def to_json(manifest: ArrayManifest) -> dict[str, Any]:
 def read_array_manifest(folder: StepDir) -> ArrayManifest:
     """Returns the manifest of a snapshot or a checkpoint, as far as it is about the arrays."""
     content = _read_verified(folder)
-    return ArrayManifest(step=content["step"], arrays=_arrays_from_json(content["arrays"]))
+    return ArrayManifest(step=content["step"], arrays=_arrays_from_json(content["arrays"]), frozen=_frozen_of(content))
 
 
 def read_manifest(folder: StepDir) -> Manifest:
@@ -149,6 +162,7 @@ def read_manifest(folder: StepDir) -> Manifest:
     return Manifest(
         step=content["step"],
         arrays=_arrays_from_json(content["arrays"]),
+        frozen=_frozen_of(content),
         weights=metadata["weights"],
         variables=[tuple(path) for path in metadata["variables"]],
         literal_keys=metadata.get("literal_keys"),
@@ -236,6 +250,11 @@ def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
 
 def _arrays_from_json(stored: Mapping[str, Any]) -> dict[str, StoredArray]:
     return {name: StoredArray(tuple(a["shape"]), a["dtype"], a["checksum"]) for name, a in stored.items()}
+
+
+def _frozen_of(content: Mapping[str, Any]) -> FrozenArrays | None:
+    stored = content.get("frozen")
+    return FrozenArrays(stored["step"], frozenset(stored["names"])) if stored else None
 
 
 def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:

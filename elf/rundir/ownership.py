@@ -22,6 +22,7 @@ def is_run(rundir: RunDir) -> bool:
         )
     _check_step_folders(rundir.checkpoints)
     _check_step_folders(rundir.snapshots)
+    _check_link(rundir.frozen.path)
     return has_trained
 
 

@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from elf.rundir.best import BestConfig, Scoreboard
 from elf.rundir.checkpoints import Checkpoint
 from elf.rundir.checksums import not_finite
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import ArrayManifest, Manifest, read_manifest
+from elf.rundir.manifest import ArrayManifest, FrozenArrays, Manifest, read_manifest
 from elf.storage import files, for_orbax, retries
 
 
@@ -38,7 +38,8 @@ class CheckpointConfig(Section):
 class Saver:
     """A save is enqueued by the caller's thread, and then written, verified and committed by one other thread.
 
-    Saves commit in order, so a checkpoint that exists has every snapshot before it. After a failure, no save follows.
+    Saves commit in order, so a checkpoint that exists has its frozen parameters and every snapshot before it. After a
+    failure, no save follows.
     """
 
     def __init__(
@@ -50,14 +51,19 @@ class Saver:
         scoreboard: Scoreboard,
         check_owner: Callable[[], None],
         upload_logs: Callable[[], None] = lambda: None,
+        resumed_from: ArrayManifest | None = None,
     ) -> None:
         """`step` is the newest checkpoint's. `check_owner` raises if the directory is no longer this run's.
 
         `upload_logs` runs in the background just before a save is committed, so no checkpoint is ahead of the logs.
+        `resumed_from` is the newest checkpoint's manifest. Later checkpoints share its frozen parameters.
         """
         self.step = step
         """The step of the last checkpoint that was enqueued."""
         self.snapshot_step = step
+        self._enqueued_step = step
+        self._frozen = resumed_from.frozen if resumed_from else None
+        self._frozen_described = resumed_from.arrays if resumed_from else {}
         self._rundir = rundir
         self._keep = config.keep
         self._milestone_interval = timeline.interval(config.keep_every) if config.keep_every else None
@@ -83,9 +89,14 @@ class Saver:
         """Keeps the newest checkpoint before this step, until this is called with another step or with None."""
         self._first_bad_step = first_bad_step or 0
 
-    def save(self, manifest: Manifest, arrays: Mapping[str, Any]) -> None:
-        """Enqueues a checkpoint, and returns once its arrays are copied to the host."""
+    def save(self, manifest: Manifest, arrays: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
+        """Enqueues a checkpoint, and returns once its arrays are copied to the host. The `frozen` ones never change."""
         step = manifest.step
+        if frozen:
+            self._save_frozen_once(step, {name: arrays[name] for name in sorted(frozen)})
+            described = {name: self._frozen_described[name] for name in sorted(frozen)}
+            manifest = dataclasses.replace(manifest, arrays=described, frozen=self._frozen)
+            arrays = {name: array for name, array in arrays.items() if name not in described}
         manifest = dataclasses.replace(
             manifest, milestone=self._is_milestone(step), scores=self._scoreboard.scores(step)
         )
@@ -115,10 +126,38 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown(wait=not self._commits)
 
-    def _enqueue(self, folder: StepDir, checkpoint: Checkpoint) -> None:
-        # The host holds the arrays of one step at most, but a checkpoint need not wait for its own step's snapshot.
-        if hosts.is_multihost() or folder.step != self.snapshot_step:
+    def _save_frozen_once(self, step: int, arrays: Mapping[str, Any]) -> None:
+        self._wait_for_earlier(step)
+        stored = self._frozen if self._frozen and self._frozen.names == arrays.keys() else None
+        if stored and hosts.broadcast(hosts.is_primary() and self._frozen_still_opens(stored.step, step)):
+            return
+        folder = self._rundir.frozen.at(step)
+        with self._explaining(folder):
+            self._frozen_described = checkpoints.describe(arrays)
+        self._frozen = FrozenArrays(step, frozenset(arrays))
+        self._enqueue(folder, Checkpoint(ArrayManifest(step=step), arrays))
+
+    def _frozen_still_opens(self, frozen_step: int, step: int) -> bool:
+        """Without them no checkpoint is of any use, and while the run lives it can store them again."""
+        folder = self._rundir.frozen.at(frozen_step)
+        with self._saving(self._rundir.checkpoints.at(step)):
+            try:
+                checkpoints.check_opens(folder)
+            except faults.Damaged as damage:
+                problem = f"{folder} is damaged: {damage}."
+            else:
+                return True
+        warn(f"{problem} The frozen parameters are stored again, for the checkpoints from step {step} on.")
+        return False
+
+    def _wait_for_earlier(self, step: int) -> None:
+        """The host holds the arrays of one step at most, but the saves of one step need not wait for each other."""
+        if hosts.is_multihost() or step != self._enqueued_step:
             self.wait()
+
+    def _enqueue(self, folder: StepDir, checkpoint: Checkpoint) -> None:
+        self._wait_for_earlier(folder.step)
+        self._enqueued_step = folder.step
         if self._has_failed:
             return
         on_host = None

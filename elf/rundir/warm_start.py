@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from elf import rounding, selectors, trees
 from elf.config.imports import find_function
 from elf.config.schema import Section, natural_or, show
 from elf.errors import ConfigError, listing, under, warn
-from elf.rundir import export, foreign
+from elf.rundir import export, foreign, torch_layout
 from elf.rundir.weights import load
 from elf.selectors import Parameter
 from elf.storage import paths
@@ -32,6 +33,9 @@ class InitConfig(Section):
     """Parameters, on either side, that are not copied. It sees the names after `rename`."""
     rename: dict[str, str] = {}
     """Regex -> replacement, applied in order to the source's names. A new name such as `batch_stats/...` is state."""
+    layout: Literal["flax", "torch"] = "flax"
+    """With `torch`, names and axis orders are converted from PyTorch's, after `rename`. `from` may then also be a
+    folder, or a name on the Hugging Face hub."""
     state: Literal["weights", "all"] = "weights"
     """`all` forks a run, with its optimizer state, averages and step."""
 
@@ -40,6 +44,8 @@ class InitConfig(Section):
         for key in ("weights", "skip", "rename"):
             if self.state == "all" and getattr(self, key):
                 raise ConfigError("`state: all` takes the whole state as it is. Remove one of the two keys.", key)
+        if self.state == "all" and self.layout == "torch":
+            raise ConfigError("`state: all` forks a run, and a run has Flax's layout. Remove one of the two.", "layout")
         return self
 
 
@@ -48,12 +54,15 @@ def warm_start(config: InitConfig, shapes: Variables, parameters: list[Parameter
     wanted = _by_collection(shapes)
     layers = {name.partition("/")[0] for kind, name in wanted if kind == "params"}
     given = read(config, {*shapes, "batch_stats"} - {"params"}, layers)
+    if config.layout == "torch":
+        with under("layout"):
+            given = torch_layout.converted(given, wanted, parameters)
     if config.skip:
         with under("skip"):
             skipped = _skipped(config.skip, parameters, given | wanted)
         wanted = {key: shape for key, shape in wanted.items() if key[1] not in skipped}
         given = {key: array for key, array in given.items() if key[1] not in skipped}
-    _check_fit(config.source, wanted, given)
+    _check_fit(config, wanted, given)
     for key in wanted.keys() & given.keys():
         array, dtype = np.asarray(given[key]), wanted[key].dtype
         if loss := rounding.worst_loss(array, dtype):
@@ -80,9 +89,10 @@ def _by_collection(variables: Variables) -> Arrays:
 def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
     path = paths.parse(config.source)
     is_function = not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", config.source)
-    if not is_function and (checkpoint := foreign.find(path, config.step)):
+    may_be_run = not is_function and config.layout == "flax"
+    if may_be_run and (checkpoint := foreign.find(path, config.step)):
         return _by_collection({"params": foreign.read(checkpoint, config.weights)})
-    if not is_function and (path.is_dir() or not (path.exists() or path.suffix in export.SUFFIXES)):
+    if may_be_run and (path.is_dir() or not (path.exists() or path.suffix in export.SUFFIXES)):
         try:
             return _by_collection(load(config.source, weights=config.weights, step=config.step))
         except ConfigError as error:
@@ -94,11 +104,25 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
                 f"only a run has a choice of this, and {config.source} is not a run. Remove the key.", key
             )
     with under("from"):
-        flat = trees.flatten(find_function(config.source)() if is_function else export.read(path))
+        if is_function:
+            flat = trees.flatten(find_function(config.source)())
+        else:
+            found = torch_layout.find_files(config.source) if config.layout == "torch" else [path]
+            flat = _read_files(found)
     # An export leaves `params/` off. Whole variables, as a function may return them, have it.
     if any(name.startswith("params/") for name in flat):
         collections = {name.partition("/")[0] for name in flat if "/" in name}
     return {_collection_and_name(name, collections, default="params"): array for name, array in flat.items()}
+
+
+def _read_files(found: list[Path]) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for file in found:
+        more = trees.flatten(export.read(file))
+        if repeated := sorted(arrays.keys() & more.keys()):
+            raise ConfigError(f"{file} and a file beside it both hold {listing(repeated, 3)}. Name one file.")
+        arrays |= more
+    return arrays
 
 
 def _renamed(arrays: Arrays, pattern: str, replacement: str, collections: Collection[str]) -> Arrays:
@@ -148,7 +172,8 @@ def _skipped(selector: Mapping[str, Any], parameters: list[Parameter], arrays: A
     return names | {variable.name for variable in state if variable.layer in fresh}
 
 
-def _check_fit(source: str, wanted: Arrays, given: Arrays) -> None:
+def _check_fit(config: InitConfig, wanted: Arrays, given: Arrays) -> None:
+    source = config.source
     problems = []
     if lacking := [name for kind, name in sorted(wanted.keys() - given.keys()) if kind == "params"]:
         problems.append(f"It lacks {listing(lacking)}.")
@@ -159,7 +184,11 @@ def _check_fit(source: str, wanted: Arrays, given: Arrays) -> None:
     if unequal := [f"{name} is {there} there and {here} here" for name, there, here in shapes if there != here]:
         problems.append(f"{listing(unequal, 3)}.")
     if problems:
-        raise ConfigError(f"{source} does not fit the model. {' '.join(problems)} Use init.skip or init.rename.")
+        looks_like_torch = config.layout == "flax" and any(name.endswith(".weight") for name in spare)
+        advice = "For PyTorch's weights, set init.layout to torch." if looks_like_torch else ""
+        raise ConfigError(
+            f"{source} does not fit the model. {' '.join(problems)} Use init.skip or init.rename. {advice}".strip()
+        )
     if not any(kind == "params" for kind, _ in shared):
         raise ConfigError(f"it leaves nothing to copy from {source}.", "skip")
     if bad := [name for kind, name in shared if kind == "params" and not np.isfinite(given[kind, name]).all()]:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from elf import trees
+from elf import adapters, trees
+from elf.adapters import Adapted
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.rundir import checkpoints, faults, posthoc
 from elf.rundir.best import BestConfig, Scoreboard
@@ -18,7 +19,7 @@ Step = int | Literal["best"] | None
 
 
 def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: Step = None) -> Variables:
-    """Returns a run's whole variables, as nested dicts of NumPy arrays.
+    """Returns a run's whole variables, as nested dicts of NumPy arrays. LoRA's adapters are merged in.
 
     `weights` is `raw`, `ema`, `ema2`, ... or `posthoc:0.07`; by default `ema` if the run keeps one.
     `step` is a number, `"best"`, or None for the newest.
@@ -64,24 +65,34 @@ def resolve_name(weights: str | None, manifest: Manifest) -> str:
 
 
 def read_variables(folder: StepDir, manifest: Manifest, weights: str | None) -> Variables:
-    """Returns the whole variables of these weights, as NumPy arrays."""
+    """Returns the whole variables of these weights, as NumPy arrays, with any adapters merged in."""
+    arrays = read_unmerged(folder, manifest, weights)
+    for name, array in arrays.items():
+        if isinstance(array, Adapted):
+            arrays[name] = array.merged()
+    kept_paths = (path for path in manifest.variables if trees.name_of(path) in arrays)
+    return trees.nest(
+        (trees.with_literal_keys(path, manifest.literal_keys), arrays[trees.name_of(path)]) for path in kept_paths
+    )
+
+
+def read_unmerged(folder: StepDir, manifest: Manifest, weights: str | None) -> dict[str, Any]:
+    """Returns these weights by names such as `params/head/kernel`. One that has an adapter is an `Adapted`."""
     weights = resolve_name(weights, manifest)
-    variable_paths = {trees.name_of(path): path for path in manifest.variables}
     arrays: dict[str, Any] = {}
     if weights.startswith(posthoc.PREFIX):
         arrays = posthoc.reconstruct(folder, posthoc.averaged_names(manifest), posthoc.sigma_of(weights))
     # An average keeps no copy of a frozen parameter, so that comes from the raw weights.
     stored_names = {
         name: f"{weights}/{name}" if f"{weights}/{name}" in manifest.arrays else f"raw/{name}"
-        for name in variable_paths
+        for name in map(trees.name_of, manifest.variables)
         if name not in arrays
     }
     if stored_names:
         stored = checkpoints.read_arrays(folder, manifest, dict.fromkeys(stored_names.values()))
         arrays |= {name: stored[stored_name] for name, stored_name in stored_names.items()}
-    return trees.nest(
-        (trees.with_literal_keys(path, manifest.literal_keys), arrays[name]) for name, path in variable_paths.items()
-    )
+    lora = manifest.run.config.get("lora")
+    return adapters.paired(arrays, lora["alpha"] / lora["rank"]) if lora else arrays
 
 
 def _why_no_checkpoint(rundir: RunDir, given: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from elf.cluster.signals import StopSignals
 from elf.config.syntax import dump_yaml
 from elf.errors import ConfigError, RunError, warn
 from elf.rundir import ownership
-from elf.rundir.directory import RunDir
+from elf.rundir.directory import RunDir, StepDirs
 from elf.rundir.manifest import RunInfo
 from elf.rundir.mirror import Mirror
 from elf.storage import files, locks, parts, paths
@@ -81,6 +82,15 @@ class Workdir:
                 files.replace_text(self.local.config_file, dump_yaml(config))
         self.push()
 
+    def keep_task_files(self, sources: Mapping[str, Path], *, replace: bool) -> None:
+        """Copies files into the run, by their paths there. Without `replace`, it copies only those that are missing."""
+        with self._writing():
+            for name, source in sources.items():
+                target = self.rundir.task_files / name
+                if replace or not target.exists():
+                    with files.atomic_write(target) as unfinished:
+                        shutil.copyfile(source, unfinished)
+
     def record_start(self, step: int, run: RunInfo, changes: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
         """Adds a line to the history. `changes` has [before, now] by key."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -102,7 +112,8 @@ class Workdir:
         """Clears the way for the saves after this step. `damaged` says what is wrong with each newer checkpoint."""
         with self._writing():
             self._set_bad_checkpoints_aside(damaged)
-            self._drop_snapshots_after(step)
+            _drop_after(self.rundir.snapshots, step, keeps_whole_ones=False)
+            _drop_after(self.rundir.frozen, step, keeps_whole_ones=bool(damaged))  # A damaged one may be mended.
 
     def push(self) -> None:
         """Uploads what is new in the mirror, if there is one. Any thread may call it."""
@@ -140,19 +151,6 @@ class Workdir:
             if not folder.foreign_files():
                 files.remove_tree(folder.path)
 
-    def _drop_snapshots_after(self, last_step: int) -> None:
-        """The run makes them again. A folder that is not a snapshot at all is left as it is."""
-        snapshots = self.rundir.snapshots
-        kept = {snapshots.at(step) for step in snapshots.steps() if step <= last_step}
-        for folder in snapshots.begun():
-            if folder in kept:
-                continue
-            if not folder.foreign_files():
-                files.remove_tree(folder.path)
-            elif folder.has_manifest():
-                aside = folder.set_aside("replaced")
-                warn(f"{folder} holds files that elf did not write, so it is set aside as {aside}.")
-
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -177,3 +175,18 @@ class Workdir:
             time.sleep(0.2)
             for folder in (self.rundir.path.parent, self.rundir.path):
                 list(folder.glob("*"))  # A listing makes NFS look again.
+
+
+def _drop_after(folders: StepDirs, last_step: int, *, keeps_whole_ones: bool) -> None:
+    """Removes what the run will make again. A folder that is not elf's at all is left as it is."""
+    finished = set(map(folders.at, folders.steps()))
+    for folder in folders.begun():
+        if folder in finished and folder.step <= last_step:
+            continue
+        if keeps_whole_ones and folder in finished and folder.has_manifest():
+            folder.set_aside("replaced")
+        elif not folder.foreign_files():
+            files.remove_tree(folder.path)
+        elif folder.has_manifest():
+            aside = folder.set_aside("replaced")
+            warn(f"{folder} holds files that elf did not write, so it is set aside as {aside}.")

@@ -27,6 +27,8 @@ class Initializer:
         self._mesh: Mesh | None = None
         self._concrete: dict[str, Any] = {}
         self._abstract: list[str] = []
+        self.unread: dict[str, Any] = {}
+        """The task's pretrained arrays by name, which are still in their files."""
         try:
             boxed = jax.eval_shape(self._init, batch)
         except RuntimeError as error:
@@ -61,6 +63,20 @@ class Initializer:
             if name not in self._float64 and (loss := rounding.worst_loss(array, shapes[name].dtype)):
                 warn(f"`init` makes {name!r} in {array.dtype}, but a run stores it as {shapes[name].dtype}, so {loss}.")
 
+    @property
+    def brings_values(self) -> bool:
+        """Whether the task has values of its own for its variables, and does not draw all of them from the seed."""
+        return bool(self._concrete or self.unread)
+
+    def read_pretrained(self, *, unless: Collection[str]) -> dict[str, jax.Array]:
+        """Reads the task's pretrained arrays from their files. Each device gets only its own part of each."""
+        shapes = trees.flatten(self.shapes)
+        return {
+            name: jax.make_array_from_callback(array.shape, shapes[name].sharding, array.__getitem__)
+            for name, array in self.unread.items()
+            if name not in unless
+        }
+
     def check_filled(self, given: Collection[str]) -> None:
         """Refuses to start if an abstract model, which has only shapes, is not given all of its values."""
         if empty := [name for name in self._abstract if name not in given]:
@@ -91,6 +107,7 @@ class Initializer:
         flat = trees.flatten(variables)
         self._concrete = {name: x for name, x in flat.items() if _is_concrete(x)}
         self._abstract = [name for name, x in flat.items() if isinstance(x, jax.ShapeDtypeStruct)]
+        self.unread = {name: x for name, x in flat.items() if _is_unread(x)}
         return jax.tree.map(_zeros_if_abstract, dict(core.unfreeze(dict(variables))))
 
 
@@ -153,8 +170,13 @@ def _is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
 
 
+def _is_unread(leaf: Any) -> bool:
+    """Such a leaf stands for an array in a file. It has a shape and a type, and reads the slices asked of it."""
+    return getattr(leaf, "_is_unread", False)
+
+
 def _zeros_if_abstract(leaf: Any) -> Any:
-    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) or _is_unread(leaf) else leaf
 
 
 def _as_stored(variables: Variables) -> Variables:

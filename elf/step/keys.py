@@ -16,6 +16,7 @@ class Use(enum.IntEnum):
     EVAL_ROW = 4
     EVAL_TASK = 5
     SAMPLE = 6
+    ADAPTER = 7
 
 
 def derive(root: jax.Array, use: Use, *positions: Any) -> jax.Array:

@@ -1,14 +1,14 @@
 """One call of a task's loss, in training or in evaluation: what it is given, and how its result is reduced."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import core
 
-from elf import trees
+from elf import adapters, trees
 from elf.errors import ConfigError, suggest, warn
 from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
@@ -39,7 +39,8 @@ class Objective:
         sources = batch.pop(ROW_SOURCES, None)
         if sources is not None:
             context = dataclasses.replace(context, mask=context.mask & (sources >= 0))
-        output = self.task.loss(task_variables(weights, constants, self.dtype), batch, context)
+        given = task_variables(weights, constants, self.dtype, unmerged=self.task._applies_adapter)
+        output = self.task.loss(given, batch, context)
         if not isinstance(output, Output):
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
         meters = _reduce(output, context.mask)
@@ -93,9 +94,11 @@ def eval_step(
     return meters
 
 
-def task_variables(weights: Variables, constants: trees.Tree, dtype: Any) -> Variables:
-    """Returns the variables as a task gets them: with its constants, and with those and the parameters in `dtype`."""
-    to_cast = {"params": weights["params"]}
+def task_variables(
+    weights: Variables, constants: trees.Tree, dtype: Any, *, unmerged: Callable[[str], bool] = lambda name: False
+) -> Variables:
+    """Returns the variables as a task gets them: with adapters merged, with its constants, and with both in `dtype`."""
+    to_cast = {"params": adapters.merged(weights["params"], unless=unmerged)}
     if constants:
         to_cast["constants"] = constants
     return weights | trees.cast_floats(to_cast, dtype)

@@ -21,6 +21,7 @@ def show_overview(job: Job) -> None:
     lines: list[str | None] = [
         parameter_table(job),
         f"{length} {config.precision} on {learner.mesh.size} x {device.device_kind}.",
+        lora_line(job),
         *data_summary.lines(job),
     ]
     if config.precision == "float32":
@@ -33,6 +34,16 @@ def show_overview(job: Job) -> None:
     lines += notes(job.task)
     console.say("\n".join(filter(None, lines)))
     overview.warn_if_ema_is_slow(learner.abstract_state._averages, job.timeline.total_steps)
+
+
+def lora_line(job: Job) -> str | None:
+    config, learner = job.config, job.learner
+    if not (config.lora and learner.lora):
+        return None
+    line = f"LoRA of rank {config.lora.rank} adapts {console.count_text(len(learner.lora.adapted), 'weight')}."
+    if config.init or job.is_resume or learner.initializer.brings_values:
+        return line
+    return f"{line} They are frozen at random values. To start from trained ones, set init.from."
 
 
 def parameter_table(job: Job) -> str:

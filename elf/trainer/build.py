@@ -96,7 +96,7 @@ def build(
     is_resume = bool(saved_steps)
     with hosts.barrier(signals):
         start, _ = read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)
-        past = Past(start.run.config, rundir.read_task_info) if start and is_resume else None
+        past = Past(start.run.config, rundir.read_task_info, rundir.fetch_task_files()) if start and is_resume else None
     inputs = make_inputs(config, arguments, past, Crew(signals))
     with hosts.barrier(signals):
         sample = [] if config.data.mixture else fingerprints.training_sample(inputs.train, config.batch_size)

@@ -112,8 +112,9 @@ class Checkpointer:
         with self._stopwatch.timing("saving"):
             self._recorder.sync()
             probe = dispatcher.probe(is_state_shared=is_state_shared) if self._may_probe(is_last=is_last) else None
-            arrays = state_arrays.to_arrays(dispatcher.state, self._job.learner.optimizer.grouping)
-            self._saver.save(self._manifest(probe), arrays)
+            grouping = self._job.learner.optimizer.grouping
+            arrays = state_arrays.to_arrays(dispatcher.state, grouping)
+            self._saver.save(self._manifest(probe), arrays, state_arrays.frozen_names(grouping))
         self._last_saved_at = dispatcher.clock
 
     def _manifest(self, probe: list[float] | None) -> Manifest:

@@ -22,6 +22,7 @@ from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
 from elf.step.ema import EmaConfig, ema_names
 from elf.step.gradients import AccumulationConfig
+from elf.step.lora import LoraConfig
 from elf.step.precision import Precision
 
 
@@ -85,6 +86,8 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     init: InitConfig | None = None
     """Other weights to start from. A resume does not read them again."""
+    lora: LoraConfig | None = None
+    """Trains low-rank adapters, and freezes the rest."""
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
 

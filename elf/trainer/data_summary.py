@@ -36,11 +36,21 @@ def lines(job: Job) -> Iterator[str]:
         return
     corpus = sum(use.view._corpus_tokens for use in uses)
     yield f"Tokens: {round(sum(use.tokens for use in uses)):,} in the run, from {corpus:,} in the data."
+    if any(use.view._trained_tokens not in (None, use.view._tokens) for use in uses):
+        trained = sum(use.epochs * use.view._trained_tokens for use in uses)
+        yield f"The run trains on {round(trained):,} of them, and only reads the others."
     if all(use.view._has_random_starts for use in uses):
         seen = sum(use.view._corpus_tokens * use.view._share_seen(use.epochs) for use in uses) / corpus
         in_order = sum(use.view._corpus_tokens * min(use.epochs, 1) for use in uses) / corpus
         advice = f" With task.packing: stream it would see {in_order:.0%}." if in_order - seen >= 0.005 else ""
         yield f"With windows at random offsets, the run will see {seen:.0%} of the tokens.{advice}"
+
+
+def marked_example(job: Job) -> Iterator[str]:
+    """Yields the first fine-tuning example of each source that has any."""
+    for use in _uses(job):
+        if use.view and (text := use.view._marked_example()):
+            yield f"\n{text}"
 
 
 def _uses(job: Job) -> list[_Use]:

@@ -1,13 +1,15 @@
 """A run's task and its data loaders, made from the config or from the arguments of `elf.train`."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from flax import nnx
 
-from elf.config.imports import find_function, typed, with_defaults
+from elf.config.imports import find_function, keywords, typed, with_defaults
 from elf.config.schema import Count, show, validate
 from elf.config.syntax import check_storable, plain
 from elf.data.bad_examples import BadExamples
@@ -38,6 +40,7 @@ class Past(NamedTuple):
 
     config: Mapping[str, Any]
     read_task_info: Callable[[], dict[str, Any]]
+    task_files: Path | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +95,10 @@ def make_eval_loaders(
     return pipeline.eval_loaders(datasets.open_eval_data(config, None, class_names), class_names, strict=False)
 
 
-def describe_training_data(config: Config, task: Task, options: TaskOptions) -> dict[str, Any]:
-    return DataPipeline(config, task, options).describe(datasets.open_training_data(config, None))
+def describe_training_data(config: Config, task: Task, options: TaskOptions) -> tuple[dict[str, Any], ClassNames]:
+    """Returns the task's `info`, and the names of the classes."""
+    sources = datasets.open_training_data(config, None)
+    return DataPipeline(config, task, options).describe(sources), datasets.class_names(sources)
 
 
 def prepare_part(config: Config, part: Part) -> dict[str, int]:
@@ -116,12 +121,29 @@ def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task
         )
     with under("name"):
         factory = _find_factory(config.name)
-    options = with_defaults(factory, config.model_extra or {}, config.name)
-    if past and past.config["task"]["name"] == config.name:
-        options |= _kept_options(factory, options, past.config["task"])
-    with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
-        task = _checked_task(factory(**typed(factory, options)))
+    given = config.model_extra or {}
+    options = with_defaults(factory, given, config.name)
+    is_same_task = past and past.config["task"]["name"] == config.name
+    kept = _kept_options(factory, past.config["task"]) if past and is_same_task else {}
+    with with_kept_files(past and past.task_files):
+        if hasattr(factory, "_implied_options"):  # A pretrained model sets the options that the config leaves out.
+            implied = factory._implied_options(typed(factory, given | kept))
+            options |= {name: value for name, value in implied.items() if name in options and name not in given}
+        _warn_if_overruled(options, kept)
+        options |= kept
+        with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
+            task = _checked_task(factory(**typed(factory, options)))
     return task, plain({"name": config.name, **options})
+
+
+@contextlib.contextmanager
+def with_kept_files(folder: Path | None) -> Iterator[None]:
+    """Lets a task that is made in the block find the files that its run has kept."""
+    token = Task._kept_folder.set(folder or Task._kept_folder.get())
+    try:
+        yield
+    finally:
+        Task._kept_folder.reset(token)
 
 
 def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[Task, TaskOptions]:
@@ -143,16 +165,19 @@ def _kept_info(config: Config, past: Past | None) -> dict[str, Any] | None:
         return None
 
 
-def _kept_options(factory: Any, options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the options that a resume takes from its checkpoint, since they decide what the examples are."""
-    kept = {name: stored.get(name, default) for name, default in getattr(factory, "_kept_on_resume", {}).items()}
+def _kept_options(factory: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that a resume takes from its checkpoint, since they decide what the run is made from."""
+    defaults = getattr(factory, "_kept_on_resume", {})
+    return {name: stored.get(name, default) for name, default in defaults.items() if name in keywords(factory)}
+
+
+def _warn_if_overruled(options: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
     for name, value in kept.items():
-        if options[name] != value:
+        if options.get(name) != value:
             warn(
                 f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
                 "To change it, use a new workdir with init.from set to this one."
             )
-    return kept
 
 
 def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -> dict[str, Any]:

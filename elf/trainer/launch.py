@@ -19,6 +19,7 @@ from elf.rundir.records import MetricsLog
 from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
+from elf.task import tasks_within
 from elf.trainer import announce, resume
 from elf.trainer.build import Job, starting_from, with_code_fingerprints
 from elf.trainer.checkpointer import Checkpointer
@@ -105,9 +106,17 @@ def launch(
     recorder = Recorder(job, accumulator, writers, metrics_log, workdir, throughput, progress)
     traced_steps = job.triggers.profile if hosts.is_primary() else range(0)
     profiler = closed_later(Profiler(workdir.local.tensorboard, traced_steps))
-    saver = closed_later(
-        Saver(rundir, config.checkpoint, job.timeline, newest_saved_step, scoreboard, workdir.check_owner, workdir.push)
+    saver = Saver(
+        rundir,
+        config.checkpoint,
+        job.timeline,
+        newest_saved_step,
+        scoreboard,
+        workdir.check_owner,
+        upload_logs=workdir.push,
+        resumed_from=start.manifest if job.is_resume else None,
     )
+    closed_later(saver)
     divergence = resume.continued_divergence(job, start.manifest, differences)
     checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, divergence, signals, stopwatch)
     return Runtime(workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress)
@@ -121,6 +130,8 @@ def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_st
         workdir.write_config(start.manifest.run.config, job.task.info, replace=False)
     else:
         _record_start(job, start.step, workdir, Differences())
+    for task in tasks_within(job.task):
+        workdir.keep_task_files(task._files_to_keep(), replace=not job.is_resume)
     workdir.clear_after(newest_saved_step, start.damaged)
     workdir.check_before_logging()
 

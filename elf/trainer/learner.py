@@ -23,6 +23,7 @@ from elf.step import control_flow
 from elf.step.ema import PowerAverage
 from elf.step.guard import Guard, GuardState
 from elf.step.initial import Constants, Initializer, frozen_state_names
+from elf.step.lora import Lora
 from elf.step.loss import Objective
 from elf.step.state import TrainState
 from elf.step.train import Carry, TrainStep
@@ -54,12 +55,17 @@ class Learner:
         self._precision = config.arithmetic
         self._replicated = sharding.replicated(mesh)
 
-        self._initializer = Initializer(task, config.seed, mesh, first_batch)
+        self.initializer = Initializer(task, config.seed, mesh, first_batch)
         if not (config.init or stored_roles):  # Neither other weights nor a checkpoint will give it values.
-            self._initializer.check_filled(())
-        variables = self._initializer.shapes
+            self.initializer.check_filled(())
+        variables = self.initializer.shapes
 
-        self.optimizer = self._make_optimizer(variables["params"], timeline, stored_roles)
+        parameters = selectors.describe_parameters(variables["params"], task.owners())
+        self.task_parameters = selectors.with_roles(parameters, task.roles, stored_roles)
+        """The model's own parameters, without any adapters."""
+        with under("lora"):
+            self.lora = Lora(config.lora, self.task_parameters) if config.lora else None
+        self.optimizer = self._make_optimizer(variables["params"])
         self._decays = None
         if config.ema:
             with under("ema"):
@@ -82,7 +88,7 @@ class Learner:
 
     def warn_of_rounding(self) -> None:
         """Names the variables and the inputs that lose something in the run's types. It computes on the devices."""
-        self._initializer.warn_if_narrowed()
+        self.initializer.warn_if_narrowed()
         dtype = self._precision.dtype
         if dtype != jnp.float32 and casts_inputs(self._task):
             with self.context():
@@ -104,12 +110,15 @@ class Learner:
     def initial_state(self, given: Mapping[str, Any]) -> TrainState:
         """Returns the state at step 0. `given` arrays, by names such as `params/head/kernel`, replace initial ones."""
 
-        def create(batch: Batch, given: Mapping[str, jax.Array]) -> TrainState:
-            return self._new_state(self._initializer(batch, given))
+        def create(batch: Batch, placed: dict[str, jax.Array], pretrained: dict[str, jax.Array]) -> TrainState:
+            return self._new_state(self.initializer(batch, placed | pretrained))
 
-        program = self._precision.jit(create, out_shardings=self._shardings)
-        with self._initializer.context():
-            return program(self.first_batch, self._initializer.place(given))
+        # The state takes over the buffers of the arrays that are on the devices already, so no second copy is made.
+        program = self._precision.jit(create, out_shardings=self._shardings, donate_argnums=2)
+        placed = self.initializer.place(given)
+        pretrained = {name: placed.pop(name) for name, array in given.items() if isinstance(array, jax.Array)}
+        with self.initializer.context():
+            return program(self.first_batch, placed, pretrained)
 
     def trace(self, chunk: Batch) -> Any:
         """Traces the program that runs steps on chunks of this shape."""
@@ -143,14 +152,18 @@ class Learner:
             shapes = self.abstract_state, self.constants.shapes, self.first_batch
             return fingerprints.of_loss(self.objective, *shapes, rows, precision)
 
-    def _make_optimizer(self, params: trees.Tree, timeline: Timeline, stored_roles: Mapping[str, Any]) -> Optimizer:
-        parameters = selectors.describe_parameters(params, self._task.owners())
-        parameters = selectors.with_roles(parameters, self._task.roles, stored_roles)
+    def _make_optimizer(self, params: trees.Tree) -> Optimizer:
         section = self._config.optimizer
         if section.name == "muon" and section.options["ns_dtype"] is None:
             section = section.model_copy(update={"ns_dtype": self._precision.name})
         with under("optimizer"):
-            return Optimizer(section, params, parameters, timeline)
+            if self.lora:
+                adapted = jax.eval_shape(self._with_adapters, params)
+                return Optimizer(section, adapted, self.lora.parameters, self._timeline, self.lora.frozen)
+            return Optimizer(section, params, self.task_parameters, self._timeline)
+
+    def _with_adapters(self, params: trees.Tree) -> trees.Tree:
+        return self.lora.attach(params, jax.random.key(self._config.seed)) if self.lora else params
 
     def _new_state(self, variables: Variables) -> TrainState:
         ema = self._config.ema
@@ -162,7 +175,7 @@ class Learner:
         model = getattr(self._task, "model", None)
         return TrainState.create(
             apply_fn=getattr(model, "apply", None),
-            params=variables["params"],
+            params=self._with_adapters(variables["params"]),
             model_state={name: tree for name, tree in variables.items() if name != "params"},
             tx=self._tx,
             dropout_rng=jax.random.key(self._config.seed),
@@ -175,7 +188,7 @@ class Learner:
 
     def _with_shardings(self, state: TrainState) -> TrainState:
         """Shards each average and each of the optimizer's slots like the variable that it belongs to."""
-        variables = trees.flatten(self._initializer.shapes)
+        variables = trees.flatten(self.initializer.shapes)
 
         def with_sharding(name: str, array: Any) -> jax.ShapeDtypeStruct:
             chosen = sharding.like(self.mesh, array.shape, state_arrays.variable_of(name), variables)

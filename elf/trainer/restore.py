@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from elf.cluster import hosts
-from elf.errors import under
+from elf.errors import listing, under, warn
 from elf.rundir import checkpoints, faults, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
 from elf.rundir.warm_start import warm_start
-from elf.step.state import TrainState, variables
+from elf.step.state import TrainState
 from elf.trainer import state_arrays
 from elf.trainer.build import Job, check_fit, read_starting_checkpoint
 
@@ -52,12 +52,28 @@ def restore(
 
 
 def read_initial_weights(job: Job) -> dict[str, Any]:
+    """Returns the arrays that a new run takes from `init` and from a pretrained model. A fork takes none."""
+    if job.config.init and job.config.init.state == "all":
+        return {}
+    given = read_warm_start(job)
+    return given | job.learner.initializer.read_pretrained(unless=given)
+
+
+def read_warm_start(job: Job) -> dict[str, Any]:
     """Returns the arrays of a warm start, checked against the model. It is empty for any other start."""
-    init = job.config.init
+    init, learner = job.config.init, job.learner
     if not init or init.state == "all":
         return {}
     with under("init"):
-        return warm_start(init, variables(job.learner.abstract_state, "raw"), job.learner.optimizer.grouping.parameters)
+        given = warm_start(init, learner.initializer.shapes, learner.task_parameters)
+    has_values = {*given, *learner.initializer.unread}
+    frozen = learner.lora.frozen if learner.lora else ()
+    if left_random := sorted(name for name in frozen if f"params/{name}" not in has_values):
+        warn(
+            f"init.skip leaves {listing(left_random, 3)} at the initial values, and LoRA freezes them there. "
+            "To train them, select them with lora.train."
+        )
+    return given
 
 
 def _read(job: Job, folder: StepDir, *, is_own: bool) -> Restored:

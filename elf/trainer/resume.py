@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from elf.config.imports import keywords
 from elf.diagnostics import changes
 from elf.diagnostics.changes import Change
 from elf.meters import MetricAccumulator
 from elf.monitor.divergence import Divergence
 from elf.rundir.manifest import Manifest, RunInfo
+from elf.rundir.warm_start import InitConfig
 from elf.trainer.build import Job
 from elf.trainer.config import Config
 
@@ -29,7 +31,9 @@ class Differences:
 
 
 def config_changes(job: Job, manifest: Manifest) -> dict[str, list[Any]]:
-    defaults = Config.model_construct().plain() | {"task": job.task._kept_on_resume}
+    is_recipe = type(job.task).__module__.startswith("elf.recipes.")
+    task_defaults = {name: p.default for name, p in keywords(type(job.task)).items()} if is_recipe else {}
+    defaults = Config.model_construct().plain() | {"task": task_defaults, "init": InitConfig.model_construct().plain()}
     return changes.of_config(manifest.run, job.info, defaults)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from elf import trees
+from elf import adapters, trees
 from elf.errors import ConfigError, listing
 from elf.optim.chain import slot_names
 from elf.optim.groups import Grouping
@@ -23,6 +23,11 @@ def to_arrays(state: TrainState, grouping: Grouping) -> dict[str, Any]:
     return {
         name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in _by_name(state, grouping).items()
     }
+
+
+def frozen_names(grouping: Grouping) -> list[str]:
+    """Returns the names of the arrays that no step changes."""
+    return [f"raw/params/{name}" for name in grouping.frozen]
 
 
 def to_snapshot(state: TrainState) -> dict[str, Any]:
@@ -51,7 +56,11 @@ def shardings_to_read(manifest: Manifest, abstract_state: TrainState, grouping: 
     expected = set(sources.values()) | {_stored_name(name, manifest) for name in _slots_of_members(wanted, grouping)}
     problems += [f"this config has no {name}" for name in manifest.arrays if name not in expected]
     if problems:
-        raise ConfigError(f"the checkpoint of step {manifest.step} does not fit this config: {listing(problems, 3)}.")
+        is_about_adapters = any(factor in problem for problem in problems for factor in adapters.FACTORS)
+        cause = "'s `lora` or model" if is_about_adapters else ""
+        raise ConfigError(
+            f"the checkpoint of step {manifest.step} does not fit this config{cause}: {listing(problems, 3)}."
+        )
     return {source: wanted[name].sharding for name, source in sources.items()}
 
 

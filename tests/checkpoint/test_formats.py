@@ -23,6 +23,7 @@ CONFIG = {
     "mesh": {"data": 1},
     # Before BatchNorm a bias has a gradient of rounding errors alone, which Adam would blow up.
     "optimizer": {"name": "muon", "learning_rate": 0.05, "freeze": {"glob": "hidden/bias"}},
+    "lora": {"rank": 2, "train": {"not": {"glob": "hidden/*"}}},
     "checkpoint": {"every": None},
     "log": {"every": 5, "tensorboard": False},
 }
@@ -46,7 +47,7 @@ def test_a_stored_run_opens_and_resumes_to_what_its_own_release_reached(tmp_path
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         runs.train(CONFIG, folder, 7)
-        shutil.copytree(folder, FORMATS / str(FORMAT), ignore=shutil.ignore_patterns(".lock"))
+        shutil.copytree(folder, FORMATS / str(FORMAT), ignore=shutil.ignore_patterns(".lock", "report.html"))
         for note in (FORMATS / str(FORMAT)).rglob("commit_success.txt"):
             note.write_text("")  # it holds the path that it was saved at
         elf.train(CONFIG, folder)

@@ -77,15 +77,25 @@ def test_a_mistake_in_sampling_is_named(verse, capsys, flag, message):
 @pytest.mark.parametrize("options", [{"bias": True}, MODERN, {"kv_heads": 1}])
 def test_the_cache_gives_what_whole_passes_give_and_no_token_sees_a_later_one(options):
     shape, params = random_model(**options)
-    made = generate(shape, params, jax.random.key(0), IDS[:, :3], 6, Choice(0, 11, 11))
+    made = np.array(generate(shape, params, jax.random.key(0), IDS[:, :3], 6, Choice(0, 11, 1, 11, ())))
     whole = jax.jit(scores, static_argnums=0)(shape, params, np.concatenate([IDS[:, :3], made[:, :-1]], 1))
     np.testing.assert_array_equal(whole.argmax(-1)[:, 2:], made)
 
 
 def test_a_draw_follows_the_temperature_among_the_top_k_and_never_takes_padding():
     keys, logits = jax.random.split(jax.random.key(0), 4000), jnp.log(jnp.array([1.0, 4, 2, 0.5, 100]))
-    drawn = jax.jit(jax.vmap(Choice(0.5, 2, 4).draw, (0, None)))(keys, logits)
+    drawn = jax.jit(jax.vmap(Choice(0.5, 2, 1, 4, ()).draw, (0, None)))(keys, logits)
     np.testing.assert_allclose(np.bincount(drawn, minlength=5) / 4000, [0, 0.8, 0.2, 0, 0], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("top_p", "shares"),
+    [(0.4, [0, 1, 0, 0]), (0.6, [0, 5 / 8, 3 / 8, 0]), (0.99, [0.15, 0.5, 0.3, 0.05])],
+)
+def test_top_p_keeps_the_fewest_tokens_that_reach_it(top_p, shares):
+    keys, logits = jax.random.split(jax.random.key(0), 4000), jnp.log(jnp.array([0.15, 0.5, 0.3, 0.05]))
+    drawn = jax.jit(jax.vmap(Choice(1, 4, top_p, 4, ()).draw, (0, None)))(keys, logits)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 4000, shares, atol=0.02)
 
 
 def test_shared_heads_give_what_copies_of_them_give():

@@ -1,4 +1,4 @@
-"""Scores any of a stored run's steps and weights on any data, and makes tables of the scores."""
+"""Scores any of a run's steps and weights, or those that a config starts from, and makes tables of the scores."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,23 +6,30 @@ from collections.abc import Iterator, Mapping
 import jax
 
 from elf import console
-from elf.cli.stored_run import StoredRun
+from elf.cli.starting_weights import starting_weights
+from elf.cli.stored_run import StoredRun, bare_state, mesh_for_this_machine
 from elf.cluster import stalls
+from elf.cluster.sharding import row_shards
 from elf.cluster.signals import StopSignals
-from elf.errors import ConfigError
+from elf.data.feed import Feed
+from elf.data.source import ClassNames
+from elf.errors import ConfigError, under
 from elf.meters import Metrics
 from elf.rundir import best, weights
 from elf.rundir.best import BestConfig
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import read_manifest
+from elf.step.initial import Constants
 from elf.step.loss import Objective
-from elf.task import hook
+from elf.step.state import TrainState
+from elf.task import Variables, hook
 from elf.trainer.config import Config
 from elf.trainer.evaluate import Evaluator
-from elf.trainer.inputs import make_eval_loaders
+from elf.trainer.inputs import describe_training_data, make_eval_loaders, make_task
 
 Rows = Mapping[str, Metrics]
 """The scores on one evaluation set, by the name of the weights."""
+_GIVE_DATA = "Give some, as in --config.data.eval=test.npz."
 
 
 def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) -> tuple[int, Metrics]:
@@ -31,21 +38,49 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
     with stalls.timed(config.guard.stall_seconds, signals):
         run = StoredRun(config, rundir)
         if not (config.data.eval_sources or hook(run.task, "evaluate")):
-            problem = "this run has no evaluation data. Give some, as in --config.data.eval=test.npz."
-            raise ConfigError(problem, "data.eval")
+            raise ConfigError(f"this run has no evaluation data. {_GIVE_DATA}", "data.eval")
         class_names = weights.read_step(rundir.path, step, read_manifest).run.class_names
         loaders = make_eval_loaders(config, run.task, run.task_options, class_names)
         constants = run.constants()
         loaded = run.load(names, step, with_averages=True)
 
-        state, manifest = loaded.state, loaded.manifest
+        manifest = loaded.manifest
         total_steps = manifest.run.total_steps or config.steps or manifest.step
         objective = Objective(run.task, config.arithmetic.dtype, total_steps)
-        abstract_state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
-        evaluator = Evaluator(config, objective, abstract_state, constants, loaders, signals)
-        evaluator.compile()
-        metrics = evaluator.loss_metrics(state, loaded.weights) | evaluator.task_metrics(state, loaded.weights)
-    return manifest.step, metrics
+        evaluator = Evaluator(config, objective, _abstract(loaded.state), constants, loaders, signals)
+        return manifest.step, _metrics(evaluator, loaded.state, loaded.weights)
+
+
+def score_start(config: Config) -> Metrics:
+    """Returns the scores of the weights that a run of this config would start from."""
+    if not config.data.eval_sources:
+        raise ConfigError(f"this config has no evaluation data. {_GIVE_DATA}", "data.eval")
+    signals = StopSignals()
+    with stalls.timed(config.guard.stall_seconds, signals):
+        with under("task"):
+            task, options = make_task(config.task)
+        class_names: ClassNames = {}
+        if config.data.train:
+            task.info, class_names = describe_training_data(config, task, options)
+        loaders = make_eval_loaders(config, task, options, class_names)
+        mesh = mesh_for_this_machine(config.mesh)
+        feed = Feed(next(iter(loaders.values())), row_shards(mesh) * task.row_group, mesh, config.data.prefetch)
+        start = starting_weights(config, task, mesh, feed.first_batch)
+        state = bare_state(0, start, dict.fromkeys(config.weight_names[1:], start), config.seed, mesh)
+
+        dtype = config.arithmetic.dtype
+        objective = Objective(task, dtype, config.steps or 1)
+        evaluator = Evaluator(config, objective, _abstract(state), Constants(task, dtype, mesh), loaders, signals)
+        return _metrics(evaluator, state, {"raw": start})
+
+
+def _abstract(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
+
+
+def _metrics(evaluator: Evaluator, state: TrainState, by_name: Mapping[str, Variables]) -> Metrics:
+    evaluator.compile()
+    return evaluator.loss_metrics(state, by_name) | evaluator.task_metrics(state, by_name)
 
 
 def tables(step: int, metrics: Metrics, best_config: BestConfig | None) -> Iterator[str]:

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     from elf.trainer.build import build
     from elf.trainer.config import checked_config
     from elf.trainer.inputs import Arguments
-    from elf.trainer.restore import read_initial_weights
+    from elf.trainer.restore import read_warm_start
 
     target = targets.find(values.target) if values.target is not None else None
     if target:
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
             ownership.is_run(rundir)  # This refuses a directory that a run could not use.
         job = build(config, Arguments(), rundir, StopSignals(), planned_devices=planned_devices)
         if not job.is_resume:
-            read_initial_weights(job)  # This refuses weights that do not fit.
+            read_warm_start(job)  # This refuses weights that do not fit.
         job.check_reaches(job.expected_step)
     overview.warn_if_ema_is_slow(job.learner.abstract_state._averages, job.timeline.total_steps)
     console.say("\n".join(summary.lines(job)))

@@ -19,7 +19,9 @@ def lines(job: Job) -> Iterator[str]:
     mesh = " x ".join(f"{axis} {size}" for axis, size in job.learner.mesh.shape.items())
     yield announce.parameter_table(job)
     yield f"{overview.describe_length(job.timeline, job.config.batch_size)} {job.config.precision} on a mesh of {mesh}."
+    yield from filter(None, [announce.lora_line(job)])
     yield from data_summary.lines(job)
+    yield from data_summary.marked_example(job)
     if job.is_resume:
         yield f"It would resume from step {job.expected_step:,}."
     yield "\n" + _schedule_table(job)
@@ -59,8 +61,12 @@ def _disk_lines(job: Job) -> Iterator[str]:
     best = 1 if config.best else 0
     milestones = triggers.milestone.count() - 1  # The last step is already among the newest.
     count = newest + being_written + best + milestones
-    size = _total_bytes(state)
+    grouping = job.learner.optimizer.grouping
+    frozen = _total_bytes([array for name, array in trees.flatten(state.params).items() if name in grouping.frozen])
+    size = _total_bytes(state) - frozen
     yield f"\nA checkpoint takes {bytes_text(size)}. About {count:,} at once take {bytes_text(count * size)}."
+    if frozen:
+        yield f"The frozen parameters take {bytes_text(frozen)}, and are stored once."
     if count := triggers.snapshot.count():
         size = _total_bytes(state_arrays.to_snapshot(state))
         yield f"A post-hoc EMA snapshot takes {bytes_text(size)}. All {count:,} take {bytes_text(count * size)}."

@@ -4,31 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elf import console
-from elf.cli.flags import Flags
-from elf.config import layers
+from elf.cli.flags import Flags, run_or_config
 from elf.config.syntax import parse_yaml
-from elf.errors import ConfigError
-from elf.rundir.directory import RunDir, warning_if_unwritable
+from elf.rundir.directory import warning_if_unwritable
 
 USAGE = """Usage: elf sample --workdir=runs/a [--prompt=TEXT] [--num_samples=N] [--OPTION=VALUE ...]
-Any other flag is an option of the task's `sample`, such as --temperature=0.8 or --top_k=40."""
+Any other flag is an option of the task's `sample`, such as --temperature=0.8 or --top_p=0.9."""
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = Flags(USAGE)
     flags.text("workdir", "The run to sample from. The samples are also put in its samples/.")
-    flags.text("config", "In place of --workdir: a config, whose init.from gives the weights.")
+    flags.text("config", "In place of --workdir: a config, whose init.from or task.pretrained gives the weights.")
     flags.text("prompt", "The text to continue, or the condition.")
     flags.number("num_samples", "How many to make (4).", default=4, least=1)
     flags.number("seed", "By default the run's.", least=0)
     flags.weights_and_step()
     values = flags.parse(arguments, takes_others=True)
-    chooses_weights = values.weights or values.step is not None
-    if bool(values.workdir) == bool(values.config) or (values.config and chooses_weights):
-        raise ConfigError("give --workdir, or else --config with init.from, init.weights and init.step.")
-    rundir = RunDir.open(values.workdir) if values.workdir else None
-    config_layers = rundir.read_config() if rundir else layers.read(values.config)
-    config_layers = config_layers.overridden(values.overrides)
+    rundir, config_layers = run_or_config(values)
 
     from elf.cli.sample import drawing
     from elf.rundir import samples

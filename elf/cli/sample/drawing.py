@@ -6,13 +6,17 @@ import flax.errors
 import jax.numpy as jnp
 
 from elf import trees
-from elf.cli.stored_run import StoredRun
+from elf.cli.starting_weights import starting_weights
+from elf.cli.stored_run import StoredRun, mesh_for_this_machine
 from elf.cluster.mesh import MeshConfig, make_mesh
 from elf.errors import ConfigError, under
-from elf.rundir import warm_start
+from elf.recipes.lm import LanguageModel
+from elf.rundir import torch_layout, warm_start
 from elf.rundir.directory import RunDir
+from elf.rundir.warm_start import InitConfig
 from elf.rundir.weights import Step
 from elf.step.initial import Constants
+from elf.task import Variables
 from elf.trainer.config import Config
 from elf.trainer.inputs import describe_training_data, make_task
 from elf.trainer.sample import SampleRequest
@@ -29,19 +33,31 @@ def from_run(config: Config, rundir: RunDir, name: str | None, step: Step, reque
 
 def from_init(config: Config, request: SampleRequest) -> Any:
     """Returns the samples. The task's `info` is that of the config's training data, and empty if it names none."""
-    if not config.init:
-        raise ConfigError("there are no weights to sample from. Give --workdir, or set this key.", "init.from")
     with under("task"):
         task, options = make_task(config.task)
+    is_pretrained = isinstance(task, LanguageModel) and task.pretrained
+    if not (config.init or is_pretrained):
+        raise ConfigError("there are no weights to sample from. Give --workdir, or set this key.", "init.from")
     request.checked_keywords(task)
-    if config.data.train:
-        task.info = describe_training_data(config, task, options)
-    with under("init"):
-        arrays = warm_start.read(config.init, {"batch_stats"})
-    weights = trees.nest(((kind, *name.split("/")), jnp.asarray(array)) for (kind, name), array in arrays.items())
-    constants = Constants(task, config.arithmetic.dtype, make_mesh(MeshConfig(data=1)))
+    if config.data.train and not is_pretrained:
+        task.info, _ = describe_training_data(config, task, options)
+    if config.init and not is_pretrained:
+        mesh, weights = make_mesh(MeshConfig(data=1)), _read_init(config.init)
+    else:
+        mesh = mesh_for_this_machine(config.mesh)
+        weights = starting_weights(config, task, mesh, {})
+    constants = Constants(task, config.arithmetic.dtype, mesh)
     try:
         return request.draw(task, weights, constants, config.arithmetic)
     except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
         without_link = str(error).partition(" (http")[0]
         raise ConfigError(f"the weights do not fit the task's options: {without_link}") from None
+
+
+def _read_init(init: InitConfig) -> Variables:
+    """Without a batch there are no shapes to check the weights against."""
+    with under("init"):
+        arrays = warm_start.read(init, {"batch_stats"})
+        if init.layout == "torch":
+            arrays = torch_layout.converted(arrays, {}, [])
+    return trees.nest(((kind, *name.split("/")), jnp.asarray(array)) for (kind, name), array in arrays.items())

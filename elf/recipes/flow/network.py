@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import linen
 
 from elf.recipes.text import remat
-from elf.recipes.text.attention import attend, rotate
+from elf.recipes.text.attention import attend
 from elf.recipes.text.dense import Dense, float32_product, product
 from elf.recipes.text.devices import by_rows
 from elf.recipes.text.remat import Remat
+from elf.recipes.text.rope import rotate
 
 _XAVIER = linen.initializers.xavier_uniform()
 _NORMAL = linen.initializers.normal(0.02)

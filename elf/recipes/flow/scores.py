@@ -1,5 +1,6 @@
 """Scores generated texts, against references or with a language model."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -7,10 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import linen
 
 import elf
-from elf.recipes.text import gpt2, pretrained
+from elf.recipes.text import pretrained
 from elf.recipes.text.head import cross_entropy
+from elf.recipes.text.huggingface.configs import Reader
+from elf.recipes.text.huggingface.weights import Weights
 from elf.recipes.text.tokenizers import Pretrained
 from elf.recipes.text.transformer import Shape, Transformer
 
@@ -43,7 +47,8 @@ class Scorer:
         self._model = model
         self._max_length = max_length
         self._batch_size = batch_size
-        self._shape = gpt2.shape(model, _KEY)
+        shape = Reader(pretrained.settings(model, "gpt2", _KEY), model, _KEY).shape()
+        self._shape = dataclasses.replace(shape, scan=True)
         self._tokenizer = Pretrained(model, _KEY)
         if max_length > self._shape.context:
             problem = f"{model} reads {self._shape.context} tokens, not {max_length}."
@@ -58,7 +63,8 @@ class Scorer:
         rows = [ids[: self._max_length] for ids in self._tokenizer.encode(non_empty)]
         if not rows:
             return dict.fromkeys(("gen_ppl", "gen_ppl_shuffled", "entropy"), math.nan)
-        params = jax.device_put(gpt2.load(self._model, _KEY))
+        unread = Weights(self._model, _KEY, self._shape).unread()
+        params = jax.tree.map(lambda array: jax.device_put(np.asarray(array)), linen.unbox(unread["params"]))
         rng = np.random.default_rng(0)
         shuffled = [rng.permutation(ids) for ids in rows]
         return {

@@ -1,6 +1,7 @@
 """Continues a text one token at a time, with a cache of keys and values."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,55 +12,82 @@ from elf.recipes.text.devices import collected
 from elf.recipes.text.head import logits
 from elf.recipes.text.transformer import Shape, Transformer
 
+_CACHE_UNIT = 64
+
 
 class Choice(NamedTuple):
     """How a token is drawn."""
 
     temperature: float
     top_k: int
+    top_p: float
     vocabulary: int
     """The number of real tokens. Higher ids only pad the model's tables."""
+    end_ids: tuple[int, ...]
+    """A text stops before any of these."""
 
     def draw(self, key: jax.Array, scores: jax.Array) -> jax.Array:
+        if not self.temperature:
+            return scores[: self.vocabulary].argmax().astype(jnp.int32)
         top_scores, top_ids = jax.lax.top_k(scores[: self.vocabulary], min(self.top_k, self.vocabulary))
-        rank = jax.random.categorical(key, top_scores / self.temperature) if self.temperature else 0
-        return top_ids[rank]
+        top_scores /= self.temperature
+        if self.top_p < 1:  # This keeps the fewest tokens whose chances reach top_p (Holtzman et al., 2020).
+            chances = jax.nn.softmax(top_scores)
+            top_scores = jnp.where(chances.cumsum() - chances < self.top_p, top_scores, -jnp.inf)
+        return top_ids[jax.random.categorical(key, top_scores)]
 
 
-def generate(shape: Shape, params: Any, key: jax.Array, ids: np.ndarray, length: int, choice: Choice) -> np.ndarray:
-    """Returns `length` new ids for each row of `ids`. When the context is full, it continues from the later half."""
+def generate(
+    shape: Shape, params: Any, key: jax.Array, ids: np.ndarray, length: int, choice: Choice
+) -> list[list[int]]:
+    """Returns up to `length` new ids for each row. When the context is full, it continues from the later half."""
     prompt_length = ids.shape[1]
-    while remaining := prompt_length + length - ids.shape[1]:
+    size = min(shape.context, _CACHE_UNIT * math.ceil((prompt_length + length) / _CACHE_UNIT))
+    has_ended = np.zeros(len(ids), bool)
+    while (remaining := prompt_length + length - ids.shape[1]) and not has_ended.all():
         is_first_window = ids.shape[1] == prompt_length
-        max_kept = shape.context if is_first_window else (shape.context + 1) // 2
+        max_kept = size if is_first_window else (size + 1) // 2
         kept = min(ids.shape[1], max_kept)
-        room = shape.context + 1 - kept
+        room = size + 1 - kept
         stop = kept + min(remaining, room)
         offset = ids.shape[1] - kept
         window = np.pad(ids[:, -kept:], ((0, 0), (0, room)))
-        window = collected(_fill(shape, choice, params, key, window, kept, stop, offset))
+        window = collected(_fill(shape, choice, kept, params, key, window, has_ended, stop, offset))
         ids = np.concatenate([ids, window[:, kept:stop]], 1)
-    return ids[:, prompt_length:]
+        has_ended = np.isin(ids[:, prompt_length:], choice.end_ids).any(1)
+    return [row[np.isin(row, choice.end_ids).cumsum() == 0].tolist() for row in ids[:, prompt_length:]]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _fill(
-    shape: Shape, choice: Choice, params: Any, key: jax.Array, window: Any, start: int, stop: int, offset: int
+    shape: Shape,
+    choice: Choice,
+    start: int,
+    params: Any,
+    key: jax.Array,
+    window: Any,
+    has_ended: Any,
+    stop: int,
+    offset: int,
 ) -> jax.Array:
-    """Returns the window with new tokens at positions `start` to `stop`. It begins `offset` ids into the text."""
+    """Returns the window with new tokens from `start` to `stop`, or until all rows end. It begins `offset` ids in."""
     forward = functools.partial(Transformer(shape).apply, {"params": params})
     dtype = params["tokens"]["embedding"].dtype
-    empty = jnp.zeros((shape.layers, len(window), shape.context, *shape.kv_shape), dtype)
+    empty = jnp.zeros((shape.layers, len(window), window.shape[1] - 1, *shape.kv_shape), dtype)
 
-    def add_token(position: Any, carry: Any) -> Any:
-        window, cache = carry
+    def goes_on(carry: Any) -> jax.Array:
+        position, _, _, has_ended = carry
+        return (position < stop) & ~has_ended.all()
+
+    def add_token(carry: Any) -> Any:
+        position, window, cache, has_ended = carry
         previous = jax.lax.dynamic_slice_in_dim(window, position - 1, 1, 1)
         features, cache = forward(previous, cache, position - 1)
         position_key = jax.random.fold_in(key, offset + position)
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(position_key, jnp.arange(len(window)))
         tokens = jax.vmap(choice.draw)(row_keys, logits(params, features[:, 0]))
-        return window.at[:, position].set(tokens), cache
+        has_ended |= jnp.isin(tokens, jnp.array(choice.end_ids, jnp.int32))
+        return position + 1, window.at[:, position].set(tokens), cache, has_ended
 
-    _, cache = forward(window[:, :-1], (empty, empty))
-    window, _ = jax.lax.fori_loop(start, stop, add_token, (window, cache))
-    return window
+    _, cache = forward(window[:, :start], (empty, empty))
+    return jax.lax.while_loop(goes_on, add_token, (start, window, cache, has_ended))[1]

@@ -3,89 +3,42 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 import elf
-from elf.recipes.lm import packing
+from elf.recipes.lm import documents, export, marks, packing, sparse_head
 from elf.recipes.lm.generation import Choice, generate
-from elf.recipes.lm.packing import Packing
-from elf.recipes.text import corpus, long_text, tokenizers
-from elf.recipes.text.head import cross_entropy
-from elf.recipes.text.remat import Remat
-from elf.recipes.text.transformer import Shape, Transformer
+from elf.recipes.lm.options import Options
+from elf.recipes.lm.rows import RowReader
+from elf.recipes.text import head, long_text, tokenizers
+from elf.recipes.text.chat import ChatTemplate
+from elf.recipes.text.huggingface.model import PretrainedModel
+from elf.recipes.text.huggingface.weights import Weights
+from elf.recipes.text.rope import RopeScaling
+from elf.recipes.text.transformer import Shape, Transformer, with_factors_apart
 
 
 @dataclasses.dataclass(kw_only=True)
-class LanguageModel(elf.Task):
-    tokenizer: str = "characters"
-    """`characters`, `bytes`, or a Hugging Face tokenizer's name or folder."""
-    text_key: str = "text"
-    """The rows' field that holds the text. Rows without it may hold `input_ids`."""
-    context: PositiveInt = 64
-    """The tokens in one example."""
-    packing: Packing = "windows"
-    """How tokens become examples: at random offsets, one after the other, or as whole documents that do not attend to
-    each other."""
-    layers: PositiveInt = 4
-    """The number of blocks."""
-    heads: PositiveInt = 4
-    """Attention heads in a block."""
-    kv_heads: PositiveInt | None = None
-    """Heads of keys and values, each shared by a group of `heads`. By default there is one for each."""
-    width: PositiveInt = 128
-    """Of the residual stream."""
-    mlp_width: PositiveInt | None = None
-    """By default 4 x `width`, or for SwiGLU two thirds of that, rounded up to a multiple of 64."""
-    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
-    """Of the MLP."""
-    norm: Literal["layer", "rms"] = "layer"
-    """LayerNorm or RMSNorm."""
-    positions: Literal["learned", "rope"] = "learned"
-    """A table of positions, or rotary ones."""
-    bias: bool = False
-    """Gives biases to dense layers and LayerNorms."""
-    tied: bool = True
-    """Uses the token embedding as the output layer."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """After the embedding and after each half of a block. Fused attention has none of its own."""
-    pad_vocabulary: bool = False
-    """Rounds the tables' rows up to a multiple of 64, for speed on accelerators and for `mesh.tensor`."""
-    scan: bool = False
-    """Stacks the blocks' parameters and compiles one block, so that depth costs no compile time."""
-    remat: Remat = False
-    """Computes each block again in the backward pass, to save memory. `attention` keeps the attention's output, and
-    `dots` keeps that and all matrix products."""
-    loss_chunk: PositiveInt | None = None
-    """Computes the logits for so many positions at a time, to save memory. It must divide `context`."""
+class LanguageModel(Options, elf.Task):
+    """The task of `task.name: lm`. Its keywords are that section's keys. A subclass can give it another loss."""
 
-    data_options = ("tokenizer", "text_key")
-    _prepare_version = 1  # Raise it with any change to what `describe` or `prepare` gives. The cache goes by it alone.
-    _kept_on_resume = {"packing": "windows"}
-
-    def __post_init__(self) -> None:
-        is_rotary = self.positions == "rope"
-        unit = 2 * self.heads if is_rotary else self.heads
-        if self.width % unit:
-            heads = f"{self.heads} heads of an even width" if is_rotary else f"{self.heads} heads"
-            raise elf.ConfigError(f"{self.width} does not split into {heads}. Use a multiple of {unit}.", "width")
-        if self.kv_heads and self.heads % self.kv_heads:
-            divisors = ", ".join(str(count) for count in range(1, self.heads + 1) if self.heads % count == 0)
-            problem = f"{self.kv_heads} does not divide the {self.heads} heads. Use one of {divisors}."
-            raise elf.ConfigError(problem, "kv_heads")
-        if self.loss_chunk and self.loss_chunk < self.context and self.context % self.loss_chunk:
-            raise elf.ConfigError(f"{self.loss_chunk} does not divide the context, {self.context}.", "loss_chunk")
+    data_options = ("_tokenizer_identity", "text_key")
+    _prepare_version = 2  # Raise it with any change to what `describe` or `prepare` gives. The cache goes by it alone.
+    _kept_on_resume = {"packing": "windows", "pretrained": None}
 
     def describe(self, source: Any) -> dict[str, Any]:
         if self.tokenizer != "characters":
             return {"vocabulary": self._tokenizer.size}
         characters = set() if source.is_one_text else {"\n"}
-        for index, text in corpus.documents(source, self.text_key, warns=False):
+        for index, text in self._rows(source).texts():
             if not isinstance(text, str):
                 raise elf.ConfigError(f"{source.where(index)} holds ids. Name their tokenizer.", "task.tokenizer")
             characters.update(text)
@@ -93,46 +46,64 @@ class LanguageModel(elf.Task):
 
     def prepare(self, source: Any, *, train: bool) -> Any:
         """Yields each document's ids, or those of one text in pieces. A file of tokens is read in place."""
-        if source.is_tokens:
-            return source
-        dtype = np.min_scalar_type(self._tokenizer.size - 1)
-        return ({"input_ids": ids} for ids in corpus.stream(source, self._tokenizer, self.text_key, dtype))
+        return source if source.is_tokens else self._rows(source).prepared(self._tokenizer, self._beginning)
 
     def examples(self, source: Any, *, train: bool) -> Any:
-        arguments = source.streams("input_ids"), self.context, self._tokenizer.size
+        streams = source.streams("input_ids")
+        mark_streams = [] if source.is_one_text else marks.streams_of(source)
+        arguments = streams, self.context, self._vocabulary_in_use
         if self.packing == "documents" and source.is_tokens:
             return packing.Delimited(*arguments, end=self._tokenizer.ending[-1])
         if self.packing == "documents":
-            return packing.Documents(*arguments, is_one_text=source.is_one_text)
+            return documents.Documents(*arguments, mark_streams, self._tokenizer, is_one_text=source.is_one_text)
+        marks.warn_if_ignored(streams, mark_streams, self.packing)
         if self.packing == "windows" and train:
             return packing.RandomWindows(*arguments)
         return packing.Consecutive(*arguments)
 
     def init(self, key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
-        return dict(Transformer(self._shape).init(key, jnp.zeros((1, 1), jnp.int32)))
+        if not self._base:
+            return dict(Transformer(self._shape).init(key, jnp.zeros((1, 1), jnp.int32)))
+        unread = Weights(self._base.name, self._base.key, self._shape).unread()
+        # A run traces this call, and reads the arrays only if it is new.
+        return unread if isinstance(key, jax.core.Tracer) else jax.tree.map(np.asarray, unread)
 
     def loss(self, variables: dict[str, Any], batch: dict[str, Any], context: elf.Context) -> elf.Output:
-        params = variables["params"]
         ids = batch["ids"].astype(jnp.int32)
         if context.train and self.packing == "windows":
             ids = jax.vmap(self._window)(context.row_keys, ids, batch["length"])
-        model = Transformer(self._shape)
-        starts = batch.get("starts")
-        features, _ = model.apply(
-            {"params": params},
-            ids[:, :-1],
-            segments=None if starts is None else jnp.cumsum(starts[:, :-1], 1),
-            train=context.train,
-            rngs={"dropout": context.key},
-        )
+        segments = jnp.cumsum(batch["starts"][:, :-1], 1) if "starts" in batch else None
+        params = variables["params"]
+        features = self._features(params, ids[:, :-1], segments, context)
         valid = jnp.arange(1, self.context + 1) < batch["length"][:, None]
-        if starts is not None:
-            valid &= ~starts[:, 1:]  # A document does not predict the next one.
-        losses = cross_entropy(params, features, ids[:, 1:], self.loss_chunk)  # type: ignore[arg-type]
-        return elf.Output(losses, valid, metrics={"tokens": elf.metrics.Sum(valid)})
+        if "trained" in batch:
+            valid &= batch["trained"][:, 1:]
+        if "trained" in batch and sparse_head.is_suited(features):
+            losses, normalizers = sparse_head.losses_and_normalizers(
+                params, features, ids[:, 1:], valid, self.loss_chunk
+            )
+        else:
+            losses, normalizers = head.losses_and_normalizers(params, features, ids[:, 1:], self.loss_chunk)
+        metrics: dict[str, Any] = {"tokens": elf.metrics.Sum(valid)}
+        if self.z_loss and context.train:
+            metrics["z_loss"] = self.z_loss * normalizers**2
+            losses += metrics["z_loss"]
+        return elf.Output(losses, valid, metrics=metrics)
+
+    def token_losses(self, variables: dict[str, Any], ids: jax.Array, context: elf.Context | None = None) -> jax.Array:
+        """Returns the cross-entropy of each of the `ids` `[B, T]` after the first, given those before it: `[B, T - 1]`.
+
+        `variables` holds the `params` to use. Dropout is on only with the `context` of a training step.
+        """
+        if not 2 <= ids.shape[1] <= self.context + 1:
+            problem = f"token_losses got rows of {ids.shape[1]} ids, and takes from 2 to {self.context + 1}."
+            raise elf.ConfigError(problem, "task.context")
+        params, ids = linen.unbox(variables["params"]), jnp.asarray(ids, jnp.int32)
+        features = self._features(params, ids[:, :-1], None, context)
+        return head.cross_entropy(params, features, ids[:, 1:], self.loss_chunk)
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(means["loss"], 700))}
+        return {"perplexity": math.exp(min(means["loss"] - means.get("z_loss", 0), 700))}
 
     def sample(
         self,
@@ -144,43 +115,142 @@ class LanguageModel(elf.Task):
         length: PositiveInt = 256,
         temperature: NonNegativeFloat = 1.0,
         top_k: PositiveInt | None = None,
+        top_p: Annotated[float, Field(gt=0, le=1)] = 1.0,
+        chat: bool | None = None,
     ) -> list[str]:
+        """Returns the prompt with what follows it, or for a `chat` the reply to it."""
         tokenizer = self._tokenizer
-        prompt_ids = tokenizer.encode([prompt or ""])[0].tolist()
-        first_ids = prompt_ids or tokenizer.ending or [0]
+        is_chat = bool(prompt and self._base and self._template) if chat is None else chat
+        prompt_ids = tokenizer.encode([self._chat_prompt(prompt) if is_chat else prompt or ""])[0].tolist()
+        first_ids = (prompt_ids if is_chat else self._beginning + prompt_ids) or tokenizer.ending or [0]
         ids = np.tile(np.array(first_ids, np.int32), (num_samples, 1))
-        choice = Choice(temperature, top_k or tokenizer.size, tokenizer.size)
-        generated = generate(self._shape, variables["params"], key, ids, length, choice)
-        return [tokenizer.decode(prompt_ids + row) for row in generated.tolist()]
+        size = self._vocabulary_in_use
+        choice = Choice(temperature, top_k or size, top_p, size, self._end_ids(is_chat=is_chat))
+        generated = generate(self._shape, linen.unbox(variables["params"]), key, ids, length, choice)
+        return [tokenizer.decode(row if is_chat else prompt_ids + row) for row in generated]
 
     def _data_corrections(self) -> list[str]:
         if not isinstance(self._tokenizer, tokenizers.Pretrained):
             return []
         return [*self._tokenizer.ending_corrections(), long_text.CORRECTION]
 
+    def _files_to_keep(self) -> dict[str, Path]:
+        if not (self._base and self._tokenizer_source):
+            return {}
+        return self._base.files_to_keep() | self._tokenizer_source.files_to_keep()
+
+    def _applies_adapter(self, name: str) -> bool:
+        # Merging would make the step compute each whole weight's gradient, on the way to those of its factors.
+        return name.endswith("/kernel") and type(self).loss is LanguageModel.loss
+
+    def _huggingface_files(self, params: Mapping[str, np.ndarray]) -> export.Files:
+        end = self._tokenizer.ending[-1] if self._tokenizer_source else None
+        model = export.model_files(self._shape, params, self._base, end)
+        return export.tokenizer_files(self._tokenizer, self._tokenizer_source) | model
+
+    def _peft_files(self, params: Mapping[str, Any], frozen: Collection[str]) -> export.Files:
+        if not self._base:
+            problem = "an adapter is loaded onto a pretrained model, and this run has none. Use --format=huggingface."
+            raise elf.ConfigError(problem, "task.pretrained")
+        adapter = export.adapter_files(self._shape, params, frozen, self._base)
+        return export.tokenizer_files(self._tokenizer, self._tokenizer_source) | adapter
+
+    def _features(self, params: Any, ids: jax.Array, segments: jax.Array | None, context: elf.Context | None) -> Any:
+        features, _ = Transformer(self._shape).apply(
+            with_factors_apart(params),
+            ids,
+            segments=segments,
+            train=bool(context and context.train),
+            rngs={"dropout": context.key} if context else None,
+        )
+        return features
+
     def _window(self, key: jax.Array, ids: jax.Array, length: jax.Array) -> jax.Array:
         """Returns `context + 1` consecutive ids of a training row, from a random start."""
         start = jax.random.randint(key, (), 0, jnp.maximum(length - self.context, 1))
         return jax.lax.dynamic_slice_in_dim(ids, start, self.context + 1)
 
+    def _rows(self, source: Any) -> RowReader:
+        return RowReader(source, self.text_key, lambda: self._template)
+
+    def _chat_prompt(self, prompt: str | None) -> str:
+        if not self._template:
+            raise elf.ConfigError(f"--chat needs a chat template, and the tokenizer {self.tokenizer} has none.")
+        try:
+            return self._template.render([{"role": "user", "content": prompt or ""}], prompts_reply=True)
+        except ValueError as error:
+            raise elf.ConfigError(f"the prompt cannot be used: {error}. --chat=false gives it as plain text.") from None
+
+    def _end_ids(self, *, is_chat: bool) -> tuple[int, ...]:
+        """A model that has read only one stream of text, or whose documents end in a newline, goes on."""
+        if not (self._base or is_chat or (self._tokenizer_source and self.packing == "documents")):
+            return ()
+        ends = {*self._tokenizer.ending[-1:], *(self._base.end_ids() if self._base else ())}
+        if is_chat and self._template:  # A base model's own end token need not be the one that ends a turn.
+            after_reply = self._tokenizer.encode([self._template.after_reply()])[0].tolist()
+            ends.update([token for token in after_reply if token in self._tokenizer.special_ids][:1])
+        return tuple(sorted(ends))
+
     @functools.cached_property
-    def _tokenizer(self) -> tokenizers.Tokenizer:
-        if self.tokenizer == "characters":
-            if "characters" not in self.info:
-                raise elf.ConfigError("the characters come from the training text. Set this key.", "data.train")
-            return tokenizers.Characters(self.info["characters"])
-        if self.tokenizer == "bytes":
-            return tokenizers.Bytes()
+    def _base(self) -> PretrainedModel | None:
+        return PretrainedModel(self.pretrained, "task.pretrained", self._kept_files) if self.pretrained else None
+
+    @functools.cached_property
+    def _tokenizer_source(self) -> PretrainedModel | None:
+        if self.tokenizer == self.pretrained:
+            return self._base
         if self.tokenizer.lower() in ("char", "chars", "character", "byte"):
             raise elf.ConfigError(f"{self.tokenizer!r} is not valid. Write characters or bytes.", "task.tokenizer")
-        return tokenizers.Pretrained(self.tokenizer, "task.tokenizer", shows_special=True)
+        if self.tokenizer in ("characters", "bytes"):
+            return None
+        return PretrainedModel(self.tokenizer, "task.tokenizer", self._kept_files)
+
+    @functools.cached_property
+    def _tokenizer_identity(self) -> str:
+        """What the cache knows the tokenizer by. A run's own copy of the files must count as the original does."""
+        if self._base and self._tokenizer_source:
+            return f"pretrained, {self._tokenizer_source.digest()}"
+        return self.tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        if source := self._tokenizer_source:
+            tokenizer = tokenizers.Pretrained(source.location, source.key, shows_special=True)
+            if self._base and source is not self._base and "tokenizer.json" in self._base.files:
+                tokenizer.check_can_replace(tokenizers.Pretrained(self._base.location, self._base.key))
+            return tokenizer
+        if self.tokenizer == "bytes":
+            return tokenizers.Bytes()
+        if "characters" not in self.info:
+            raise elf.ConfigError("the characters come from the training text. Set this key.", "data.train")
+        return tokenizers.Characters(self.info["characters"])
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate | None:
+        source = self._tokenizer_source
+        return ChatTemplate.find(source.location, source.key) if source else None
+
+    @property
+    def _beginning(self) -> list[int]:
+        """The ids that a pretrained model has seen before each text."""
+        return self._tokenizer.beginning if self._base and isinstance(self._tokenizer, tokenizers.Pretrained) else []
+
+    @property
+    def _vocabulary_in_use(self) -> int:
+        """A model's tables may have more rows than its tokenizer has tokens, or lack a token that was added later."""
+        return min(self._tokenizer.size, self._shape.vocabulary)
 
     @functools.cached_property
     def _shape(self) -> Shape:
-        vocabulary = self.info.get("vocabulary") or self._tokenizer.size
-        if self.pad_vocabulary:
-            vocabulary = 64 * math.ceil(vocabulary / 64)
         default_mlp_width = 64 * math.ceil(self.width / 24) if self.activation == "swiglu" else 4 * self.width
-        options = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Shape)}
-        derived = {"vocabulary": vocabulary, "mlp_width": self.mlp_width or default_mlp_width}
-        return Shape(**options | derived)  # type: ignore[arg-type]
+        options: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Shape)}
+        options["mlp_width"] = self.mlp_width or default_mlp_width
+        if self.rope_scaling:
+            options["rope_scaling"] = RopeScaling.parse(self.rope_scaling, "task.rope_scaling")
+        if self._base:
+            whole = self._base.reader.shape()
+            options.update(vocabulary=whole.vocabulary, max_positions=whole.context)
+        else:
+            vocabulary = self.info.get("vocabulary") or self._tokenizer.size
+            options["vocabulary"] = 64 * math.ceil(vocabulary / 64) if self.pad_vocabulary else vocabulary
+        return Shape(**options)

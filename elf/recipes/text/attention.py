@@ -1,4 +1,4 @@
-"""Attention, by the fastest means that the mesh's devices have, and rotary positions."""
+"""Attention, by the fastest means that the mesh's devices have."""
 
 import contextlib
 import functools
@@ -71,12 +71,3 @@ def _on_each_device(
     by_head = PartitionSpec(rows, None, heads)
     in_specs = by_head, by_head, by_head, PartitionSpec(rows)
     return devices.on_each(mesh, call, in_specs, by_head)(q, k, v, ids)
-
-
-def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Applies RoPE (Su et al., 2021) to adjacent channels of `[B, T, heads, width]`, at positions `[T]` or `[B, T]`."""
-    angles = positions[..., None, None] * 10_000.0 ** (-jnp.arange(0, x.shape[-1], 2) / x.shape[-1])
-    pairs = x.reshape(*x.shape[:-1], -1, 2)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = pairs[..., 0], pairs[..., 1]
-    return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape).astype(x.dtype)

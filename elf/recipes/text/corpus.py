@@ -36,10 +36,13 @@ def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str],
     raise elf.ConfigError(f"{source.where(index)} has {value!r:.80} as {name!r}. It must be text, or a list of ids.")
 
 
-def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """Yields a source's rows with their indices. It warns of the first ignored mask, and of bad bytes in `names`."""
+def checked(source: Any, names: Sequence[str], others: Sequence[str] = ()) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Yields a source's rows with their indices. It warns of the first ignored mask, and of bad bytes in `names`.
+
+    `others` are further fields that the caller reads.
+    """
     has_warned = False
-    for index, row in masks.checked(source, names):
+    for index, row in masks.checked(source, [*names, *others]):
         for name in names:
             if isinstance(row.get(name), bytes) and not has_warned and _is_bad_utf_8(row[name]):
                 has_warned = True
@@ -63,12 +66,22 @@ def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokeniz
 def stream(source: Any, tokenizer: Tokenizer, key: str, dtype: Any = np.int32) -> Iterator[np.ndarray]:
     """Yields all of a source's ids, in pieces. If its rows are separate documents, each gets the tokenizer's ending."""
     if source.is_one_text:
-        yield from (ids.astype(dtype) for ids in _of_one_text(source, tokenizer))
-        return
+        return (ids.astype(dtype) for ids in _of_one_text(source, tokenizer))
+    return ended(source, documents(source, key), tokenizer, dtype)
+
+
+def ended(
+    source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokenizer, dtype: Any, beginning: Sequence[int] = ()
+) -> Iterator[np.ndarray]:
+    """Yields the ids of each field, with the tokenizer's ending. A text also gets the ids `beginning` before it."""
     ending = np.array(tokenizer.ending, np.int64)
-    for group in filter(None, _groups(documents(source, key))):
-        # The tokenizer is so fast that a call of NumPy for each document would show.
+    for group in filter(None, _groups(fields)):
         all_ids = _encode_group(source, group, tokenizer)
+        if beginning:
+            are_texts = (isinstance(value, str) for _, value in group)
+            pairs = zip(all_ids, are_texts, strict=True)
+            all_ids = [np.concatenate([beginning, ids]) if is_text else ids for ids, is_text in pairs]
+        # The tokenizer is so fast that a call of NumPy for each document would show.
         joined = np.concatenate([part for ids in all_ids for part in (ids, ending)], dtype=dtype, casting="unsafe")
         end = 0
         for (index, _), ids in zip(group, all_ids, strict=True):
@@ -95,10 +108,10 @@ def _known_ids(source: Any, index: int, ids: np.ndarray, tokenizer: Tokenizer) -
     return ids
 
 
-def documents(source: Any, key: str, *, warns: bool = True) -> Iterator[tuple[int, Field]]:
+def documents(source: Any, key: str) -> Iterator[tuple[int, Field]]:
     """Yields the index of each row, with its text or ids. A row that has neither counts as unreadable."""
     names = ("text" if source.is_one_text else key, "input_ids")
-    for index, row in checked(source, names) if warns else source.numbered(names):
+    for index, row in checked(source, names):
         try:
             value = field(source, index, row, names, "Set task.text_key.")
         except elf.ConfigError as error:

@@ -11,23 +11,33 @@ from elf.recipes.text import devices
 from elf.recipes.text.dense import float32_product
 
 
+def matrix_of(params: Any) -> jax.Array:
+    return params["head"] if "head" in params else params["tokens"]["embedding"].T
+
+
 def logits(params: Any, features: jax.Array) -> jax.Array:
-    matrix = params["head"] if "head" in params else params["tokens"]["embedding"].T
-    return float32_product(features, matrix)
+    return float32_product(features, matrix_of(params))
 
 
 def cross_entropy(params: Any, features: jax.Array, targets: jax.Array, chunk: int | None) -> jax.Array:
-    """Returns the loss of each token, `[B, T]`.
+    return losses_and_normalizers(params, features, targets, chunk)[0]
 
-    With `chunk`, the logits of only that many positions exist at once, in the backward pass too.
+
+def losses_and_normalizers(
+    params: Any, features: jax.Array, targets: jax.Array, chunk: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the cross-entropy of each token, `[B, T]`, and the log of its softmax's denominator.
+
+    With `chunk`, the logits of at most that many positions exist at once, in the backward pass too.
     """
 
-    def losses(features: jax.Array, targets: jax.Array) -> jax.Array:
+    def losses(features: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         normalizer, target_score = _terms(logits(params, features), targets)
-        return normalizer - target_score
+        return normalizer - target_score, normalizer
 
     if not chunk or chunk >= targets.shape[1]:
         return losses(features, targets)
+    chunk = next(size for size in range(chunk, 0, -1) if targets.shape[1] % size == 0)
     mesh = devices.mesh_of(features)
     if devices.count(mesh, mesh.auto_axes) == 1:
         return _in_chunks(losses, features, targets, chunk)
@@ -55,7 +65,7 @@ def _in_chunks(function: Callable[..., Any], features: jax.Array, targets: jax.A
 
 def _sharded_in_chunks(
     mesh: AbstractMesh, params: Any, features: jax.Array, targets: jax.Array, chunk: int
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """Lets each device loop over its own rows and its own part of the vocabulary, without sending anything meanwhile.
 
     Left to itself, the compiler gathers the weights and sums their gradient again for every chunk.
@@ -77,4 +87,5 @@ def _sharded_in_chunks(
     in_specs = weights_spec, PartitionSpec(rows), PartitionSpec(rows)
     by_part = PartitionSpec(rows, None, vocabulary)
     normalizers, target_scores = devices.on_each(mesh, local_terms, in_specs, by_part)(weights, features, targets)
-    return jax.nn.logsumexp(normalizers, -1) - target_scores.sum(-1)
+    normalizer = jax.nn.logsumexp(normalizers, -1)
+    return normalizer - target_scores.sum(-1), normalizer

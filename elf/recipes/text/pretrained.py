@@ -40,15 +40,25 @@ def fetch(model: str, file: str, key: str) -> Path:
         ) from None
 
 
-def optional_json(model: str, file: str, key: str) -> dict[str, Any]:
-    """Returns the contents of a JSON file, or an empty dict if the model lacks it or it cannot be downloaded."""
+def find(model: str, file: str) -> Path | None:
+    """Returns the local path of a model's file, or None if the model lacks it or it cannot be downloaded."""
     if not _is_folder(model) and not isinstance(_cached(model, file), str | None):
-        return {}  # The hub has said before that there is none.
+        return None  # The hub has said before that there is none.
     try:
-        path = fetch(model, file, key)
+        return fetch(model, file, "")
     except elf.ConfigError:
-        return {}
-    return _read_json(path, key)
+        return None
+
+
+def optional_json(model: str, file: str, key: str) -> dict[str, Any]:
+    """Returns the contents of a JSON file, or an empty dict if it is not to be found."""
+    path = find(model, file)
+    return read_json(path, key) if path else {}
+
+
+def is_here(model: str, file: str) -> bool:
+    """Returns whether a file can be had without asking the hub."""
+    return Path(model, file).expanduser().is_file() if _is_folder(model) else isinstance(_cached(model, file), str)
 
 
 def is_out_of_reach(model: str, file: str) -> bool:
@@ -58,7 +68,7 @@ def is_out_of_reach(model: str, file: str) -> bool:
 
 def settings(model: str, kind: str, key: str) -> dict[str, Any]:
     """Returns the model's config.json, after checking that its `model_type` is `kind`."""
-    config = _read_json(fetch(model, "config.json", key), key)
+    config = read_json(fetch(model, "config.json", key), key)
     if config.get("model_type") != kind:
         raise elf.ConfigError(f"{model} is a {config.get('model_type')} model. Name a {kind} model.", key)
     return config
@@ -88,7 +98,14 @@ def _cached(model: str, file: str) -> object:
         return None
 
 
-def _read_json(path: Path, key: str) -> dict[str, Any]:
+def read_text(path: Path, key: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise elf.ConfigError(f"cannot read {path}: {error}.", key) from None
+
+
+def read_json(path: Path, key: str) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -18,6 +18,10 @@ class Tokenizer(Protocol):
     def ending(self) -> list[int]:
         """The ids that follow a document: the end-of-text token, or else a newline."""
 
+    @property
+    def special_ids(self) -> frozenset[int]:
+        """The ids of the tokens that were added to those learned from text, such as the ones that mark turns."""
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns the ids of each text, without adding special tokens."""
 
@@ -25,6 +29,8 @@ class Tokenizer(Protocol):
 
 
 class Characters:
+    special_ids: frozenset[int] = frozenset()
+
     def __init__(self, characters: str) -> None:
         """`characters` is the vocabulary, which must be sorted by code point."""
         self._characters = characters
@@ -61,6 +67,7 @@ def _code_points(text: str) -> np.ndarray:
 class Bytes:
     size = 256
     ending = [ord("\n")]
+    special_ids: frozenset[int] = frozenset()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
@@ -97,6 +104,30 @@ class Pretrained:
         if end is None:
             end = end_token.guessed(self._model, self._tokenizer.get_vocab(), self._key)
         return self.encode(["\n"])[0].tolist() if end is None else [end]
+
+    @functools.cached_property
+    def beginning(self) -> list[int]:
+        """The ids that the tokenizer itself would put before a text."""
+        (encoding,) = self._tokenizer.encode_batch(["a"], add_special_tokens=True, padding=None, truncation=None)
+        with_special = encoding.ids
+        plain = self.encode(["a"])[0].tolist()
+        return with_special[: with_special.index(plain[0])] if plain else []
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self._tokenizer.added_tokens)
+
+    def check_can_replace(self, original: "Pretrained") -> None:
+        """Refuses to stand in for a model's own tokenizer, unless it gives the same ids to all ordinary tokens."""
+        mine = self._tokenizer.get_vocab()
+        theirs = sorted(original._tokenizer.get_vocab().items(), key=lambda item: item[1])
+        for token, number in theirs:
+            if mine.get(token) != number and number not in original.special_ids:
+                raise elf.ConfigError(
+                    f"{self._model} has another vocabulary than the pretrained model, in which {token!r} has the id "
+                    f"{number}. Remove this key.",
+                    self._key,
+                )
 
     def ending_corrections(self) -> list[str]:
         """Returns a sentence if elf 0.1 ended documents with another token."""

@@ -7,35 +7,45 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import linen
+from flax import linen, traverse_util
 
 from elf.recipes.text import remat
-from elf.recipes.text.attention import attend, rotate
-from elf.recipes.text.dense import Dense
+from elf.recipes.text.attention import attend
+from elf.recipes.text.dense import Dense, product
 from elf.recipes.text.devices import by_rows, sharded
 from elf.recipes.text.remat import Remat
+from elf.recipes.text.rope import DEFAULT_BASE, RopeScaling, rotate
 
+Bias = Literal[False, True, "attention", "qkv"] | bool
 Cache = tuple[jax.Array, jax.Array]
 """Keys and values, each `[layers, B, context, kv heads, head width]`. A block sees them without the first axis."""
 
 # Input and output projections are sharded in opposite ways, so that each half of a block needs only one reduction.
 _INPUT_AXES = ("fsdp", "tensor")
 _OUTPUT_AXES = ("tensor", "fsdp")
+_FACTORS = "lora"  # This collection holds the factors of the dense layers that have an adapter.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:
     vocabulary: int
     context: int
+    max_positions: int | None = None
+    """The rows in the table of positions, if there are more than `context`."""
     layers: int
     heads: int
     kv_heads: int | None = None
     width: int
+    head_width: int | None = None
     mlp_width: int
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
     norm: Literal["layer", "rms"] = "layer"
+    norm_epsilon: float = 1e-5
+    qk_norm: bool = False
     positions: Literal["learned", "rope"] = "learned"
-    bias: bool = False
+    rope_base: float = DEFAULT_BASE
+    rope_scaling: RopeScaling | None = None
+    bias: Bias = False
     tied: bool = True
     dropout: float = 0.0
     scan: bool = False
@@ -44,7 +54,11 @@ class Shape:
     @property
     def kv_shape(self) -> tuple[int, int]:
         """The heads and the width of one token's keys, and of its values."""
-        return self.kv_heads or self.heads, self.width // self.heads
+        return self.kv_heads or self.heads, self.head_width or self.width // self.heads
+
+    def has_bias(self, layer: str) -> bool:
+        qkv = ("query", "key", "value")
+        return self.bias is True or layer in {"qkv": qkv, "attention": (*qkv, "out")}.get(str(self.bias), ())
 
 
 def _normal(axes: tuple[str | None, ...], stddev: float = 0.02) -> Any:
@@ -53,8 +67,8 @@ def _normal(axes: tuple[str | None, ...], stddev: float = 0.02) -> Any:
 
 def _norm(shape: Shape, name: str) -> linen.Module:
     if shape.norm == "rms":
-        return linen.RMSNorm(1e-5, name=name)
-    return linen.LayerNorm(1e-5, use_bias=shape.bias, name=name)
+        return linen.RMSNorm(shape.norm_epsilon, name=name)
+    return linen.LayerNorm(shape.norm_epsilon, use_bias=shape.has_bias(name), name=name)
 
 
 def _positions_within(segments: jax.Array) -> jax.Array:
@@ -74,19 +88,23 @@ class Block(linen.Module):
     ) -> tuple[jax.Array, Cache | None]:
         shape = self.shape
         positions = start + jnp.arange(x.shape[1]) if segments is None else _positions_within(segments)
-        dense_in = functools.partial(Dense, use_bias=shape.bias, kernel_init=_normal(_INPUT_AXES))
+        dense_in = functools.partial(self._dense, init=_normal(_INPUT_AXES))
         output_init = _normal(_OUTPUT_AXES, 0.02 / math.sqrt(2 * shape.layers))
-        dense_out = functools.partial(Dense, shape.width, use_bias=shape.bias, kernel_init=output_init)
+        dense_out = functools.partial(self._dense, features=shape.width, init=output_init)
         dropout = linen.Dropout(shape.dropout, deterministic=not self.train)
 
         y = _norm(shape, "attention_norm")(x)
         kv_heads, head_width = shape.kv_shape
         by_head = (*x.shape[:2], -1, head_width)
-        q = dense_in(shape.width, name="query")(y).reshape(by_head)
-        k = dense_in(kv_heads * head_width, name="key")(y).reshape(by_head)
-        v = dense_in(kv_heads * head_width, name="value")(y).reshape(by_head)
+        q = dense_in("query", y, shape.heads * head_width).reshape(by_head)
+        k = dense_in("key", y, kv_heads * head_width).reshape(by_head)
+        v = dense_in("value", y, kv_heads * head_width).reshape(by_head)
+        if shape.qk_norm:
+            q = linen.RMSNorm(shape.norm_epsilon, name="query_norm")(q)
+            k = linen.RMSNorm(shape.norm_epsilon, name="key_norm")(k)
         if shape.positions == "rope":
-            q, k = rotate(q, positions), rotate(k, positions)
+            q = rotate(q, positions, shape.rope_base, shape.rope_scaling)
+            k = rotate(k, positions, shape.rope_base, shape.rope_scaling)
         if cache:
             cache = (
                 jax.lax.dynamic_update_slice_in_dim(cache[0], k, start, 1),
@@ -97,16 +115,24 @@ class Block(linen.Module):
             y = attend(q, *cache, mask=is_filled)
         else:
             y = attend(q, k, v, causal=True, segments=segments)
-        x += dropout(dense_out(name="out")(y.reshape(x.shape)))
+        x += dropout(dense_out("out", y.reshape(*x.shape[:2], -1)))
 
         y = _norm(shape, "mlp_norm")(x)
-        up = dense_in(shape.mlp_width, name="up")(y)
+        up = dense_in("up", y, shape.mlp_width)
         if shape.activation == "swiglu":
-            y = linen.silu(dense_in(shape.mlp_width, name="gate")(y)) * up
+            y = linen.silu(dense_in("gate", y, shape.mlp_width)) * up
         else:
             y = linen.gelu(up, approximate=shape.activation == "gelu_tanh")
-        x += dropout(dense_out(name="down")(y))
+        x += dropout(dense_out("down", y))
         return by_rows(x), cache
+
+    @linen.nowrap
+    def _dense(self, name: str, x: jax.Array, features: int, init: Any) -> jax.Array:
+        y = Dense(features, use_bias=self.shape.has_bias(name), kernel_init=init, name=name)(x)
+        if self.has_variable(_FACTORS, name):
+            factors: Any = self.get_variable(_FACTORS, name)
+            y += product(product(x, factors["a"]), factors["b"])
+        return y
 
 
 class Transformer(linen.Module):
@@ -137,7 +163,8 @@ class Transformer(linen.Module):
         # the head's between the devices in every micro-batch.
         x = by_rows(jnp.take(sharded(tokens.embedding, (embedding_axes[0], None)), ids, 0))
         if shape.positions == "learned":
-            table = linen.Embed(shape.context, shape.width, embedding_init=_normal((None, "fsdp")), name="positions")
+            rows = shape.max_positions or shape.context
+            table = linen.Embed(rows, shape.width, embedding_init=_normal((None, "fsdp")), name="positions")
             if segments is None:
                 # A lookup's gradient would be summed between the devices in every micro-batch, and a slice's is once.
                 x += jax.lax.dynamic_slice_in_dim(table.embedding, start, ids.shape[1])
@@ -153,7 +180,7 @@ class Transformer(linen.Module):
         if shape.scan:
             scanned_blocks = linen.scan(
                 block,
-                variable_axes={"params": 0},
+                variable_axes={"params": 0, _FACTORS: 0},
                 split_rngs={"params": True, "dropout": True},
                 in_axes=(0, linen.broadcast, linen.broadcast),
                 length=shape.layers,
@@ -167,3 +194,19 @@ class Transformer(linen.Module):
                 if cache:
                     cache = (cache[0].at[layer].set(layer_cache[0]), cache[1].at[layer].set(layer_cache[1]))
         return _norm(shape, "final_norm")(x), cache
+
+
+def abstract_variables(shape: Shape) -> dict[str, Any]:
+    """Returns the shapes of a `Transformer`'s variables, in the boxes that say how they are sharded."""
+    return dict(jax.eval_shape(lambda: Transformer(shape).init(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))))
+
+
+def with_factors_apart(params: Any) -> dict[str, Any]:
+    """Returns a `Transformer`'s variables, from parameters in which a kernel may come with its LoRA factors."""
+    flat = traverse_util.flatten_dict(params)
+    factors = {}
+    for path, kernel in flat.items():
+        if hasattr(kernel, "lora_a"):
+            flat[path] = kernel.weight
+            factors[path[:-1]] = {"a": kernel.lora_a, "b": kernel.scale * kernel.lora_b}
+    return {"params": traverse_util.unflatten_dict(flat), _FACTORS: traverse_util.unflatten_dict(factors)}

@@ -17,8 +17,7 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options
 from elf.recipes.flow.task import Flow
-from elf.recipes.lm.task import LanguageModel
-from elf.recipes.text import gpt2, head, transformer
+from elf.recipes.lm import LanguageModel
 from tests import runs
 from tests.data.sources import inputs
 from tests.data.test_text import TABLE
@@ -231,11 +230,9 @@ def test_an_unconditional_model_is_scored_by_each_sampler(tiny, tmp_path):
 
 def test_gen_ppl_pools_tokens_and_makes_a_short_text_pay_for_its_ending(tmp_path):
     model = models.write_gpt2(tmp_path / "gpt2")
-    shape, params = gpt2.shape(model, ""), gpt2.load(model, "")
-    ids = np.array([[3, 4, 3, 5], [6, 7, 1, 1]])
-    features = transformer.Transformer(shape).apply({"params": params}, ids)[0]
-    chances = jax.nn.log_softmax(head.logits(params, features))
-    scored = [chances[row, place, ids[row, place + 1]] for row, place in [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]]
+    task = LanguageModel(pretrained=model)
+    losses = task.token_losses(task.init(jax.random.key(0), {}), np.array([[3, 4, 3, 5], [6, 7, 1, 1]]))
+    scored = [-losses[place] for place in [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]]
     found = scores.Scorer(model, 4, 3)(["a b a c and more", " ", "d e"])
     assert found["gen_ppl"] == pytest.approx(np.exp(-np.mean(scored)), rel=1e-5)
     assert found["entropy"] == pytest.approx((1.5 * math.log(2) + math.log(2)) / 2)
@@ -295,4 +292,7 @@ def test_preparing_reads_no_option_that_its_cache_leaves_out(tiny, kind):
     source = as_source([{"input": "a", "text": "b c"}])
     task.info = task.describe(source)
     assert list(task.prepare(source, train=True)) and list(task.prepare(source, train=False))
-    assert read & {field.name for field in dataclasses.fields(kind)} == set(kind.data_options)
+    known = set(kind.data_options)
+    if kind is LanguageModel:  # Its cache knows these two by the tokenizer that they name.
+        known = known - {"_tokenizer_identity"} | {"pretrained", "tokenizer"}
+    assert read & {field.name for field in dataclasses.fields(kind)} == known

@@ -1,0 +1,89 @@
+"""Exports a language model as a folder for transformers or for peft."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from elf import adapters
+from elf.cli.stored_run import stored_task
+from elf.config.schema import validate
+from elf.errors import ConfigError, listing
+from elf.recipes.lm import LanguageModel
+from elf.rundir import export as arrays_file
+from elf.rundir import weights
+from elf.rundir.directory import RunDir, StepDir
+from elf.rundir.manifest import Manifest, read_manifest
+from elf.storage import files
+from elf.trainer.config import TaskConfig
+
+_RECORD = "elf_export.json"
+"""It says where the export came from, and lists its files. A later export replaces those and no others."""
+
+
+def export(workdir: str, form: str, out: Path, name: str | None, step: weights.Step) -> tuple[str, int]:
+    """Writes the folder, and returns the name and the step of the weights."""
+    replaced = _earlier_export(out)
+
+    def read(folder: StepDir) -> tuple[str, int, Mapping[str, Any]]:
+        manifest = read_manifest(folder)
+        task, _ = stored_task(validate(TaskConfig, manifest.run.config["task"]), folder.rundir)
+        if not isinstance(task, LanguageModel):
+            problem = f"--format={form} is for the recipe lm, and this run's task is a {type(task).__name__}."
+            raise ConfigError(f"{problem} Leave it out, to get one file of arrays.")
+        if form == "peft":
+            _check_is_adapter(manifest)
+        resolved = weights.resolve_name(name, manifest)
+        stored = weights.read_unmerged(folder, manifest, resolved)
+        params = {key.removeprefix("params/"): array for key, array in stored.items()}
+        if form == "huggingface":
+            return resolved, manifest.step, task._huggingface_files(adapters.merged(params))
+        frozen = {key.removeprefix("raw/params/") for key in manifest.frozen.names} if manifest.frozen else set()
+        return resolved, manifest.step, task._peft_files(params, frozen)
+
+    name, number, contents = weights.read_step(RunDir.open(workdir).path, step, read)
+    _write(out, contents, replaced, {"format": form, "weights": name, "step": number})
+    return name, number
+
+
+def _check_is_adapter(manifest: Manifest) -> None:
+    config = manifest.run.config
+    if not config.get("lora"):
+        raise ConfigError("--format=peft writes adapters, and this run has no `lora`. Use --format=huggingface.")
+    if config.get("init"):
+        raise ConfigError(
+            "peft would put the adapters on the weights of task.pretrained, and this run took its weights from "
+            "init.from. Use --format=huggingface, which merges the adapters in."
+        )
+
+
+def _earlier_export(out: Path) -> list[str]:
+    """Returns the files of the export that is in the folder. It refuses a folder that holds anything but one."""
+    if out.suffix.lower() in arrays_file.SUFFIXES or out.is_file():
+        raise ConfigError(f"--out is {out}, but with --format it must be a folder.")
+    present = {name for name in files.names_in(out) if not name.startswith(".")}
+    if not present:
+        return []
+    try:
+        return [name for name in json.loads((out / _RECORD).read_bytes())["files"] if name in present]
+    except (OSError, ValueError, KeyError, TypeError):
+        problem = f"{out} holds {listing(sorted(present), 3)}, which elf did not export. Give --out a new folder."
+        raise ConfigError(problem) from None
+
+
+def _write(out: Path, contents: Mapping[str, Any], replaced: list[str], origin: Mapping[str, Any]) -> None:
+    """The config goes first and comes last, so that a kill leaves no folder that loads a mix of two exports."""
+    if foreign := sorted(files.names_in(out).intersection(contents).difference(replaced)):
+        raise ConfigError(f"{out} holds {listing(foreign, 3)}, which elf did not export. Give --out a new folder.")
+    record = json.dumps({**origin, "files": list(contents)}, indent=2).encode()
+    try:
+        for name in reversed(replaced):
+            (out / name).unlink()
+        for name, content in {_RECORD: record, **contents}.items():
+            if isinstance(content, bytes):
+                with files.atomic_write(out / name) as unfinished:
+                    unfinished.write_bytes(content)
+            else:
+                arrays_file.write(out / name, content, notes={"format": "pt"})  # transformers asks for this note.
+    except OSError as error:
+        raise ConfigError(f"cannot write {out}: {error.strerror}.") from None

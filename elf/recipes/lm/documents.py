@@ -1,0 +1,204 @@
+"""Packs whole documents and fine-tuning examples into a model's rows."""
+
+import bisect
+import concurrent.futures
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import elf
+from elf.recipes.lm.marks import Kind, Marks
+from elf.recipes.lm.packing import Row, Rows
+from elf.recipes.text.tokenizers import Tokenizer
+
+_SHARDS_AT_ONCE = 32
+_SHOWN_CHARACTERS = 400
+
+
+class Documents(Rows):
+    """Rows of whole documents. `starts` marks their first tokens, and `trained` the tokens that are predicted.
+
+    A text that is longer than a row goes on in another, and a fine-tuning example loses its end.
+    The packing is best-fit decreasing (Ding et al., 2024). It needs every document's length, at each start.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[Any],
+        context: int,
+        vocabulary: int,
+        mark_streams: Sequence[Any],
+        tokenizer: Tokenizer,
+        *,
+        is_one_text: bool,
+    ) -> None:
+        super().__init__(streams, context + 1, vocabulary)
+        self._marks = mark_streams
+        self._tokenizer = tokenizer
+        self._offsets = np.cumsum([0, *self._lengths])  # The shards count as one stream here.
+        with concurrent.futures.ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:  # They may be in a bucket.
+            ends = list(pool.map(lambda stream: [len(stream)] if is_one_text else stream.ends(), streams))
+        all_ends = np.concatenate([at + np.asarray(e, np.int64) for at, e in zip(self._offsets, ends, strict=False)])
+        sizes = np.diff(all_ends, prepend=0)
+        firsts = all_ends - sizes
+        marks = Marks.read(mark_streams, np.cumsum([0, *map(len, ends)]).tolist())
+        only_read = self._cut_examples(marks, firsts, sizes)
+
+        starts, lengths = _pieces(firsts, sizes, context)
+        rows = _best_fit(lengths, self._size)
+        order = np.argsort(rows, kind="stable")
+        self._starts = starts[order]
+        self._piece_lengths = lengths[order]
+        self._first_pieces = np.concatenate([[0], np.bincount(rows).cumsum()])
+        self._tokens = int(lengths.sum()) - len(lengths)
+        self._trained_tokens = self._tokens - only_read
+
+    def __len__(self) -> int:
+        return len(self._first_pieces) - 1
+
+    def where(self, index: int) -> str:
+        starts = self._starts[self._pieces_of(index)]
+        more = f" and {len(starts) - 1} more" if len(starts) > 1 else ""
+        return self._where_token(int(starts[0])) + more
+
+    def _batch(self, indices: np.ndarray) -> Row:
+        ids = np.zeros((len(indices), self._size), self._dtype)
+        starts = np.zeros(ids.shape, bool)
+        trained = np.zeros(ids.shape, bool)
+        lengths = np.zeros(len(indices), np.int32)
+        for row, index in enumerate(indices.tolist()):
+            pieces = self._pieces_of(index)
+            filled = 0
+            for start, length in zip(self._starts[pieces].tolist(), self._piece_lengths[pieces].tolist(), strict=True):
+                ids[row, filled : filled + length] = self._read_piece(start, length)
+                starts[row, filled] = True
+                trained[row, filled + 1 : filled + length] = self._are_trained(start + 1, start + length)
+                filled += length
+            lengths[row] = filled
+        return {"ids": ids, "length": lengths, "starts": starts, "trained": trained}
+
+    def _marked_example(self) -> str | None:
+        if not self._first_example:
+            return None
+        start, length = self._first_example
+        ids, trained = self._read_piece(start, length), self._are_trained(start, start + length)
+        changes = np.flatnonzero(np.diff(trained)) + 1
+        parts = []
+        for number, part in enumerate(np.split(ids, changes)):  # The first token is never trained on.
+            text = self._tokenizer.decode(part.tolist())
+            if len(text) > 2 * _SHOWN_CHARACTERS:
+                text = f"{text[:_SHOWN_CHARACTERS]} ... {text[-_SHOWN_CHARACTERS:]}"
+            parts.append(f"[[{text}]]" if number % 2 else text)
+        heading = f"{self._where_token(start)} has {length} tokens. The {trained.sum()} in [[ ]] are trained on:"
+        return f"{heading}\n{''.join(parts)}"
+
+    def _cut_examples(self, marks: Marks, firsts: np.ndarray, sizes: np.ndarray) -> int:
+        """Ends each fine-tuning example in `sizes` at its last trained token that fits a row.
+
+        It returns how many tokens, besides each example's first, are read without being trained on.
+        """
+        if len(others := marks.rows[marks.kinds == Kind.OTHER_LABELS]):
+            raise elf.ConfigError(
+                f"{self._where_token(firsts[others[0]])} has labels that are not its input_ids. "
+                "Each label must be the id in the same place, or -100. Do not shift them."
+            )
+        spans = marks.spans.clip(1, np.minimum(sizes[marks.span_rows], self._size)[:, None])
+        is_kept = spans[:, 0] < spans[:, 1]
+        spans, span_rows = spans[is_kept], marks.span_rows[is_kept]
+        sizes[marks.rows] = 0
+        np.maximum.at(sizes, span_rows, spans[:, 1])
+        self._report_losses(marks, firsts, sizes)
+
+        kept = marks.rows[sizes[marks.rows] > 0]
+        self._first_example = (int(firsts[kept[0]]), int(sizes[kept[0]])) if len(kept) else None
+        # Training stops at the first of these positions, starts at the second, and so on in turn.
+        bounds = [firsts[kept], (firsts[span_rows, None] + spans).ravel(), firsts[kept] + sizes[kept]]
+        self._switches = np.sort(np.concatenate(bounds))
+        return int(sizes[kept].sum() - len(kept) - np.diff(spans).sum())
+
+    def _report_losses(self, marks: Marks, firsts: np.ndarray, sizes: np.ndarray) -> None:
+        long = np.unique(marks.span_rows[marks.spans[:, 1] > self._size])
+        untrained = np.setdiff1d(marks.rows[sizes[marks.rows] == 0], long)
+        messages = []
+        if len(long):
+            emptied = int((sizes[long] == 0).sum())
+            left_out = f" That leaves {emptied:,} with no token to train on, which are left out." if emptied else ""
+            messages.append(
+                f"{len(long):,} of {len(marks.rows):,} examples are longer than the context of {self._size - 1:,} "
+                f"tokens, and are cut. The first is {self._where_token(firsts[long[0]])}.{left_out} "
+                f"A task.context of {marks.spans.max() - 1:,} would hold them all."
+            )
+        if len(untrained):
+            messages.append(
+                f"{len(untrained):,} of {len(marks.rows):,} examples have no token to train on, and are left out. "
+                f"The first is {self._where_token(firsts[untrained[0]])}. A chat needs a turn with the role "
+                "`assistant`, and labels need one that is not -100."
+            )
+        if messages and not sizes.any():
+            raise elf.ConfigError(" ".join(messages))
+        for message in messages:
+            warnings.warn(message, elf.ElfWarning, stacklevel=1)
+
+    def _pieces_of(self, index: int) -> slice:
+        return slice(self._first_pieces[index], self._first_pieces[index + 1])
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        """Returns the shard that holds a position of the joined stream, and the position within that."""
+        shard = int(self._offsets.searchsorted(position, "right")) - 1
+        return shard, int(position - self._offsets[shard])
+
+    def _where_token(self, position: int) -> str:
+        shard, within = self._locate(position)
+        return self._streams[shard].where(within)
+
+    def _read_piece(self, start: int, length: int) -> np.ndarray:
+        shard, within = self._locate(start)
+        return self._read(shard, within, within + length)
+
+    def _are_trained(self, start: int, stop: int) -> np.ndarray:
+        return self._switches.searchsorted(np.arange(start, stop), "right") % 2 == 0
+
+
+def _pieces(firsts: np.ndarray, sizes: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the start and the length of each piece of a document. Consecutive pieces share one token."""
+    counts = -(-np.maximum(sizes - 1, 0) // context)
+    numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    starts = np.repeat(firsts, counts) + numbers * context
+    return starts, np.minimum(np.repeat(firsts + sizes, counts) - starts, context + 1).astype(np.int32)
+
+
+def _best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Returns each piece's row. From the longest down, it goes to the fullest row that it fits, or else to a new one.
+
+    Pieces of one length are placed together, so the time depends far more on the capacity than on their number.
+    """
+    rows = np.empty(len(lengths), np.int64)
+    order = np.argsort(-lengths, kind="stable")
+    waiting: dict[int, list[np.ndarray]] = {}  # These are the rows that have so much room left.
+    rooms: list[int] = []
+    row_count = 0
+    for pieces in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1) if len(order) else ():
+        length = int(lengths[pieces[0]])
+        while len(pieces):
+            place = bisect.bisect_left(rooms, length)
+            room = rooms[place] if place < len(rooms) else capacity
+            each = min(room // length, len(pieces))
+            wanted = len(pieces) // each
+            if room == capacity:
+                chosen = np.arange(row_count, row_count + wanted)
+                row_count += wanted
+            else:
+                candidates = waiting[room].pop()
+                chosen = candidates[:wanted]
+                if len(candidates) > wanted:
+                    waiting[room].append(candidates[wanted:])
+                elif not waiting[room]:
+                    del waiting[room], rooms[place]
+            rows[pieces[: len(chosen) * each]] = np.repeat(chosen, each)
+            pieces = pieces[len(chosen) * each :]  # noqa: PLW2901
+            if (left := room - each * length) not in waiting:
+                bisect.insort(rooms, left)
+            waiting.setdefault(left, []).append(chosen)
+    return rows

@@ -1,0 +1,127 @@
+"""The files of a Hugging Face model folder, and those of a peft adapter."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+import elf
+from elf.recipes.text import tokenizers
+from elf.recipes.text.huggingface import configs, layout
+from elf.recipes.text.huggingface.layout import Place
+from elf.recipes.text.huggingface.model import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, PretrainedModel
+from elf.recipes.text.transformer import Shape
+
+Files = dict[str, bytes | dict[str, np.ndarray]]
+"""Each file's bytes or arrays, by its name. A folder does not load without the last one."""
+
+_PEFT_PREFIX = "base_model.model."
+_MERGE_INSTEAD = "Use --format=huggingface, which merges the adapters in."
+
+
+def tokenizer_files(tokenizer: tokenizers.Tokenizer, source: PretrainedModel | None) -> Files:
+    """`source` is where a Hugging Face tokenizer came from."""
+    # Without this class, transformers would build the usual tokenizer of the model's family.
+    files: Files = {"tokenizer_config.json": _json({"tokenizer_class": "PreTrainedTokenizerFast"})}
+    if source:
+        return files | {name: path.read_bytes() for name, path in source.files.items() if name in TOKENIZER_FILES}
+    is_bytes = isinstance(tokenizer, tokenizers.Bytes)
+    tokens = [f"<0x{n:02X}>" if is_bytes else tokenizer.decode([n]) for n in range(tokenizer.size)]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    decoders = [{"type": "ByteFallback"}, {"type": "Fuse"}] if is_bytes else [{"type": "Fuse"}]
+    content: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [],
+        **dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor")),
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": is_bytes},
+    }
+    return files | {"tokenizer.json": _json(content)}
+
+
+def model_files(shape: Shape, params: Mapping[str, np.ndarray], base: PretrainedModel | None, end: int | None) -> Files:
+    """Returns the weights and the config. `end` is the id of the end token, for a model that has no `base`."""
+    files: Files = {}
+    if base:
+        config = {name: value for name, value in base.config.items() if name != "auto_map"}
+        if GENERATION_CONFIG in base.files:
+            files[GENERATION_CONFIG] = base.files[GENERATION_CONFIG].read_bytes()
+    else:
+        config = configs.config_for(shape) | {"bos_token_id": None, "eos_token_id": end, "torch_dtype": "float32"}
+        shape = dataclasses.replace(shape, bias=configs.Reader(config, "the export", "").shape().bias)
+    # transformers loads the type that the config names, and 16 bits would round off much of what was learned.
+    config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+    return files | {"model.safetensors": layout.stored_arrays(shape, params), CONFIG: _json(config)}
+
+
+def adapter_files(shape: Shape, params: Mapping[str, Any], frozen: Collection[str], base: PretrainedModel) -> Files:
+    """Returns the adapters, and the modules that were trained in full. `params` has a weight's factors beside it."""
+    adapters: dict[str, list[tuple[Place, Any]]] = collections.defaultdict(list)
+    in_full: dict[str, str] = {}
+    for name, where in layout.places(shape).items():
+        is_adapted = hasattr(params[name], "lora_a")
+        if name == "tokens/embedding" and shape.tied and (is_adapted or name not in frozen):
+            problem = f"this run trains {name}, which is also the output layer. peft would change only one of the two."
+            raise elf.ConfigError(f"{problem} {_MERGE_INSTEAD}")
+        if is_adapted:
+            for place, adapter in layout.by_layer(name, params[name], where):
+                adapters[place.module].append((place, adapter))
+        elif name not in frozen:
+            in_full |= {place.module: name for place in where}
+    if both := sorted(adapters.keys() & in_full.keys()):
+        problem = f"this run trains {in_full[both[0]]} in full, and peft cannot add an adapter to the same layer."
+        raise elf.ConfigError(f"{problem} {_MERGE_INSTEAD}")
+
+    arrays = {}
+    if in_full:
+        stored = layout.stored_arrays(shape, {name: getattr(value, "weight", value) for name, value in params.items()})
+        arrays = {name: array for name, array in stored.items() if name.rpartition(".")[0] in in_full}
+    embeddings = {where[0].module for name, where in layout.places(shape).items() if name.endswith("/embedding")}
+    ranks = {}
+    for module, parts in adapters.items():
+        lora_a, lora_b = _joined_factors(parts)
+        names = ("lora_embedding_A", "lora_embedding_B") if module in embeddings else ("lora_A.weight", "lora_B.weight")
+        arrays |= {f"{module}.{names[0]}": lora_a, f"{module}.{names[1]}": lora_b}
+        ranks[module] = len(lora_a)
+
+    _, adapter = next(iter(adapters.values()))[0]
+    rank = adapter.lora_a.shape[-1]
+    wider = {module: size for module, size in ranks.items() if size != rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "r": rank,
+        "lora_alpha": adapter.scale * rank,
+        "lora_dropout": 0.0,
+        "target_modules": sorted(adapters),
+        "modules_to_save": sorted(in_full) or None,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: adapter.scale * size for module, size in wider.items()},
+        "fan_in_fan_out": shape.positions == "learned",
+        "bias": "none",
+        "inference_mode": True,
+    }
+    prefixed = {_PEFT_PREFIX + name: array for name, array in arrays.items()}
+    return {"adapter_model.safetensors": prefixed, "adapter_config.json": _json(config)}
+
+
+def _joined_factors(parts: list[tuple[Place, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a module's factors, `[rank, inputs]` and `[outputs, rank]`.
+
+    GPT-2 has one module for the queries, the keys and the values. Their adapters become one of the summed rank.
+    """
+    blocks = []
+    for place, adapter in parts:
+        block = np.zeros((place.shape[-1], len(adapter.lora_b)), np.float32)
+        block[place.columns] = adapter.lora_b.T
+        blocks.append(block)
+    lora_a = np.concatenate([adapter.lora_a.T for _, adapter in parts])
+    return np.ascontiguousarray(lora_a), np.concatenate(blocks, 1)
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

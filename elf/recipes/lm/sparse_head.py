@@ -1,0 +1,76 @@
+"""The cross-entropy of only the tokens that are trained on, for one CPU device.
+
+In a chat most tokens are only read, and a small model spends a quarter of its step on their logits. Here a loop stops
+after the last trained token. An accelerator would wait for the host at each turn of it, so it computes them all.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from elf.recipes.text import devices, head
+from elf.recipes.text.dense import float32_product, product
+
+_TOKENS_AT_ONCE = 128
+
+
+def is_suited(features: jax.Array) -> bool:
+    mesh = devices.mesh_of(features)
+    return mesh.size == 1 and getattr(mesh.abstract_device, "device_kind", None) == "cpu"
+
+
+def losses_and_normalizers(
+    params: Any, features: jax.Array, targets: jax.Array, is_trained: jax.Array, chunk: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns what `head.losses_and_normalizers` does, where `is_trained`. The other values mean nothing."""
+    return _terms(chunk, head.matrix_of(params), features, targets, is_trained)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _terms(chunk: int | None, matrix: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array) -> Any:
+    return _loop(matrix, features, targets, is_trained, with_slopes=False)
+
+
+def _terms_jvp(chunk: int | None, primals: Any, tangents: Any) -> Any:
+    matrix, features, targets, is_trained = primals
+    if not isinstance(tangents[0], SymbolicZero):  # The head's own gradient needs all the logits again.
+
+        def dense(matrix: jax.Array, features: jax.Array) -> Any:
+            return head.losses_and_normalizers({"head": matrix}, features, targets, chunk)
+
+        change = jnp.zeros_like(features) if isinstance(tangents[1], SymbolicZero) else tangents[1]
+        return jax.jvp(dense, (matrix, features), (tangents[0], change))
+    losses, normalizers, *slopes = _loop(matrix, features, targets, is_trained, with_slopes=True)
+    return (losses, normalizers), tuple((slope * tangents[1]).sum(-1) for slope in slopes)
+
+
+_terms.defjvp(_terms_jvp, symbolic_zeros=True)
+
+
+def _loop(
+    matrix: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array, *, with_slopes: bool
+) -> tuple[jax.Array, ...]:
+    """Returns the losses and the normalizers. The slopes are the gradients of those two by each token's features."""
+    count = targets.size
+    size = min(_TOKENS_AT_ONCE, count)
+    order = jnp.argsort(~is_trained.ravel(), stable=True)
+
+    def add_tokens(turn: Any, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        places = jax.lax.dynamic_slice_in_dim(order, turn * size, size)  # The last may overlap the one before.
+        ids = targets.ravel()[places]
+        scores = float32_product(features.reshape(count, -1)[places], matrix)
+        normalizers = jax.nn.logsumexp(scores, -1)
+        values = [normalizers - jnp.take_along_axis(scores, ids[:, None], 1)[:, 0], normalizers]
+        if with_slopes:
+            chances = jnp.exp(scores - normalizers[:, None]).astype(matrix.dtype)
+            expected = product(chances, matrix.T, jnp.float32)
+            values += [expected - matrix.T[ids], expected]
+        return tuple(result.at[places].set(value) for result, value in zip(results, values, strict=True))
+
+    shapes = [(count,)] * 2 + [(count, features.shape[-1])] * 2 if with_slopes else [(count,)] * 2
+    turns = -(-is_trained.sum() // size)
+    results = jax.lax.fori_loop(0, turns, add_tokens, tuple(jnp.zeros(shape, jnp.float32) for shape in shapes))
+    return tuple(result.reshape(*targets.shape, *result.shape[1:]) for result in results)

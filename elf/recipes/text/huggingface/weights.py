@@ -1,0 +1,157 @@
+"""Reads a pretrained model's safetensors files by slices, so that each device gets its own part and no more."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+
+import elf
+from elf.recipes.text import pretrained
+from elf.recipes.text.huggingface import layout
+from elf.recipes.text.huggingface.layout import Place
+from elf.recipes.text.transformer import Shape, abstract_variables
+
+_ONE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # Older models store these constants.
+_COMPARED_ROWS = 256
+
+
+class _Stored(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Weights:
+    """One model's arrays. Nothing is downloaded or opened until a slice is read."""
+
+    def __init__(self, model: str, key: str, shape: Shape) -> None:
+        self._model = model
+        self._key = key
+        self._shape = shape
+        self._places = layout.places(shape)
+
+    def unread(self) -> dict[str, Any]:
+        """Returns the `Transformer`'s variables, with an `Unread` for each array."""
+
+        def leaf(path: Any, like: jax.ShapeDtypeStruct) -> Unread:
+            _, *keys = (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey))
+            return Unread(self, "/".join(keys), like.shape)
+
+        return jax.tree.map_with_path(leaf, abstract_variables(self._shape))
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """Returns a part of a parameter, in float32."""
+        where = self._places[name]
+        if layout.is_stacked(name):
+            return np.stack([self._read_place(place, index[1:]) for place in where[index[0]]])
+        return self._read_place(where[0], index)
+
+    def _read_place(self, place: Place, index: tuple[slice, ...]) -> np.ndarray:
+        stored = self._arrays[_plain(place.name)]
+        columns = place.columns[index[-1]]
+        covering = (*index[:-1], slice(int(columns.min()), int(columns.max()) + 1))
+        part = self._slice(stored, covering[::-1]).T if place.is_transposed else self._slice(stored, covering)
+        values = np.take(part, columns - columns.min(), -1).astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise elf.ConfigError(f"{stored.name} in {stored.file} has values that are not finite.", self._key)
+        return values
+
+    def _slice(self, stored: _Stored, index: tuple[slice, ...]) -> np.ndarray:
+        with self._opened(stored.file) as file:  # Closing it gives back the pages that were read.
+            return file.get_slice(stored.name)[index]
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, _Stored]:
+        arrays = {}
+        for path in self._files():
+            with self._opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    part = file.get_slice(name)
+                    arrays[_plain(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
+        if self._shape.tied and (head := arrays.pop(f"{layout.HEAD}.weight", None)):
+            table = arrays.setdefault(_plain(self._places["tokens/embedding"][0].name), head)
+            self._check_tied(table, head)
+        self._check_fit(arrays)
+        return arrays
+
+    def _files(self) -> list[Path]:
+        if not pretrained.is_here(self._model, _INDEX) and (file := pretrained.find(self._model, _ONE_FILE)):
+            return [file]
+        index = pretrained.optional_json(self._model, _INDEX, self._key).get("weight_map")
+        if not (index and isinstance(index, dict)):
+            raise elf.ConfigError(
+                f"{self._model} gives neither {_ONE_FILE} nor {_INDEX}. Check the network if it is on the hub. "
+                "A pytorch_model.bin is never read, since a pickle can run any code: save it as safetensors.",
+                self._key,
+            )
+        names = sorted(set(map(str, index.values())))
+        if outside := [name for name in names if Path(name).name != name]:
+            problem = f"the {_INDEX} of {self._model} names {outside[0]!r}, which is not a file beside it."
+            raise elf.ConfigError(problem, self._key)
+        return [pretrained.fetch(self._model, name, self._key) for name in names]
+
+    def _check_tied(self, table: _Stored, head: _Stored) -> None:
+        rows = (slice(min(_COMPARED_ROWS, *table.shape[:1], *head.shape[:1])),)
+        if not np.array_equal(self._slice(table, rows), self._slice(head, rows)):
+            raise elf.ConfigError(
+                f"the config.json of {self._model} ties {head.name} to {table.name}, but their values differ. "
+                "Set tie_word_embeddings to false there.",
+                self._key,
+            )
+
+    def _check_fit(self, arrays: dict[str, _Stored]) -> None:
+        wanted = {_plain(place.name): place for where in self._places.values() for place in where}
+        problems = [f"{place.name} is missing" for name, place in wanted.items() if name not in arrays]
+        for name, stored in arrays.items():
+            if name not in wanted:
+                if not _BUFFERS.search(stored.name):
+                    problems.append(f"{stored.name} is not a part of such a model")
+            elif stored.dtype not in _FLOAT_TYPES:
+                problems.append(f"{stored.name} has the type {stored.dtype}, and quantisation is not implemented")
+            elif stored.shape != wanted[name].stored_shape:
+                problems.append(f"{stored.name} has the shape {stored.shape}, not {wanted[name].stored_shape}")
+        if problems:
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            problem = f"the weights of {self._model} do not fit its config.json: {'; '.join(problems[:3])}{more}."
+            raise elf.ConfigError(problem, self._key)
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                yield file
+        except (OSError, safetensors.SafetensorError) as error:
+            raise elf.ConfigError(f"cannot read {path}: {error}. Delete it, and fetch it again.", self._key) from None
+
+
+class Unread:
+    """A parameter that is still in its file. If `init` returns one, elf asks it for each device's slice."""
+
+    _is_unread = True
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, weights: Weights, name: str, shape: tuple[int, ...]) -> None:
+        self._weights = weights
+        self._name = name
+        self.shape = shape
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self._weights.read(self._name, index)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
+
+
+def _plain(name: str) -> str:
+    """A model that was saved without its head has no prefix on its names."""
+    return name.removeprefix("transformer.").removeprefix("model.")
