@@ -1,8 +1,8 @@
-"""Puts the pretrained models that the tests use (600 MB) into Hugging Face's cache."""
+"""Puts the pretrained models that the tests use (900 MB) into Hugging Face's cache."""
 
 import sys
 
-MODELS = ("google-t5/t5-small", "distilbert/distilgpt2")
+MODELS = ("google-t5/t5-small", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import elf
 from elf.config import layers
 from scripts import config_keys
 from tests import runs
+from tests.data.sources import write
+from tests.recipes.pretrained.models import chat, write_model
 
 
 def blocks(page, language):
@@ -28,6 +30,7 @@ PRESETS = {
     "fashion_mnist": ("digits", DIGITS),
     "shakespeare_muon": ("shakespeare", TEXT),
     "gpt2_small": ("shakespeare", TEXT),
+    "sft": ("sft", SMALL | {"task": {"pretrained": "model", "context": 64}, "steps": 2}),
 }
 GIVEN = {
     "commands.md": """
@@ -66,6 +69,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
         )
     monkeypatch.setattr(layers, "PRESETS", tmp_path / "presets")
     (tmp_path / "a.txt").write_text("ROMEO: and so on\n" * 20)
+    write_model()
+    write("data/chats.jsonl", [chat("Hund", "dog")] * 110)
     np.savez("other.npz", image=np.zeros((3, 8, 8, 1), np.uint8), label=[0, 1, 2])
     run_commands(GIVEN.get(page.name, ""))
     names = {"__name__": __name__}

@@ -10,6 +10,8 @@ from sklearn.datasets import load_digits
 
 import elf
 from tests import runs
+from tests.data.sources import write
+from tests.recipes.pretrained.models import write_model
 
 SMALL = ["--config.mesh.data=1", "--config.checkpoint.every=null", "--config.eval.every=50%"]
 
@@ -60,3 +62,15 @@ def test_fine_tuning_starts_from_an_export_and_stops_early(tmp_path):
 
 def test_the_own_loop_learns():
     assert runpy.run_path("own_loop.py")["main"]() > 0.88
+
+
+def test_dpo_starts_level_with_its_reference_and_learns_the_preference(tmp_path):
+    write_model()
+    write("preferences.jsonl", [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(40)])
+    flags = ["--config.task.pretrained=model", "--config.task.context=16", "--config.task.end_token=<|end|>"]
+    flags += ["--config.optimizer.learning_rate=0.01", "--config.steps=30", "--config.log.every=1", *SMALL]
+    assert runs.command("train", "--config=dpo.py", "--workdir=run", *flags) == 0
+    first, *_, last = runs.records("run")
+    assert first["train/loss"] == pytest.approx(np.log(2), abs=1e-5)
+    assert last["eval/raw/loss"] < 0.5 and last["eval/raw/accuracy"] == 1
+    assert runs.command("export", "--workdir=run", "--format=peft", "--out=adapter") == 0

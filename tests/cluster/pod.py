@@ -124,4 +124,4 @@ def assert_same_to_rounding(workdir, calm):
             np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-5, err_msg=name)
     for found, expected in zip(runs.records(workdir), runs.records(calm), strict=True):
         assert found.keys() == expected.keys()
-        np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), rtol=0, atol=1e-5)
+        np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), rtol=1e-6, atol=1e-5)

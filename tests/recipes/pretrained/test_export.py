@@ -1,0 +1,101 @@
+"""Folders for transformers and for peft. scripts/reproduce/exports.py has those libraries load them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import elf
+from tests import runs, toys
+from tests.data.sources import write
+from tests.recipes.pretrained.models import CONFIG, arrays, config, starting_scores, write_model
+
+SMALL = {"name": "lm", "tokenizer": "bytes", "context": 16, "layers": 1, "heads": 2, "width": 16}
+LLAMA = {"positions": "rope", "norm": "rms", "activation": "swiglu"}
+
+
+def export(form, out="out", workdir="run"):
+    return runs.command("export", f"--workdir={workdir}", f"--format={form}", f"--out={out}")
+
+
+def from_scratch(**task):
+    path = str(write("a.jsonl", [{"input_ids": list(b"some text\n"), "labels": list(b"some text\n")}] * 4))
+    settings = {"data": {"train": path, "eval": path}, "optimizer": {"learning_rate": 0.05}, "batch_size": 2}
+    return runs.config(task=SMALL | {"packing": "documents"} | task, ema=None, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scan", [False, True])
+def test_an_adapter_adds_up_to_the_merged_model_which_has_the_runs_loss(scan, capsys):
+    lora = {"rank": 2, "alpha": 6, "train": {"glob": "final_norm/*"}}
+    elf.train(config(write_model(), task={"scan": scan}, lora=lora), "run")
+    assert export("huggingface") == export("peft", "adapter") == 0
+    assert json.loads(Path("out/config.json").read_text()) == CONFIG | {"torch_dtype": "float32"}
+    scores = starting_scores(config("out"), capsys)
+    assert scores["loss"] == pytest.approx(runs.records("run")[-1]["eval/raw/loss"], abs=1e-4)
+
+    settings = json.loads(Path("adapter/adapter_config.json").read_text())
+    stored = safetensors.numpy.load_file("adapter/adapter_model.safetensors")
+    stored = {name.removeprefix("base_model.model."): array for name, array in stored.items()}
+    expected = arrays() | {"model.norm.weight": stored["model.norm.weight"]}
+    assert len(settings["target_modules"]) == 14 and settings["modules_to_save"] == ["model.norm"]
+    for module in settings["target_modules"]:
+        change = stored[f"{module}.lora_B.weight"] @ stored[f"{module}.lora_A.weight"]
+        assert abs(change).max() > 1e-3
+        expected[f"{module}.weight"] += settings["lora_alpha"] / settings["r"] * change
+    for name, array in safetensors.numpy.load_file("out/model.safetensors").items():
+        np.testing.assert_allclose(array, expected[name], atol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "family"),
+    [
+        ({}, "gpt2"),
+        (LLAMA | {"kv_heads": 1}, "llama"),
+        (LLAMA | {"bias": "qkv"}, "qwen2"),
+        (LLAMA | {"qk_norm": True}, "qwen3"),
+    ],
+)
+def test_a_model_from_scratch_becomes_one_of_its_family_with_the_same_loss(task, family, capsys):
+    settings = from_scratch(**task)
+    elf.train(settings, "run")
+    assert export("huggingface") == 0
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == family
+    scores = starting_scores(settings | {"task": {"name": "lm", "pretrained": "out"}}, capsys)
+    assert scores["loss"] == pytest.approx(runs.records("run")[-1]["eval/raw/loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "form", "message"),
+    [
+        ({"norm": "rms"}, "huggingface", "task.norm: rms has no Hugging Face model"),
+        (LLAMA | {"activation": "gelu"}, "huggingface", "task.activation: gelu has no Hugging Face model"),
+        ({}, "peft", "this run has no `lora`"),
+    ],
+)
+def test_what_stands_in_the_way_of_an_export_is_named(task, form, message, capsys):
+    elf.train(from_scratch(**task), "run")
+    assert export(form) == 2
+    assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_another_task_and_an_unknown_format_are_refused(capsys):
+    elf.train(runs.config(task={"name": "tests.toys:Fit"}), "run", train_data=toys.line())
+    assert export("huggingface") == export("hugginface") == 2
+    said = capsys.readouterr().err
+    assert "is for the recipe lm" in said and "Did you mean 'huggingface'" in said
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(capsys):
+    elf.train(config(write_model(), task={"scan": True}, lora={}), "run")
+    before = runs.files(Path("model"))
+    assert export("huggingface", "model") == 2
+    assert "which elf did not export" in capsys.readouterr().err and runs.files(Path("model")) == before
+    assert export("peft") == 0
+    Path("out/README.md").write_text("mine")
+    assert export("huggingface") == 0
+    assert Path("out/README.md").read_text() == "mine" and not list(Path("out").glob("adapter*"))
