@@ -57,7 +57,13 @@ bench: models gpu-compiler
 	$(MAKE) .venv-kauldron/.installed || { echo "Kauldron needs Python 3.12 or later."; rm -rf .venv-kauldron; }
 	set -e; for script in scripts/bench/[a-z]*.py; do $(BIN)/python -m scripts.bench.$$(basename $$script .py); done
 
-reproduce: install
+# The comparisons with PyTorch get an environment of their own, so that elf's shows that it needs none of this.
+.venv-transformers/.installed: | install
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 transformers==5.27.1 peft==0.22.0
+	touch $@
+
+reproduce: install .venv-transformers/.installed
 	set -e; for script in scripts/reproduce/[a-z]*.py; do $(BIN)/python -m scripts.reproduce.$$(basename $$script .py); done
 
 # Moves every pin to the newest release for each Python version. Needs uv.

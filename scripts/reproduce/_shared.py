@@ -42,3 +42,26 @@ def train(preset: str, workdir: Path, keys: dict[str, Any] | None = None) -> tup
     elf("train", f"--config={preset}", f"--workdir={workdir}", *flags)
     minutes, seconds = divmod(round(time.monotonic() - started), 60)
     return json.loads((workdir / "metrics.jsonl").read_text().splitlines()[-1]), f"{minutes}:{seconds:02}"
+
+
+def in_torch(function: str, **keywords: Any) -> Any:
+    """Calls a function of _torch.py. Without that environment the script ends, and says so."""
+    python = Path(os.environ.get("ELF_TORCH_PYTHON", ".venv-transformers/bin/python"))
+    if not python.exists():
+        print(f"Skipped: there is no {python}. `make reproduce` installs it.")
+        raise SystemExit(0)
+    # Without -P, this folder's scripts would hide libraries of the same names.
+    command = [python, "-P", Path(__file__).with_name("_torch.py"), json.dumps([function, keywords], default=str)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+
+
+def multi30k(split: str) -> list[tuple[str, str]]:
+    """Pairs of a German sentence and its English translation."""
+    files = (data("multi30k") / f"{split}.{language}" for language in ("de", "en"))
+    return list(zip(*(file.read_text("utf-8").rstrip("\n").split("\n") for file in files), strict=True))
+
+
+def write_chats(path: Path, pairs: list[tuple[str, str]]) -> Path:
+    chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": reply}] for asked, reply in pairs)
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return path
