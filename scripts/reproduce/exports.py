@@ -1,6 +1,7 @@
 """Has transformers and peft load each kind of export, and compares their loss with the run's own."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +17,7 @@ FROM_SCRATCH = {
     "gpt2 on bytes, with biases": {"tokenizer": "bytes", "bias": True, "activation": "gelu_tanh", "tied": False},
     "llama, scanned": LLAMA | {"rope_scaling": SCALING, "scan": True, "tied": False, "pad_vocabulary": True},
     "llama with biases": LLAMA | {"bias": True, "tokenizer": "bytes", "rope_base": 500, "norm_epsilon": 1e-3},
-    "qwen2": LLAMA | {"bias": "qkv"},
-    "qwen2 on characters": LLAMA | {"bias": "qkv", "tokenizer": "characters"},
+    "qwen2's shape on characters": LLAMA | {"bias": "qkv", "tokenizer": "characters"},
     "qwen3": LLAMA | {"qk_norm": True, "head_width": 16},
 }
 EVERYTHING = {"params": {"role": ["matrix", "embedding", "head"]}, "train": {"role": "norm"}}
@@ -46,6 +46,12 @@ def trained(
         yield Case(f"{name}, as {form}", Path(f"{workdir}.{form}"), file, loss)
 
 
+def edited(original: Path, copy: Path, file: str, **settings: Any) -> str:
+    shutil.copytree(original, copy)
+    (copy / file).write_text(json.dumps(json.loads((original / file).read_text()) | settings))
+    return str(copy)
+
+
 def cases(folder: Path) -> Iterator[Case]:
     pairs = [pair for pair in multi30k("val") if len(pair[0]) < 70][:8]  # No context here cuts these.
     chats, texts = write_chats(folder / "chats.jsonl", pairs), folder / "texts.jsonl"
@@ -56,15 +62,13 @@ def cases(folder: Path) -> Iterator[Case]:
     llama = folder / "llama, scanned.huggingface"
     yield from trained(folder, "LoRA on all of that llama", texts, {"pretrained": str(llama), "scan": True}, EVERYTHING)
     yield from trained(folder, "LoRA on that qwen3", texts, {"pretrained": str(folder / "qwen3.huggingface")}, {})
-    mistral = folder / "mistral"
-    mistral.mkdir()
-    for file in llama.iterdir():
-        text = file.read_bytes()
-        is_config = file.name == "config.json"
-        (mistral / file.name).write_bytes(
-            text.replace(b'"llama"', b'"mistral"').replace(b"Llama", b"Mistral") if is_config else text
-        )
-    yield from trained(folder, "all of a mistral", texts, {"pretrained": str(mistral)})
+    mistral = edited(
+        llama, folder / "mistral", "config.json", model_type="mistral", architectures=["MistralForCausalLM"]
+    )
+    yield from trained(folder, "all of a mistral", texts, {"pretrained": mistral})
+    # On these sentences, Qwen's rules for splitting text give the same tokens as GPT-2's.
+    qwens = edited(llama, folder / "tokenizer", "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    yield from trained(folder, "qwen2", texts, SMALL | LLAMA | {"bias": "qkv", "tokenizer": qwens})
 
     yield from trained(folder, "LoRA on distilgpt2", texts, {"pretrained": GPT2, "context": 64}, {})
     two = {"rank": 4, "params": {"glob": ["*/query/kernel", "*/value/kernel"]}}

@@ -12,7 +12,13 @@ import elf
 from elf.recipes.text import tokenizers
 from elf.recipes.text.huggingface import configs, layout
 from elf.recipes.text.huggingface.layout import Place
-from elf.recipes.text.huggingface.model import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, PretrainedModel
+from elf.recipes.text.huggingface.model import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    PretrainedModel,
+)
 from elf.recipes.text.transformer import Shape
 
 Files = dict[str, bytes | dict[str, np.ndarray]]
@@ -23,11 +29,15 @@ _MERGE_INSTEAD = "Use --format=huggingface, which merges the adapters in."
 
 
 def tokenizer_files(tokenizer: tokenizers.Tokenizer, source: PretrainedModel | None) -> Files:
-    """`source` is where a Hugging Face tokenizer came from."""
-    # Without this class, transformers would build the usual tokenizer of the model's family.
-    files: Files = {"tokenizer_config.json": _json({"tokenizer_class": "PreTrainedTokenizerFast"})}
+    """Returns files that need no config.json beside them. `source` is where a Hugging Face tokenizer came from."""
+    # transformers would otherwise take these from the model's family, which need not be the tokenizer's.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if source:
-        return files | {name: path.read_bytes() for name, path in source.files.items() if name in TOKENIZER_FILES}
+        if tokenizer.ending[-1] in tokenizer.special_ids:
+            settings["eos_token"] = tokenizer.decode(tokenizer.ending[-1:])
+        own = source.tokenizer_config
+        missing = {name: value for name, value in settings.items() if not own.get(name)}
+        return copied_tokenizer(source) | ({TOKENIZER_CONFIG: _json(own | missing)} if missing else {})
     is_bytes = isinstance(tokenizer, tokenizers.Bytes)
     tokens = [f"<0x{n:02X}>" if is_bytes else tokenizer.decode([n]) for n in range(tokenizer.size)]
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -39,22 +49,34 @@ def tokenizer_files(tokenizer: tokenizers.Tokenizer, source: PretrainedModel | N
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": is_bytes},
     }
-    return files | {"tokenizer.json": _json(content)}
+    return {TOKENIZER_CONFIG: _json(settings), "tokenizer.json": _json(content)}
 
 
-def model_files(shape: Shape, params: Mapping[str, np.ndarray], base: PretrainedModel | None, end: int | None) -> Files:
-    """Returns the weights and the config. `end` is the id of the end token, for a model that has no `base`."""
-    files: Files = {}
-    if base:
-        config = {name: value for name, value in base.config.items() if name != "auto_map"}
-        if GENERATION_CONFIG in base.files:
-            files[GENERATION_CONFIG] = base.files[GENERATION_CONFIG].read_bytes()
-    else:
-        config = configs.config_for(shape) | {"bos_token_id": None, "eos_token_id": end, "torch_dtype": "float32"}
-        shape = dataclasses.replace(shape, bias=configs.Reader(config, "the export", "").shape().bias)
+def copied_tokenizer(source: PretrainedModel) -> Files:
+    return {name: path.read_bytes() for name, path in source.files.items() if name in TOKENIZER_FILES}
+
+
+def tuned_model_files(shape: Shape, params: Mapping[str, np.ndarray], base: PretrainedModel) -> Files:
+    """Returns the weights, with the configs of the model that they began as."""
+    files: Files = {name: path.read_bytes() for name, path in base.files.items() if name == GENERATION_CONFIG}
+    config = {name: value for name, value in base.config.items() if name != "auto_map"}
     # transformers loads the type that the config names, and 16 bits would round off much of what was learned.
     config |= {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
     return files | {"model.safetensors": layout.stored_arrays(shape, params), CONFIG: _json(config)}
+
+
+def new_model_files(
+    shape: Shape, params: Mapping[str, np.ndarray], tokenizer: tokenizers.Tokenizer, source: PretrainedModel | None
+) -> Files:
+    """Returns the weights and a config for a model that was trained from scratch."""
+    has_qwens_tokenizer = source and "Qwen2" in str(source.tokenizer_config.get("tokenizer_class"))
+    if shape.bias == "qkv" and not has_qwens_tokenizer:
+        # transformers gives every Qwen2 model Qwen's tokenizer. A Llama with one more bias, of zeros, keeps its own.
+        shape = dataclasses.replace(shape, bias="attention")
+    end = tokenizer.ending[-1] if source else None
+    config = configs.config_for(shape) | {"bos_token_id": None, "eos_token_id": end, "torch_dtype": "float32"}
+    shape = dataclasses.replace(shape, bias=configs.Reader(config, "the export", "").shape().bias)
+    return {"model.safetensors": layout.stored_arrays(shape, params), CONFIG: _json(config)}
 
 
 def adapter_files(shape: Shape, params: Mapping[str, Any], frozen: Collection[str], base: PretrainedModel) -> Files:

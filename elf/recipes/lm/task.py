@@ -144,9 +144,11 @@ class LanguageModel(Options, elf.Task):
         return name.endswith("/kernel") and type(self).loss is LanguageModel.loss
 
     def _huggingface_files(self, params: Mapping[str, np.ndarray]) -> export.Files:
-        end = self._tokenizer.ending[-1] if self._tokenizer_source else None
-        model = export.model_files(self._shape, params, self._base, end)
-        return export.tokenizer_files(self._tokenizer, self._tokenizer_source) | model
+        base, tokenizer, source = self._base, self._tokenizer, self._tokenizer_source
+        files = export.copied_tokenizer(base) if base and base is source else export.tokenizer_files(tokenizer, source)
+        if base:
+            return files | export.tuned_model_files(self._shape, params, base)
+        return files | export.new_model_files(self._shape, params, tokenizer, source)
 
     def _peft_files(self, params: Mapping[str, Any], frozen: Collection[str]) -> export.Files:
         if not self._base:

@@ -55,11 +55,13 @@ def test_an_adapter_adds_up_to_the_merged_model_which_has_the_runs_loss(scan, ca
     [
         ({}, "gpt2"),
         (LLAMA | {"kv_heads": 1}, "llama"),
-        (LLAMA | {"bias": "qkv"}, "qwen2"),
+        (LLAMA | {"bias": "qkv"}, "llama"),
+        (LLAMA | {"bias": "qkv", "tokenizer": "qwen"}, "qwen2"),
         (LLAMA | {"qk_norm": True}, "qwen3"),
     ],
 )
 def test_a_model_from_scratch_becomes_one_of_its_family_with_the_same_loss(task, family, capsys):
+    Path(write_model("qwen"), "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
     settings = from_scratch(**task)
     elf.train(settings, "run")
     assert export("huggingface") == 0
@@ -81,6 +83,19 @@ def test_what_stands_in_the_way_of_an_export_is_named(task, form, message, capsy
     elf.train(from_scratch(**task), "run")
     assert export(form) == 2
     assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["huggingface", "peft"])
+def test_a_tokenizer_that_leaves_its_own_config_behind_says_what_it_took_from_that(form):
+    """GPT-2's names neither its class nor its end token."""
+    Path(write_model(), "tokenizer_config.json").write_text('{"model_max_length": 9}')
+    task = {"tokenizer": "model"} if form == "huggingface" else {}
+    settings = from_scratch(**task) if task else config(rows=[{"text": "a" * 60}] * 2, lora={})
+    elf.train(settings, "run")
+    assert export(form) == 0
+    expected = {"model_max_length": 9, "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}
+    assert json.loads(Path("out/tokenizer_config.json").read_text()) == expected
 
 
 def test_another_task_and_an_unknown_format_are_refused(capsys):

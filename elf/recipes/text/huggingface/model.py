@@ -13,8 +13,9 @@ from elf.recipes.text.huggingface.configs import Reader
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -42,6 +43,10 @@ class PretrainedModel:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         return pretrained.read_json(pretrained.fetch(self.location, CONFIG, self.key), self.key)
+
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return pretrained.optional_json(self.location, TOKENIZER_CONFIG, self.key)
 
     @property
     def reader(self) -> Reader:
