@@ -4,12 +4,12 @@ lora: {rank: 8, alpha: 16}
 data:
   train: "data/chats.jsonl[:-100]"
   eval: "data/chats.jsonl[-100:]"
-steps: 200
+steps: 120
 batch_size: 2
 optimizer:
   name: adamw
   learning_rate: {schedule: wsd, base: 1.0e-3, warmup: 5%, cooldown: 80%}
   weight_decay: 0
 ema: null
-eval: {every: 50%}
+eval: {every: null}
 log: {every: 10}

@@ -24,7 +24,7 @@ def fine_tune(folder: Path) -> None:
     before = float(elf("eval", *start).splitlines()[-1].split()[1])
     last, took = train("sft", folder / "run", keys)
     print(f"In {took}, the held-out loss goes from {before:.3f} to {last['eval/raw/loss']:.3f}.")
-    german = [text for text, _ in held_out[:5]]
+    german = [text for text, _ in held_out[:3]]
     made = translations(german, *start), translations(german, f"--workdir={folder}/run")
     for (text, english), first, later in zip(held_out, *made, strict=False):
         print(f"  {text}\n    before: {first!r}\n    after: {later!r}\n    reference: {english!r}", flush=True)
@@ -53,5 +53,5 @@ def race(folder: Path) -> None:
 
 if __name__ == "__main__":
     with fresh_folder() as root:
-        fine_tune(root)
         race(root)
+        fine_tune(root)
