@@ -1,5 +1,10 @@
 # Fine-tunes SmolLM2-135M with LoRA, in under 15 minutes on two cores. docs/fine-tuning.md describes the chats file.
-task: {name: lm, pretrained: HuggingFaceTB/SmolLM2-135M-Instruct, context: 256, scan: true}
+task:
+  name: lm
+  pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+  context: 256
+  scan: true
+  remat: dots  # On a CPU, computing the rest again takes less time than storing it.
 lora: {rank: 8, alpha: 16}
 data:
   train: "data/chats.jsonl[:-100]"
