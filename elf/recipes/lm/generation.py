@@ -43,7 +43,7 @@ def generate(
     """Returns up to `length` new ids for each row. When the context is full, it continues from the later half."""
     prompt_length = ids.shape[1]
     size = min(shape.context, _CACHE_UNIT * math.ceil((prompt_length + length) / _CACHE_UNIT))
-    has_ended = np.zeros(len(ids), bool)
+    has_ended: Any = np.zeros(len(ids), bool)
     while (remaining := prompt_length + length - ids.shape[1]) and not has_ended.all():
         is_first_window = ids.shape[1] == prompt_length
         max_kept = size if is_first_window else (size + 1) // 2
