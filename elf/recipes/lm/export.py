@@ -83,7 +83,8 @@ def adapter_files(shape: Shape, params: Mapping[str, Any], frozen: Collection[st
     """Returns the adapters, and the modules that were trained in full. `params` has a weight's factors beside it."""
     adapters: dict[str, list[tuple[Place, Any]]] = collections.defaultdict(list)
     in_full: dict[str, str] = {}
-    for name, where in layout.places(shape).items():
+    places = layout.places(shape)
+    for name, where in places.items():
         is_adapted = hasattr(params[name], "lora_a")
         if name == "tokens/embedding" and shape.tied and (is_adapted or name not in frozen):
             problem = f"this run trains {name}, which is also the output layer. peft would change only one of the two."
@@ -101,7 +102,7 @@ def adapter_files(shape: Shape, params: Mapping[str, Any], frozen: Collection[st
     if in_full:
         stored = layout.stored_arrays(shape, {name: getattr(value, "weight", value) for name, value in params.items()})
         arrays = {name: array for name, array in stored.items() if name.rpartition(".")[0] in in_full}
-    embeddings = {where[0].module for name, where in layout.places(shape).items() if name.endswith("/embedding")}
+    embeddings = {where[0].module for name, where in places.items() if name.endswith("/embedding")}
     ranks = {}
     for module, parts in adapters.items():
         lora_a, lora_b = _joined_factors(parts)
