@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elf import metrics, optim
+    from elf.cli.predict.predictor import predict
     from elf.data.prefetch import prefetch_to_device
     from elf.errors import ConfigError, ElfWarning, RunError, Stopped
     from elf.flax_task import FlaxTask
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "metrics",
     "optim",
+    "predict",
     "prefetch_to_device",
     "train",
 ]
@@ -46,6 +48,7 @@ _HOMES = {
     "TrainState": "step.state",
     "iterate": "trainer.api",
     "load": "rundir.weights",
+    "predict": "cli.predict.predictor",
     "prefetch_to_device": "data.prefetch",
     "train": "trainer.api",
 }

@@ -16,16 +16,20 @@ _LOW_BITS = 12
 
 class Meter(metrics.Metric):
     def merge(self, other: Self) -> Self:
-        """Adds `other`, or a stack of them. They are added one at a time, so that grouping steps changes no bit."""
-
-        def add_in_order(total: float, terms: Any) -> float:
-            return float(np.append(np.float64(total), terms).cumsum()[-1])
-
-        return jax.tree.map(add_in_order, self, other)
+        """Adds `other`, or a stack of them."""
+        return jax.tree.map(_add_in_order, self, other)
 
     @classmethod
     def empty(cls) -> Self:
         return cls(0.0, 0.0)  # type: ignore[call-arg]
+
+
+def _add_in_order(total: Any, terms: Any) -> Any:
+    """The terms are added one at a time, so that grouping steps changes no bit."""
+    shape = np.shape(total)
+    stacked = np.concatenate([np.float64(total)[None], np.reshape(terms, (-1, *shape))])
+    result = stacked.cumsum(0)[-1]
+    return result.copy() if shape else float(result)
 
 
 @struct.dataclass
@@ -50,15 +54,20 @@ class Total(Meter):
 
     high: Any
     low: Any
+    shape: tuple[int, ...] = struct.field(default=(), pytree_node=False)
+    """The axes that are not summed over."""
 
     @classmethod
-    def from_model_output(cls, values: jax.Array, mask: jax.Array) -> Self:  # type: ignore[override]
-        return cls(jnp.float32(0), jnp.where(mask, values.astype(jnp.float32), 0).sum())
+    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:  # type: ignore[override]
+        low = jnp.where(mask, values.astype(jnp.float32), 0).sum(range(values.ndim - keep_axes))
+        return cls(np.zeros(low.shape, np.float32), low, low.shape)
 
-    def merge(self, other: "Total | IntegerTotal") -> Self:
-        return super().merge(other.as_total() if isinstance(other, IntegerTotal) else other)  # type: ignore[arg-type]
+    def merge(self, other: "Total | IntegerTotal") -> "Total":  # type: ignore[override]
+        other = other.as_total() if isinstance(other, IntegerTotal) else other
+        start = self if self.shape == other.shape else Total(np.zeros(other.shape), np.zeros(other.shape), other.shape)
+        return Meter.merge(start, other)
 
-    def compute(self) -> float:  # type: ignore[override]
+    def compute(self) -> Any:
         return self.high * 2**_LOW_BITS + self.low
 
 
@@ -69,9 +78,11 @@ class IntegerTotal(Meter):
     parts: tuple[Any, ...]
     shifts: tuple[int, ...] = struct.field(pytree_node=False)
     """The sum is that of each part x 2^shift."""
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
 
     @classmethod
-    def from_model_output(cls, values: jax.Array, mask: jax.Array) -> Self:  # type: ignore[override]
+    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:  # type: ignore[override]
+        summed_axes = values.ndim - keep_axes
         width = 1 if values.dtype == bool else jnp.iinfo(values.dtype).bits
         values = jnp.where(mask, values.astype(jnp.int32) if width < 32 else values, 0)
         digit_bits = max(1, 31 - values.size.bit_length())  # This many digits then add up to less than 2^31.
@@ -80,11 +91,11 @@ class IntegerTotal(Meter):
             digits = values >> shift
             if shift + digit_bits < width:  # The top digit keeps the sign.
                 digits &= 2**digit_bits - 1
-            total = digits.astype(jnp.int32).sum()
+            total = digits.astype(jnp.int32).sum(range(summed_axes))
             # It is kept in two halves, which leaves room to add up the micro-batches.
             parts += [total & 0xFFFF, total >> 16]
             shifts += [shift, shift + 16]
-        return cls(tuple(parts), tuple(shifts))
+        return cls(tuple(parts), tuple(shifts), values.shape[summed_axes:])
 
     @classmethod
     def empty(cls) -> Total:  # type: ignore[override]
@@ -95,20 +106,22 @@ class IntegerTotal(Meter):
         terms = (
             np.asarray(part).astype(object) * 2**shift for part, shift in zip(self.parts, self.shifts, strict=True)
         )
-        return Total(0.0, np.asarray(sum(terms), np.float64))
+        return Total(np.zeros(self.shape), np.asarray(sum(terms), np.float64), self.shape)
 
 
 Meters = dict[str, Meter]
-Metrics = dict[str, float | int | str]
+Metrics = dict[str, Any]
+"""Numbers, texts and pictures, by name."""
 
 
 def add(totals: Meters, more: Meters) -> Meters:
     return totals | {name: totals.get(name, meter.empty()).merge(meter) for name, meter in more.items()}
 
 
-def compute(totals: Meters) -> dict[str, float]:
-    """Returns each meter's value, with the loss first."""
-    return {name: float(totals[name].compute()) for name in sorted(totals, key=lambda name: name != "loss")}
+def compute(totals: Meters) -> dict[str, Any]:
+    """Returns each meter's number or array, with the loss first."""
+    values = {name: totals[name].compute() for name in sorted(totals, key=lambda name: name != "loss")}
+    return {name: value if np.ndim(value) else float(value) for name, value in values.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +154,12 @@ class MetricAccumulator:
         """Queues a record of the present step. One that holds only an evaluation leaves the window open."""
         record = dataclasses.replace(self, window=self.window if ends_window else {}, pending=())
         return dataclasses.replace(self, window={} if ends_window else self.window, pending=(*self.pending, record))
+
+    def with_window_in_last_record(self) -> "MetricAccumulator":
+        """Ends the window at the present step, whose record is pending. The run has turned out to end there."""
+        if not self.window:
+            return self
+        return dataclasses.replace(self, pending=self.pending[:-1]).with_pending_record(ends_window=True)
 
     def is_pending(self, step: int) -> bool:
         return any(record.step == step for record in self.pending)

@@ -16,6 +16,8 @@ class Sum:
     """Marks a metric `[B, ...]` that is added up rather than averaged, such as a count of tokens."""
 
     values: Any
+    keep_axes: int = struct.field(default=0, pytree_node=False)
+    """So many of the last axes are kept, as for a confusion matrix. Such a sum goes only to the task's `summarize`."""
 
 
 def top_k(logits: jax.typing.ArrayLike, labels: jax.typing.ArrayLike, k: int) -> jax.Array:

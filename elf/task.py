@@ -16,6 +16,12 @@ Variables = dict[str, Any]
 ROW_SOURCES = "elf:source"
 """The field that tells the step each row's source in a mixture, or -1 for an unreadable row. No task sees it."""
 
+PHASES_AT_INIT: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("elf_phases", default=())
+"""While a task's `init` is traced, these are the names of the run's phases."""
+
+PartFunction = Callable[[Any, Any], tuple[Any, Any]]
+"""Takes a state and one micro-batch, and returns the next state and the micro-batch's results."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,8 +43,24 @@ class Context:
     """The complete variables of each moving average, by its name. They get no gradient."""
     dtype: Any = dataclasses.field(metadata={"static": True})
     """The type to compute in."""
+    phase: str | None = dataclasses.field(default=None, metadata={"static": True})
+    """The name of the phase whose loss is asked for. It is None in a run without `phases`."""
     _frozen_state: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     """The state that `optimizer.freeze_statistics` keeps, by names such as `batch_stats/norm/mean`."""
+    _scan_parts: Callable[[PartFunction, Any, Any], tuple[Any, Any]] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+    """With `accumulation.mode: whole`, it runs a function over the micro-batches, as `jax.lax.scan` would."""
+
+    def in_parts(self, f: Callable[..., Any], *arrays: Any) -> Any:
+        """Returns `f(*arrays)`. With `accumulation.mode: whole`, that takes only the memory of one micro-batch.
+
+        `f` then sees one micro-batch at a time, so the arrays and its results need one row for each example.
+        """
+        if not self._scan_parts:
+            return f(*arrays)
+        _, results = self._scan_parts(lambda _, parts: (None, f(*parts)), None, arrays)
+        return results
 
 
 @jax.tree_util.register_dataclass
@@ -102,8 +124,8 @@ class Task(abc.ABC):
         """Returns the arrays for `variables["constants"]`. They are loaded at each start, never trained or saved."""
         return {}
 
-    def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Returns metrics that are derived from the reduced ones, such as perplexity."""
+    def summarize(self, means: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns metrics that are derived from the reduced ones, such as perplexity. It is called for each phase."""
         return {}
 
     def sample(self, variables: Variables, key: jax.Array, *, num_samples: int, prompt: str | None = None) -> Any:
@@ -111,7 +133,14 @@ class Task(abc.ABC):
         return []
 
     def evaluate(self, variables: Variables, batches: Iterator[Batch], key: jax.Array) -> dict[str, Any]:
-        """Returns numbers or text that need the whole evaluation set, such as BLEU."""
+        """Returns numbers, texts or images that need the whole evaluation set, such as BLEU.
+
+        An override may also declare `step`, and `name` for the name of the set.
+        """
+        return {}
+
+    def predict(self, variables: Variables, batch: Batch, context: Context) -> Mapping[str, Any]:
+        """Returns arrays `[B, ...]` by name, for `elf predict`. It is traced, like `loss`."""
         return {}
 
     def owners(self) -> Mapping[str, type]:

@@ -13,6 +13,7 @@ from typing import Any
 from elf.config.schema import Section
 from elf.data.config import SourceConfig
 from elf.optim.muon import MuonConfig
+from elf.optim.phases import PhaseConfig
 from elf.optim.schedules import PiecewiseConfig, ScheduleConfig, StepConfig, WsdConfig
 from elf.recipes.classify.task import Classify
 from elf.recipes.flow.options import Options, Sampler
@@ -36,9 +37,10 @@ def row(key: str, default: Any, kind: Any, text: str) -> str:
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
-    texts = docstrings(section)
+    is_listed_above = issubclass(section.__base__, ScheduleConfig)
+    texts = docstrings(section.__base__) | docstrings(section)
     for name, field in section.model_fields.items():
-        if name in section.__base__.model_fields:
+        if is_listed_above and name in section.__base__.model_fields:
             continue
         key, kinds = prefix + (field.alias or name), (field.annotation, *typing.get_args(field.annotation))
         inner = next((kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, Section)), None)
@@ -59,6 +61,7 @@ def tables() -> dict[str, Iterator[str]]:
     return {
         "The run": rows(Config),
         "A source of a mixture": rows(SourceConfig),
+        "A phase": rows(PhaseConfig),
         "Optimizer: muon": rows(MuonConfig, "optimizer."),
         "A schedule": rows(ScheduleConfig),
         "A step schedule": rows(StepConfig),

@@ -25,7 +25,7 @@ from elf.optim import rules, schedules
 from elf.recipes import lm
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm import LanguageModel
-from elf.trainer.loop import Record
+from elf.trainer.record import Record
 from scripts import config_keys
 from tests import runs
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "Says what a run would do and need, without running it.",
     "prepare": "Builds a config's data cache.",
     "eval": "Scores any of a run's steps and weights, on any data.",
+    "predict": "Writes a run's predictions for any data to a Parquet file.",
     "sample": "Makes texts or images with a run's weights.",
     "export": "Writes a run's weights to one file, or as a Hugging Face model.",
     "report": "Makes one HTML page about a run, or several.",

@@ -13,7 +13,7 @@ from elf.trainer.config import Config
 
 def starting_weights(config: Config, task: Task, mesh: Mesh, batch: Batch) -> Variables:
     """Returns the variables of step 0. A new adapter changes nothing, so they have none."""
-    initializer = Initializer(task, config.seed, mesh, batch)
+    initializer = Initializer(task, config.seed, mesh, batch, config.phase_names)
     given = {}
     if init := config.init:
         if init.state == "all":

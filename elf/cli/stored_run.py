@@ -20,7 +20,7 @@ from elf.step.initial import Constants, Initializer
 from elf.step.state import TrainState
 from elf.task import Task, Variables
 from elf.trainer.config import Config, TaskConfig
-from elf.trainer.inputs import TaskOptions, make_task, with_kept_files
+from elf.trainer.inputs import TaskOptions, checked_task, make_task, with_kept_files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +34,15 @@ class LoadedWeights:
 class StoredRun:
     """Unlike `restore`, it needs neither the training data nor the optimizer's state."""
 
-    def __init__(self, config: Config, rundir: RunDir) -> None:
+    def __init__(self, config: Config, rundir: RunDir, task: Task | None = None) -> None:
+        """`task` takes the place of the config's."""
         self._config = config
         self._rundir = rundir
-        self.task, self.task_options = stored_task(config.task, rundir)
-        self._mesh = mesh_for_this_machine(config.mesh)
+        self.task, self.task_options = stored_task(config.task, rundir, task)
+        self.mesh = mesh_for_this_machine(config.mesh)
 
     def constants(self) -> Constants:
-        return Constants(self.task, self._config.arithmetic.dtype, self._mesh)
+        return Constants(self.task, self._config.arithmetic.dtype, self.mesh)
 
     def load(self, names: Sequence[str | None], step: Step, *, with_averages: bool) -> LoadedWeights:
         """Puts these weights on the devices, all from one checkpoint. A loss needs the averages for `context.ema`."""
@@ -55,7 +56,7 @@ class StoredRun:
             for name in dict.fromkeys(wanted + averages):
                 placed[name] = self._place(read_variables(folder, manifest, name), shapes)
             by_average = {name: placed[name] for name in averages}
-            state = bare_state(manifest.step, placed[wanted[0]], by_average, self._config.seed, self._mesh)
+            state = bare_state(manifest.step, placed[wanted[0]], by_average, self._config.seed, self.mesh)
             return LoadedWeights(manifest, {name: placed[name] for name in wanted}, state)
 
         return read_step(self._rundir.path, step, read)
@@ -63,14 +64,14 @@ class StoredRun:
     def _variable_shapes(self, manifest: Manifest) -> Variables | None:
         if manifest.run.element_spec is None:
             return None
-        rows = sharding.row_shards(self._mesh) * self.task.row_group
-        batch = ElementSpec.from_json(manifest.run.element_spec).shapes((rows,), sharding.rows_sharding(self._mesh))
-        return Initializer(self.task, self._config.seed, self._mesh, batch).shapes
+        rows = sharding.row_shards(self.mesh) * self.task.row_group
+        batch = ElementSpec.from_json(manifest.run.element_spec).shapes((rows,), sharding.rows_sharding(self.mesh))
+        return Initializer(self.task, self._config.seed, self.mesh, batch, self._config.phase_names).shapes
 
     def _place(self, stored: Variables, shapes: Variables | None) -> Variables:
         """Returns the arrays in the containers that the task's `init` makes, since a checkpoint has only dicts."""
         if shapes is None:
-            return jax.tree.map(lambda x: sharding.place(x, sharding.by_shape(self._mesh, np.shape(x))), stored)
+            return jax.tree.map(lambda x: sharding.place(x, sharding.by_shape(self.mesh, np.shape(x))), stored)
         arrays = trees.flatten(stored)
         there = {name: array.shape for name, array in arrays.items()}
         here = {name: array.shape for name, array in trees.flatten(shapes).items()}
@@ -79,10 +80,10 @@ class StoredRun:
         return trees.map_named(lambda name, like: sharding.place(arrays[name], like.sharding), shapes)
 
 
-def stored_task(config: TaskConfig | None, rundir: RunDir) -> tuple[Task, TaskOptions]:
+def stored_task(config: TaskConfig | None, rundir: RunDir, given: Task | None = None) -> tuple[Task, TaskOptions]:
     """Returns the task, with what the run knows of its training data and keeps of its pretrained model."""
     with under("task"), with_kept_files(rundir.fetch_task_files()):
-        task, options = make_task(config)
+        task, options = make_task(config) if given is None else (checked_task(given), None)
     task.info = rundir.read_task_info()
     return task, options
 

@@ -80,7 +80,7 @@ def read(config: Any, folder: Path = Path(), seen: tuple[Path, ...] = ()) -> Lay
             raise ConfigError(f"expected a preset's name or a path, got {show(parent)}.", "extends")
         base = read(parent, folder, seen)
     inherited = _without_other_length(base.values, layer.values)
-    return Layers(_merge(inherited, layer.values), base.origins | layer.origins)
+    return Layers(merge(inherited, layer.values), base.origins | layer.origins)
 
 
 def _find(name: str, folder: Path, seen: tuple[Path, ...]) -> Path:
@@ -151,7 +151,7 @@ def _without_other_length(base: dict[str, Any], over: Mapping[str, Any]) -> dict
     return {key: value for key, value in base.items() if key not in cleared}
 
 
-def _merge(base: Any, over: Any, key: str = "") -> Any:
+def merge(base: Any, over: Any, key: str = "") -> Any:
     """Returns `over` merged into `base`. Mappings merge key by key, and any other value replaces the old one."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
@@ -162,7 +162,7 @@ def _merge(base: Any, over: Any, key: str = "") -> Any:
     merged = dict(base)
     for name, value in over.items():
         child_key = f"{key}.{name}".lstrip(".")
-        merged[name] = _merge(base.get(name), value, child_key)
+        merged[name] = merge(base.get(name), value, child_key)
     return merged
 
 

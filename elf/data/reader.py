@@ -82,11 +82,21 @@ class Reader:
 
 
 def make_reader(
-    name: str, examples: Examples, task: Task, seed: int, max_bad: int, most: int | None, *, train: bool, strict: bool
+    name: str,
+    examples: Examples,
+    task: Task,
+    seed: int,
+    max_bad: int,
+    most: int | None,
+    class_labels: tuple[str, int] | None,
+    *,
+    train: bool,
+    strict: bool,
 ) -> Reader:
     """Returns the reader of the first `most` examples, after the task's view and the checks of their labels.
 
-    With `strict`, a bad label is an error, and otherwise a warning.
+    `class_labels` are the labels' field and the number of classes. With `strict`, a bad label is an error, and
+    otherwise a warning.
     """
     source = views.viewed(task, examples.source, name, train=train)
     has_same_rows = source is examples.source
@@ -94,7 +104,7 @@ def make_reader(
         source = source.part(range(most))
     transform = hook(task, "transform")
     check = None
-    if class_labels := task._class_labels():
+    if class_labels:
         readable = bad_examples.tolerant(source, max_bad)
         check = labels.check_labels(readable, name, *class_labels, strict=strict, has_transform=bool(transform))
     may_skip_gaps = train and not strict  # A run that has begun may end before it comes to a gap.

@@ -31,7 +31,7 @@ REFUSAL_ADVICE = "Put it back, or use a new workdir with init.from set to this o
 _KEEP = "Keep each source in the list under its name, and give weight 0 to one that is not to be used any more."
 _IF_NOT_MEANT = "If that is not meant, stop the run and put it back."
 # Any of these keys changes the loss of a batch by more than rounding, though the code is the same.
-_MOVES_THE_PROBE = ("accumulation.", "precision", "matmul_precision", "steps", "epochs", "ema.")
+_MOVES_THE_PROBE = ("accumulation.", "precision", "matmul_precision", "steps", "epochs", "ema.", "phases")
 
 
 class Change(NamedTuple):
@@ -238,7 +238,7 @@ def of_loss(
     before = manifest.probe
     after = probe() if before else None
     numbers = ""
-    if before and after:
+    if before and after and len(before) == len(after):
         if _is_same_probe(before, after, tolerance=1e-5 if is_same_platform else 2e-2):
             if is_same_platform:
                 console.say(
@@ -246,10 +246,7 @@ def of_loss(
                 )
             return []
         if not any(key.startswith(_MOVES_THE_PROBE) for key in changed_keys):
-            numbers = (
-                f" On the last batch, the loss goes from {before[0]:.6g} to {after[0]:.6g}, "
-                f"and the gradient's norm from {before[1]:.6g} to {after[1]:.6g}."
-            )
+            numbers = _describe_probes(before, after)
     if not (is_same_platform or numbers):  # Other libraries and devices trace the same code in other ways.
         console.say("  elf cannot tell here whether the model and the loss are still the same.")
         return []
@@ -336,6 +333,16 @@ def _is_same_probe(before: Sequence[float], after: Sequence[float], tolerance: f
     # Near a minimum both numbers are mostly rounding errors, so a small difference never counts.
     pairs = zip(before, after, strict=True)
     return all(math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance / 100) for old, new in pairs)
+
+
+def _describe_probes(before: Sequence[float], after: Sequence[float]) -> str:
+    """Each phase has two numbers. It gives those of the first phase that differs."""
+    starts = range(0, len(before), 2)
+    at = next(at for at in starts if not _is_same_probe(before[at : at + 2], after[at : at + 2], 1e-5))
+    return (
+        f" On the last batch, the loss goes from {before[at]:.6g} to {after[at]:.6g}, "
+        f"and the gradient's norm from {before[at + 1]:.6g} to {after[at + 1]:.6g}."
+    )
 
 
 def _digest(values: ValuesFingerprint | None) -> str | None:

@@ -149,8 +149,8 @@ def of_loss(
         return jax.ShapeDtypeStruct(shape.shape, dtype, sharding=shape.sharding) if trees.is_float(shape) else shape
 
     def loss(inputs: dict[str, Any]) -> Any:
-        meters, model_state = objective.trial(inputs["state"], inputs["constants"], inputs["batch"], rows)
-        return meters["loss"], model_state
+        calls = objective.trial(inputs["state"], inputs["constants"], inputs["batch"], rows)
+        return [(meters["loss"], model_state) for meters, model_state in calls]
 
     inputs = {"state": state, "constants": jax.tree.map(cast, constants), "batch": batch}
     # Each input is known by its name, so that one which is not used does not count.

@@ -1,5 +1,6 @@
 """Whether a task's loss mixes the rows of a batch, as a contrastive loss does. Accumulation changes such a loss."""
 
+import functools
 import math
 from typing import Any
 
@@ -21,18 +22,21 @@ def warn_if_rows_mix(objective: Objective, state: TrainState, constants: trees.T
     """Warns if splitting the batch into so many micro-batches changes the loss. Every host must call this."""
     batch_size = len(jax.tree.leaves(batch)[0])
     try:
-        is_mixed = _mixes_rows(objective, state, constants, batch, batch_size // parts)
+        rows = batch_size // parts
+        is_mixed = any(_mixes_rows(objective, phase, state, constants, batch, rows) for phase in objective.calls)
     except Exception:  # The task need not work in a mode, or at a size, that the run does not use.
         return
     if is_mixed:
         warn(
             "the loss of a row depends on the other rows, as a contrastive loss does. "
             f"With accumulation.steps={parts}, each call sees only {batch_size // parts} of the batch's "
-            f"{batch_size} rows, which is another objective. Set accumulation.steps to 1, unless that is what you want."
+            f"{batch_size} rows, which is another objective. Set accumulation.mode to whole, so that it sees all."
         )
 
 
-def _mixes_rows(objective: Objective, state: TrainState, constants: trees.Tree, batch: Batch, micro_rows: int) -> bool:
+def _mixes_rows(
+    objective: Objective, phase: str | None, state: TrainState, constants: trees.Tree, batch: Batch, micro_rows: int
+) -> bool:
     """Runs the loss on a few arrangements of the rows of `batch`, all with the same keys.
 
     BatchNorm mixes rows too, and so does mixup, but neither makes the loss another objective. So a model with state is
@@ -45,7 +49,7 @@ def _mixes_rows(objective: Objective, state: TrainState, constants: trees.Tree, 
     replicated = state.dropout_rng.sharding
 
     def losses(*, train: bool) -> np.ndarray:
-        program = jax.jit(lambda *inputs: _row_losses(objective, *inputs, train=train), out_shardings=replicated)
+        program = jax.jit(functools.partial(_row_losses, objective, phase, train=train), out_shardings=replicated)
         return np.asarray(program(state, constants, batch, orders), np.float64)
 
     if not jax.tree.leaves(state.model_state):
@@ -78,14 +82,21 @@ def _reaches_most_rows(losses: np.ndarray, group: int) -> bool:
 
 
 def _row_losses(
-    objective: Objective, state: TrainState, constants: trees.Tree, batch: Batch, orders: jax.Array, *, train: bool
+    objective: Objective,
+    phase: str | None,
+    state: TrainState,
+    constants: trees.Tree,
+    batch: Batch,
+    orders: jax.Array,
+    *,
+    train: bool,
 ) -> jax.Array:
     """Returns `[orders, rows]`: each row's sum of loss x weight."""
     weights = variables(state, "raw")
     weights = weights | {"params": jax.tree.map(_not_all_zero, weights["params"])}
     weights = task_variables(weights, constants, objective.dtype)
     rows = orders.shape[1]
-    context = objective.trial_context(state, constants, rows, train=train)
+    context = objective.trial_context(state, constants, rows, phase, train=train)
 
     def in_order(order: jax.Array) -> jax.Array:
         output = objective.task.loss(weights, jax.tree.map(lambda column: column[order], batch), context)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from elf.errors import warn
+from elf.step.phases import RARE_SCOPE
 
 # The kinds of FLOPs. The last two are names of scopes: JAX's for what rematerialisation repeats, and elf's.
 MODEL = "model"
@@ -25,7 +27,7 @@ def count_flops(
     """Returns the FLOPs of matrix products, convolutions and kernels by kind. `only` picks the equations that count.
 
     A scan counts for its length, a `cond` for its costliest branch, and any other loop once. Causal attention counts
-    half, whether or not the device skips the masked half.
+    half, whether or not the device skips the masked half. A phase that a branch runs on one step in n counts 1/n.
     """
     total: collections.Counter[str] = collections.Counter()
     for equation in jaxpr.eqns:
@@ -34,7 +36,7 @@ def count_flops(
             kind = next((scope for scope in reversed(scopes.split("/")) if scope in (RECOMPUTED, OPTIMIZER)), MODEL)
             is_causal = _CAUSAL_SCOPE in scopes or "CAUSAL" in str(equation.params.get("mask_type"))
             if only is None or only(equation):
-                total[kind] += flops // 2 if is_causal else flops
+                total[kind] += (flops // 2 if is_causal else flops) // _steps_between_runs(scopes)
             continue
         inner = [count_flops(program, only=only, outer_scopes=scopes) for program in inner_programs(equation)]
         if equation.primitive.name == "cond":
@@ -72,6 +74,11 @@ def warn_if_float32(jaxpr: Any) -> None:
 def _has_float32_operands(equation: Any) -> bool:
     """Both must be, since a bfloat16 product that returns float32 has one float32 operand in its gradient."""
     return all(getattr(variable.aval, "dtype", None) == jnp.float32 for variable in equation.invars)
+
+
+def _steps_between_runs(scopes: str) -> int:
+    match = re.search(rf"{RARE_SCOPE}(\d+)", scopes)
+    return int(match[1]) if match else 1
 
 
 def _repeats(equation: Any) -> int:

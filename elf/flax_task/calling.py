@@ -208,6 +208,14 @@ def unfilled_parameters(model: Any, inputs: int) -> list[inspect.Parameter]:
     return list(_parameters_after(signature, inputs).values())
 
 
+def parameters_after(function: Callable[..., Any], inputs: int) -> dict[str, inspect.Parameter]:
+    """Returns the function's parameters that are left after `inputs` positional arguments."""
+    try:
+        return _parameters_after(inspect.signature(function), inputs)
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return {}
+
+
 def declares_flag(model: Any) -> bool:
     """Returns whether the model's `__call__` takes a mode flag."""
     return any(parameter.name in mode_flags(train=True) for parameter in unfilled_parameters(model, 0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen, nnx
 
 from elf import trees
@@ -16,7 +17,7 @@ from elf.flax_task import calling, input_rounding
 from elf.flax_task.calling import Caller, Invoke, MethodCall, Mode, Observations
 from elf.flax_task.linen import LinenModel
 from elf.flax_task.nnx import NnxModel, layers_that_overwrite_weights
-from elf.task import Batch, Context, Output, Task, Variables, tasks_within
+from elf.task import PHASES_AT_INIT, Batch, Context, Output, Task, Variables, tasks_within
 
 
 class FlaxTask(Task):
@@ -24,7 +25,7 @@ class FlaxTask(Task):
 
     In place of `inputs`, `call(model, batch, train)` may make the call itself. Nothing in the batch is then cast.
     `preprocess(batch, context)` runs first, on the device. `collect` names a sown collection,
-    which `loss` gets as a keyword.
+    which `loss` gets as a keyword. `loss` and `call` also get the name of the run's `phase`, if they declare it.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class FlaxTask(Task):
 
     def init(self, key: jax.Array, batch: Batch) -> Variables:
         self._warnings_shown.clear()
-        _, invoke = self._prepare_call(batch, _first_context(key, batch))
+        invoke = self._first_invocation(key, batch)
         modules: dict[trees.Path, Any] = {}
         variables = self._caller.run(lambda invoke: self._model.init(key, invoke, modules), invoke)
         params = variables.get("params")
@@ -70,16 +71,18 @@ class FlaxTask(Task):
         return variables
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Output:
-        batch, invoke = self._prepare_call(batch, context)
-        # The model gets a derived key, because `preprocess` is free to use context.key itself.
-        key = jax.random.fold_in(context.key, 0x7FFFFFFF)
-        mode = Mode(train=context.train, has_key=context.train, frozen_state=context._frozen_state)
-        outputs, state, sown = self._run_model(variables, key, invoke, mode)
+        batch = self._preprocessed(batch, context)
+        forward = self._forward_in_parts if context._scan_parts else self._forward
+        outputs, state, sown = forward(variables, batch, context)
         outputs, sown = trees.cast_floats((outputs, sown), jnp.float32)
-        result = self._loss(outputs, batch, **sown)
+        result = self._loss(outputs, batch, **(_phase_keyword(self._loss, 2, context.phase) | sown))
         if not isinstance(result, Output):
             result = Output(result)
         return dataclasses.replace(result, state={**state, **(result.state or {})})
+
+    def predict(self, variables: Variables, batch: Batch, context: Context) -> Mapping[str, Any]:
+        outputs, _, _ = self._forward(variables, self._preprocessed(batch, context), context)
+        return {"outputs": outputs}
 
     def apply(
         self,
@@ -107,17 +110,56 @@ class FlaxTask(Task):
             raise ConfigError("a FlaxTask finds the owners of its parameters in `init`. Call that first.")
         return self._owners
 
-    def _prepare_call(self, batch: Batch, context: Context) -> tuple[Batch, Invoke]:
-        """Returns the preprocessed batch, and a function that calls a live model on it."""
-        if self._preprocess:
-            batch = self._preprocess(dict(batch), context)
+    def _preprocessed(self, batch: Batch, context: Context) -> Batch:
+        return self._preprocess(dict(batch), context) if self._preprocess else batch
+
+    def _invocation(self, batch: Batch, context: Context) -> Invoke:
+        """Returns a function that calls a live model on the preprocessed batch."""
         if call := self._custom_call:
-            return batch, lambda model, _make_rngs=None: call(model, dict(batch), context.train)
+            keywords = _phase_keyword(call, 3, context.phase)
+            return lambda model, _make_rngs=None: call(model, dict(batch), context.train, **keywords)
         for name in self._inputs:
             if name not in batch:
                 raise ConfigError(f"the batch has no input {name!r}. {suggest(name, batch)}")
         inputs = input_rounding.cast({name: batch[name] for name in self._inputs}, context.dtype)
-        return batch, MethodCall(inputs=[inputs[name] for name in self._inputs], train=context.train)
+        return MethodCall(inputs=[inputs[name] for name in self._inputs], train=context.train)
+
+    def _first_invocation(self, key: jax.Array, batch: Batch) -> Invoke:
+        """Linen makes only the layers that are called, so a `call` is made for each phase."""
+        phases: Sequence[str | None] = PHASES_AT_INIT.get()
+        contexts = [_first_context(key, batch, phase) for phase in phases or [None]]
+        invocations = [self._invocation(self._preprocessed(batch, context), context) for context in contexts]
+        if len(invocations) == 1 or not self._custom_call:
+            return invocations[0]
+        return lambda *arguments: [invoke(*arguments) for invoke in invocations]
+
+    def _forward(self, variables: Variables, batch: Batch, context: Context) -> tuple[Any, Variables, dict[str, Any]]:
+        invoke = self._invocation(batch, context)
+        # The model gets a derived key, because `preprocess` is free to use context.key itself.
+        key = jax.random.fold_in(context.key, 0x7FFFFFFF)
+        mode = Mode(train=context.train, has_key=context.train, frozen_state=context._frozen_state)
+        return self._run_model(variables, key, invoke, mode)
+
+    def _forward_in_parts(
+        self, variables: Variables, batch: Batch, context: Context
+    ) -> tuple[Any, Variables, dict[str, Any]]:
+        """Each micro-batch gets keys of its own, and the state that the one before has left."""
+        assert context._scan_parts
+        rows = len(context.mask)
+        # `preprocess` may have added values that belong to no row. Each micro-batch gets all of such a value.
+        by_row = jax.tree.map(lambda x: x if jnp.shape(x)[:1] == (rows,) else None, batch)
+
+        def forward(state: Variables, part: tuple[Batch, jax.Array]) -> tuple[Variables, Any]:
+            own_rows, row_numbers = part
+            shared = jax.tree.map(lambda x: _folded_if_key(x, row_numbers[0]), batch)
+            own_context = dataclasses.replace(context, key=jax.random.fold_in(context.key, row_numbers[0]))
+            outputs, updated, sown = self._forward({**variables, **state}, trees.fill(own_rows, shared), own_context)
+            updated = {name: optax.tree.cast_like(updated.get(name, tree), tree) for name, tree in state.items()}
+            return updated, {"outputs": outputs, **sown}
+
+        start = {name: tree for name, tree in variables.items() if name not in ("params", "constants")}
+        state, results = context._scan_parts(forward, start, (by_row, jnp.arange(rows)))
+        return results.pop("outputs"), state, results
 
     def _run_model(
         self, variables: Variables, key: jax.Array, invoke: Invoke, mode: Mode
@@ -192,11 +234,27 @@ def notes(task: Task) -> Iterator[str]:
             )
 
 
-def _first_context(key: jax.Array, batch: Batch) -> Context:
+def _phase_keyword(function: Callable[..., Any], positional: int, phase: str | None) -> dict[str, str | None]:
+    """Returns `phase` as a keyword, if the function declares it after so many positional arguments.
+
+    In a run without phases a default is left alone, since the name may then mean something else.
+    """
+    declared = calling.parameters_after(function, positional).get("phase")
+    is_wanted = declared and (phase or declared.default is declared.empty)
+    return {"phase": phase} if is_wanted else {}
+
+
+def _folded_if_key(value: Any, number: jax.Array) -> Any:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.random.fold_in(value, number) if is_key and not value.ndim else value
+
+
+def _first_context(key: jax.Array, batch: Batch, phase: str | None) -> Context:
     """Returns the context for `init`, when there are no weights yet."""
     rows = len(jax.tree.leaves(batch)[0])
     return Context(
         train=True,
+        phase=phase,
         step=jnp.int32(0),
         progress=jnp.float32(0),
         key=key,

@@ -36,9 +36,12 @@ class Divergence:
         """The step from which the loss is high, even if that is too recent for a verdict."""
         return self.diverged_at or (self.rise_step if self.high_steps >= _SUDDEN else None)
 
-    def add(self, first_step: int, losses: Iterable[float], batch_size: int) -> None:
-        """Takes the losses of consecutive steps. That of a skipped step is NaN."""
-        level, very_high = self._levels()
+    def add(self, first_step: int, losses: Iterable[float], batch_size: int, *, may_rebound: bool = False) -> None:
+        """Takes the losses of consecutive steps. That of a skipped step is NaN.
+
+        A loss that `may_rebound` can lose what it has gained, as a critic's does when its generator improves.
+        """
+        level, very_high = self._levels(may_rebound)
         for step, loss in enumerate(losses, first_step):
             if math.isnan(loss):
                 continue
@@ -46,7 +49,7 @@ class Divergence:
             if self.examples < _START_EXAMPLES:
                 self.start = loss if self.start is None else max(self.start, loss)
                 self.examples += batch_size
-                level, very_high = self._levels()
+                level, very_high = self._levels(may_rebound)
                 continue
             if loss > level:
                 self._count_high(step, is_very_high=loss > very_high)
@@ -57,21 +60,21 @@ class Divergence:
             self.block_steps += 1
             if self.block_steps == _BLOCK:
                 self._end_block(level)
-                level, very_high = self._levels()
+                level, very_high = self._levels(may_rebound)
 
     def describe(self) -> str:
         has_fallen = self.start is not None and self.lowest is not None and self.lowest < self.start
         fall = f", had come down to {self.lowest:.3g}," if has_fallen else ""
         return f"it began at {self.start:.3g}{fall} and has risen to {self.latest:.3g}"
 
-    def _levels(self) -> tuple[float, float]:
+    def _levels(self, may_rebound: bool) -> tuple[float, float]:
         """Returns the loss that counts if it lasts, and the one that counts almost at once."""
         if self.start is None:
             return math.inf, math.inf
         gain = 0.0 if self.lowest is None else self.start - self.lowest
         # A loss that starts at zero or below it says nothing about its own scale.
         scale = max(abs(self.start), gain, _SMALLEST_SCALE if self.start > 0 else 1.0)
-        has_learned = gain > scale / 2
+        has_learned = gain > scale / 2 and not may_rebound
         level = self.start - gain / 2 if has_learned else self.start + 10 * scale
         return level, self.start + 100 * scale
 

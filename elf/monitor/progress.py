@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from elf import console
+from elf.pictures import Picture
 
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}, {rate_noinv_fmt}, ETA {remaining}"
 
@@ -33,15 +34,23 @@ class Progress:
                 console.say(f"step {step}/{self._total_steps}  {prefix}  {_format(values)}")
 
     def show_summary(
-        self, step: int, skipped: int, last_record: Mapping[str, Any], seconds: Mapping[str, float], checkpoint: object
+        self,
+        step: int,
+        skipped: int,
+        last_record: Mapping[str, Any],
+        seconds: Mapping[str, float],
+        checkpoint: object,
+        reason_to_end: str | None,
     ) -> None:
         duration = tqdm.format_interval(time.monotonic() - self._started)
         steps_made = step - self._first_step
-        is_finished = step >= self._total_steps
+        is_finished = bool(reason_to_end) or step >= self._total_steps
         verb = "Finished" if is_finished else "Stopped"
         lines = [
             f"{verb} at step {step}/{self._total_steps}: {steps_made} steps in {duration}, {skipped} skipped in all."
         ]
+        if reason_to_end:
+            lines.append(f"  {reason_to_end}")
         if last_record["step"] == step:
             lines += _record_lines(last_record)
         if steps_made:
@@ -94,4 +103,10 @@ def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _format(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v!r:.80}" for name, v in values.items())
+    return "  ".join(f"{name} {_format_value(value)}" for name, value in values.items())
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, Picture | Mapping):  # A stored record has a mapping in a picture's place.
+        return "(an image)"
+    return f"{value:.4g}" if isinstance(value, float) else f"{value!r:.80}"

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -107,7 +106,7 @@ class Throughput:
         Records are written late, so the speed goes by the steps that the device has done, not by the record's step.
         Records that are written together share one measurement.
         """
-        metrics = self.shares() | _peak_memory()
+        metrics = self._shares() | _peak_memory()
         if self._last_measurement and steps_done > self._last_measurement[0]:
             steps_before, seconds_before = self._last_measurement
             seconds = _step_seconds(self._reported)
@@ -123,14 +122,11 @@ class Throughput:
         self._warn_if_starved(self._reported)
         return metrics
 
-    def shares(self, earlier: Mapping[str, Any] | None = None) -> dict[str, float]:
-        """Returns the time since the last call and its shares. The time of an `earlier` record is added to it."""
+    def _shares(self) -> dict[str, float]:
+        """Returns the time since the last call, and its shares."""
         now = self._stopwatch.read()
         spent = {kind: now[kind] - self._reported[kind] for kind in KINDS}
         self._reported = now
-        if earlier:
-            for kind in KINDS:
-                spent[kind] += earlier.get("perf/seconds", 0) * earlier.get(f"perf/share/{kind}", 0)
         seconds = max(sum(spent.values()), 1e-9)
         return {"perf/seconds": seconds} | {f"perf/share/{kind}": spent[kind] / seconds for kind in KINDS}
 

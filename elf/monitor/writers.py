@@ -1,17 +1,23 @@
 """The `Writer` protocol, and the writers for TensorBoard and for Weights & Biases."""
 
 import contextlib
+import html
 import importlib.util
+import io
 import os
 import secrets
+import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from PIL import Image
+
 from elf.config.durations import Duration, Interval
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError, MachineError, warn
+from elf.pictures import Picture
 from elf.storage import files
 
 
@@ -47,7 +53,11 @@ class LogConfig(Section):
 class Writer(Protocol):
     """Takes a run's records in the order of their steps. A failure that must stop the run is a RunError."""
 
-    def write(self, step: int, metrics: Mapping[str, Any]) -> None: ...
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds numbers, texts, lists of texts or pictures to a step's record. It may be called again for that step."""
+
+    def end_record(self) -> None:
+        """Says that the record is complete, and that the run's own log has it."""
 
     def close(self) -> None: ...
 
@@ -56,11 +66,10 @@ class TensorBoardWriter:
     """tensorboardX's SummaryWriter queues events, and a kill would lose them. So this uses its plain writer."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        from tensorboardX import event_file_writer, summary  # slow to import
+        from tensorboardX import event_file_writer  # slow to import
         from tensorboardX.proto import event_pb2
 
         self._folder = folder
-        self._text_summary = summary.text
         self._event = event_pb2.Event
         with files.writing(folder):
             folder.mkdir(exist_ok=True)
@@ -69,11 +78,10 @@ class TensorBoardWriter:
         self._write_event(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
-        values = [
-            self._text_summary(name, value).value[0] if isinstance(value, str) else {"tag": name, "simple_value": value}
-            for name, value in metrics.items()
-        ]
-        self._write_event(step, summary={"value": values})
+        self._write_event(step, summary={"value": [_summary_value(name, value) for name, value in metrics.items()]})
+
+    def end_record(self) -> None:
+        """Does nothing, since each event is flushed as it is written."""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # Each event was flushed, and any failure raised, as it was written.
@@ -83,6 +91,18 @@ class TensorBoardWriter:
         with files.writing(self._folder):
             self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
             self._writer.flush()
+
+
+def _summary_value(name: str, value: Any) -> Any:
+    from tensorboardX import summary
+
+    if isinstance(value, Picture):
+        return {"tag": name, "image": {"width": value.width, "height": value.height, "encoded_image_string": value.png}}
+    if isinstance(value, list):  # TensorBoard reads Markdown, in which an indented block stays as it is.
+        value = "\n\n---\n\n".join(textwrap.indent(text, "    ") for text in value)
+    if isinstance(value, str):
+        return summary.text(name, value.encode(errors="backslashreplace").decode()).value[0]
+    return {"tag": name, "simple_value": value}
 
 
 class WandbWriter:
@@ -120,13 +140,21 @@ class WandbWriter:
             advice = "Check the key, the entity and the network, or set WANDB_MODE=offline."
             raise MachineError(f"{problem} {advice}", "log.wandb") from None
         self._has_failed = False
+        self._step = 0
+        self._record: dict[str, Any] = {}
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Only collects the values, since wandb cannot add to a step that it has."""
+        self._step = step
+        self._record |= metrics
+
+    def end_record(self) -> None:
+        step, record, self._record = self._step, self._record, {}
         # wandb cannot go back, and steps that are made again have the same values.
-        if self._has_failed or step < self._first_step:
+        if self._has_failed or step < self._first_step or not record:
             return
         try:
-            self._run.log(dict(metrics), step=step, commit=True)
+            self._run.log({name: _wandb_value(value) for name, value in record.items()}, step=step, commit=True)
         except Exception as error:
             self._has_failed = True
             warn(f"Weights & Biases gets no more records, from step {step} on: {error}")
@@ -135,6 +163,16 @@ class WandbWriter:
         if self._run is not None:
             with contextlib.suppress(Exception):
                 self._run.finish()
+
+
+def _wandb_value(value: Any) -> Any:
+    import wandb
+
+    if isinstance(value, Picture):
+        return wandb.Image(Image.open(io.BytesIO(value.png)))
+    if isinstance(value, list):
+        return wandb.Html("<hr>".join(f"<pre>{html.escape(text)}</pre>" for text in value), inject=False)
+    return value
 
 
 def check_installed(config: LogConfig) -> None:

@@ -12,7 +12,7 @@ from elf.config.schema import Count, Positive, validate
 from elf.config.syntax import plain
 from elf.errors import under, warn
 from elf.optim import schedules
-from elf.optim.chain import Optimizer
+from elf.optim.chain import make_optimizer
 from elf.optim.config import OptimizerConfig
 
 
@@ -38,7 +38,7 @@ def build(
         if section.freeze_statistics:
             warn("optimizer.freeze_statistics has no effect here, since an optax transformation never sees that state.")
         parameters = selectors.describe_parameters(params, owners)
-        return Optimizer(section, params, parameters, timeline).transformation(multisteps)
+        return make_optimizer(section, params, parameters, timeline).transformation(multisteps)
 
 
 def schedule(

@@ -3,6 +3,7 @@
 This module also gives the arrays of the optimizer's state the names under which they are stored.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from jax.tree_util import DictKey, GetAttrKey, keystr
 from elf import trees
 from elf.config.durations import Timeline
 from elf.errors import ConfigError
-from elf.optim import groups, schedules
-from elf.optim.config import OptimizerConfig
+from elf.optim import factories, groups, schedules
+from elf.optim.config import ClipConfig, OptimizerConfig
 from elf.optim.groups import Group
 from elf.selectors import Parameter
 
@@ -31,31 +32,19 @@ class OptimizerState(NamedTuple):
     groups: dict[str, Any]
     """Each group's optax state, under the name of its first parameter."""
 
+    def merged_into(self, whole: "OptimizerState") -> "OptimizerState":
+        """Returns the state of all phases, with that of one replaced."""
+        return OptimizerState(self.step, whole.groups | self.groups)
+
 
 class Optimizer:
     """An `optimizer` section, applied to one model's parameters and one run's length."""
 
-    def __init__(
-        self,
-        config: OptimizerConfig,
-        params: trees.Tree,
-        parameters: list[Parameter],
-        timeline: Timeline,
-        already_frozen: frozenset[str] = frozenset(),
-    ) -> None:
-        self.grouping = groups.make_grouping(config, params, parameters, timeline, already_frozen)
-        self._clip = _CLIPS[config.clip.method](config.clip.value) if config.clip else optax.identity()
-        self.logged = _logged_options(self.grouping)
+    def __init__(self, grouping: groups.Grouping, clip: ClipConfig | None) -> None:
+        self.grouping = grouping
+        self._clip = _CLIPS[clip.method](clip.value) if clip else optax.identity()
+        self.logged = _logged_options(grouping)
         """The values to log, by their metric's name."""
-        shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
-        # Groups with the same algorithm and the same scheduled options trace alike, so one of each kind is enough.
-        kinds = {}
-        for group in self.grouping.groups:
-            is_scheduled = tuple(callable(value) for value in group.options.values())
-            kinds[group.algorithm, is_scheduled] = group
-        for group in kinds.values():
-            first = group.names[0]
-            _check_by_tracing(group, {first: shapes[first]})
 
     def transformation(self, multisteps: int = 1) -> optax.GradientTransformationExtraArgs:
         """Returns the optax transformation. A frozen parameter's update is zero, or None if its gradient is None."""
@@ -83,6 +72,11 @@ class Optimizer:
         """Returns the leaves that are not frozen, by name."""
         return {name: leaf for name, leaf in trees.flatten(tree).items() if name not in self.grouping.frozen}
 
+    def own_state(self, state: OptimizerState) -> OptimizerState:
+        """Returns this optimizer's part of a state that also holds the groups of other phases."""
+        firsts = (group.names[0] for group in self.grouping.groups)
+        return OptimizerState(state.step, {first: state.groups[first] for first in firsts})
+
     def _init(self, params: dict[str, Any]) -> OptimizerState:
         states = {group.names[0]: group.at(0).init(group.pick(params)) for group in self.grouping.groups}
         return OptimizerState(jnp.zeros((), jnp.int32), states)
@@ -99,6 +93,26 @@ class Optimizer:
             )
             updates |= group_updates
         return updates, OptimizerState(step + 1, optax.tree.cast_like(states, state.groups))
+
+
+def make_optimizer(
+    config: OptimizerConfig,
+    params: trees.Tree,
+    parameters: list[Parameter],
+    timeline: Timeline,
+    already_frozen: frozenset[str] = frozenset(),
+) -> Optimizer:
+    grouping = groups.make_grouping(config, params, parameters, timeline, already_frozen)
+    shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
+    # Groups with the same algorithm and the same scheduled options trace alike, so one of each kind is enough.
+    kinds = {}
+    for group in grouping.groups:
+        is_scheduled = tuple(callable(value) for value in group.options.values())
+        kinds[group.algorithm, is_scheduled] = group
+    for group in kinds.values():
+        first = group.names[0]
+        _check_by_tracing(group, {first: shapes[first]})
+    return Optimizer(grouping, config.clip)
 
 
 def _logged_options(grouping: groups.Grouping) -> dict[str, schedules.Value]:
@@ -133,6 +147,8 @@ def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
     except jax.errors.ConcretizationTypeError:
         raise ConfigError(f"{group.algorithm} needs a fixed number, not a schedule, for one of {scheduled}.") from None
     except (TypeError, ValueError, AttributeError) as error:
+        if needs_loss := re.search(r"(\w+)(\.<locals>\.\w+)?\(\) missing .* keyword-only .*'value'", str(error)):
+            raise factories.refusal(needs_loss[1], factories.NEEDS_LOSS, "name") from None
         if ":" in group.algorithm:
             raise  # The error is in the user's code, so keep its traceback.
         options = ", ".join(f"{key}={value}" for key, value in group.options.items())

@@ -14,8 +14,9 @@ Factory = Callable[..., optax.GradientTransformation]
 DECAY_NAMES = ("weight_decay", "weight_decay_rate")
 MASK_NAMES = ("mask", "weight_decay_mask")  # Rules for `weight_decay` replace these.
 
+NEEDS_LOSS = "needs the loss as well as its gradient"
 _REFUSED = {
-    **dict.fromkeys(("lbfgs", "polyak_sgd", "momo", "momo_adam"), "needs the loss as well as its gradient"),
+    **dict.fromkeys(("lbfgs", "polyak_sgd", "momo", "momo_adam", "reduce_on_plateau"), NEEDS_LOSS),
     **dict.fromkeys(
         ("schedule_free", "schedule_free_adamw", "schedule_free_sgd"),
         "must be evaluated at other weights than those it trains",
@@ -47,11 +48,16 @@ def find(name: str) -> Factory:
             raise ConfigError(f"{name} must take `learning_rate`, and return an optax transformation.")
         return factory
     if name in _REFUSED:
-        raise ConfigError(f"{name!r} {_REFUSED[name]}. elf runs optimizers that need only gradients and parameters.")
+        raise refusal(name, _REFUSED[name])
     known = catalogue()
     if name not in known:
         raise ConfigError(f"{name!r} is not an optimizer. {suggest(name, sorted(known))}")
     return known[name]
+
+
+def refusal(name: str, reason: str, key: str = "") -> ConfigError:
+    advice = " Use a schedule, and `stop` to end a run that no longer improves." if "plateau" in name else ""
+    return ConfigError(f"{name!r} {reason}. elf runs optimizers that need only gradients and parameters.{advice}", key)
 
 
 def with_weight_decay(factory: Factory) -> Factory:

@@ -59,7 +59,7 @@ def make_grouping(
 ) -> Grouping:
     """Applies `freeze`, the rules and the modifiers, and groups the parameters that end up with equal options."""
     with under("freeze"):
-        frozen = _frozen_names(config.freeze, parameters, already_frozen)
+        frozen = frozen_names(config.freeze, parameters, already_frozen)
 
     options: rules.Options = {p.name: {} for p in parameters if p.name not in frozen}
     assignments = {}
@@ -88,12 +88,22 @@ def make_grouping(
     return Grouping(parameters, frozen, _make_groups(config, options, matrices), matrices, rate)
 
 
+def joined(groupings: list[Grouping]) -> Grouping:
+    """Returns the grouping of all phases together. Its learning rate is the first one's."""
+    return dataclasses.replace(
+        groupings[0],
+        frozen=frozenset.intersection(*(grouping.frozen for grouping in groupings)),
+        groups=[group for grouping in groupings for group in grouping.groups],
+        matrices={name: layout for grouping in groupings for name, layout in grouping.matrices.items()},
+    )
+
+
 def _is_per_parameter(option: Any) -> bool:
     """Returns whether the option is a real number, a schedule or rules. Only those can differ between parameters."""
     return isinstance(option, float) or rules.is_rules(option) or schedules.is_schedule(option)
 
 
-def _frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
+def frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
     frozen = frozenset(selectors.matching(selector, parameters) if selector else ())
     if selector and not frozen:
         raise ConfigError(f"{show(selector)} matches no parameter, so nothing would be frozen.")

@@ -12,6 +12,7 @@ from elf.config.durations import Duration, Interval, Timeline
 from elf.config.imports import find_function
 from elf.config.schema import Integer, Positive, Real, Section, show, validate
 from elf.errors import ConfigError, suggest, under, warn
+from elf.optim import factories
 
 Value = float | Callable[[Any], Any]
 """A number, or a function of the step."""
@@ -80,6 +81,8 @@ def check_value(value: Any) -> Any:
         with under("schedule"):
             find_function(kind)
         return dict(value)
+    if "plateau" in str(kind):
+        raise factories.refusal("reduce_on_plateau", factories.NEEDS_LOSS, "schedule")
     if kind not in KINDS:
         raise ConfigError(f"{show(value['schedule'])} is not a schedule. {suggest(kind, KINDS)}", "schedule")
     return validate(KINDS[kind], value).plain()

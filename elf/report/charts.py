@@ -35,6 +35,8 @@ class Line(NamedTuple):
     colour: str
     dashes: str
     """`solid`, `dashed` or `dotted`. CSS has the same names."""
+    is_level: bool = False
+    """Whether it is one value, to be drawn across the whole chart."""
 
 
 def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips: Sequence[int] = ()) -> str:
@@ -43,7 +45,10 @@ def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
         figure = Figure((4.6, 2.7))
         axes = figure.add_axes((0.14, 0.16, 0.83, 0.81), xlabel=x_name)
-        for _, curve, colour, dashes in lines:
+        for _, curve, colour, dashes, is_level in lines:
+            if is_level:
+                axes.axhline(curve.y[0], color=colour, linestyle=dashes, linewidth=1.2)
+                continue
             marker = "o" if len(curve.x) <= 25 else ""
             axes.plot(curve.x, curve.y, color=colour, linestyle=dashes, linewidth=1.4, marker=marker, markersize=3)
             if (curve.low != curve.high).any():

@@ -6,16 +6,18 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from elf.rundir import records, samples
-from elf.rundir.directory import RunDir
+from elf.rundir.directory import RunDir, image_name
 
 _POINTS = 300
-_SAMPLE_FILES = 4
+_MOMENTS = 6
+_MOST_SERIES = 12
+_POSTHOC = "posthoc:"
 
 
 class Curve(NamedTuple):
@@ -56,44 +58,101 @@ class History:
     groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     sweeps: dict[str, dict[str, dict[float, float]]] = dataclasses.field(default_factory=dict)
     """The scores of post-hoc averages: by metric, then by what was evaluated, then by sigma_rel."""
-    samples: dict[str, list[str] | bytes] = dataclasses.field(default_factory=dict)
-    """Texts or a PNG, by title."""
+    baselines: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    """The scores of the ordinary weights on the same data and steps: by metric, then by what was evaluated."""
+    series: dict[str, dict[str, list[str] | bytes]] = dataclasses.field(default_factory=dict)
+    """How the samples, and each metric that is a text or an image, have changed: by title, then by caption."""
+    phases: list[str] = dataclasses.field(default_factory=list)
 
 
 def read(rundir: RunDir, name: str) -> History:
-    history = History(name, dict(_flat(rundir.read_config().values)))
+    config = rundir.read_config().values
+    history = History(name, dict(_flat(config)))
+    history.phases = [str(phase.get("name")) for phase in _mappings_in(config.get("phases"))]
+    for weights, files in samples.find(rundir.samples).items():
+        shown = {f"step {files[step].stem}": samples.read(files[step]) for step in _spread(files)}
+        history.series[f"samples from {weights}"] = {caption: content for caption, content in shown.items() if content}
     _read_metrics(history, rundir)
     starts = list(records.read(rundir.history_file))
     history.restarts = [start["step"] for start in starts[1:]]
     history.groups = starts[-1].get("groups", []) if starts else []
     _read_sweeps(history, rundir)
-    history.samples = {key: value.split("\n") for key, value in history.latest.items() if isinstance(value, str)}
-    for stem, content in samples.read_newest(rundir.samples, _SAMPLE_FILES).items():
-        history.samples[f"step {stem}"] = content
     return history
 
 
+def _spread(steps: Iterable[int]) -> list[int]:
+    """Returns a few of the steps, evenly spread from the first to the last."""
+    ordered = sorted(steps)
+    places = np.unique(np.linspace(0, len(ordered) - 1, _MOMENTS).round().astype(int))
+    return [ordered[place] for place in places]
+
+
 def _read_sweeps(history: History, rundir: RunDir) -> None:
-    for record in rundir.read_evaluations():
+    evaluations = rundir.read_evaluations()
+    scores = list(_scores(evaluations))
+    for metric, label, weights, value in scores:
+        if weights.startswith(_POSTHOC):
+            history.sweeps.setdefault(metric, {}).setdefault(label, {})[float(weights.removeprefix(_POSTHOC))] = value
+    if not history.sweeps:
+        return
+    logged = records.find(rundir.metrics_file, {record["step"] for record in evaluations}).values()
+    own_data = {
+        key.removeprefix("data.eval").lstrip("."): json.loads(text)
+        for key, text in history.config.items()
+        if key.startswith("data.eval")
+    }
+    for metric, label, weights, value in [*_scores(record | {"data": own_data} for record in logged), *scores]:
+        sweeps = history.sweeps.get(metric, {})
+        if label in sweeps and not weights.startswith(_POSTHOC):
+            history.baselines.setdefault(metric, {})[f"{weights}, {label}" if len(sweeps) > 1 else weights] = value
+
+
+def _scores(evaluations: Iterable[records.Record]) -> Iterator[tuple[str, str, str, float]]:
+    """Yields each score's metric, a label for its data and step, its weights, and its value."""
+    for record in evaluations:
         for key, value in record.items():
-            match = re.fullmatch(r"eval_?([^/]*)/posthoc:(0\.\d+)/(.+)", key)
+            match = re.fullmatch(rf"eval_?([^/]*)/(raw|ema\d*|{_POSTHOC}0\.\d+)/(.+)", key)
             if match and _is_number(value):
-                eval_set, sigma, metric = match.groups()
+                eval_set, weights, metric = match.groups()
                 label = f"{record.get('data', {}).get(eval_set, '')} at step {record['step']:,}".strip()
-                history.sweeps.setdefault(metric, {}).setdefault(label, {})[float(sigma)] = value
+                yield metric, label, weights, value
+
+
+def _add_series(history: History, rundir: RunDir, steps_by_name: Mapping[str, list[int]]) -> None:
+    """Adds the metrics that are texts or images. The log is read again, so that only those shown are held."""
+    shown = {name: _spread(steps) for name, steps in list(steps_by_name.items())[:_MOST_SERIES]}
+    found = records.find(rundir.metrics_file, {step for steps in shown.values() for step in steps}) if shown else {}
+    for name, steps in shown.items():
+        series = history.series.setdefault(name, {})
+        for step in steps:
+            value = found.get(step, {}).get(name)
+            # The stored path is not followed, since in somebody else's run it could lead to any file.
+            content = (
+                value.split("\n") if isinstance(value, str) else samples.read(rundir.images / image_name(step, name))
+            )
+            if content:
+                series[f"step {step}"] = content
+
+
+def _mappings_in(value: Any) -> list[Mapping[str, Any]]:
+    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
 
 
 def _read_metrics(history: History, rundir: RunDir) -> None:
     columns: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    others: dict[str, list[int]] = collections.defaultdict(list)
     for record in records.read(rundir.metrics_file):
         step = history.step = record.pop("step")
         history.latest |= record
         for name, value in record.items():
-            if type(value) in (int, float) and not name.startswith("group/"):
+            if isinstance(value, str | dict):
+                others[name].append(step)
+            elif type(value) in (int, float) and not name.startswith("group/"):
                 columns[name].extend((step, value))
                 if name.startswith("perf/share/") and _is_number(seconds := record.get("perf/seconds")):
                     kind = name.removeprefix("perf/share/")
                     history.seconds[kind] = history.seconds.get(kind, 0) + value * seconds
+    _add_series(history, rundir, others)
     pairs = {name: np.frombuffer(column).reshape(-1, 2) for name, column in columns.items()}
     finite = {name: rows[np.isfinite(rows[:, 1])] for name, rows in pairs.items()}
     history.curves = {name: Curve.of(*rows.T) for name, rows in finite.items() if len(rows)}

@@ -27,6 +27,8 @@ _HARNESS_TITLES = _OPTIMIZER_TITLES | {
     "perf/device_memory_bytes": "peak device memory",
 }
 _SOURCE_LOSS = re.compile(r"data/([^/]+)/loss")
+_ELFS_OWN = re.compile(r"(train|perf)/|eval[^/]*/(examples$|[^/]+/)|data/[^/]+/epoch$")
+"""Any other name comes from `record.log`."""
 _SOURCES_TITLE = "loss of each source"
 _COUNTS = ("skipped", "epoch", "tokens")
 _MOST_CHARTS = 40
@@ -100,10 +102,18 @@ def _short_names(rundirs: Sequence[RunDir]) -> list[str]:
     return [os.path.relpath(path, shared) for path in paths]
 
 
-def _split_task_metric(key: str) -> tuple[str, str] | None:
+def _split_phase(key: str, run: History) -> tuple[str, str]:
+    """Returns `critic` and `train/loss` for `train/critic/loss`. The phase is empty for any other metric."""
+    phase = next((phase for phase in run.phases if key.startswith(f"train/{phase}/")), "")
+    return phase, key.replace(f"/{phase}/", "/", 1) if phase else key
+
+
+def _split_task_metric(key: str, run: History) -> tuple[str, str] | None:
     """Returns where one of the task's metrics was measured and its name, such as `eval/ema` and `loss`."""
     match = re.fullmatch(r"(train|eval[^/]*/[^/]+)/(.+)", key, re.DOTALL)
-    if not match or key in _OPTIMIZER_TITLES or match[2] in _COUNTS:
+    if not match or _split_phase(key, run)[1] in _OPTIMIZER_TITLES or match[2] in _COUNTS:
+        return None
+    if run.phases and match[2] == "loss":  # It only repeats the first phase's.
         return None
     return match[1], match[2]
 
@@ -113,7 +123,7 @@ def _summary(runs: list[History]) -> _Table:
     cells: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
     for run in runs:
         for key, value in run.latest.items():
-            if (parts := _split_task_metric(key)) and not isinstance(value, str):
+            if (parts := _split_task_metric(key, run)) and isinstance(value, int | float | None):
                 prefix, metric = parts
                 cells[run.name, prefix][metric] = "not finite" if value is None else f"{value:.5g}"
     columns = list(dict.fromkeys(metric for row in cells.values() for metric in row))[:_MOST_CHARTS]
@@ -132,7 +142,8 @@ def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
     prefix_numbers = {"train": 0}
     for number, run in enumerate(runs):
         for key, curve in run.curves.items():
-            if parts := _split_task_metric(key):
+            phase, plain_key = _split_phase(key, run)
+            if parts := _split_task_metric(key, run):
                 prefix, metric = parts
                 prefix_number = prefix_numbers.setdefault(prefix, len(prefix_numbers))
                 label = f"{run.name} {prefix}" if is_comparison else prefix
@@ -142,10 +153,16 @@ def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
                 label = f"{run.name} {match[1]}" if is_comparison else match[1]
                 by_source = harness_lines[_SOURCES_TITLE]
                 by_source.append(Line(label, curve, _colour(len(by_source)), "solid"))
-            elif key in _HARNESS_TITLES:
-                label = run.name if is_comparison else ""
-                harness_lines[_HARNESS_TITLES[key]].append(Line(label, curve, _colour(number), "solid"))
-    return {title: task_lines[title] + harness_lines[title] for title in [*task_lines, *harness_lines]}
+            elif run.phases and plain_key in _OPTIMIZER_TITLES:
+                by_phase = harness_lines[_OPTIMIZER_TITLES[plain_key]]
+                if phase:
+                    label = f"{run.name} {phase}" if is_comparison else phase
+                    by_phase.append(Line(label, curve, _colour(len(by_phase)), "solid"))
+            elif key in _HARNESS_TITLES or not _ELFS_OWN.match(key):
+                lines = harness_lines[_HARNESS_TITLES[key]] if key in _HARNESS_TITLES else task_lines[key]
+                lines.append(Line(run.name if is_comparison else "", curve, _colour(number), "solid"))
+    by_title = {title: task_lines[title] + harness_lines[title] for title in [*task_lines, *harness_lines]}
+    return {title: lines for title, lines in by_title.items() if lines}
 
 
 def _dashes(prefix: str, *, is_comparison: bool) -> str:
@@ -177,6 +194,10 @@ def _sweep_charts(runs: list[History]) -> list[_Chart]:
                 curve = Curve.of(sigmas, [scores[sigma] for sigma in sigmas])
                 full_label = f"{run.name}: {label}" if len(runs) > 1 else label
                 lines[metric].append(Line(full_label, curve, _colour(len(lines[metric])), "solid"))
+            for label, score in run.baselines.get(metric, {}).items():
+                full_label = f"{run.name}: {label}" if len(runs) > 1 else label
+                level = Curve.of([0], [score])
+                lines[metric].append(Line(full_label, level, _colour(len(lines[metric])), "dashed", is_level=True))
     return [_Chart(metric, lines[metric], charts.draw(lines[metric], "sigma_rel")) for metric in lines]
 
 

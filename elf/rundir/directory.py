@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from elf.config import layers
 from elf.errors import ConfigError, suggest, warn
+from elf.pictures import Picture
 from elf.rundir import records
 from elf.storage import files, paths, retries
 
@@ -150,6 +151,8 @@ class RunDir:
         self.task_files = path / "pretrained"
         """It holds the small files of a pretrained model, so that the run needs neither the hub nor that folder."""
         self.samples = path / "samples"
+        self.images = path / "images"
+        """It holds the images among the metrics."""
         self.evaluations = path / "evaluations"
         self.tensorboard = path / "tensorboard"
 
@@ -204,12 +207,25 @@ class RunDir:
         stored = sorted(self.path.glob(f"{self.evaluations.name}/*.json"))
         return [record for file in stored for record in records.read(file)]
 
-    def add_evaluation(self, step: int, data: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
-        """Stores the result of `elf eval` in a file of its own, since the metrics file belongs to the run."""
+    def add_evaluation(self, step: int, data: Mapping[str, Any], metrics: Mapping[str, Any]) -> list[Path]:
+        """Stores the result of `elf eval` apart from the run's own metrics, and returns the files of any images."""
         digest = hashlib.sha256(json.dumps([data, list(metrics)]).encode()).hexdigest()[:8]
-        record = records.make(step, metrics) | {"data": data}
+        stored = self.store_images(self.evaluations / digest, step, metrics)
+        record = records.make(step, stored) | {"data": data}
         self.evaluations.mkdir(exist_ok=True)
         (self.evaluations / f"{step}-{digest}.json").write_text(json.dumps(record) + "\n")
+        return [self.path / stored[name]["image"] for name, value in metrics.items() if isinstance(value, Picture)]
+
+    def store_images(self, folder: Path, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Writes each picture to a file, and returns the metrics with `{"image": that file}` in its place."""
+        stored = dict(metrics)
+        for name, value in metrics.items():
+            if isinstance(value, Picture):
+                file = folder / image_name(step, name)
+                folder.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(value.png)
+                stored[name] = {"image": file.relative_to(self.path).as_posix()}
+        return stored
 
     def mark_saved(self) -> None:
         if not self.saved_marker.exists():
@@ -229,6 +245,12 @@ class RunDir:
             return
         if file.is_dir() or file.read_bytes():
             raise ConfigError(f"{file} is not a report of elf's, so it is kept. Move it, or use `elf report --out`.")
+
+
+def image_name(step: int, metric: str) -> str:
+    """A metric's name may be any text. The digest keeps apart those that look alike as a file's name."""
+    readable = re.sub(r"\W+", "-", metric, flags=re.ASCII)[:80].strip("-")
+    return f"{step}-{readable}-{hashlib.sha256(ascii(metric).encode()).hexdigest()[:8]}.png"
 
 
 @contextlib.contextmanager

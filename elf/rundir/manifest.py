@@ -10,6 +10,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import numpy as np
+
 from elf import meters, trees
 from elf.errors import ConfigError
 from elf.meters import MetricAccumulator
@@ -127,7 +129,9 @@ class Manifest(ArrayManifest):
     divergence: Mapping[str, Any]
     """The state of the detector of a diverging loss."""
     probe: Sequence[float] | None = None
-    """The loss and the gradient's norm of this state, on the batch of its last step."""
+    """The loss and the gradient's norm of this state, on the batch of its last step. Each phase has such a pair."""
+    patience: Mapping[str, Any] | None = None
+    """The state of early stopping, in a run that has `stop`."""
     mixture: Mapping[str, Mapping[str, int]] | None = None
     """How far each source of a mixture has got, by its name. `data/mixture.py` describes the numbers."""
     milestone: bool = False
@@ -171,6 +175,7 @@ def read_manifest(folder: StepDir) -> Manifest:
         accumulator=_accumulator_from_json(metadata["tally"]),
         divergence=metadata.get("divergence", {}),
         probe=metadata.get("probe"),
+        patience=metadata.get("patience"),
         mixture=metadata.get("mixture"),
         milestone=metadata["milestone"],
         scores=metadata.get("scores"),
@@ -223,11 +228,12 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
         "probe": manifest.probe,
+        "patience": manifest.patience,
         "mixture": manifest.mixture,
         "milestone": manifest.milestone,
         "scores": manifest.scores,
     }
-    optional = ("probe", "mixture", "scores")
+    optional = ("probe", "patience", "mixture", "scores")
     return {key: value for key, value in metadata.items() if value is not None or key not in optional}
 
 
@@ -260,7 +266,7 @@ def _frozen_of(content: Mapping[str, Any]) -> FrozenArrays | None:
 def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
     return {
         "step": accumulator.step,
-        "window": {name: dataclasses.asdict(meter) for name, meter in accumulator.window.items()},  # type: ignore[call-overload]
+        "window": {name: _meter_to_json(meter) for name, meter in accumulator.window.items()},
         "applied": accumulator.hyperparameters,
         "skipped": accumulator.skipped,
         "streak": accumulator.streak,
@@ -268,13 +274,20 @@ def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
     }
 
 
-def _accumulator_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
-    def meter(sums: Mapping[str, float]) -> meters.Meter:
-        return meters.Mean(**sums) if "weight" in sums else meters.Total(**sums)
+def _meter_to_json(meter: meters.Meter) -> dict[str, Any]:
+    return {name: np.asarray(sums).tolist() for name, sums in vars(meter).items() if name != "shape"}
 
+
+def _meter_from_json(sums: Mapping[str, Any]) -> meters.Meter:
+    if "weight" in sums:
+        return meters.Mean(**sums)
+    return meters.Total(np.float64(sums["high"]), np.float64(sums["low"]), np.shape(sums["low"]))
+
+
+def _accumulator_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
     return MetricAccumulator(
         step=stored["step"],
-        window={name: meter(sums) for name, sums in stored["window"].items()},
+        window={name: _meter_from_json(sums) for name, sums in stored["window"].items()},
         hyperparameters=stored["applied"],
         skipped=stored["skipped"],
         streak=stored["streak"],

@@ -71,7 +71,7 @@ class MetricsLog:
             file.write(json.dumps(record) + "\n")
         self.last = record
 
-    def amend(self, metrics: Mapping[str, float]) -> None:
+    def amend(self, metrics: Mapping[str, Any]) -> None:
         """Adds values to the newest record. One write replaces its line and never shortens it, so a kill is safe."""
         old_line = (json.dumps(self.last) + "\n").encode()
         record = self.last | make(self.last["step"], metrics)
@@ -86,9 +86,6 @@ class MetricsLog:
         """Flushes the records to the disk."""
         with files.writing(self._file), self._file.open("a") as file:
             os.fsync(file.fileno())
-
-    def close(self) -> None:
-        """Does nothing, since each write closes the file."""
 
 
 def _truncate_after(path: Path, step: int) -> Record:

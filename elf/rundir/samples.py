@@ -1,47 +1,63 @@
 """Stores what a task's `sample` made, and reads it back: texts as a JSON list, and images as one PNG."""
 
-import io
+import collections
 import itertools
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from elf import pictures
 from elf.config.schema import show
 from elf.errors import ConfigError, warn
+from elf.pictures import Picture
+
+Samples = list[str] | Picture
 
 
-def is_text(samples: Any) -> bool:
-    return isinstance(samples, list | tuple) and all(isinstance(sample, str) for sample in samples)
+def checked(drawn: Any) -> Samples:
+    """Returns what a task's `sample` gave as texts, or as one picture."""
+    if isinstance(drawn, list | tuple) and all(isinstance(sample, str) for sample in drawn):
+        return list(drawn)
+    if picture := pictures.of_batch(drawn):
+        return picture
+    raise ConfigError(
+        f"the task's `sample` must return a list of strings, or images [N, height, width, channels], not {show(drawn)}."
+    )
 
 
-def write(folder: Path, name: str, samples: Any) -> Path:
+def write(folder: Path, name: str, samples: Samples) -> Path:
     """Writes the samples under a name such as `600-ema`, and returns their file."""
-    path = folder / f"{name.replace(':', '-')}.{'json' if is_text(samples) else 'png'}"
-    content = json.dumps(samples, indent=0).encode() if is_text(samples) else _png(_pixels(samples))
+    if isinstance(samples, Picture):
+        suffix, content = "png", samples.png
+    else:
+        suffix, content = "json", json.dumps(samples, indent=0).encode()
+    path = folder / f"{name.replace(':', '-')}.{suffix}"
     folder.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
 
 
-def read_newest(folder: Path, count: int) -> dict[str, list[str] | bytes]:
-    """Returns the samples of the latest steps by name, as texts or as the bytes of a PNG."""
+def find(folder: Path) -> dict[str, dict[int, Path]]:
+    """Returns the files by the name of their weights, and then by step."""
+    found: dict[str, dict[int, Path]] = collections.defaultdict(dict)
+    for file in sorted(folder.glob("[0-9]*")):
+        step, _, weights = file.stem.partition("-")
+        if step.isdecimal():
+            found[weights][int(step)] = file
+    return found
 
-    def newest_first(file: Path) -> tuple[int, str]:
-        return -int(re.split(r"\D", file.name)[0]), file.name
 
-    samples: dict[str, list[str] | bytes] = {}
-    for file in sorted(folder.glob("[0-9]*"), key=newest_first)[:count]:
-        try:
-            content = file.read_bytes()
-            samples[file.stem] = content if file.suffix == ".png" else list(map(str, json.loads(content)))
-        except (OSError, ValueError, TypeError):
-            warn(f"{file} cannot be read, and is left out.")
-    return samples
+def read(file: Path) -> list[str] | bytes | None:
+    """Returns texts, or the bytes of a PNG. It warns of a file that cannot be read."""
+    try:
+        content = file.read_bytes()
+        return content if file.suffix == ".png" else list(map(str, json.loads(content)))
+    except (OSError, ValueError, TypeError):
+        warn(f"{file} cannot be read, and is left out.")
+        return None
 
 
 def is_sample_name(name: str) -> bool:
@@ -58,38 +74,8 @@ def free_name(folder: Path, name: str) -> str:
 def _is_free(path: Path) -> bool:
     try:
         with Image.open(path) as picture:
-            return picture.info.get("Software") == "elf"
+            return picture.info.get("Software") == pictures.SOFTWARE
     except FileNotFoundError:
         return True
     except (UnidentifiedImageError, IsADirectoryError):
         return False
-
-
-def _pixels(samples: Any) -> np.ndarray:
-    """Returns the images in 8 bits. Floats are taken to lie in [0, 1], or in [-1, 1] if any is clearly negative."""
-    try:
-        images = np.asarray(samples)
-    except ValueError:
-        images = np.zeros(0)
-    images = images[..., None] if images.ndim == 3 else images
-    if images.ndim != 4 or images.shape[-1] not in (1, 3, 4) or not images.size or images.dtype.kind in "OSU":
-        raise ConfigError(
-            f"the task's `sample` must return a list of strings, or images [N, height, width, channels], "
-            f"not {show(samples)}."
-        )
-    if images.dtype.kind not in "iu":
-        images = np.nan_to_num(images.astype(np.float32))
-        images = 255 * ((images + 1) / 2 if images.min() < -0.5 else images) + 0.5
-    return images.clip(0, 255).astype(np.uint8)
-
-
-def _png(images: np.ndarray) -> bytes:
-    """Returns the images as one grid, with a white border around each."""
-    columns = min(len(images), max(8, math.isqrt(len(images))))
-    cells = np.pad(images, ((0, -len(images) % columns), (1, 1), (1, 1), (0, 0)), constant_values=255)
-    grid = np.concatenate([np.concatenate(row, 1) for row in cells.reshape(-1, columns, *cells.shape[1:])])
-    file = io.BytesIO()
-    signature = PngImagePlugin.PngInfo()
-    signature.add_text("Software", "elf")
-    Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(file, "png", pnginfo=signature)
-    return file.getvalue()

@@ -18,8 +18,19 @@ from elf.task import Batch, Variables
 class AccumulationConfig(Section):
     steps: Count = 1
     """How many micro-batches a step's batch is split into."""
-    mode: Literal["fused", "multisteps"] = "fused"
-    """`fused` equals one large batch. `multisteps` clips each micro-gradient and weighs them equally."""
+    mode: Literal["fused", "multisteps", "whole"] = "fused"
+    """`fused` equals one large batch. `multisteps` clips each micro-gradient and weighs them equally. `whole` splits
+    only the model's work, so that a contrastive loss sees all rows."""
+
+    @property
+    def splits_in_loss(self) -> bool:
+        """Whether the loss gets the whole batch, and `Context.in_parts` splits it."""
+        return self.mode == "whole" and self.steps > 1
+
+    @property
+    def loss_calls(self) -> int:
+        """How many times a step calls the loss of a phase."""
+        return 1 if self.splits_in_loss else self.steps
 
 
 class MicroBatch(NamedTuple):
@@ -41,12 +52,6 @@ class Gradients(NamedTuple):
     norm: jax.Array
     to_updates: Callable[[], tuple[trees.Tree, optax.OptState]]
     """Runs the optimizer. On a CPU, that is only done for a step that the guard accepts."""
-
-
-def split(array: jax.Array, parts: int, row_group: int) -> jax.Array:
-    """Turns `[B, ...]` into `[parts, B / parts, ...]`. Group j goes to part j mod `parts`, so no row changes device."""
-    groups = array.reshape(len(array) // (parts * row_group), parts, row_group, *array.shape[1:])
-    return groups.swapaxes(0, 1).reshape(parts, len(array) // parts, *array.shape[1:])
 
 
 def fused(

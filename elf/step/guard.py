@@ -17,6 +17,13 @@ class GuardState(NamedTuple):
     """How many steps were skipped in a row."""
 
 
+class Checks(NamedTuple):
+    """A step is accepted only if all of these hold."""
+
+    has_weight: Any
+    is_finite: Any
+
+
 class Verdict(NamedTuple):
     is_accepted: jax.Array
     is_running: jax.Array
@@ -37,15 +44,21 @@ class Guard:
     def has_halted(self, streak: int) -> bool:
         return streak > self.max_skipped
 
-    def check(self, state: GuardState, gradients: Gradients, model_state: Variables) -> tuple[Verdict, GuardState]:
-        """Judges a step. `model_state` is the one that the step began with."""
-        loss: Any = gradients.meters["loss"]
-        is_running = state.streak <= self.max_skipped
-        has_weight = loss.weight > 0
-        is_finite = _all_finite(loss, gradients.norm, _changed_values(model_state, gradients.model_state))
-        is_accepted = is_running & has_weight & is_finite
+    def is_running(self, state: GuardState) -> jax.Array:
+        return state.streak <= self.max_skipped
+
+    def judge(self, state: GuardState, checks: Checks) -> tuple[Verdict, GuardState]:
+        is_running = self.is_running(state)
+        is_accepted = is_running & checks.has_weight & checks.is_finite
         streak = jnp.where(is_accepted, 0, state.streak + is_running)
         return Verdict(is_accepted, is_running), GuardState(streak)
+
+
+def check(gradients: Gradients, model_state: Variables) -> Checks:
+    """`model_state` is the one that the gradients began with."""
+    loss: Any = gradients.meters["loss"]
+    has_weight = loss.weight > 0
+    return Checks(has_weight, _all_finite(loss, gradients.norm, _changed_values(model_state, gradients.model_state)))
 
 
 def _changed_values(before: trees.Tree, after: trees.Tree) -> trees.Tree:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +15,15 @@ from elf import rounding, trees
 from elf.cluster import sharding
 from elf.errors import ConfigError, listing, warn
 from elf.step import keys
-from elf.task import Batch, Task, Variables
+from elf.task import PHASES_AT_INIT, Batch, Task, Variables
 
 
 class Initializer:
     """Traces the task's `init` to find the `shapes` of its variables. Calling it makes them, as a pure function."""
 
-    def __init__(self, task: Task, seed: int, mesh: Mesh, batch: Batch) -> None:
+    def __init__(self, task: Task, seed: int, mesh: Mesh, batch: Batch, phases: Sequence[str]) -> None:
         self._task = task
+        self._phases = phases
         self._seed = seed
         self._mesh: Mesh | None = None
         self._concrete: dict[str, Any] = {}
@@ -99,7 +100,11 @@ class Initializer:
         return {name: sharding.place(array, shapes[name].sharding) for name, array in arrays.items()}
 
     def _init(self, batch: Batch) -> Variables:
-        variables = self._task.init(keys.derive(jax.random.key(self._seed), keys.Use.INIT), batch)
+        token = PHASES_AT_INIT.set(self._phases)
+        try:
+            variables = self._task.init(keys.derive(jax.random.key(self._seed), keys.Use.INIT), batch)
+        finally:
+            PHASES_AT_INIT.reset(token)
         if not isinstance(variables, Mapping) or not jax.tree.leaves(variables.get("params")):
             raise ConfigError('the task\'s `init` must return variables with parameters in them: {"params": ...}.')
         if "constants" in variables:

@@ -1,6 +1,7 @@
 """Every random key of a run. Each comes from the seed and a position in the run, never from the key before it."""
 
 import enum
+import zlib
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ class Use(enum.IntEnum):
     EVAL_TASK = 5
     SAMPLE = 6
     ADAPTER = 7
+    PHASE = 8
 
 
 def derive(root: jax.Array, use: Use, *positions: Any) -> jax.Array:
@@ -24,6 +26,11 @@ def derive(root: jax.Array, use: Use, *positions: Any) -> jax.Array:
     for position in positions:
         key = jax.random.fold_in(key, position)
     return key
+
+
+def of_phase(root: jax.Array, phase: str | None) -> jax.Array:
+    """Returns the key from which a phase derives its others."""
+    return derive(root, Use.PHASE, zlib.crc32(phase.encode())) if phase else root
 
 
 def for_rows(key: jax.Array, positions: jax.Array) -> jax.Array:

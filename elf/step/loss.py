@@ -13,8 +13,9 @@ from elf.errors import ConfigError, suggest, warn
 from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
 from elf.step import keys
+from elf.step.parts import PartScanner
 from elf.step.state import TrainState, average_names, variables
-from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables
+from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
 _RESERVED = ("loss", "learning_rate", "grad_norm", "skipped", "epoch")
 
@@ -30,21 +31,26 @@ class Objective:
     """The names of the model's state that no call may change."""
     source_names: tuple[str, ...] = ()
     """The sources of a mixture. Each gets a meter of its own loss."""
+    phases: tuple[str, ...] = ()
+
+    @property
+    def calls(self) -> tuple[str | None, ...]:
+        """The `phase` of each call that a batch gets."""
+        return self.phases or (None,)
 
     def __call__(
         self, weights: Variables, constants: trees.Tree, batch: Batch, context: Context
     ) -> tuple[Meters, Variables]:
         """Returns the batch's sums, with those of the loss under "loss", and the model's new state."""
-        batch = dict(batch)
-        sources = batch.pop(ROW_SOURCES, None)
-        if sources is not None:
-            context = dataclasses.replace(context, mask=context.mask & (sources >= 0))
+        sources = batch.get(ROW_SOURCES)
+        batch, context = without_sources(batch, context)
         given = task_variables(weights, constants, self.dtype, unmerged=self.task._applies_adapter)
         output = self.task.loss(given, batch, context)
         if not isinstance(output, Output):
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
         meters = _reduce(output, context.mask)
-        if sources is not None and context.train:
+        _warn_if_arrays_are_unused(self.task, meters)
+        if sources is not None and context.train and context.phase == self.calls[0]:
             meters |= _losses_by_source(output, sources, self.source_names)
         before = {name: tree for name, tree in weights.items() if name != "params"}
         after = _updated(before, output.state or {})
@@ -53,7 +59,7 @@ class Objective:
         return meters, after
 
     def context(self, state: TrainState, constants: trees.Tree, **fields: Any) -> Context:
-        """Returns the context of a call. `fields` are `train`, `key`, `row_keys` and `mask`."""
+        """Returns the context of a call. `fields` are at least `train`, `key`, `row_keys` and `mask`."""
         ema = {name: task_variables(variables(state, name), constants, self.dtype) for name in average_names(state)}
         step = jnp.asarray(state.step)
         return Context(
@@ -65,33 +71,74 @@ class Objective:
             **fields,
         )
 
-    def trial_context(self, state: TrainState, constants: trees.Tree, rows: int, *, train: bool = True) -> Context:
+    def trial_context(
+        self, state: TrainState, constants: trees.Tree, rows: int, phase: str | None, *, train: bool = True
+    ) -> Context:
         """Returns the context of a call that only inspects the loss, so that its keys do not matter."""
         key = state.dropout_rng
         row_keys = jax.random.split(key, rows)
-        return self.context(state, constants, train=train, key=key, row_keys=row_keys, mask=jnp.ones(rows, bool))
+        mask = jnp.ones(rows, bool)
+        return self.context(state, constants, train=train, phase=phase, key=key, row_keys=row_keys, mask=mask)
 
-    def trial(self, state: TrainState, constants: trees.Tree, batch: Batch, rows: int) -> tuple[Meters, Variables]:
-        """Calls the loss on the first rows of a batch, in order to inspect it."""
-        context = self.trial_context(state, constants, rows)
-        return self(variables(state, "raw"), constants, jax.tree.map(lambda column: column[:rows], batch), context)
+    def trial(
+        self, state: TrainState, constants: trees.Tree, batch: Batch, rows: int
+    ) -> list[tuple[Meters, Variables]]:
+        """Calls each phase's loss on the first rows of a batch, in order to inspect it."""
+        contexts = [self.trial_context(state, constants, rows, phase) for phase in self.calls]
+        batch = jax.tree.map(lambda column: column[:rows], batch)
+        return [self(variables(state, "raw"), constants, batch, context) for context in contexts]
 
 
-def eval_step(
-    objective: Objective, state: TrainState, weights: Variables, constants: trees.Tree, batch: Batch, bounds: jax.Array
-) -> Meters:
-    """Returns the sums of these weights over examples `bounds[0]` to `bounds[1]`. Any further rows are padding."""
-    indices = bounds[0] + jnp.arange(len(jax.tree.leaves(batch)[0]))
-    context = objective.context(
+def without_sources(batch: Batch, context: Context) -> tuple[Batch, Context]:
+    """Returns the batch as a task gets it, and the context with the unreadable rows masked."""
+    batch = dict(batch)
+    if (sources := batch.pop(ROW_SOURCES, None)) is not None:
+        context = dataclasses.replace(context, mask=context.mask & (sources >= 0))
+    return batch, context
+
+
+def eval_context(
+    objective: Objective, state: TrainState, constants: trees.Tree, rows: int, bounds: jax.Array, **fields: Any
+) -> Context:
+    """Returns the context for examples `bounds[0]` to `bounds[1]` of a set. Any further rows are padding."""
+    root_key = keys.of_phase(state.dropout_rng, fields.get("phase"))
+    indices = bounds[0] + jnp.arange(rows)
+    return objective.context(
         state,
         constants,
         train=False,
-        key=keys.derive(state.dropout_rng, keys.Use.EVAL_CALL, bounds[0]),
-        row_keys=keys.for_rows(keys.derive(state.dropout_rng, keys.Use.EVAL_ROW), indices),
+        key=keys.derive(root_key, keys.Use.EVAL_CALL, bounds[0]),
+        row_keys=keys.for_rows(keys.derive(root_key, keys.Use.EVAL_ROW), indices),
         mask=indices < bounds[1],
+        **fields,
     )
-    meters, _ = objective(weights, constants, batch, context)
-    return meters
+
+
+def eval_step(
+    objective: Objective,
+    scanner: PartScanner | None,
+    state: TrainState,
+    weights: Variables,
+    constants: trees.Tree,
+    batch: Batch,
+    bounds: jax.Array,
+) -> Meters:
+    """Returns the sums of these weights over one batch of an evaluation set."""
+    rows = len(jax.tree.leaves(batch)[0])
+    meters = {}
+    for phase in objective.calls:
+        context = eval_context(objective, state, constants, rows, bounds, phase=phase, _scan_parts=scanner)
+        meters[phase], _ = objective(weights, constants, batch, context)
+    return of_phases(meters) if objective.phases else meters[None]
+
+
+def of_phases(by_phase: Mapping[str | None, Meters]) -> Meters:
+    """Returns the meters under names such as `critic/loss`. Those that the run reads itself are the first phase's."""
+    first = next(iter(by_phase.values()))
+    joined = {name: meter for name, meter in first.items() if name in ("loss", "grad_norm") or _is_source_loss(name)}
+    for phase, meters in by_phase.items():
+        joined |= {f"{phase}/{name}": meter for name, meter in meters.items() if not _is_source_loss(name)}
+    return joined
 
 
 def task_variables(
@@ -121,6 +168,10 @@ def source_loss_name(source: str) -> str:
     return f"data/{source}/loss"
 
 
+def _is_source_loss(name: str) -> bool:
+    return name.startswith("data/") and name.endswith("/loss")
+
+
 def _losses_by_source(output: Output, sources: jax.Array, names: tuple[str, ...]) -> Meters:
     if not names:
         return {}
@@ -137,11 +188,16 @@ def _losses_by_source(output: Output, sources: jax.Array, names: tuple[str, ...]
 def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:
     if isinstance(metric, Sum):
         _check_rows(what, metric.values, len(mask))
+        if not (isinstance(metric.keep_axes, int) and 0 <= metric.keep_axes < jnp.ndim(metric.values)):
+            raise ConfigError(
+                f"{what} has keep_axes={metric.keep_axes!r} and shape {jnp.shape(metric.values)}. The rows are "
+                f"always added up, so it can keep from 0 to {jnp.ndim(metric.values) - 1} axes."
+            )
         values, mask = _aligned(what, metric.values, mask)
         _warn_if_complex(what, values)
         if trees.is_inexact(values):
-            return Total.from_model_output(values, mask)
-        return IntegerTotal.from_model_output(values, mask)
+            return Total.from_model_output(values, mask, metric.keep_axes)
+        return IntegerTotal.from_model_output(values, mask, metric.keep_axes)
     values, weight = metric if isinstance(metric, tuple) else (metric, weight)
     return _mean(what, values, weight, mask)
 
@@ -150,6 +206,12 @@ def _mean(what: str, values: Any, weight: Any, mask: jax.Array) -> Mean:
     values, weight, mask = _aligned(what, values, weight, mask)
     _warn_if_complex(what, values)
     return Mean.from_model_output(values, jnp.where(mask, jax.lax.stop_gradient(weight), 0))
+
+
+def _warn_if_arrays_are_unused(task: Task, meters: Meters) -> None:
+    for name, meter in meters.items():
+        if getattr(meter, "shape", ()) and not hook(task, "summarize"):
+            warn(f"Output.metrics[{name!r}] is an array, which is not logged. Give the task a `summarize` to use it.")
 
 
 def _warn_if_complex(what: str, values: jax.Array) -> None:

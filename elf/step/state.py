@@ -69,20 +69,24 @@ class TrainState(train_state.TrainState):
     def apply_gradients(self, *, grads: trees.Tree, **fields: Any) -> Self:
         """Makes one step: it updates the weights, replaces `fields` such as `model_state`, and moves the averages."""
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params)
-        return apply_updates(self.replace(opt_state=opt_state, **fields), updates)
+        state = self.replace(opt_state=opt_state, **fields)
+        return end_step(state.replace(params=add_updates(state.params, updates)))
 
 
-def apply_updates(state: Any, updates: trees.Tree) -> Any:
-    """Adds the updates, which are None for frozen parameters, and moves the averages and the step."""
+def add_updates(params: trees.Tree, updates: trees.Tree) -> trees.Tree:
+    """Returns the new parameters. The update of a frozen one is None."""
 
     def add(update: Any, parameter: jax.Array) -> jax.Array:
         return parameter if update is None else (parameter + update).astype(parameter.dtype)
 
-    params = jax.tree.map(add, updates, state.params, is_leaf=lambda update: update is None)
+    return jax.tree.map(add, updates, params, is_leaf=lambda update: update is None)
+
+
+def end_step(state: Any) -> Any:
+    """Moves the averages towards the updated weights, and counts the step."""
     return state.replace(
         step=state.step + 1,
-        params=params,
-        ema_params={a.name: a.update(state.ema_params[a.name], params, state.step) for a in state._averages},
+        ema_params={a.name: a.update(state.ema_params[a.name], state.params, state.step) for a in state._averages},
         ema_state={
             a.name: a.update_state(state.ema_state[a.name], state.model_state, state.step) for a in state._averages
         },

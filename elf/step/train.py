@@ -1,22 +1,27 @@
 """The train step, and the one program that runs any number of them."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from elf import trees
-from elf.cluster.sharding import rows_sharding
+from elf.errors import warn
 from elf.meters import Mean, Meters
 from elf.optim import schedules
-from elf.optim.chain import Optimizer
-from elf.step import keys
+from elf.optim.phases import Phase
+from elf.step import guard, keys, parts, phases
 from elf.step.control_flow import ControlFlow
-from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps, split
+from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps
 from elf.step.guard import Guard, GuardState, Verdict
 from elf.step.loss import Objective
-from elf.step.state import TrainState, apply_updates
+from elf.step.parts import PartScanner
+from elf.step.phases import Attempt
+from elf.step.state import TrainState, add_updates, end_step
 from elf.task import Batch, Variables
 
 
@@ -38,17 +43,19 @@ class Statistics(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class TrainStep:
     objective: Objective
-    optimizer: Optimizer
+    phases: Sequence[Phase]
+    logged: Sequence[schedules.Value]
+    """The optimizer's values that the host wants to know."""
     accumulation: AccumulationConfig
     guard: Guard
     shardings: TrainState
     control_flow: ControlFlow
 
     def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, Statistics]:
-        gradients = self._gradients(carry.state, constants, batch)
-        verdict, guard_state = self.guard.check(carry.guard, gradients, carry.state.model_state)
-        state = self._update(carry.state, gradients, verdict)
-        statistics = self._statistics(gradients, verdict, guard_state)
+        attempt = self._attempt_step(carry, constants, batch)
+        verdict, guard_state = self.guard.judge(carry.guard, attempt.checks)
+        state = self._update(carry.state, attempt, verdict)
+        statistics = self._statistics(attempt, verdict, guard_state)
         return Carry(state, guard_state), statistics
 
     def span(self, carry: Carry, constants: trees.Tree, chunk: Batch, bounds: jax.Array) -> tuple[Carry, Any]:
@@ -66,29 +73,54 @@ class TrainStep:
 
         chunk_size = len(jax.tree.leaves(chunk)[0])
         _, shapes = jax.eval_shape(step, carry, constants, jax.tree.map(lambda x: x[0], chunk))
-        zeros = jax.tree.map(lambda x: jnp.zeros(chunk_size, x.dtype), shapes)
+        zeros = jax.tree.map(lambda x: jnp.zeros((chunk_size, *x.shape), x.dtype), shapes)
         if self.control_flow.loops_over_steps:
             carry, stacked = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, zeros))
         else:
             carry, stacked = body(bounds[0], (carry, zeros))
-        hyperparameters = [schedules.at(value, carry.state.step - 1) for value in self.optimizer.logged.values()]
+        hyperparameters = [schedules.at(value, carry.state.step - 1) for value in self.logged]
         return carry, (stacked, jnp.array(hyperparameters, jnp.float32))
 
     def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
-        """Returns the gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
-        rows = jnp.arange(len(jax.tree.leaves(batch)[0]))
-        return self._gradient_function(state, constants)(state.model_state, MicroBatch(0, batch, rows))
+        """Returns each phase's gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
+        micro = MicroBatch(0, batch, jnp.arange(len(jax.tree.leaves(batch)[0])))
+        return [self._gradient_function(phase, state, constants)(state.model_state, micro) for phase in self.phases]
 
-    def _gradients(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
-        accumulate = fused if self.accumulation.mode == "fused" else multisteps
-        gradient = self._gradient_function(state, constants)
-        unroll = self.control_flow.unrolls_micro_batches
-        return accumulate(state, self.optimizer, gradient, self._micro_batches(batch), unroll=unroll)
+    def _attempt_step(self, carry: Carry, constants: trees.Tree, batch: Batch) -> Attempt:
+        attempt = functools.partial(self._attempt_phase, constants, batch)
+        if not self.objective.phases:
+            return attempt(self.phases[0], carry.state)
+        only_measures = ~self.guard.is_running(carry.guard)
+        return phases.in_turn(self.phases, attempt, carry.state, self.control_flow, runs_all=only_measures)
 
-    def _update(self, state: TrainState, gradients: Gradients, verdict: Verdict) -> TrainState:
-        def accept() -> TrainState:
+    def _attempt_phase(self, constants: trees.Tree, batch: Batch, phase: Phase, state: TrainState) -> Attempt:
+        state = state.replace(opt_state=phase.optimizer.own_state(state.opt_state))  # type: ignore[arg-type]
+        gradients = self._gradients(phase, state, constants, batch)
+
+        def to_state() -> TrainState:
             updates, opt_state = gradients.to_updates()
-            return apply_updates(state.replace(opt_state=opt_state, model_state=gradients.model_state), updates)
+            params = add_updates(state.params, updates)
+            return state.replace(params=params, opt_state=opt_state, model_state=gradients.model_state)
+
+        meters = gradients.meters | {"grad_norm": Mean(gradients.norm, jnp.float32(1))}
+        return Attempt(meters, guard.check(gradients, state.model_state), to_state)
+
+    def _gradients(self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
+        accumulate = multisteps if self.accumulation.mode == "multisteps" else fused
+        scanner = self._part_scanner(batch)
+        gradient = self._gradient_function(phase, state, constants, scanner)
+        unroll = self.control_flow.unrolls_micro_batches
+        gradients = accumulate(state, phase.optimizer, gradient, self._micro_batches(batch), unroll=unroll)
+        if scanner and not scanner.was_called:
+            warn(
+                "accumulation.mode is whole, but the task's loss never calls `context.in_parts`, so the step takes the "
+                "memory of the whole batch. Call the model through it, or use the mode fused."
+            )
+        return gradients
+
+    def _update(self, state: TrainState, attempt: Attempt, verdict: Verdict) -> TrainState:
+        def accept() -> TrainState:
+            return end_step(attempt.to_state())
 
         def skip() -> TrainState:
             return state.replace(step=state.step + verdict.is_running)
@@ -102,30 +134,39 @@ class TrainStep:
             state = jax.tree.map(select, accept(), skip())
         return jax.lax.with_sharding_constraint(state, self.shardings)
 
-    def _statistics(self, gradients: Gradients, verdict: Verdict, guard_state: GuardState) -> Statistics:
-        meters = gradients.meters | {"grad_norm": Mean(gradients.norm, jnp.float32(1))}
+    def _statistics(self, attempt: Attempt, verdict: Verdict, guard_state: GuardState) -> Statistics:
         counts = verdict.is_accepted | ~verdict.is_running
-        return Statistics(jax.tree.map(lambda x: jnp.where(counts, x, 0), meters), guard_state.streak)
+        return Statistics(jax.tree.map(lambda x: jnp.where(counts, x, 0), attempt.meters), guard_state.streak)
 
     def _micro_batches(self, batch: Batch) -> MicroBatch:
-        mesh = self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]
-        parts = self.accumulation.steps
+        count = self.accumulation.loss_calls
         rows = jnp.arange(len(jax.tree.leaves(batch)[0]))
-        stacked = jax.tree.map(lambda x: split(x, parts, self.objective.task.row_group), (batch, rows))
-        return MicroBatch(jnp.arange(parts), *jax.lax.with_sharding_constraint(stacked, rows_sharding(mesh, axis=1)))
+        stacked = parts.split((batch, rows), count, self.objective.task.row_group, self._mesh)
+        return MicroBatch(jnp.arange(count), *stacked)
 
-    def _gradient_function(self, state: TrainState, constants: trees.Tree) -> GradientFunction:
-        root_key = state.dropout_rng
-        trainable = trees.without(state.params, self.optimizer.grouping.frozen)
+    def _part_scanner(self, batch: Batch) -> PartScanner | None:
+        if not self.accumulation.splits_in_loss:
+            return None
+        rows = len(jax.tree.leaves(batch)[0])
+        unroll = self.control_flow.unrolls_micro_batches
+        return PartScanner(rows, rows // self.accumulation.steps, self.objective.task.row_group, self._mesh, unroll)
+
+    def _gradient_function(
+        self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None = None
+    ) -> GradientFunction:
+        root_key = keys.of_phase(state.dropout_rng, phase.name)
+        trainable = trees.without(state.params, phase.optimizer.grouping.frozen)
 
         def total_loss(trainable: trees.Tree, model_state: Variables, micro: MicroBatch) -> Any:
             context = self.objective.context(
                 state,
                 constants,
                 train=True,
+                phase=phase.name,
                 key=keys.derive(root_key, keys.Use.TRAIN_CALL, state.step, micro.number),
                 row_keys=keys.for_rows(keys.derive(root_key, keys.Use.TRAIN_ROW, state.step), micro.rows),
                 mask=jnp.ones(len(micro.rows), bool),
+                _scan_parts=scanner,
             )
             # The constraint holds for the gradient too, so that no device has to keep a whole one.
             params = jax.lax.with_sharding_constraint(trees.fill(trainable, state.params), self.shardings.params)
@@ -134,3 +175,7 @@ class TrainStep:
             return meters["loss"].total, (meters, model_state)
 
         return lambda model_state, micro: jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
+
+    @property
+    def _mesh(self) -> Mesh:
+        return self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]

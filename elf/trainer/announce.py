@@ -1,5 +1,7 @@
 """What a run prints before its first step."""
 
+from collections.abc import Iterator
+
 import jax
 
 from elf import console
@@ -22,6 +24,7 @@ def show_overview(job: Job) -> None:
         parameter_table(job),
         f"{length} {config.precision} on {learner.mesh.size} x {device.device_kind}.",
         lora_line(job),
+        *phase_lines(job),
         *data_summary.lines(job),
     ]
     if config.precision == "float32":
@@ -46,16 +49,26 @@ def lora_line(job: Job) -> str | None:
     return f"{line} They are frozen at random values. To start from trained ones, set init.from."
 
 
+def phase_lines(job: Job) -> Iterator[str]:
+    groups = job.learner.optimizer.grouping.groups
+    for phase in job.learner.phases:
+        if phase.name:
+            others = phase.optimizer.grouping.frozen
+            numbers = [number for number, group in enumerate(groups) if group.names[0] not in others]
+            when = "every step" if phase.every == 1 else f"one step out of {phase.every}"
+            yield f"Phase {phase.name} trains {'groups' if len(numbers) > 1 else 'group'} {listing(numbers)} in {when}."
+
+
 def parameter_table(job: Job) -> str:
     learner = job.learner
     params = learner.abstract_state.params
     return overview.parameter_table(learner.optimizer.grouping, params, is_sharded=learner.mesh.size > 1)
 
 
-def show_start(job: Job, manifest: Manifest | None, rundir: RunDir) -> None:
+def show_start(job: Job, manifest: Manifest | None, rundir: RunDir, *, has_ended: bool) -> None:
     """Says where the run starts from, and what has changed since that checkpoint."""
     if manifest and job.is_resume:
-        if manifest.step == job.timeline.total_steps:
+        if has_ended or manifest.step == job.timeline.total_steps:
             console.say(f"The run in {rundir} is already finished, at step {manifest.step}.")
         else:
             console.say(f"Resuming from step {manifest.step}.")

@@ -1,7 +1,9 @@
 """`elf.train` and `elf.iterate`. Both build a job, launch it, run the loop, and save however that ends."""
 
 import contextlib
+import os
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,13 +24,14 @@ from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
 from elf.trainer.launch import launch
-from elf.trainer.loop import Record, Runtime, finish, loop
+from elf.trainer.loop import Runtime, finish, loop
+from elf.trainer.record import Record
 from elf.trainer.wrap_up import wrap_up
 
 
 def train(
     config: Mapping[str, Any] | PathLike,
-    workdir: PathLike,
+    workdir: PathLike | None = None,
     *,
     task: Task | None = None,
     train_data: Any = None,
@@ -38,15 +41,16 @@ def train(
 
     `config` is a mapping, a path or a preset's name. Data is a dict of arrays, or anything with `__len__`
     and `__getitem__` that gives dicts. An argument takes the place of the config's task or data.
-    A stop signal saves the run and raises `elf.Stopped`.
+    Without a `workdir`, the run goes to a new temporary folder. A stop signal saves it and raises `elf.Stopped`.
     """
-    return run(layers.read(config), workdir, Arguments(task, train_data, eval_data), StopSignals())
+    with _given_or_temporary(workdir) as directory:
+        return run(layers.read(config), directory, Arguments(task, train_data, eval_data), StopSignals())
 
 
 @contextlib.contextmanager
 def iterate(
     config: Mapping[str, Any] | PathLike,
-    workdir: PathLike,
+    workdir: PathLike | None = None,
     *,
     task: Task | None = None,
     train_data: Any = None,
@@ -54,13 +58,14 @@ def iterate(
 ) -> Iterator[Iterator[Record]]:
     """Makes the same run as `train`, and yields a record (`step`, `state`, `metrics`) at each log or evaluation step.
 
-    Leaving the block saves, so early stopping is a `break`.
+    `record.log` adds your own values to that step's logs. Leaving the block saves, so a `break` loses nothing.
     """
     signals = StopSignals()
     arguments = Arguments(task, train_data, eval_data)
     with (
+        _given_or_temporary(workdir) as directory,
         _as_host(signals, None),
-        _running(layers.read(config), workdir, arguments, signals, None, is_state_shared=True) as (job, runtime),
+        _running(layers.read(config), directory, arguments, signals, None, is_state_shared=True) as (job, runtime),
         contextlib.closing(loop(job, runtime, yields_records=True)) as records,
     ):
         yield records
@@ -82,6 +87,21 @@ def run(
         for _ in loop(job, runtime, yields_records=False):
             pass
     return runtime.dispatcher.state
+
+
+@contextlib.contextmanager
+def _given_or_temporary(workdir: PathLike | None) -> Iterator[PathLike]:
+    """A temporary folder outlasts the run, so that its weights and its report can still be read."""
+    if workdir is not None:
+        yield workdir
+        return
+    folder = tempfile.mkdtemp(prefix="elf-run-")
+    console.say(f"The run is in the temporary folder {folder}. To keep it or to resume it, give a workdir.")
+    try:
+        yield folder
+    finally:
+        if not os.listdir(folder):  # The config was refused.
+            os.rmdir(folder)
 
 
 @contextlib.contextmanager
@@ -134,4 +154,4 @@ def _running(
                 finish(job, runtime, is_state_shared=is_state_shared)
                 if error and (saved := workdir.rundir.checkpoints.steps()):
                     console.say(f"The run is saved at step {saved[-1]}.")
-        wrap_up(job, runtime)
+        wrap_up(runtime)

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 import elf
+from elf import console
 from elf.cluster import hosts, stalls
 from elf.cluster.mesh import make_mesh
 from elf.cluster.sharding import row_shards
@@ -17,18 +18,19 @@ from elf.config.durations import Timeline
 from elf.data import gaps
 from elf.data.feed import Feed
 from elf.diagnostics import changes, fingerprints
-from elf.errors import ConfigError, listing, on_all_hosts, suggest, under
+from elf.errors import ConfigError, listing, on_all_hosts, suggest, under, warn
 from elf.monitor import writers
 from elf.rundir import checkpoints, ownership, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
-from elf.task import Batch, Task, hook
+from elf.task import Batch, Task
 from elf.trainer import mixture, state_arrays
 from elf.trainer.config import Config
 from elf.trainer.crew import Crew
 from elf.trainer.evaluate import Evaluator
 from elf.trainer.inputs import Arguments, Inputs, Past, make_inputs
 from elf.trainer.learner import Learner
+from elf.trainer.sample import SampleConfig
 from elf.trainer.triggers import Triggers, make_triggers
 
 T = TypeVar("T")
@@ -109,13 +111,8 @@ def build(
         _check_batch_size(config, task.row_group, row_shards(mesh))
         offset = _data_offset(config, inputs, sample, start, is_resume=is_resume)
         timeline = config.timeline(len(inputs.train.source), offset)
-        triggers = make_triggers(
-            config,
-            timeline,
-            stop_after_step,
-            has_eval_sets=bool(eval_sizes),
-            has_task_eval=bool(hook(task, "evaluate")),
-        )
+        triggers = make_triggers(config, task, timeline, stop_after_step, has_eval_sets=bool(eval_sizes))
+        _check_sampling(config, task)
         if not (is_resume or rundir.checkpoints.steps()):  # If another run has saved since, claiming it says so.
             ownership.check_never_saved(rundir, triggers.save.interval)
 
@@ -141,7 +138,7 @@ def build(
         evaluator = Evaluator(
             config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
         )
-        _check_best_metric(config, evaluator)
+        _check_watched_metrics(config, evaluator, triggers)
 
     job = Job(
         config=config,
@@ -255,10 +252,24 @@ def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
     )
 
 
-def _check_best_metric(config: Config, evaluator: Evaluator) -> None:
-    best = config.checkpoint.best
-    if not best or best.metric.startswith("train/") or evaluator.may_give(best.metric, config.evaluated_weights):
-        return
-    names = evaluator.metric_names(config.evaluated_weights)
-    hint = suggest(best.metric, names) if names else "Set data.eval."
-    raise ConfigError(f"no evaluation gives {best.metric!r}. {hint}", "checkpoint.best.metric")
+def _check_sampling(config: Config, task: Task) -> None:
+    """The default asks nothing of a task. If its `sample` fails at the end, that is only a warning."""
+    if config.sample and config.sample != SampleConfig():
+        with under("sample"):
+            config.sample.request(config.seed).checked_keywords(task)
+
+
+def _check_watched_metrics(config: Config, evaluator: Evaluator, triggers: Triggers) -> None:
+    weights = config.evaluated_weights
+    for key, metric in config.watched_metrics.items():
+        may_be_of_training = key != "stop.metric" and metric.startswith("train/")
+        if not (may_be_of_training or evaluator.may_give(metric, weights)):
+            names = evaluator.metric_names(weights)
+            hint = suggest(metric, names) if names else "Set data.eval."
+            raise ConfigError(f"no evaluation gives {metric!r}. {hint}", key)
+    evaluations = max(triggers.eval.count(), triggers.task_eval.count())
+    if config.stop and evaluations <= config.stop.patience + 1:
+        warn(
+            f"stop.patience is {config.stop.patience} and the run has {console.count_text(evaluations, 'evaluation')}, "
+            "so it cannot end early. Evaluate more often, with eval.every."
+        )

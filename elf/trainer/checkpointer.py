@@ -19,6 +19,7 @@ from elf.step.state import average_names, variables
 from elf.trainer import mixture, state_arrays
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.early_stopping import EarlyStopping
 from elf.trainer.recorder import Recorder
 
 _FEWEST_STEPS_BETWEEN_PROBES = 100
@@ -34,6 +35,7 @@ class Checkpointer:
         dispatcher: Dispatcher,
         recorder: Recorder,
         divergence: Divergence,
+        early_stopping: EarlyStopping,
         signals: StopSignals,
         stopwatch: Stopwatch,
     ) -> None:
@@ -43,6 +45,7 @@ class Checkpointer:
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._divergence = divergence
+        self._early_stopping = early_stopping
         self._signals = signals
         self._stopwatch = stopwatch
         self._last_saved_at = 0.0
@@ -54,12 +57,21 @@ class Checkpointer:
         is_overdue = minutes is not None and dispatcher.clock - self._last_saved_at > 60 * minutes
         return is_overdue or self._job.triggers.saves(dispatcher.step) or dispatcher.step == dispatcher.first_step
 
-    def save(self, metrics: Metrics, *, is_due: bool) -> None:
-        """Saves any snapshot that is due, and a checkpoint if one is due or these metrics are the best so far."""
-        is_best = self._is_best(metrics)
+    def add_scores(self, metrics: Metrics) -> bool:
+        """Takes in the present step's metrics, and returns whether they are the best so far.
+
+        The primary host decides, since a task's own score might differ between hosts.
+        """
+        step = self._dispatcher.step
+        if not (self._job.config.checkpoint.best and self._job.triggers.needs_state(step)):
+            return False
+        return hosts.broadcast(self._saver.add_scores(step, metrics))
+
+    def save(self, *, is_due: bool, is_last: bool) -> None:
+        """Saves any snapshot that is due, and a checkpoint if one is due."""
         self._save_snapshot_if_due()
-        if is_due or is_best:
-            self._save_checkpoint(is_last=self._dispatcher.step >= self._job.triggers.stop)
+        if is_due:
+            self._save_checkpoint(is_last=is_last)
 
     def save_last(self, *, is_state_shared: bool) -> None:
         """Saves the present step, unless the state is lost, and waits for all saves."""
@@ -80,7 +92,8 @@ class Checkpointer:
         already_reported = None if is_first_span else divergence.diverged_at  # Each process says so once.
         sums: Any = span.meters["loss"]
         losses = sums.total / np.where(sums.weight > 0, sums.weight, np.nan)
-        divergence.add(span.first_step, losses.tolist(), self._job.config.batch_size)
+        config = self._job.config
+        divergence.add(span.first_step, losses.tolist(), config.batch_size, may_rebound=bool(config.phases))
         if not divergence.diverged_at or divergence.diverged_at == already_reported:
             return
         saved_steps = [*self._rundir.checkpoints.steps(), self._saver.step]
@@ -90,13 +103,6 @@ class Checkpointer:
             f"the loss has diverged since step {divergence.diverged_at}: {divergence.describe()}.{kept} "
             "Try a lower learning rate, or look at the data of that step."
         )
-
-    def _is_best(self, metrics: Metrics) -> bool:
-        """The primary host decides, since a task's own score might differ between hosts."""
-        step = self._dispatcher.step
-        if not (self._job.config.checkpoint.best and self._job.triggers.needs_state(step)):
-            return False
-        return hosts.broadcast(self._saver.add_scores(step, metrics))
 
     def _save_snapshot_if_due(self) -> None:
         step = self._dispatcher.step
@@ -130,6 +136,7 @@ class Checkpointer:
             accumulator=self._recorder.accumulator,
             divergence=dataclasses.asdict(self._divergence),
             probe=probe,
+            patience=self._early_stopping.stored(),
             mixture=mixture.stored_progress(self._job.feed.loader, self._dispatcher.step),
         )
 

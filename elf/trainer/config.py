@@ -18,12 +18,15 @@ from elf.errors import ConfigError, suggest, under
 from elf.monitor.writers import LogConfig
 from elf.optim import schedules
 from elf.optim.config import OptimizerConfig
+from elf.optim.phases import PhaseConfig, check_phases
 from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
 from elf.step.ema import EmaConfig, ema_names
 from elf.step.gradients import AccumulationConfig
 from elf.step.lora import LoraConfig
 from elf.step.precision import Precision
+from elf.trainer.early_stopping import StopConfig
+from elf.trainer.sample import SampleConfig
 
 
 class TaskConfig(Section):
@@ -45,7 +48,7 @@ class EvalConfig(Section):
     task_every: Interval | None = None
     """How often to call the task's `evaluate`, besides at the last step."""
     batch_size: Count | None = None
-    """By default that of a training micro-batch. It is rounded up to fill the devices."""
+    """By default that of one call of the loss in training. It is rounded up to fill the devices."""
     max_examples: Count | None = None
     """Evaluates only the first so many examples of each set."""
     weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_split_at_commas)] | None = None
@@ -73,6 +76,8 @@ class Config(Section):
     """The examples in one step, over all devices and micro-batches."""
     accumulation: AccumulationConfig = AccumulationConfig()
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    phases: Annotated[list[PhaseConfig], Field(min_length=1)] | None = None
+    """Several losses, each with its own parameters and optimizer. A step runs them in this order, on the same batch."""
     ema: EmaConfig | None = EmaConfig()
     """null keeps no average."""
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -89,6 +94,10 @@ class Config(Section):
     lora: LoraConfig | None = None
     """Trains low-rank adapters, and freezes the rest."""
     eval: EvalConfig = EvalConfig()
+    stop: StopConfig | None = None
+    """Ends the run early. It then counts as finished."""
+    sample: SampleConfig | None = SampleConfig()
+    """null draws none, not even at the end."""
     log: LogConfig = LogConfig()
 
     @property
@@ -100,12 +109,26 @@ class Config(Section):
         return list(dict.fromkeys(self.eval.weights or self.weight_names))
 
     @property
+    def phase_names(self) -> tuple[str, ...]:
+        return tuple(phase.name for phase in self.phases or ())
+
+    @property
+    def watched_metrics(self) -> dict[str, str]:
+        """The metrics that decide something, by the key that names each."""
+        sections = {"checkpoint.best": self.checkpoint.best, "stop": self.stop}
+        return {f"{key}.metric": section.metric for key, section in sections.items() if section}
+
+    @property
     def posthoc_every(self) -> int | str | None:
         return self.ema.posthoc_every if self.ema else None
 
     @property
     def micro_batch_size(self) -> int:
         return self.batch_size // self.accumulation.steps
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval.batch_size or self.batch_size // self.accumulation.loss_calls
 
     @property
     def arithmetic(self) -> Precision:
@@ -135,6 +158,7 @@ class Config(Section):
             with under("data.train", number, "weight"):
                 if (lowest := min(schedules.extremes(schedules.check_value(source.weight)), default=0)) < 0:
                     raise ConfigError(f"{lowest:g} is not valid: a weight must be 0 or more.")
+        check_phases(self.phases or [], self.optimizer)
         for name in self.eval.weights or []:
             if name not in self.weight_names:
                 hint = "`elf eval` scores those." if name.startswith("posthoc") else suggest(name, self.weight_names)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -74,6 +75,13 @@ def open_eval_data(
     return sets
 
 
+def open_any(config: Config, data: Any, numbering: ClassNames) -> Opened:
+    """Opens a source that the config does not name. It is a source string, a path, or data from Python."""
+    if isinstance(data, str | os.PathLike):
+        return _open(config, "", os.fspath(data), "data", numbering, lenient=False)
+    return _open_argument(config, data, "data", numbering)
+
+
 def index_part(sources: Iterable[Opened], part: Part) -> None:
     """Does one part of the work on shards that has to come before `describe`."""
     for dataset, key in sources:
@@ -121,7 +129,9 @@ class DataPipeline:
 
     def loader(self, sources: list[Opened], *, train: bool, strict: bool) -> DataLoader:
         """With `strict`, a label or class that the training data does not have is an error, and not just a warning."""
-        readers = [self._reader(source, train=train, strict=strict) for source in sources]
+        most = None if train else self.config.eval.max_examples
+        labelled = self.task._class_labels()
+        readers = [self._reader(source, most, labelled, train=train, strict=strict) for source in sources]
         names = [source.name for source in self.config.data.mixture] if train else []
         leases = [lease for dataset, _ in sources for lease in dataset.leases]
         with under("data.train" if names else ""):
@@ -136,14 +146,20 @@ class DataPipeline:
                     labels.check_names(dataset.raw, dataset.name, numbering, strict=is_error)
         return {prefix: self.loader([source], train=False, strict=strict) for prefix, source in sets.items()}
 
-    def _reader(self, source: Opened, *, train: bool, strict: bool) -> Reader:
-        config = self.config
-        most = None if train else config.eval.max_examples
+    def prediction_loader(self, source: Opened) -> DataLoader:
+        """Returns a loader of all the examples, which need no valid labels."""
+        reader = self._reader(source, None, None, train=False, strict=False)
+        return make_loader([reader], [], self.config.data, self.bad, source.dataset.leases)
+
+    def _reader(
+        self, source: Opened, most: int | None, class_labels: tuple[str, int] | None, *, train: bool, strict: bool
+    ) -> Reader:
+        seed, limit = self.config.seed, self.bad.limit
         with under(source.key):
             examples = source.dataset.examples(self._preparer(), train=train)
             self.bad.add(examples.unreadable)
             name = source.dataset.name
-            return make_reader(name, examples, self.task, config.seed, self.bad.limit, most, train=train, strict=strict)
+            return make_reader(name, examples, self.task, seed, limit, most, class_labels, train=train, strict=strict)
 
     def _preparer(self) -> Preparer:
         return Preparer(self.task, self.options, self.config.data)

@@ -151,7 +151,7 @@ class Dispatcher:
             yield Span(chunk_start + rows.stop, statistics.meters, statistics.streak, named)
 
     def probe(self, chunk: Chunk | None = None, *, is_state_shared: bool = False) -> list[float] | None:
-        """Returns the loss and the gradient's norm of the present state on the last step's batch, and changes nothing.
+        """Returns each phase's loss and gradient norm on the last step's batch, and changes nothing.
 
         It uses the compiled step, which only measures once the guard has halted. That takes the state's buffers, so
         a small state is copied first. A large one is not probed if the caller may still hold it.
@@ -167,8 +167,10 @@ class Dispatcher:
             after, (statistics, _) = self._run(halted, chunk, range(row, row + 1))
             if not is_small:
                 self._carry = Carry(after.state, guard_state)
-            meters = jax.tree.map(lambda column: float(column[row]), jax.device_get(statistics.meters))
-        numbers = [meters["loss"].compute(), meters["grad_norm"].compute()]
+            meters = jax.device_get(statistics.meters)
+        prefixes = [f"{phase}/" for phase in self._learner.objective.phases] or [""]
+        wanted = [meters[prefix + name] for prefix in prefixes for name in ("loss", "grad_norm")]
+        numbers = [meter.compute() for meter in jax.tree.map(lambda column: float(column[row]), wanted)]
         return numbers if all(map(math.isfinite, numbers)) else None
 
     def _run(self, carry: Carry, chunk: Chunk, rows: range) -> Any:

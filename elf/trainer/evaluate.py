@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import numbers
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -14,16 +13,18 @@ from elf import meters
 from elf.cluster import hosts, stalls
 from elf.cluster.sharding import replicated, row_shards
 from elf.cluster.signals import StopSignals
-from elf.config.schema import show
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
-from elf.errors import ConfigError, during, warn
+from elf.errors import during, warn
+from elf.flax_task.calling import parameters_after
 from elf.meters import Meters, Metrics
 from elf.step import keys
 from elf.step.initial import Constants
 from elf.step.loss import Objective, eval_step, task_variables
+from elf.step.parts import PartScanner
 from elf.step.state import TrainState, variables
-from elf.task import Batch, Task, Variables, hook
+from elf.task import Batch, Variables, hook
+from elf.trainer import logged_values
 from elf.trainer.config import Config
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
@@ -50,14 +51,17 @@ class Evaluator:
         mesh = abstract_state.dropout_rng.sharding.mesh  # type: ignore[attr-defined]
         self._mesh = mesh
         unit = row_shards(mesh) * self._task.row_group
-        self._batch_size = _round_up(config.eval.batch_size or config.micro_batch_size, unit)
+        self._batch_size = round_up(config.eval_batch_size, unit)
         self._feeds: dict[str, Feed] = {}
         self._traced: dict[str, jax.stages.Traced] = {}
         self._programs: dict[str, jax.stages.Compiled] = {}
         self._checked_for_padding: set[str] = set()
         self._has_effects = False
 
-        step = self._precision.jit(functools.partial(eval_step, objective), out_shardings=replicated(mesh))
+        scanner = None
+        if config.accumulation.splits_in_loss:
+            scanner = PartScanner(self._batch_size, config.micro_batch_size, self._task.row_group, mesh)
+        step = self._precision.jit(functools.partial(eval_step, objective, scanner), out_shardings=replicated(mesh))
         weights = variables(abstract_state, "raw")
         bounds = jax.ShapeDtypeStruct((2,), np.int32, sharding=replicated(mesh))
         for prefix, loader in loaders.items():
@@ -75,7 +79,8 @@ class Evaluator:
             f"{prefix}/{weights}/{metric}"
             for prefix, traced in self._traced.items()
             for weights in weight_names
-            for metric in traced.out_info
+            for metric, meter in traced.out_info.items()
+            if not getattr(meter, "shape", ())
         ]
 
     def may_give(self, metric: str, weight_names: list[str]) -> bool:
@@ -93,7 +98,7 @@ class Evaluator:
         metrics: Metrics = {}
         for prefix, feed in self._feeds.items():
             for name, totals in self._totals(state, weights, prefix).items():
-                means = summarize(self._task, meters.compute(totals))
+                means = logged_values.summarize(self._task, meters.compute(totals), self._objective.phases)
                 if not math.isfinite(means["loss"]):
                     warn(
                         f"{prefix}/{name}/loss is not finite: "
@@ -112,9 +117,15 @@ class Evaluator:
                 hosts.check_signals(self._signals)
                 whole = task_variables(weights[name], self._constants.arrays, self._objective.dtype)
                 with contextlib.closing(self._host_batches(prefix)) as batches, self._precision.context():
-                    scores = _checked_metrics("evaluate", self._task.evaluate(whole, batches, key))
+                    given = self._task.evaluate(whole, batches, key, **self._declared_keywords(state, prefix))
+                scores = logged_values.checked("the task's `evaluate`", given)
                 metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in scores.items()}
         return metrics
+
+    def _declared_keywords(self, state: TrainState, prefix: str) -> dict[str, Any]:
+        declared = parameters_after(self._task.evaluate, 3)
+        offered = {"step": int(state.step), "name": prefix.partition("_")[2]}
+        return {name: value for name, value in offered.items() if name in declared}
 
     def _host_batches(self, prefix: str) -> Generator[Batch, None, None]:
         if prefix in self._feeds:
@@ -123,7 +134,7 @@ class Evaluator:
 
     def _totals(self, state: TrainState, weights: Mapping[str, Variables], prefix: str) -> dict[str, Meters]:
         totals: dict[str, Meters] = {name: {} for name in weights}
-        for on_device in _one_behind(self._batch_sums(state, weights, prefix)):
+        for on_device in one_behind(self._batch_sums(state, weights, prefix)):
             sums = jax.device_get(on_device)
             totals = {name: meters.add(totals[name], sums[name]) for name in weights}
         return totals
@@ -144,7 +155,7 @@ class Evaluator:
     def _warn_if_padding_counts(self, state: TrainState, weights: Variables, prefix: str, bounds: np.ndarray) -> None:
         """Runs the last batch with two kinds of padding. That changes only a loss that mixes rows."""
         feed = self._feeds[prefix]
-        kept_rows = _round_up(int(bounds[1] - bounds[0]), self._task.row_group)
+        kept_rows = round_up(int(bounds[1] - bounds[0]), self._task.row_group)
         if kept_rows >= self._batch_size or self._has_effects:
             return
         with stalls.waiting(f"a batch of {prefix}"):
@@ -159,26 +170,7 @@ class Evaluator:
             )
 
 
-def summarize(task: Task, means: dict[str, float]) -> dict[str, Any]:
-    """Returns the means, and what the task's `summarize` derives from them."""
-    return means | _checked_metrics("summarize", task.summarize(dict(means)))
-
-
-def _checked_metrics(method: str, values: Any) -> Metrics:
-    if not isinstance(values, Mapping):
-        raise ConfigError(f"the task's `{method}` must return a dict, not {show(values)}.")
-    metrics: Metrics = {}
-    for name, value in values.items():
-        plain = value.item() if getattr(value, "shape", None) == () else value
-        if isinstance(plain, list | tuple) and all(isinstance(line, str) for line in plain):
-            plain = "\n".join(plain)
-        if not isinstance(plain, str | numbers.Real):
-            raise ConfigError(f"the task's `{method}` gave {show(value)} for {name!r}. Give one number, or text.")
-        metrics[name] = plain if isinstance(plain, str) else float(plain)
-    return metrics
-
-
-def _one_behind(items: Iterator[Any]) -> Iterator[Any]:
+def one_behind(items: Iterator[Any]) -> Iterator[Any]:
     """Yields each item only once the next has been started, so that the device has work while the host reads it."""
     previous = next(items)
     for item in items:
@@ -187,5 +179,5 @@ def _one_behind(items: Iterator[Any]) -> Iterator[Any]:
     yield previous
 
 
-def _round_up(number: int, unit: int) -> int:
+def round_up(number: int, unit: int) -> int:
     return math.ceil(number / unit) * unit

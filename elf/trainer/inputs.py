@@ -132,7 +132,7 @@ def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task
         _warn_if_overruled(options, kept)
         options |= kept
         with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
-            task = _checked_task(factory(**typed(factory, options)))
+            task = checked_task(factory(**typed(factory, options)))
     return task, plain({"name": config.name, **options})
 
 
@@ -150,7 +150,7 @@ def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[T
     with under("task"):
         if arguments.task is None:
             return make_task(config.task, past)
-        return _checked_task(arguments.task), None
+        return checked_task(arguments.task), None
 
 
 def _kept_info(config: Config, past: Past | None) -> dict[str, Any] | None:
@@ -194,7 +194,7 @@ def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -
 def _find_factory(name: str) -> Callable[..., Any]:
     if name == FROM_PYTHON:
         raise ConfigError(
-            "this run's task was passed from Python. Pass it to elf.train again, or name it as module:factory."
+            "this run's task was passed from Python. Pass it as `task=` again, or name it as module:factory."
         )
     if ":" in name:
         return find_function(name)
@@ -208,7 +208,7 @@ def _find_factory(name: str) -> Callable[..., Any]:
     return recipes[name].load()
 
 
-def _checked_task(task: Any) -> Task:
+def checked_task(task: Any) -> Task:
     if not isinstance(task, Task):
         raise ConfigError(
             f"expected an instance of elf.Task, such as elf.FlaxTask(model, loss, inputs=...), got {show(task)}."

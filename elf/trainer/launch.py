@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -55,6 +56,9 @@ def launch(
         job = with_code_fingerprints(starting_from(job, start.manifest))
     job.check_reaches(start.step)
     signals.check()  # A stop that broke off the restore must not pass for damage.
+    early_stopping = resume.continued_early_stopping(job, start.manifest, rundir)
+    if early_stopping.reason_to_end:
+        job = dataclasses.replace(job, triggers=dataclasses.replace(job.triggers, stop=start.step))
     steps = range(start.step, job.triggers.stop)
     if steps:
         announce.show_overview(job)
@@ -64,11 +68,10 @@ def launch(
     writers: list[Writer] = []
     with hosts.barrier(signals):
         if hosts.is_primary():
-            _open_directory(job, start, workdir, newest_saved_step)
+            _open_directory(job, start, workdir, newest_saved_step, has_ended=bool(early_stopping.reason_to_end))
             metrics_log = MetricsLog(workdir.local.metrics_file, newest_saved_step)
-            if config.log.tensorboard:  # It comes first, since a resume keeps the events of the steps in the log.
+            if config.log.tensorboard:
                 writers.append(closed_later(TensorBoardWriter(workdir.local.tensorboard, metrics_log.last["step"] + 1)))
-            writers.append(metrics_log)
         scoreboard = Scoreboard(rundir, config.checkpoint.best if hosts.is_primary() else None, job.info)
         scoreboard.attach_logged()
     closed_later(job.inputs)
@@ -89,7 +92,7 @@ def launch(
     with signals.interruptible():
         if start.manifest and job.is_resume:
             differences = resume.compare(job, start.manifest, lambda: _probe_last_step(job, dispatcher))
-        if steps and (not job.is_resume or differences.include("loss", "accumulation.steps")):
+        if steps and (not job.is_resume or differences.include("loss", "accumulation.steps", "accumulation.mode")):
             with stopwatch.timing("compiling"):
                 _warn_if_rows_mix(job, dispatcher.state)
     with hosts.barrier(signals):
@@ -118,14 +121,16 @@ def launch(
     )
     closed_later(saver)
     divergence = resume.continued_divergence(job, start.manifest, differences)
-    checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, divergence, signals, stopwatch)
-    return Runtime(workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress)
+    checkpointer = Checkpointer(
+        job, rundir, saver, dispatcher, recorder, divergence, early_stopping, signals, stopwatch
+    )
+    return Runtime(workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress, early_stopping)
 
 
-def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_step: int) -> None:
+def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_step: int, *, has_ended: bool) -> None:
     """Takes the directory back to this step. Only the primary host does so."""
     workdir.claim()
-    announce.show_start(job, start.manifest, workdir.rundir)
+    announce.show_start(job, start.manifest, workdir.rundir, has_ended=has_ended)
     if start.manifest and job.is_resume:
         workdir.write_config(start.manifest.run.config, job.task.info, replace=False)
     else:
@@ -172,7 +177,7 @@ def _probe_last_step(job: Job, dispatcher: Dispatcher) -> Sequence[float] | None
 
 def _warn_if_rows_mix(job: Job, state: TrainState) -> None:
     learner = job.learner
-    parts = job.config.accumulation.steps
+    parts = job.config.accumulation.loss_calls
     if parts > 1 and not job.has_effects:
         with learner.context():
             mixing.warn_if_rows_mix(learner.objective, state, learner.constants.arrays, learner.first_batch, parts)

@@ -16,7 +16,10 @@ from elf.diagnostics import fingerprints, programs
 from elf.errors import under
 from elf.flax_task import input_rounding
 from elf.flax_task.task import casts_inputs
-from elf.optim.chain import Optimizer
+from elf.optim import phases
+from elf.optim.chain import Optimizer, make_optimizer
+from elf.optim.config import OptimizerConfig
+from elf.optim.phases import Phase
 from elf.rundir import posthoc
 from elf.rundir.manifest import LossFingerprint
 from elf.step import control_flow
@@ -55,7 +58,7 @@ class Learner:
         self._precision = config.arithmetic
         self._replicated = sharding.replicated(mesh)
 
-        self.initializer = Initializer(task, config.seed, mesh, first_batch)
+        self.initializer = Initializer(task, config.seed, mesh, first_batch, config.phase_names)
         if not (config.init or stored_roles):  # Neither other weights nor a checkpoint will give it values.
             self.initializer.check_filled(())
         variables = self.initializer.shapes
@@ -65,7 +68,8 @@ class Learner:
         """The model's own parameters, without any adapters."""
         with under("lora"):
             self.lora = Lora(config.lora, self.task_parameters) if config.lora else None
-        self.optimizer = self._make_optimizer(variables["params"])
+        self.phases = self._make_phases(variables["params"])
+        self.optimizer = phases.joined(self.phases, config.optimizer)
         self._decays = None
         if config.ema:
             with under("ema"):
@@ -80,10 +84,16 @@ class Learner:
         self.constants = Constants(task, dtype, mesh)
         frozen = self.optimizer.grouping.frozen if config.optimizer.freeze_statistics else ()
         sources = tuple(source.name for source in config.data.mixture)
-        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state_names(variables, frozen), sources)
-        guard = Guard(config.guard.max_skipped)
+        frozen_state = frozen_state_names(variables, frozen)
+        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names)
         self.train_step = TrainStep(
-            self.objective, self.optimizer, config.accumulation, guard, self._shardings, self._control_flow()
+            objective=self.objective,
+            phases=self.phases,
+            logged=list(self.optimizer.logged.values()),
+            accumulation=config.accumulation,
+            guard=Guard(config.guard.max_skipped),
+            shardings=self._shardings,
+            control_flow=self._control_flow(),
         )
 
     def warn_of_rounding(self) -> None:
@@ -152,15 +162,19 @@ class Learner:
             shapes = self.abstract_state, self.constants.shapes, self.first_batch
             return fingerprints.of_loss(self.objective, *shapes, rows, precision)
 
-    def _make_optimizer(self, params: trees.Tree) -> Optimizer:
-        section = self._config.optimizer
-        if section.name == "muon" and section.options["ns_dtype"] is None:
-            section = section.model_copy(update={"ns_dtype": self._precision.name})
-        with under("optimizer"):
-            if self.lora:
-                adapted = jax.eval_shape(self._with_adapters, params)
-                return Optimizer(section, adapted, self.lora.parameters, self._timeline, self.lora.frozen)
-            return Optimizer(section, params, self.task_parameters, self._timeline)
+    def _make_phases(self, params: trees.Tree) -> list[Phase]:
+        parameters = self.task_parameters
+        frozen: frozenset[str] = frozenset()
+        if self.lora:
+            params = jax.eval_shape(self._with_adapters, params)
+            parameters, frozen = self.lora.parameters, self.lora.frozen
+
+        def make(section: OptimizerConfig, left_alone: frozenset[str]) -> Optimizer:
+            if section.name == "muon" and section.options["ns_dtype"] is None:
+                section = section.model_copy(update={"ns_dtype": self._precision.name})
+            return make_optimizer(section, params, parameters, self._timeline, left_alone)
+
+        return phases.make_phases(self._config.phases, self._config.optimizer, parameters, frozen, make)
 
     def _with_adapters(self, params: trees.Tree) -> trees.Tree:
         return self.lora.attach(params, jax.random.key(self._config.seed)) if self.lora else params

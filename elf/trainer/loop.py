@@ -1,4 +1,4 @@
-"""The training loop: dispatch, collect, evaluate, log, save."""
+"""The training loop: dispatch, collect, evaluate, sample, log, save."""
 
 import contextlib
 import dataclasses
@@ -6,17 +6,20 @@ from collections.abc import Generator
 
 import numpy as np
 
+from elf.cluster import hosts
 from elf.cluster.signals import StopSignals
-from elf.errors import RunError, during, on_all_hosts, warn
+from elf.errors import ConfigError, RunError, during, on_all_hosts, warn
 from elf.meters import Metrics
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch
 from elf.rundir.workdir import Workdir
-from elf.step.state import TrainState, variables
+from elf.step.state import variables
 from elf.trainer import out_of_memory
 from elf.trainer.build import Job
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.early_stopping import EarlyStopping
+from elf.trainer.record import Additions, Record
 from elf.trainer.recorder import Recorder
 
 
@@ -32,16 +35,7 @@ class Runtime:
     checkpointer: Checkpointer
     profiler: Profiler
     progress: Progress
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What `elf.iterate` yields."""
-
-    step: int
-    state: TrainState
-    """It is valid until the next record."""
-    metrics: Metrics
+    early_stopping: EarlyStopping
 
 
 def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Record, None, None]:
@@ -60,13 +54,22 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
         scores = evaluate(job, runtime) if recorder.awaits_evaluation(step) else {}
         metrics = recorder.log(step, scores, dispatcher.steps_done)
         runtime.profiler.update(step)
-        checkpointer.save(metrics, is_due=is_save_due)
+        is_last = step >= triggers.stop or bool(runtime.early_stopping.reason_to_end)
+        is_best = checkpointer.add_scores(metrics)
 
-        if yields_records and metrics:
-            yield Record(step, dispatcher.state, metrics)
+        # The save follows the user's turn, so that a kill cannot lose what that adds to the logs.
+        additions = Additions()
+        try:
+            if yields_records and metrics:
+                yield Record(step, dispatcher.state, metrics, additions)
+        finally:
+            additions.is_open = False
+            recorder.end_record(additions.values)
+        checkpointer.save(is_due=is_save_due or is_best, is_last=is_last)
+
         runtime.signals.check()
         checkpointer.check()
-        if step >= triggers.stop:
+        if is_last:
             return
         until = triggers.next_after(step)
 
@@ -81,6 +84,7 @@ def finish(job: Job, runtime: Runtime, *, is_state_shared: bool) -> None:
             recorder.log_before(dispatcher.step, dispatcher.steps_done)
             if not recorder.awaits_evaluation(dispatcher.step):
                 recorder.log(dispatcher.step, {}, dispatcher.steps_done)
+                recorder.end_record({})
         runtime.checkpointer.save_last(is_state_shared=is_state_shared)
 
 
@@ -97,22 +101,66 @@ def collect(job: Job, runtime: Runtime, *, wait: bool) -> None:
 
 
 def evaluate(job: Job, runtime: Runtime) -> Metrics:
-    """Returns the scores that are due at the present step. A stop breaks this off, and the resume does it again."""
-    step, state = runtime.dispatcher.step, runtime.dispatcher.state
+    """Returns the scores that are due at the present step, and draws any samples.
+
+    A stop breaks this off, and the resume does it again.
+    """
+    step, triggers = runtime.dispatcher.step, job.triggers
     runtime.recorder.log_before(step, runtime.dispatcher.steps_done)  # They need not wait for a long evaluation.
+    scores = _score(job, runtime, has_loss=step in triggers.eval, has_task=step in triggers.task_eval)
+    watched = _watched_score(job, scores)
+    is_end = runtime.early_stopping.would_end(step, watched)
+    if is_end:  # The step gets all that a last one does.
+        scores |= _score(job, runtime, has_loss=triggers.eval.skips(step), has_task=triggers.task_eval.skips(step))
+    if step in triggers.sample or (is_end and triggers.sample.skips(step)):
+        sample(job, runtime)
+    runtime.early_stopping.add(step, watched)  # From here on nothing breaks off, so no evaluation counts twice.
+    if is_end:
+        runtime.recorder.end_window()
+    return scores
+
+
+def sample(job: Job, runtime: Runtime) -> None:
+    """Samples are only to look at, so a failure here does not end the training."""
+    config, step = job.config, runtime.dispatcher.step
+    assert config.sample
+    name = "ema" if config.ema else "raw"
+    hosts.check_signals(runtime.signals)
+    try:
+        with runtime.signals.interruptible(), runtime.stopwatch.timing("sampling"):
+            weights = variables(runtime.dispatcher.state, name)
+            drawn = config.sample.request(config.seed).draw(job.task, weights, job.learner.constants, config.arithmetic)
+        runtime.recorder.add_samples(step, name, drawn)
+    except RunError:
+        raise
+    except Exception as error:
+        warn(f"the run goes on, but sampling failed: {type(error).__name__}: {error}")
+
+
+def _score(job: Job, runtime: Runtime, *, has_loss: bool, has_task: bool) -> Metrics:
+    state = runtime.dispatcher.state
     weights = {name: variables(state, name) for name in job.config.evaluated_weights}
     scores: Metrics = {}
     with (
         runtime.signals.interruptible(),
         runtime.stopwatch.timing("evaluating"),
         out_of_memory.explained(job, out_of_memory.for_evaluation),
-        during(f"evaluating step {step}"),
+        during(f"evaluating step {runtime.dispatcher.step}"),
     ):
-        if step in job.triggers.eval:
+        if has_loss:
             scores |= job.evaluator.loss_metrics(state, weights)
-        if step in job.triggers.task_eval:
+        if has_task:
             scores |= job.evaluator.task_metrics(state, weights)
     return scores
+
+
+def _watched_score(job: Job, scores: Metrics) -> Metrics:
+    """Returns the metric of `stop`, if it is there. It is the primary host's, since a task's own score might differ."""
+    if not (stop := job.config.stop) or stop.metric not in scores:
+        return {}
+    if not isinstance(scores[stop.metric], int | float):
+        raise on_all_hosts(ConfigError(f"{stop.metric!r} is not a number, so it cannot improve.", "stop.metric"))
+    return {stop.metric: hosts.broadcast(scores[stop.metric])}
 
 
 def _warn_of_skipped_step(span: Span) -> None:

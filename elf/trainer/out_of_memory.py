@@ -51,5 +51,4 @@ def for_training(job: Job) -> str:
 
 
 def for_evaluation(job: Job) -> str:
-    rows = job.config.eval.batch_size or job.config.micro_batch_size
-    return f"Try a smaller eval.batch_size than {rows}."
+    return f"Try a smaller eval.batch_size than {job.config.eval_batch_size}."

@@ -6,17 +6,18 @@ from typing import Any
 
 from elf import meters
 from elf.errors import ConfigError, RunError, during, on_all_hosts, suggest
-from elf.meters import Mean, MetricAccumulator, Metrics, Total
+from elf.meters import Mean, Meters, MetricAccumulator, Metrics, Total
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Throughput
 from elf.monitor.writers import Writer
+from elf.rundir import samples
 from elf.rundir.records import MetricsLog, Record
 from elf.rundir.workdir import Workdir
 from elf.step.loss import source_loss_name
-from elf.trainer import mixture
+from elf.storage import files
+from elf.trainer import logged_values, mixture
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Span
-from elf.trainer.evaluate import summarize
 
 
 class Recorder:
@@ -32,7 +33,7 @@ class Recorder:
         throughput: Throughput,
         progress: Progress,
     ) -> None:
-        """`metrics_log` is one of the `writers`. Only the primary host has any."""
+        """Only the primary host has `writers` and a `metrics_log`."""
         self.accumulator = accumulator
         self._job = job
         self._writers = writers
@@ -69,21 +70,38 @@ class Recorder:
         """Writes the pending records of the steps before this one."""
         while self.accumulator.pending and self.accumulator.pending[0].step < step:
             self._log_oldest({}, steps_done)
+            self.end_record({})
 
     def log(self, step: int, scores: Metrics, steps_done: int) -> Metrics:
-        """Writes all pending records, and returns that of this step if it has one. `scores` are its evaluation."""
+        """Writes all pending records, and returns that of this step if it has one. `scores` are its evaluation.
+
+        `end_record` must follow.
+        """
         self.log_before(step, steps_done)
         if not self.accumulator.pending:
             return {}
         metrics = self._log_oldest(scores, steps_done)
-        self._check_best_metric(step, metrics)
+        self._check_watched_metrics(step, metrics)
         return metrics
 
-    def add_time_to_last_record(self) -> None:
-        """Counts the time since the last record as a part of it, since no other record follows."""
+    def end_record(self, more: Metrics) -> None:
+        """Completes the newest record. `more` is what the user's own loop has added to it."""
+        if self._metrics_log and more:
+            self._write(self._metrics_log.last["step"], more, is_addition=True)
+        for writer in self._writers:
+            writer.end_record()
+
+    def add_samples(self, step: int, weights: str, drawn: samples.Samples) -> None:
+        """Stores the samples of the step whose record comes next."""
         if self._metrics_log:
-            self._workdir.check_before_logging()
-            self._metrics_log.amend(self._throughput.shares(self._metrics_log.last))
+            self._workdir.check_owner()
+            samples.write(self._workdir.rundir.samples, f"{step}-{weights}", drawn)
+            for writer in self._writers:
+                writer.write(step, {"samples": drawn})
+
+    def end_window(self) -> None:
+        """Gives the present step's pending record the training metrics too, since no other record will follow."""
+        self.accumulator = self.accumulator.with_window_in_last_record()
 
     def sync(self) -> None:
         """Flushes the records to the disk, before the checkpoint that follows them. The Saver does any upload."""
@@ -94,21 +112,32 @@ class Recorder:
     def _log_oldest(self, scores: Metrics, steps_done: int) -> Metrics:
         record = self.accumulator.pending[0]
         metrics = self._training_metrics(record) | scores
-        if metrics:
-            metrics |= self._throughput.metrics(steps_done, _tokens_per_step(record))
+        # A step with only samples gets a line too, since a resume keeps the events of the steps that the log has.
+        if metrics or record.step in self._job.triggers.sample:
+            metrics |= self._throughput.metrics(steps_done, _tokens_per_step(record, self._job.config.phase_names))
             self._write(record.step, metrics)
         self.accumulator = self.accumulator.without_oldest_record()
         self._workdir.check_link()
         self._progress.show_record(record.step, metrics)
         return metrics
 
-    def _write(self, step: int, metrics: Metrics) -> None:
+    def _write(self, step: int, metrics: Metrics, *, is_addition: bool = False) -> None:
+        """The log comes last, since a resume keeps the images and the events of the steps that it has."""
+        if not self._metrics_log:
+            return
         if self._write_failure:  # It may have left half a line, which only a resume cuts off.
             raise self._write_failure
         self._workdir.check_before_logging()
+        rundir = self._workdir.rundir
         try:
+            with files.writing(rundir.images), files.accessing(rundir.images):
+                stored = rundir.store_images(rundir.images, step, metrics)
             for writer in self._writers:
                 writer.write(step, metrics)
+            if is_addition:
+                self._metrics_log.amend(stored)
+            else:
+                self._metrics_log.write(step, stored)
         except RunError as error:
             self._write_failure = error
             raise
@@ -117,12 +146,12 @@ class Recorder:
         if not record.window:
             return {}
         job = self._job
-        means = meters.compute(record.window)
-        grad_norm = means.pop("grad_norm")
+        means = meters.compute(self._without_idle_phases(record.window))
+        grad_norm = {"grad_norm": means.pop("grad_norm")} if "grad_norm" in means else {}
         by_source = {name: means.pop(name) for name in self._source_losses if name in means}
         with during(f"summarizing step {record.step}"):
-            values = summarize(job.task, means)
-        values |= {"grad_norm": grad_norm, "skipped": record.skipped}
+            values = logged_values.summarize(job.task, means, job.config.phase_names)
+        values |= grad_norm | {"skipped": record.skipped}
         if not job.config.data.mixture:
             examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
             values["epoch"] = examples_seen / job.info.data["examples"]
@@ -131,19 +160,33 @@ class Recorder:
         metrics |= {name: loss for name, loss in by_source.items() if not math.isnan(loss)}
         return metrics | dict(record.hyperparameters)
 
-    def _check_best_metric(self, step: int, metrics: Metrics) -> None:
+    def _without_idle_phases(self, window: Meters) -> Meters:
+        """Leaves out each phase that was not due in any of the window's steps."""
+        for number, phase in enumerate(self._job.config.phases or ()):
+            if phase.every > 1 and not _steps_counted(window, f"{phase.name}/"):
+                window = {name: meter for name, meter in window.items() if not name.startswith(f"{phase.name}/")}
+                if number == 0:
+                    del window["loss"], window["grad_norm"]
+        return window
+
+    def _check_watched_metrics(self, step: int, metrics: Metrics) -> None:
         """The names that a task's hooks give are known only once they have run, so `build` could not check them."""
-        best, triggers = self._job.config.checkpoint.best, self._job.triggers
-        if not best or best.metric in metrics:
-            return
-        possible_sources = [triggers.eval, triggers.task_eval] if best.metric.startswith("eval") else [triggers.log]
-        if all(step in every for every in possible_sources if every.last):
-            problem = f"step {step} has no metric {best.metric!r}. {suggest(best.metric, metrics)}"
-            raise on_all_hosts(ConfigError(problem, "checkpoint.best.metric"))
+        triggers = self._job.triggers
+        for key, metric in self._job.config.watched_metrics.items():
+            possible_sources = [triggers.eval, triggers.task_eval] if metric.startswith("eval") else [triggers.log]
+            if metric not in metrics and all(step in every for every in possible_sources if every.last):
+                problem = f"step {step} has no metric {metric!r}. {suggest(metric, metrics)}"
+                raise on_all_hosts(ConfigError(problem, key))
 
 
-def _tokens_per_step(record: MetricAccumulator) -> float | None:
-    tokens = record.window.get("tokens")
-    grad_norm = record.window.get("grad_norm")
-    steps = grad_norm.weight if isinstance(grad_norm, Mean) else 0  # Each step that was not skipped has weight 1.
-    return tokens.compute() / steps if isinstance(tokens, Total) and steps else None
+def _steps_counted(window: Meters, prefix: str) -> float:
+    """Returns how many steps the sums cover. Each that was not skipped adds a gradient's norm of weight 1."""
+    grad_norm = window.get(f"{prefix}grad_norm")
+    return grad_norm.weight if isinstance(grad_norm, Mean) else 0
+
+
+def _tokens_per_step(record: MetricAccumulator, phases: Sequence[str]) -> float | None:
+    prefix = f"{phases[0]}/" if phases else ""
+    tokens = record.window.get(f"{prefix}tokens")
+    steps = _steps_counted(record.window, prefix)
+    return tokens.compute() / steps if isinstance(tokens, Total) and not tokens.shape and steps else None

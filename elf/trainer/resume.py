@@ -1,18 +1,24 @@
 """What a run takes over from the checkpoint that it starts at, and how it differs from the run that saved it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from elf.cluster import hosts
 from elf.config.imports import keywords
+from elf.config.schema import Section
 from elf.diagnostics import changes
 from elf.diagnostics.changes import Change
 from elf.meters import MetricAccumulator
 from elf.monitor.divergence import Divergence
+from elf.rundir import records
+from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest, RunInfo
-from elf.rundir.warm_start import InitConfig
+from elf.storage import retries
 from elf.trainer.build import Job
 from elf.trainer.config import Config
+from elf.trainer.early_stopping import EarlyStopping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +37,12 @@ class Differences:
 
 
 def config_changes(job: Job, manifest: Manifest) -> dict[str, list[Any]]:
-    is_recipe = type(job.task).__module__.startswith("elf.recipes.")
-    task_defaults = {name: p.default for name, p in keywords(type(job.task)).items()} if is_recipe else {}
-    defaults = Config.model_construct().plain() | {"task": task_defaults, "init": InitConfig.model_construct().plain()}
+    defaults = Config.model_construct().plain()
+    for key, section in job.config:
+        if isinstance(section, Section) and defaults.get(key) is None:  # It is switched off by default.
+            defaults[key] = section.model_construct().plain()
+    if type(job.task).__module__.startswith("elf.recipes."):
+        defaults["task"] = {name: parameter.default for name, parameter in keywords(type(job.task)).items()}
     return changes.of_config(manifest.run, job.info, defaults)
 
 
@@ -61,6 +70,23 @@ def continued_accumulator(job: Job, manifest: Manifest | None, last_logged_step:
     if was_shortened_to_end_here and not accumulator.is_pending(manifest.step):
         return accumulator.with_pending_record(ends_window=True)
     return accumulator
+
+
+def continued_early_stopping(job: Job, manifest: Manifest | None, rundir: RunDir) -> EarlyStopping:
+    """Returns the stored count of evaluations, as long as their scores can be compared with those to come."""
+    stop = job.config.stop
+    if not (stop and manifest and job.is_resume):
+        return EarlyStopping(stop)
+    eval_set = f"{stop.metric.partition('/')[0]}/examples"
+    if any(change.key == eval_set for change in changes.of_eval_sets(manifest.run, job.info)):
+        return EarlyStopping(stop)
+    early_stopping = EarlyStopping(stop, manifest.patience)
+    if manifest.accumulator.is_pending(manifest.step):  # A stop put its evaluation off, so only the log can have that.
+        log = rundir.metrics_file
+        find = functools.partial(records.find, log, [manifest.step])
+        logged = retries.retrying_any_error(log, find) if hosts.is_primary() else {}
+        early_stopping.add(manifest.step, hosts.broadcast(logged.get(manifest.step, {})))
+    return early_stopping
 
 
 def continued_divergence(job: Job, manifest: Manifest | None, differences: Differences) -> Divergence:

@@ -1,4 +1,4 @@
-"""Calls a task's `sample`, at the end of a run or for `elf sample`."""
+"""Calls a task's `sample`, during a run or for `elf sample`."""
 
 import dataclasses
 import inspect
@@ -6,14 +6,33 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import pydantic
 
+from elf.config.durations import Interval
 from elf.config.imports import typed, with_defaults
+from elf.config.schema import Count, Section
 from elf.errors import ConfigError, during
+from elf.rundir import samples
 from elf.step import keys
 from elf.step.initial import Constants
 from elf.step.loss import task_variables
 from elf.step.precision import Precision
 from elf.task import Task, Variables, hook
+
+
+class SampleConfig(Section):
+    """Any other key is an option of the task's `sample`, such as `prompt`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    every: Interval | None = None
+    """How often to draw samples, besides at the last step. They come from `ema` if there is one."""
+    num_samples: Count = 4
+    """How many to draw each time."""
+
+    def request(self, seed: int) -> "SampleRequest":
+        """Every step gets the same seed, so that its samples can be compared with the earlier ones."""
+        return SampleRequest(seed, self.num_samples, options=self.model_extra or {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +54,9 @@ class SampleRequest:
         with_defaults(task.sample, keywords, "the task's `sample`", variables_and_key)
         return typed(task.sample, keywords)
 
-    def draw(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> Any:
+    def draw(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> samples.Samples:
         variables = task_variables(weights, constants.arrays, precision.dtype)
         with during("sampling"), precision.context():
             key = keys.derive(jax.random.key(self.seed), keys.Use.SAMPLE)
-            return task.sample(variables, key, **self.checked_keywords(task))
+            drawn = task.sample(variables, key, **self.checked_keywords(task))
+        return samples.checked(drawn)

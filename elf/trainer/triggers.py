@@ -1,4 +1,4 @@
-"""After which steps a run logs, evaluates and saves."""
+"""After which steps a run logs, evaluates, samples and saves."""
 
 import dataclasses
 import math
@@ -6,6 +6,7 @@ import math
 from elf.config.durations import Timeline
 from elf.errors import ConfigError
 from elf.monitor.writers import ProfileConfig
+from elf.task import Task, hook
 from elf.trainer.config import Config
 
 
@@ -18,6 +19,10 @@ class Every:
 
     def __contains__(self, step: int) -> bool:
         return step == self.last or bool(step and self.interval and step % self.interval == 0)
+
+    def skips(self, step: int) -> bool:
+        """Returns whether the set has other steps, but not this one."""
+        return bool(self.last) and step not in self
 
     def count(self) -> int:
         return math.ceil(self.last / (self.interval or self.last)) if self.last else 0
@@ -33,6 +38,7 @@ class Triggers:
     log: Every
     eval: Every
     task_eval: Every
+    sample: Every
     save: Every
     milestone: Every
     snapshot: Every
@@ -42,13 +48,14 @@ class Triggers:
     def next_after(self, step: int) -> int:
         """Returns the next step at which anything is due."""
         candidates = [self.stop, *(edge for edge in self._profile_edges if edge > step)]
-        for every in (self.log, self.eval, self.task_eval, self.save, self.milestone, self.snapshot):
+        for every in (self.log, self.eval, self.task_eval, self.sample, self.save, self.milestone, self.snapshot):
             if every.interval:
                 candidates.append(step + every.interval - step % every.interval)
         return min(candidates)
 
     def evaluates(self, step: int) -> bool:
-        return step in self.eval or step in self.task_eval
+        """Returns whether the step's record waits for an evaluation, or for samples."""
+        return step in self.eval or step in self.task_eval or step in self.sample
 
     def saves(self, step: int) -> bool:
         return step in self.save or step in self.milestone
@@ -64,7 +71,7 @@ class Triggers:
 
 
 def make_triggers(
-    config: Config, timeline: Timeline, stop_after_step: int | None, *, has_eval_sets: bool, has_task_eval: bool
+    config: Config, task: Task, timeline: Timeline, stop_after_step: int | None, *, has_eval_sets: bool
 ) -> Triggers:
     last = timeline.total_steps
 
@@ -75,7 +82,8 @@ def make_triggers(
         stop=last if stop_after_step is None else min(stop_after_step, last),
         log=every(config.log.every),
         eval=every(config.eval.every) if has_eval_sets else NEVER,
-        task_eval=every(config.eval.task_every) if has_task_eval else NEVER,
+        task_eval=every(config.eval.task_every) if hook(task, "evaluate") else NEVER,
+        sample=every(config.sample.every) if config.sample and hook(task, "sample") else NEVER,
         save=every(config.checkpoint.every),
         milestone=every(config.checkpoint.keep_every),
         snapshot=every(config.posthoc_every) if config.posthoc_every else NEVER,

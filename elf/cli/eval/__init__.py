@@ -31,4 +31,5 @@ def main(arguments: Sequence[str]) -> None:
         console.say(text)
     if rundir:
         with warning_if_unwritable("the scores"):
-            rundir.add_evaluation(step, config.data.eval_sources, metrics)
+            for image in rundir.add_evaluation(step, config.data.eval_sources, metrics):
+                console.say(f"Wrote {image}.")

@@ -15,6 +15,7 @@ from elf.data.feed import Feed
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, under
 from elf.meters import Metrics
+from elf.pictures import Picture
 from elf.rundir import best, weights
 from elf.rundir.best import BestConfig
 from elf.rundir.directory import RunDir
@@ -46,7 +47,7 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
 
         manifest = loaded.manifest
         total_steps = manifest.run.total_steps or config.steps or manifest.step
-        objective = Objective(run.task, config.arithmetic.dtype, total_steps)
+        objective = Objective(run.task, config.arithmetic.dtype, total_steps, phases=config.phase_names)
         evaluator = Evaluator(config, objective, _abstract(loaded.state), constants, loaders, signals)
         return manifest.step, _metrics(evaluator, loaded.state, loaded.weights)
 
@@ -69,7 +70,7 @@ def score_start(config: Config) -> Metrics:
         state = bare_state(0, start, dict.fromkeys(config.weight_names[1:], start), config.seed, mesh)
 
         dtype = config.arithmetic.dtype
-        objective = Objective(task, dtype, config.steps or 1)
+        objective = Objective(task, dtype, config.steps or 1, phases=config.phase_names)
         evaluator = Evaluator(config, objective, _abstract(state), Constants(task, dtype, mesh), loaders, signals)
         return _metrics(evaluator, state, {"raw": start})
 
@@ -109,13 +110,15 @@ def _mark_best(rows: Rows, config: BestConfig | None) -> dict[str, str]:
 
 
 def _table(rows: Rows, marks: Mapping[str, str]) -> str:
-    """Returns the numbers in columns, followed by any scores that are text."""
+    """Returns the numbers in columns, followed by any scores that are text or images."""
     columns: list[str] = []
     texts = []
     for name, row in rows.items():
         for metric, value in row.items():
             if isinstance(value, str):
                 texts.append(f"\n{name} {metric}:\n{value}")
+            elif isinstance(value, Picture):
+                texts.append(f"{name} {metric} is an image of {value.width} x {value.height} pixels.")
             elif metric not in columns:
                 columns.append(metric)
     lines = []

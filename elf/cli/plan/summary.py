@@ -20,6 +20,7 @@ def lines(job: Job) -> Iterator[str]:
     yield announce.parameter_table(job)
     yield f"{overview.describe_length(job.timeline, job.config.batch_size)} {job.config.precision} on a mesh of {mesh}."
     yield from filter(None, [announce.lora_line(job)])
+    yield from announce.phase_lines(job)
     yield from data_summary.lines(job)
     yield from data_summary.marked_example(job)
     if job.is_resume:
@@ -33,11 +34,10 @@ def _schedule_table(job: Job) -> str:
     """Returns the learning rate, every other schedule and each EMA's decay, at a few steps."""
     steps = sorted({round(progress * (job.timeline.total_steps - 1)) for progress in _SHOWN_PROGRESS})
     hyperparameters = job.learner.optimizer.logged
-    learning_rate = hyperparameters["train/learning_rate"]
+    rates = [value for name, value in hyperparameters.items() if name.startswith("train/")]
     rows = []
     for name, value in hyperparameters.items():
-        repeats_the_rate = not name.startswith("train/") and value == learning_rate
-        if name == "train/learning_rate" or (callable(value) and not repeats_the_rate):
+        if name.startswith("train/") or (callable(value) and value not in rates):
             rows.append([name.removeprefix("train/"), *(f"{float(schedules.at(value, step)):.4g}" for step in steps)])
     for average in job.learner.abstract_state._averages:
         if average.name not in posthoc.TRACKED:

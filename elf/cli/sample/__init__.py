@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
             name, drawn = "samples", drawing.from_init(config, request)
 
     with warning_if_unwritable("the samples"):
-        if samples.is_text(drawn):
+        if isinstance(drawn, list):
             console.say("\n---\n".join(drawn))
             if rundir:
                 samples.write(rundir.samples, name, drawn)

@@ -1,7 +1,5 @@
 """Draws samples with a run's weights, or with those that a config starts from."""
 
-from typing import Any
-
 import flax.errors
 import jax.numpy as jnp
 
@@ -13,6 +11,7 @@ from elf.errors import ConfigError, under
 from elf.recipes.lm import LanguageModel
 from elf.rundir import torch_layout, warm_start
 from elf.rundir.directory import RunDir
+from elf.rundir.samples import Samples
 from elf.rundir.warm_start import InitConfig
 from elf.rundir.weights import Step
 from elf.step.initial import Constants
@@ -22,7 +21,9 @@ from elf.trainer.inputs import describe_training_data, make_task
 from elf.trainer.sample import SampleRequest
 
 
-def from_run(config: Config, rundir: RunDir, name: str | None, step: Step, request: SampleRequest) -> tuple[str, Any]:
+def from_run(
+    config: Config, rundir: RunDir, name: str | None, step: Step, request: SampleRequest
+) -> tuple[str, Samples]:
     """Returns a name such as `600-ema`, and the samples."""
     run = StoredRun(config, rundir)
     request.checked_keywords(run.task)  # A wrong flag need not wait for the weights.
@@ -31,7 +32,7 @@ def from_run(config: Config, rundir: RunDir, name: str | None, step: Step, reque
     return f"{loaded.manifest.step}-{name}", request.draw(run.task, weights, run.constants(), config.arithmetic)
 
 
-def from_init(config: Config, request: SampleRequest) -> Any:
+def from_init(config: Config, request: SampleRequest) -> Samples:
     """Returns the samples. The task's `info` is that of the config's training data, and empty if it names none."""
     with under("task"):
         task, options = make_task(config.task)

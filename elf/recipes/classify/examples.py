@@ -11,15 +11,17 @@ import elf
 _SAMPLE_SIZE = 256
 
 
-def check_fields(example: dict[str, Any], keys: tuple[str, str]) -> None:
-    """Checks that an example holds numbers under the image's key and the label's."""
-    for key, option in zip(keys, ("image_key", "label_key"), strict=True):
-        if key not in example:
-            raise elf.ConfigError(f"the examples have no {key!r}, only {list(example)}. Set task.{option}.")
-    for key in keys:
-        value = np.asarray(example[key])
-        if value.dtype.kind in "OSU":
-            raise elf.ConfigError(f"{key!r} holds {value.dtype.name}, such as {value.flat[0]!r}. It must be numbers.")
+def check_field(example: dict[str, Any], key: str, option: str) -> None:
+    """Checks that an example holds numbers under the key that this option of the task names."""
+    check_present(example, key, option)
+    value = np.asarray(example[key])
+    if value.dtype.kind in "OSU":
+        raise elf.ConfigError(f"{key!r} holds {value.dtype.name}, such as {value.flat[0]!r}. It must be numbers.")
+
+
+def check_present(example: dict[str, Any], key: str, option: str) -> None:
+    if key not in example:
+        raise elf.ConfigError(f"the examples have no {key!r}, only {list(example)}. Set task.{option}.")
 
 
 def sample(source: Any, key: str) -> list[np.ndarray]:

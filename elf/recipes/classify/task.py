@@ -51,7 +51,7 @@ class Classify(elf.Task):
     data_options = ("image_size", "classes", "image_key", "label_key")
 
     def describe(self, source: Any) -> dict[str, Any]:
-        examples.check_fields(source[0], (self.image_key, self.label_key))
+        self._check_fields(source[0], needs_label=True)
         images = examples.sample(source, self.image_key)
         names = source.classes if self.label_key == "label" else None
         classes = self.classes or len(names or ()) or examples.count_classes(source, self.label_key)
@@ -59,7 +59,7 @@ class Classify(elf.Task):
 
     def prepare(self, source: Any, *, train: bool) -> Any:
         if len(source):  # A shard may be empty.
-            examples.check_fields(source[0], (self.image_key, self.label_key))
+            self._check_fields(source[0], needs_label=train)
         if self.image_size:
             return examples.Resized(source, self.image_key, self.image_size)
         return source
@@ -68,10 +68,21 @@ class Classify(elf.Task):
         return self._task.init(key, batch)
 
     def loss(self, variables: dict[str, Any], batch: dict[str, Any], context: elf.Context) -> elf.Output:
+        examples.check_present(batch, self.label_key, "label_key")
         return self._task.loss(variables, batch, context)
+
+    def predict(self, variables: dict[str, Any], batch: dict[str, Any], context: elf.Context) -> dict[str, Any]:
+        unlabelled = batch | {self.label_key: jnp.zeros(len(context.mask), jnp.int32)}
+        logits = self._task.predict(variables, unlabelled, context)["outputs"].astype(jnp.float32)
+        return {"label": logits.argmax(-1), "probabilities": jax.nn.softmax(logits)}
 
     def owners(self) -> Mapping[str, type]:
         return self._task.owners()
+
+    def _check_fields(self, example: dict[str, Any], *, needs_label: bool) -> None:
+        examples.check_field(example, self.image_key, "image_key")
+        if needs_label or self.label_key in example:
+            examples.check_field(example, self.label_key, "label_key")
 
     def _class_labels(self) -> tuple[str, int]:
         return self.label_key, self.info["classes"]

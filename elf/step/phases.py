@@ -1,0 +1,90 @@
+"""Runs the phases of a step in turn, each on the state that the one before has left."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from elf import trees
+from elf.meters import Meters
+from elf.optim.chain import OptimizerState
+from elf.optim.phases import Phase
+from elf.step.control_flow import ControlFlow
+from elf.step.guard import Checks
+from elf.step.loss import of_phases
+from elf.step.state import TrainState
+from elf.task import Variables
+
+RARE_SCOPE = "one_step_in_"
+"""A count of FLOPs divides by the number that follows this in a scope's name."""
+
+
+class Attempt(NamedTuple):
+    """What a step or a phase has found, before the guard decides whether it counts."""
+
+    meters: Meters
+    checks: Checks
+    to_state: Callable[[], TrainState]
+    """Returns the state with new weights, optimizer state and model state. The averages and the step have not moved."""
+
+
+class _Owned(NamedTuple):
+    """The part of the state that a phase may change. No other has to pass through its branch."""
+
+    params: trees.Tree
+    opt_state: OptimizerState
+    model_state: Variables
+
+
+def in_turn(
+    phases: Sequence[Phase],
+    attempt: Callable[[Phase, TrainState], Attempt],
+    state: TrainState,
+    control_flow: ControlFlow,
+    *,
+    runs_all: jax.Array,
+) -> Attempt:
+    """Returns the attempts of the phases as one. With `runs_all`, those that are not due run too."""
+    meters = {}
+    checks = []
+    for phase in phases:
+        is_due = ((state.step + 1) % phase.every == 0) | runs_all
+        owned, meters[phase.name], phase_checks = _run_if_due(phase, attempt, state, is_due, control_flow)
+        checks.append(phase_checks)
+        state = state.replace(
+            params=trees.fill(owned.params, state.params),
+            opt_state=owned.opt_state.merged_into(state.opt_state),  # type: ignore[arg-type]
+            model_state=owned.model_state,
+        )
+    return Attempt(of_phases(meters), jax.tree.map(lambda *each: jnp.array(each).all(), *checks), lambda: state)
+
+
+def _run_if_due(
+    phase: Phase,
+    attempt: Callable[[Phase, TrainState], Attempt],
+    state: TrainState,
+    is_due: jax.Array,
+    control_flow: ControlFlow,
+) -> tuple[_Owned, Meters, Checks]:
+    def owned(state: Any) -> _Owned:
+        params = trees.without(state.params, phase.optimizer.grouping.frozen)
+        return _Owned(params, phase.optimizer.own_state(state.opt_state), state.model_state)
+
+    def run() -> tuple[_Owned, Meters, Checks]:
+        meters, checks, to_state = attempt(phase, state)
+        return owned(to_state()), meters, checks
+
+    def idle(meters: Meters) -> tuple[_Owned, Meters, Checks]:
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), meters)
+        return owned(state), zeros, Checks(np.True_, np.True_)
+
+    if phase.every == 1:
+        return run()
+    if not control_flow.branches_on_phases:
+        result = run()
+        return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), result, idle(result[1]))
+    _, meters, _ = jax.eval_shape(run)
+    with jax.named_scope(f"{RARE_SCOPE}{phase.every}"):
+        return jax.lax.cond(is_due, run, lambda: idle(meters))

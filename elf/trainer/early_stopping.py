@@ -1,0 +1,65 @@
+"""The config's `stop`, which ends a run whose evaluations no longer improve."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from elf.config.schema import Count
+from elf.rundir import best
+from elf.rundir.best import BestConfig
+
+
+class StopConfig(BestConfig):
+    patience: Count
+    """The run ends after so many evaluations in a row that did not improve the metric."""
+
+
+@dataclasses.dataclass
+class _Count:
+    """Checkpoints store these fields."""
+
+    metric: str
+    mode: str
+    best_step: int | None = None
+    best_score: float | None = None
+    """Higher is better, whatever the mode."""
+    misses: int = 0
+
+
+class EarlyStopping:
+    def __init__(self, config: StopConfig | None, stored: Mapping[str, Any] | None = None) -> None:
+        """It goes on from the `stored` count, unless that was of another metric."""
+        self._config = config
+        self._count = _Count(config.metric, config.mode) if config else None
+        if config and stored and (stored["metric"], stored["mode"]) == (config.metric, config.mode):
+            self._count = _Count(**stored)
+
+    @property
+    def reason_to_end(self) -> str | None:
+        """A sentence that says why the run is over, or None while it goes on."""
+        count = self._count
+        if not (self._config and count) or count.misses < self._config.patience:
+            return None
+        since = f"since step {count.best_step}" if count.best_step is not None else "from a value that is not finite"
+        return f"It ends early, since {count.metric} has not improved {since}. To go on, raise stop.patience."
+
+    def add(self, step: int, scores: Mapping[str, Any]) -> None:
+        """Counts an evaluation, if it has the metric. A value that is not finite is no improvement."""
+        count = self._count
+        if not (self._config and count) or count.metric not in scores:
+            return
+        score = best.score(scores, self._config)
+        if score is not None and (count.best_score is None or score > count.best_score):
+            count.best_step = step
+            count.best_score = score
+            count.misses = 0
+        else:
+            count.misses += 1
+
+    def would_end(self, step: int, scores: Mapping[str, Any]) -> bool:
+        trial = EarlyStopping(self._config, self.stored())
+        trial.add(step, scores)
+        return bool(trial.reason_to_end)
+
+    def stored(self) -> dict[str, Any] | None:
+        return dataclasses.asdict(self._count) if self._count else None
