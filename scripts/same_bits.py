@@ -26,13 +26,22 @@ SHORT = ["--config.steps=20", "--config.log.every=4", "--config.checkpoint.every
 FEW_EVALUATED = "--config.eval.max_examples=64"
 TEXT = ["--config.data.train=text.txt[:90%]", "--config.data.eval=text.txt[90%:]", FEW_EVALUATED]
 FINE_TUNING = """
-import elf, fine_tuning
+import elf
 task = {"name": "classify", "model": "resnet", "widths": [8, 16]}
 elf.train({"task": task, "data": {"train": "tfds:digits@train"}, "steps": 2, "batch_size": 8}, "base")
-config = fine_tuning.config("base", "photos") | {"epochs": 3}
+config = {
+    "task": task | {"image_size": 28, "grayscale": True},
+    "data": {"train": "photos[:80%]", "eval": "photos[80%:]"},
+    "init": {"from": "base", "skip": {"glob": "head/*"}},
+    "epochs": 3,
+    "batch_size": 32,
+    "optimizer": {"modifiers": [{"name": "layer_decay", "rate": 0.7, "regex": "blocks_([0-9]+)"}]},
+    "eval": {"every": "1 epoch"},
+    "checkpoint": {"best": {"metric": "eval/ema/loss", "mode": "min"}},
+}
 with elf.iterate(config, "fine_tuning") as run:
     next(run)
-fine_tuning.fine_tune(config, "fine_tuning")
+elf.train(config, "fine_tuning")
 """
 # The example keeps no checkpoint, so its last state is taken from its step.
 OWN_LOOP = """

@@ -87,12 +87,16 @@ def restorer(config, workdir, task, train_data):
     return lambda step=None: restore(job, RunDir(workdir), step).state
 
 
+def lowered(config, workdir, task, train_data):
+    """A run's step, ready to compile."""
+    return build(checked(config), Arguments(task, train_data), RunDir(workdir), StopSignals()).lowered_step
+
+
 def lowered_for(platform, config, workdir, train_data, monkeypatch):
     """The text of a run's step, as JAX hands it to the compiler of a platform that need not be here."""
     lower = jax.stages.Traced.lower
     monkeypatch.setattr(jax.stages.Traced, "lower", lambda traced: lower(traced, lowering_platforms=(platform,)))
-    job = build(checked(config), Arguments(train_data=train_data), RunDir(workdir), StopSignals())
-    return job.lowered_step.as_text()
+    return lowered(config, workdir, None, train_data).as_text()
 
 
 def order(places, size, seed):

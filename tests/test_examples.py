@@ -2,8 +2,10 @@
 
 import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
@@ -44,20 +46,45 @@ def test_distillation_follows_its_teacher():
     assert runs.bits(taught) != runs.bits(train("steady", "--config.ema.decay.end=0.9"))
 
 
-def test_fine_tuning_starts_from_an_export_and_stops_early(tmp_path):
-    example, digits = runpy.run_path("fine_tuning.py"), load_digits()
-    for number, image in enumerate(digits.images[:40]):  # with labels that cannot be learned
-        (folder := tmp_path / "photos" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+def test_fine_tuning_starts_from_an_export_stops_early_and_labels_new_images(tmp_path):
+    for number, image in enumerate(load_digits().images[:50]):  # with labels that cannot be learned
+        folder = Path("photos", "abc"[number % 3]) if number < 40 else Path("unlabelled")
+        folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(15 * image)).save(folder / f"{number}.png")
     network = {"name": "classify", "model": "resnet", "widths": [4, 4], "depth": 1}
     elf.train(runs.config(task=network, data={"train": "tfds:digits@train"}), "base")
     assert runs.command("export", "--workdir=base", "--out=base.safetensors") == 0
-    config = example["config"]("base.safetensors", tmp_path / "photos") | {"mesh": {"data": 1}}
-    best = example["fine_tune"](config | {"task": config["task"] | network | {"image_size": 8}}, "tuned")
+    small = ["--config.task.widths=[4, 4]", "--config.task.depth=1", "--config.task.image_size=8", SMALL[0]]
+    assert runs.command("train", "--config=fine_tuning.py", "--workdir=tuned", *small) == 0
     losses = {record["step"]: record["eval/ema/loss"] for record in runs.records("tuned")}
-    assert max(losses) == min(losses, key=losses.get) + example["PATIENCE"] < 100
-    assert runs.bits(best) == runs.bits(elf.load("tuned", step=min(losses, key=losses.get)))
-    assert best["params"]["head"]["kernel"].shape == (4, 3)
+    assert max(losses) == min(losses, key=losses.get) + 3 < 100
+    assert runs.bits(elf.load("tuned", step="best")) == runs.bits(elf.load("tuned", step=min(losses, key=losses.get)))
+    assert runs.command("predict", "--workdir=tuned", "--step=best", "--data=unlabelled", "--out=labels.parquet") == 0
+    table = pq.read_table("labels.parquet").to_pydict()
+    assert sorted(table["where"]) == [f"unlabelled/{number}.png" for number in range(40, 50)]
+    assert np.shape(table["probabilities"]) == (10, 3)
+
+
+def test_the_gans_samples_come_closer_to_the_data_and_its_report_shows_them():
+    flags = ["--config.task={name: gan:Gan, width: 8, size: 8}", "--config.data.train=tfds:digits@train", *SMALL]
+    assert runs.command("train", "--config=gan.py", "--workdir=run", "--config.steps=300", *flags) == 0
+    mean_digit = 255 / 16 * load_digits().images.mean(0)
+
+    def distance(step):
+        grid = np.asarray(Image.open(f"run/samples/{step}-ema.png")).reshape(4, 10, 8, 10)
+        return abs(grid.mean((0, 2))[1:-1, 1:-1] - mean_digit).mean()
+
+    assert distance(300) < distance(30) / 2
+    assert all(f'alt="step {step}-ema"' in Path("run/report.html").read_text() for step in (30, 300))
+
+
+def test_simclr_learns_to_pair_views_and_gives_its_features():
+    data = "--config.data={train: tfds:digits@train, eval: tfds:digits@test}"
+    flags = ["--config.task.width=8", "--config.steps=60", "--config.batch_size=64", "--config.log.every=10", data]
+    assert runs.command("train", "--config=simclr.py", "--workdir=run", *flags, *SMALL) == 0
+    first, *_, last = runs.records("run")
+    assert last["train/loss"] < 0.8 * first["train/loss"] and last["eval/raw/neighbour_accuracy"] > 0.5
+    assert elf.predict("run", "tfds:digits@test[:10]")["features"].shape == (10, 32)
 
 
 def test_the_own_loop_learns():

@@ -75,3 +75,27 @@ def line(count=64, seed=0):
     """Points in four dimensions, and a linear function of them."""
     x = np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
     return {"x": x, "y": x @ np.float32([1, -2, 3, 0.5])}
+
+
+PHASES = [{"name": "critic", "params": {"glob": "critic/*"}}, {"name": "generator", "params": {"glob": "generator/*"}}]
+
+
+class Game(elf.Task):
+    """A GAN without randomness, for the data of `line`. It counts its calls in its state."""
+
+    def init(self, key, batch):
+        w = jnp.cos(jnp.arange(16.0)).reshape(4, 4)
+        params = {"critic": {"w": w.T / 2, "b": jnp.zeros(4)}, "generator": {"w": w, "b": jnp.ones(4)}}
+        return {"params": params, "counts": {"calls": jnp.int32(0)}}
+
+    @staticmethod
+    def losses(params, batch, phase, in_parts=lambda f, x: f(x)):
+        def score(x):
+            return jnp.tanh(x @ params["critic"]["w"] + params["critic"]["b"]).sum(-1)
+
+        fake = in_parts(lambda x: score(jnp.sin(x) @ params["generator"]["w"] + params["generator"]["b"]), batch["x"])
+        return linen.softplus(fake) + linen.softplus(-score(batch["x"])) if phase == "critic" else linen.softplus(-fake)
+
+    def loss(self, variables, batch, context):
+        losses = self.losses(variables["params"], batch, context.phase, context.in_parts)
+        return elf.Output(losses, state={"counts": {"calls": variables["counts"]["calls"] + 1}})

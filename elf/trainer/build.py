@@ -113,6 +113,7 @@ def build(
         timeline = config.timeline(len(inputs.train.source), offset)
         triggers = make_triggers(config, task, timeline, stop_after_step, has_eval_sets=bool(eval_sizes))
         _check_sampling(config, task)
+        _warn_of_idle_phases(config, timeline.total_steps)
         if not (is_resume or rundir.checkpoints.steps()):  # If another run has saved since, claiming it says so.
             ownership.check_never_saved(rundir, triggers.save.interval)
 
@@ -250,6 +251,12 @@ def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
         f"Use {nearest}, or change accumulation.steps or mesh.data.",
         "batch_size",
     )
+
+
+def _warn_of_idle_phases(config: Config, steps: int) -> None:
+    for number, phase in enumerate(config.phases or ()):
+        if phase.every > steps:
+            warn(f"phases.{number}.every is {phase.every} and the run has {steps} steps, so {phase.name} never runs.")
 
 
 def _check_sampling(config: Config, task: Task) -> None:
