@@ -61,7 +61,7 @@ def test_fine_tuning_starts_from_an_export_stops_early_and_labels_new_images(tmp
     assert runs.bits(elf.load("tuned", step="best")) == runs.bits(elf.load("tuned", step=min(losses, key=losses.get)))
     assert runs.command("predict", "--workdir=tuned", "--step=best", "--data=unlabelled", "--out=labels.parquet") == 0
     table = pq.read_table("labels.parquet").to_pydict()
-    assert sorted(table["where"]) == [f"unlabelled/{number}.png" for number in range(40, 50)]
+    assert sorted(table["where"]) == [f"{Path.cwd()}/unlabelled/{number}.png" for number in range(40, 50)]
     assert np.shape(table["probabilities"]) == (10, 3)
 
 

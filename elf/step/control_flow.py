@@ -13,20 +13,23 @@ class ControlFlow:
     unrolls_micro_batches: bool
     branches_to_skip: bool
     """Whether a skipped step branches around the update. Otherwise the update is computed, and then not selected."""
-    branches_on_phases: bool = True
-    """Whether a step branches around a phase that is not due. Otherwise that too is computed, and not selected."""
+    rewrites_convolutions: bool = False
+    """Whether elf lays out the convolutions itself, since some lie in a loop or a branch that has to stay."""
 
 
-def choose(platform: str, *, has_convolution: bool, flops_per_device: float) -> ControlFlow:
-    """The choice never depends on timing, since it is a part of the program, and so of the run's bits."""
+def choose(platform: str, *, has_convolution: bool, needs_nesting: bool, flops_per_device: float) -> ControlFlow:
+    """The choice never depends on timing, since it is a part of the program, and so of the run's bits.
+
+    A step `needs_nesting` if it has a phase that is not always due, or splits its work with `Context.in_parts`.
+    """
     if platform == "cpu":
-        # XLA lays out a convolution's gradients for its fast CPU kernels only outside loops and branches. Inside
-        # one, a small CNN's step takes 13 to 20 times as long (jax 0.10 and 0.12).
+        # XLA lays out a convolution's gradients for its fast CPU kernels only outside loops. Inside one, a small
+        # CNN's step takes 13 to 20 times as long (jax 0.10 and 0.12).
         return ControlFlow(
             loops_over_steps=not has_convolution,
             unrolls_micro_batches=has_convolution,
             branches_to_skip=True,
-            branches_on_phases=not has_convolution,
+            rewrites_convolutions=has_convolution and needs_nesting,
         )
     # A GPU's branches, and its loops of no fixed length, are run by the host: it waits for the condition, and the
     # device waits for the host. A TPU runs them itself. On either, a branch may make the compiler copy the state.

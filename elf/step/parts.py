@@ -45,7 +45,6 @@ class PartScanner:
     most_rows_at_once: int
     row_group: int
     mesh: Mesh
-    unroll: bool = False
     was_called: bool = False
 
     def __call__(self, function: PartFunction, state: Any, arrays: trees.Tree) -> tuple[Any, Any]:
@@ -65,7 +64,7 @@ class PartScanner:
             state, results = closed(state, part, *narrowed)
             return jax.lax.stop_gradient(state), results
 
-        state, results = jax.lax.scan(jax.checkpoint(body, prevent_cse=self.unroll), state, stacked, unroll=self.unroll)
+        state, results = jax.lax.scan(jax.checkpoint(body, prevent_cse=False), state, stacked)
         return state, _join(results, self.row_group, self.mesh)
 
     def _count(self) -> int:

@@ -11,7 +11,6 @@ from elf import trees
 from elf.meters import Meters
 from elf.optim.chain import OptimizerState
 from elf.optim.phases import Phase
-from elf.step.control_flow import ControlFlow
 from elf.step.guard import Checks
 from elf.step.loss import of_phases
 from elf.step.state import TrainState
@@ -42,7 +41,6 @@ def in_turn(
     phases: Sequence[Phase],
     attempt: Callable[[Phase, TrainState], Attempt],
     state: TrainState,
-    control_flow: ControlFlow,
     *,
     runs_all: jax.Array,
 ) -> Attempt:
@@ -51,7 +49,7 @@ def in_turn(
     checks = []
     for phase in phases:
         is_due = ((state.step + 1) % phase.every == 0) | runs_all
-        owned, meters[phase.name], phase_checks = _run_if_due(phase, attempt, state, is_due, control_flow)
+        owned, meters[phase.name], phase_checks = _run_if_due(phase, attempt, state, is_due)
         checks.append(phase_checks)
         state = state.replace(
             params=trees.fill(owned.params, state.params),
@@ -62,11 +60,7 @@ def in_turn(
 
 
 def _run_if_due(
-    phase: Phase,
-    attempt: Callable[[Phase, TrainState], Attempt],
-    state: TrainState,
-    is_due: jax.Array,
-    control_flow: ControlFlow,
+    phase: Phase, attempt: Callable[[Phase, TrainState], Attempt], state: TrainState, is_due: jax.Array
 ) -> tuple[_Owned, Meters, Checks]:
     def owned(state: Any) -> _Owned:
         params = trees.without(state.params, phase.optimizer.grouping.frozen)
@@ -82,9 +76,6 @@ def _run_if_due(
 
     if phase.every == 1:
         return run()
-    if not control_flow.branches_on_phases:
-        result = run()
-        return jax.tree.map(lambda new, old: jnp.where(is_due, new, old), result, idle(result[1]))
     _, meters, _ = jax.eval_shape(run)
     with jax.named_scope(f"{RARE_SCOPE}{phase.every}"):
         return jax.lax.cond(is_due, run, lambda: idle(meters))

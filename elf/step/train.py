@@ -14,7 +14,7 @@ from elf.errors import warn
 from elf.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.phases import Phase
-from elf.step import guard, keys, parts, phases
+from elf.step import convolutions, guard, keys, parts, phases
 from elf.step.control_flow import ControlFlow
 from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps
 from elf.step.guard import Guard, GuardState, Verdict
@@ -64,7 +64,10 @@ class TrainStep:
         It returns the carry, the statistics `[K]`, and the optimizer's hyperparameters in the last step. Every step
         goes through this one program, since two programs for the same maths do not give the same bits.
         """
-        step = jax.jit(self.__call__, inline=True)  # It is traced once, for both uses below.
+        step = self.__call__
+        if self.control_flow.rewrites_convolutions:
+            step = functools.partial(convolutions.call_with_fast_layouts, step)
+        step = jax.jit(step, inline=True)  # It is traced once, for both uses below.
 
         def body(index: Any, looped: tuple[Carry, Statistics]) -> tuple[Carry, Statistics]:
             carry, stacked = looped
@@ -91,7 +94,7 @@ class TrainStep:
         if not self.objective.phases:
             return attempt(self.phases[0], carry.state)
         only_measures = ~self.guard.is_running(carry.guard)
-        return phases.in_turn(self.phases, attempt, carry.state, self.control_flow, runs_all=only_measures)
+        return phases.in_turn(self.phases, attempt, carry.state, runs_all=only_measures)
 
     def _attempt_phase(self, constants: trees.Tree, batch: Batch, phase: Phase, state: TrainState) -> Attempt:
         state = state.replace(opt_state=phase.optimizer.own_state(state.opt_state))  # type: ignore[arg-type]
@@ -148,8 +151,7 @@ class TrainStep:
         if not self.accumulation.splits_in_loss:
             return None
         rows = len(jax.tree.leaves(batch)[0])
-        unroll = self.control_flow.unrolls_micro_batches
-        return PartScanner(rows, rows // self.accumulation.steps, self.objective.task.row_group, self._mesh, unroll)
+        return PartScanner(rows, rows // self.accumulation.steps, self.objective.task.row_group, self._mesh)
 
     def _gradient_function(
         self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None = None

@@ -216,9 +216,11 @@ class Learner:
             forward = jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
         # The backward pass takes about twice the FLOPs of the forward one.
         flops = 3 * programs.count_flops(forward).total() * self._config.accumulation.steps
+        has_rare_phase = any(phase.every > 1 for phase in self.phases)
         return control_flow.choose(
             self.platform,
             has_convolution=programs.convolves(forward),
+            needs_nesting=has_rare_phase or self._config.accumulation.splits_in_loss,
             flops_per_device=flops / self.mesh.size,
         )
 

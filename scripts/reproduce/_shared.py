@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
 
 def data(name: str) -> Path:
     """A folder in data/, or else in $ELF_SHARED/data. Without it the script ends, and says so."""

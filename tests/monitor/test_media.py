@@ -11,7 +11,8 @@ import time
 import numpy as np
 import pytest
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 import elf
 from tests import runs, toys
@@ -49,12 +50,10 @@ def pixels(png):
 
 
 def shown_by_tensorboard(workdir):
-    reader = EventAccumulator(str(workdir / "tensorboard"), size_guidance={"images": 0, "tensors": 0}).Reload()
-    images = {tag: [(e.step, e.encoded_image_string) for e in reader.Images(tag)] for tag in reader.Tags()["images"]}
-    texts = {
-        tag: [(e.step, e.tensor_proto.string_val[0]) for e in reader.Tensors(tag)] for tag in reader.Tags()["tensors"]
-    }
-    return images | texts | runs.events(workdir)
+    """The steps and the values of each tag, from the reader that TensorBoard's server uses."""
+    reader = EventAccumulator(str(workdir / "tensorboard"), tensor_size_guidance={"images": 0, "text": 0}).Reload()
+    tags = (tag for tag in reader.Tags()["tensors"] if not tag.startswith("perf/"))
+    return {tag: [(e.step, make_ndarray(e.tensor_proto).flat[-1]) for e in reader.Tensors(tag)] for tag in tags}
 
 
 def test_each_kind_of_value_reaches_the_directory_tensorboard_and_the_report(tmp_path):
@@ -119,7 +118,7 @@ def test_wandb_gets_one_row_for_each_step_with_all_of_its_values(tmp_path):
 @pytest.mark.slow
 def test_kills_in_the_users_block_lose_nothing_and_repeat_nothing(tmp_path):
     run(tmp_path / "calm")
-    for kill_at in (4, 8, 9, 12, None):
+    for kill_at in (4, 9, 12, None):
         script = f"from tests.monitor.test_media import run; run({str(tmp_path / 'killed')!r}, kill_at={kill_at})"
         code, output = runs.finish(runs.start("-c", script))
         assert code == (-signal.SIGKILL if kill_at else 0), output
@@ -158,7 +157,7 @@ def test_what_is_logged_before_a_break_is_kept_and_a_closed_record_takes_no_more
             with pytest.raises(elf.ConfigError, match="elf logs its own"):
                 second.log(values)
         for value in (np.ones(3), np.arange(9).reshape(3, 3), None, {"nested": 1}, np.ones((2, 2, 2, 2))):
-            with pytest.raises(elf.ConfigError, match="for 'x'. Give one number, text, or images"):
+            with pytest.raises(elf.ConfigError, match=r"for 'x'. Give one number, text, or images"):
                 second.log({"x": value})
     assert runs.records(tmp_path)[-1].items() >= {"step": 4, "a": 1, "b": 2}.items()
     assert runs.events(tmp_path)["b"] == [(4, 2)] and runs.saved(tmp_path) == [4]

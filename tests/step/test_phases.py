@@ -67,7 +67,7 @@ def test_two_phases_equal_an_alternating_loop(tmp_path, every, keys):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
     for record, expected in zip(runs.records(tmp_path), losses, strict=True):
         logged = {name: record[key] for name in ("critic", "generator") if (key := f"train/{name}/loss") in record}
-        assert logged == pytest.approx(expected, abs=1e-5)
+        assert logged == pytest.approx(jax.tree.map(float, expected), abs=1e-5)
         assert record["train/loss"] == record["train/critic/loss"]
         assert record["train/generator/learning_rate"] == pytest.approx(3 * record["train/learning_rate"], rel=1e-5)
 
@@ -97,7 +97,7 @@ def test_multisteps_clips_each_micro_gradient_of_each_phase(tmp_path):
 
 
 class Convolving(Game):
-    """On a CPU, a step with a convolution computes a phase that is not due, and then does not select it."""
+    """On a CPU, a step with a convolution in a branch is rewritten."""
 
     def loss(self, variables, batch, context):
         x = jax.lax.conv(batch["x"][:, None], jnp.ones((1, 1, 1)), (1,), "SAME")[:, 0]
@@ -151,7 +151,7 @@ def test_a_run_with_muon_lora_freezing_and_a_rare_first_phase_resumes_to_the_sam
     settings = config(
         critic={"every": 3, "optimizer": {"name": "muon"}},
         optimizer={"freeze": {"glob": "critic/b"}, "learning_rate": 0.1},
-        lora={"rank": 2, "params": {"glob": "generator/w"}, "train": {"glob": "{critic/*,generator/b}"}},
+        lora={"rank": 2, "params": {"glob": "generator/w"}, "train": {"regex": "critic/.|generator/b"}},
         log={"every": 2, "tensorboard": False},
     )
     whole = train(tmp_path / "whole", settings)
@@ -218,7 +218,10 @@ def test_without_phases_an_argument_of_that_name_keeps_its_own_meaning(tmp_path)
         ({"generator": {"every": 0}}, r"phases.1.every: 0 is not valid"),
         ({"critic": {"optimizer": {"b3": 0.5}}}, r"phases.0.optimizer.b3: unknown option of adamw"),
         ({"critic": {"optimizer": {"freeze": {"glob": "*/b"}}}}, r"phases.0.optimizer.freeze: .* whole run"),
-        ({"optimizer": {"weight_decay": [{"glob": "x", "value": 1}]}}, r"^optimizer.weight_decay.0: .* matches none"),
+        (
+            {"optimizer": {"weight_decay": [{"glob": "x", "value": 1}]}},
+            r"^optimizer.weight_decay.0.glob: .* matches no",
+        ),
     ],
 )
 def test_a_mistake_in_the_phases_is_refused_under_the_key_that_has_it(tmp_path, keys, message):

@@ -1,5 +1,7 @@
 """`accumulation.mode: whole`, in which the loss sees all rows and the model one micro-batch at a time."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +75,7 @@ def test_eight_micro_batches_equal_one_large_batch(tmp_path, task, mesh):
 def test_an_evaluation_may_have_a_batch_of_any_size(tmp_path):
     task = elf.FlaxTask(linen.Dense(1), lambda outputs, batch: outputs**2, inputs="a")
     state = train(tmp_path, task, eval_data=PAIRS, accumulation=WHOLE, eval={"batch_size": 45, "every": None})
-    expected = (task.apply({"params": state.params}, PAIRS["a"]) ** 2).mean()
+    expected = float((task.apply({"params": state.params}, PAIRS["a"]) ** 2).mean())
     assert runs.records(tmp_path)[-1]["eval/raw/loss"] == pytest.approx(expected, rel=1e-5)
 
 
@@ -84,9 +86,7 @@ def test_batch_statistics_pass_from_each_micro_batch_to_the_next_as_in_fused(tmp
         state = train(tmp_path / mode, task, toys.blobs(), accumulation={"steps": 4, "mode": mode})
         return state.params, state.model_state
 
-    with pytest.warns(elf.ElfWarning, match="accumulation.mode to whole"):  # This BatchNorm has no evaluation mode.
-        fused = final_state("fused")
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), final_state("whole"), fused)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), final_state("whole"), final_state("fused"))
 
 
 def test_each_micro_batch_has_its_own_keys_which_the_backward_pass_uses_too(tmp_path):
@@ -118,6 +118,23 @@ def test_in_bfloat16_the_gradients_of_the_micro_batches_are_added_in_float32(tmp
     assert state.params["w"][0] == -0.5
 
 
+class Convolving(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.Conv(4, (3, 2), strides=(2, 1), kernel_dilation=(1, 2))(x)
+        x = linen.remat(linen.Conv)(6, (3, 3), feature_group_count=2, padding="CIRCULAR")(linen.relu(x))
+        x = linen.Conv(3, 2)(jnp.tanh(linen.ConvTranspose(2, (2, 2), strides=2)(x)).reshape(len(x), -1, 10))
+        return x[:, 0], x[:, -1]
+
+
+def test_convolutions_of_every_kind_keep_their_gradients(tmp_path):
+    data = {"x": rng.normal(size=(64, 6, 5, 3)).astype(np.float32)}
+    task = elf.FlaxTask(Convolving(), contrastive, inputs="x")
+    large = train(tmp_path / "large", task, data)
+    split = train(tmp_path / "split", task, data, accumulation=WHOLE, mesh={"data": 4})
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), split.params, large.params)
+
+
 class Deep(linen.Module):
     convolves: bool
 
@@ -130,13 +147,16 @@ class Deep(linen.Module):
 
 @pytest.mark.parametrize(("convolves", "devices"), [(False, 1), (False, 4), (True, 1)])
 def test_the_compiled_step_needs_under_a_third_of_the_large_batchs_temporaries(tmp_path, convolves, devices):
-    def temporaries(accumulation):
+    def compiled(accumulation):
         config = runs.config(batch_size=128, accumulation=accumulation, mesh={"data": devices})
         task = elf.FlaxTask(Deep(convolves), contrastive, inputs="x")
         step = runs.lowered(config, tmp_path, task, {"x": np.zeros((128, 16, 16, 1), np.float32)})
-        return step.compile().memory_analysis().temp_size_in_bytes
+        return step.compile()
 
-    assert temporaries(WHOLE) < temporaries({"steps": 1}) / 3
+    whole, large = compiled(WHOLE), compiled({"steps": 1})
+    assert whole.memory_analysis().temp_size_in_bytes < large.memory_analysis().temp_size_in_bytes / 3
+    fast_layouts = {"b01f_01io->b01f"} if convolves else set()  # In a loop on a CPU, any other is many times slower.
+    assert set(re.findall(r"dim_labels=([^,]+)", whole.as_text())) == fast_layouts
 
 
 @pytest.mark.parametrize(

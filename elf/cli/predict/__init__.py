@@ -1,5 +1,6 @@
 """`elf predict`."""
 
+import os
 from collections.abc import Sequence
 
 from elf import console
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         checked_config(config_layers) as config,
         predictor.opened(config, rundir, values.data, None, values.weights, values.step) as predictions,
     ):
-        if str(out.resolve()) in predictions.source_files:
+        if os.path.realpath(out) in map(os.path.realpath, predictions.source_files):
             raise ConfigError(f"--out is {values.out!r}, which --data reads. Give another file.")
         rows = parquet_file.write(out, predictions.batches, predictions.class_names)
     console.say(f"Wrote {console.count_text(rows, 'row')} to {out}, from the weights {predictions.origin}.")

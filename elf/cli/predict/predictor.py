@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Collection, Generator, Iterator, Mapping
 from typing import Any
 
@@ -42,7 +41,7 @@ class Predictions:
     origin: str
     """Says which weights these are, as in `ema of step 600`."""
     class_names: ClassNames
-    source_files: Collection[str]
+    source_files: Collection[PathLike]
 
 
 def predict(
@@ -83,8 +82,7 @@ def opened(
             feed = Feed(loader, batch_size, run.mesh, config.data.prefetch)
             with contextlib.closing(_batches(config, run, loaded, feed)) as batches:
                 origin = f"{next(iter(loaded.weights))} of step {loaded.manifest.step}"
-                addresses = {os.path.realpath(file.address) for file in source.dataset.files}
-                yield Predictions(batches, origin, class_names, addresses)
+                yield Predictions(batches, origin, class_names, source.dataset.files)
 
 
 def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) -> Generator[Columns, None, None]:

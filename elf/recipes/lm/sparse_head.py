@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from elf.recipes.text import devices, head
-from elf.recipes.text.dense import float32_product, product
+from elf.recipes.text.dense import product
 
 _TOKENS_AT_ONCE = 128
 
@@ -26,24 +26,26 @@ def losses_and_normalizers(
     params: Any, features: jax.Array, targets: jax.Array, is_trained: jax.Array, chunk: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns what `head.losses_and_normalizers` does, where `is_trained`. The other values mean nothing."""
-    return _terms(chunk, head.matrix_of(params), features, targets, is_trained)
+    # A tied table is used as it lies. XLA would copy its transpose for the loop, in a seventh of a small model's step.
+    table = params["head"].T if "head" in params else params["tokens"]["embedding"]
+    return _terms(chunk, table, features, targets, is_trained)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _terms(chunk: int | None, matrix: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array) -> Any:
-    return _loop(matrix, features, targets, is_trained, with_slopes=False)
+def _terms(chunk: int | None, table: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array) -> Any:
+    return _loop(table, features, targets, is_trained, with_slopes=False)
 
 
 def _terms_jvp(chunk: int | None, primals: Any, tangents: Any) -> Any:
-    matrix, features, targets, is_trained = primals
+    table, features, targets, is_trained = primals
     if not isinstance(tangents[0], SymbolicZero):  # The head's own gradient needs all the logits again.
 
-        def dense(matrix: jax.Array, features: jax.Array) -> Any:
-            return head.losses_and_normalizers({"head": matrix}, features, targets, chunk)
+        def dense(table: jax.Array, features: jax.Array) -> Any:
+            return head.losses_and_normalizers({"head": table.T}, features, targets, chunk)
 
         change = jnp.zeros_like(features) if isinstance(tangents[1], SymbolicZero) else tangents[1]
-        return jax.jvp(dense, (matrix, features), (tangents[0], change))
-    losses, normalizers, *slopes = _loop(matrix, features, targets, is_trained, with_slopes=True)
+        return jax.jvp(dense, (table, features), (tangents[0], change))
+    losses, normalizers, *slopes = _loop(table, features, targets, is_trained, with_slopes=True)
     return (losses, normalizers), tuple((slope * tangents[1]).sum(-1) for slope in slopes)
 
 
@@ -51,7 +53,7 @@ _terms.defjvp(_terms_jvp, symbolic_zeros=True)
 
 
 def _loop(
-    matrix: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array, *, with_slopes: bool
+    table: jax.Array, features: jax.Array, targets: jax.Array, is_trained: jax.Array, *, with_slopes: bool
 ) -> tuple[jax.Array, ...]:
     """Returns the losses and the normalizers. The slopes are the gradients of those two by each token's features."""
     count = targets.size
@@ -61,13 +63,13 @@ def _loop(
     def add_tokens(turn: Any, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         places = jax.lax.dynamic_slice_in_dim(order, turn * size, size)  # The last may overlap the one before.
         ids = targets.ravel()[places]
-        scores = float32_product(features.reshape(count, -1)[places], matrix)
+        scores = jnp.einsum("td,vd->tv", features.reshape(count, -1)[places], table, preferred_element_type=jnp.float32)
         normalizers = jax.nn.logsumexp(scores, -1)
         values = [normalizers - jnp.take_along_axis(scores, ids[:, None], 1)[:, 0], normalizers]
         if with_slopes:
-            chances = jnp.exp(scores - normalizers[:, None]).astype(matrix.dtype)
-            expected = product(chances, matrix.T, jnp.float32)
-            values += [expected - matrix.T[ids], expected]
+            chances = jnp.exp(scores - normalizers[:, None]).astype(table.dtype)
+            expected = product(chances, table, jnp.float32)
+            values += [expected - table[ids], expected]
         return tuple(result.at[places].set(value) for result, value in zip(results, values, strict=True))
 
     shapes = [(count,)] * 2 + [(count, features.shape[-1])] * 2 if with_slopes else [(count,)] * 2

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from elf.recipes.text import devices, kernels
 from elf.recipes.text.kernels import Segments
 
+_MASKED_SCORE = -1e30  # It is finite, so that a query without any key gives no NaN.
 _CAUSAL_SCOPE = "causal_attention"  # elf counts half of the FLOPs in a scope of this name.
 
 
@@ -37,8 +38,28 @@ def attend(
         if kernel:
             return _on_each_device(kernel, mesh, q, k, v, ids, causal=causal)
         allowed = ids.to_mask() if ids else None
-        attended = jax.nn.dot_product_attention(q, k, v, mask=allowed, is_causal=causal, implementation="xla")
+        if q.shape[2] == k.shape[2]:
+            attended = jax.nn.dot_product_attention(q, k, v, mask=allowed, is_causal=causal, implementation="xla")
+        else:
+            attended = _attend_in_groups(q, k, v, allowed, causal=causal)
         return checkpoint_name(attended, kernels.OUTPUT_NAME)
+
+
+def _attend_in_groups(
+    q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, *, causal: bool
+) -> jax.Array:
+    """Takes the heads of a group as more queries. With JAX's own way, XLA copies the scores between layouts."""
+    rows, queries, heads, width = q.shape
+    _, keys, kv_heads, _ = k.shape
+    by_group = q.swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", by_group, k.swapaxes(1, 2), preferred_element_type=jnp.float32)
+    is_read = jnp.tri(queries, keys, dtype=bool) if causal else jnp.ones((queries, keys), bool)
+    if allowed is not None:
+        is_read &= allowed
+    is_read = jnp.tile(is_read, (heads // kv_heads, 1))
+    weights = jax.nn.softmax(jnp.where(is_read, scores / math.sqrt(width), _MASKED_SCORE)).astype(v.dtype)
+    attended = jnp.einsum("bhqk,bhkd->bhqd", weights, v.swapaxes(1, 2))
+    return attended.reshape(rows, heads, queries, width).swapaxes(1, 2)
 
 
 def _segment_ids(q: jax.Array, k: jax.Array, mask: jax.Array | None, segments: jax.Array | None) -> Segments | None:
