@@ -32,11 +32,14 @@ class Generator(nn.Module):
     size: int
 
     @nn.compact
-    def __call__(self, noise):
+    def __call__(self, noise, train):
+        def activate(x):
+            return nn.relu(nn.BatchNorm(not train, momentum=0.9)(x))
+
         side = self.size // 4
-        x = nn.relu(nn.LayerNorm()(nn.Dense(8 * self.width)(noise)))
-        x = nn.relu(nn.LayerNorm()(nn.Dense(side * side * 2 * self.width)(x))).reshape(len(x), side, side, -1)
-        x = enlarge(nn.relu(nn.LayerNorm()(nn.Conv(4 * self.width, (3, 3))(x))))
+        x = activate(nn.Dense(8 * self.width)(noise))
+        x = activate(nn.Dense(side * side * 2 * self.width)(x)).reshape(len(x), side, side, -1)
+        x = activate(enlarge(nn.Conv(4 * self.width, (3, 3))(x)))
         return jnp.tanh(enlarge(nn.Conv(4, (3, 3))(x)))
 
 
@@ -63,7 +66,7 @@ def add_noise(batch, context):
 
 
 def call(model, batch, train, phase):
-    scores = {"fake": model.critic(model.generator(batch["noise"]))}
+    scores = {"fake": model.critic(model.generator(batch["noise"], train))}
     if phase == "critic":
         scores["real"] = model.critic(batch["image"])
     return scores
@@ -83,7 +86,7 @@ class Gan(elf.FlaxTask):
 
     def sample(self, variables, key, *, num_samples, prompt=None):
         noise = jax.random.normal(key, (num_samples, NOISE))
-        return (self.apply(variables, noise, method=lambda model, noise: model.generator(noise)) + 1) / 2
+        return (self.apply(variables, noise, method=lambda model, noise: model.generator(noise, False)) + 1) / 2
 
 
 def get_config():
@@ -92,11 +95,11 @@ def get_config():
         "data": {"train": "tfds:fashion_mnist@train"},
         "steps": 3000,
         "batch_size": 64,
-        "optimizer": {"name": "adam", "learning_rate": 5e-4, "b1": 0.5, "clip": None},
+        "optimizer": {"name": "adam", "learning_rate": 4e-4, "b1": 0.5, "clip": None},
         "phases": [
             {"name": "critic", "params": {"glob": "critic/*"}},
-            {"name": "generator", "params": {"glob": "generator/*"}, "optimizer": {"learning_rate": 1e-3}},
+            {"name": "generator", "params": {"glob": "generator/*"}, "optimizer": {"learning_rate": 2e-4}},
         ],
-        "ema": {"decay": 0.995},
+        "ema": {"decay": 0.99},
         "sample": {"every": "10%", "num_samples": 32},
     }
