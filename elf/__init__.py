@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from elf import metrics, optim
     from elf.cli.predict.predictor import predict
+    from elf.cli.replay.examining import replay
     from elf.data.prefetch import prefetch_to_device
     from elf.errors import ConfigError, ElfWarning, RunError, Stopped
     from elf.flax_task import FlaxTask
@@ -32,6 +33,7 @@ __all__ = [
     "optim",
     "predict",
     "prefetch_to_device",
+    "replay",
     "train",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "load": "rundir.weights",
     "predict": "cli.predict.predictor",
     "prefetch_to_device": "data.prefetch",
+    "replay": "cli.replay.examining",
     "train": "trainer.api",
 }
 

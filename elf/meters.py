@@ -118,6 +118,11 @@ def add(totals: Meters, more: Meters) -> Meters:
     return totals | {name: totals.get(name, meter.empty()).merge(meter) for name, meter in more.items()}
 
 
+def step_means(stacked: Any) -> np.ndarray:
+    """Returns the value of a `Mean` in each of its steps. It is NaN for one without weight."""
+    return np.float64(stacked.total) / np.where(stacked.weight > 0, stacked.weight, np.nan)
+
+
 def compute(totals: Meters) -> dict[str, Any]:
     """Returns each meter's number or array, with the loss first."""
     values = {name: totals[name].compute() for name in sorted(totals, key=lambda name: name != "loss")}
@@ -135,25 +140,37 @@ class MetricAccumulator:
     """The optimizer's values in the latest step, and the epochs of a mixture's sources, by their metric's name."""
     skipped: int = 0
     streak: int = 0
-    """How many of the latest steps were skipped in a row."""
+    """How many steps were not finite or had no weight, since one was accepted."""
+    worst: tuple[float, int] | None = None
+    """The highest loss in the window, and its step."""
     pending: tuple["MetricAccumulator", ...] = ()
     """The accumulator as it was at each step whose record is not written yet, oldest first."""
 
-    def add(self, stacked: Meters, streaks: np.ndarray, hyperparameters: Mapping[str, float]) -> "MetricAccumulator":
-        """Returns the accumulator after some more steps. `stacked` and `streaks` have a row for each."""
+    def add(
+        self, stacked: Meters, is_accepted: np.ndarray, streak: int, hyperparameters: Mapping[str, float]
+    ) -> "MetricAccumulator":
+        """Returns the accumulator after some more steps. `stacked` and `is_accepted` have a row for each."""
+        if not is_accepted.all():
+            stacked = jax.tree.map(lambda column: np.where(is_accepted, column.T, 0).T, stacked)
+        worst = self.worst
+        losses = step_means(stacked["loss"])
+        if not np.isnan(losses).all() and (not worst or np.nanmax(losses) > worst[0]):
+            worst = float(np.nanmax(losses)), self.step + 1 + int(np.nanargmax(losses))
         return MetricAccumulator(
-            step=self.step + len(streaks),
+            step=self.step + len(is_accepted),
             window=add(self.window, stacked),
             hyperparameters=hyperparameters,
-            skipped=self.skipped + int(np.count_nonzero(streaks)),
-            streak=int(streaks[-1]),
+            skipped=self.skipped + int(np.count_nonzero(~is_accepted)),
+            streak=streak,
+            worst=worst,
             pending=self.pending,
         )
 
     def with_pending_record(self, *, ends_window: bool) -> "MetricAccumulator":
         """Queues a record of the present step. One that holds only an evaluation leaves the window open."""
-        record = dataclasses.replace(self, window=self.window if ends_window else {}, pending=())
-        return dataclasses.replace(self, window={} if ends_window else self.window, pending=(*self.pending, record))
+        emptied = dataclasses.replace(self, window={}, worst=None)
+        record, rest = (self, emptied) if ends_window else (emptied, self)
+        return dataclasses.replace(rest, pending=(*self.pending, dataclasses.replace(record, pending=())))
 
     def with_window_in_last_record(self) -> "MetricAccumulator":
         """Ends the window at the present step, whose record is pending. The run has turned out to end there."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from elf.cli.sweep.definition import SweepConfig
 from elf.config.schema import Section
 from elf.data.config import SourceConfig
 from elf.optim.muon import MuonConfig
@@ -67,6 +68,7 @@ def tables() -> dict[str, Iterator[str]]:
         "A step schedule": rows(StepConfig),
         "A piecewise schedule": rows(PiecewiseConfig),
         "A wsd schedule": rows(WsdConfig),
+        "A sweep": rows(SweepConfig),
         "Task: classify": options(Classify),
         "Task: lm": options(lm_options.Options),
         "Task: flow": options(Options),

@@ -126,6 +126,13 @@ def records(workdir):
     return [{name: value for name, value in line.items() if not name.startswith("perf/")} for line in lines]
 
 
+def skipped(workdir):
+    """Why each step was skipped, by its number."""
+    file = Path(workdir) / "skipped.jsonl"
+    lines = map(json.loads, file.read_text().splitlines() if file.exists() else [])
+    return {line["step"]: line["reason"] for line in lines}
+
+
 def events(workdir):
     """Each scalar's steps and values, as TensorBoard shows them."""
     reader = EventAccumulator(str(Path(workdir) / "tensorboard")).Reload()

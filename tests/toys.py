@@ -1,5 +1,7 @@
 """Tiny tasks and data. A config can name them, as in `tests.toys:linen_task` and `python:tests.toys:blobs`."""
 
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -99,3 +101,10 @@ class Game(elf.Task):
     def loss(self, variables, batch, context):
         losses = self.losses(variables["params"], batch, context.phase, context.in_parts)
         return elf.Output(losses, state={"counts": {"calls": variables["counts"]["calls"] + 1}})
+
+
+def line_of(file, comment):
+    """The number of the line that ends with this comment."""
+    lines = Path(file).read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if line.endswith(f"  # {comment}"))
+    return number

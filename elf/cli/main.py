@@ -19,6 +19,8 @@ COMMANDS = {
     "eval": "Scores any of a run's steps and weights, on any data.",
     "predict": "Writes a run's predictions for any data to a Parquet file.",
     "sample": "Makes texts or images with a run's weights.",
+    "replay": "Makes one step of a run again, and shows what went wrong in it.",
+    "sweep": "Tries a config with many values, and ranks them.",
     "export": "Writes a run's weights to one file, or as a Hugging Face model.",
     "report": "Makes one HTML page about a run, or several.",
 }
@@ -37,14 +39,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         listed = "\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items())
         print(f"Usage: elf COMMAND [--help] [flags]\n\n{listed}", file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
-    # Only a training run has anything to save, so a signal ends the other commands as it would any program.
-    with signals.caught() if name == "train" else contextlib.nullcontext(), warnings.catch_warnings():
+    # Only training has anything to save, so a signal ends the other commands as it would any program.
+    trains = name in ("train", "sweep")
+    with signals.caught() if trains else contextlib.nullcontext(), warnings.catch_warnings():
         warnings.showwarning = show_warning
         try:
             if name not in COMMANDS:
                 raise ConfigError(f"{name!r} is not a command. {suggest(name, COMMANDS)}")
             command = importlib.import_module(f"elf.cli.{name}")
-            if name == "train":
+            if trains:
                 command.main(rest, signals)
             else:
                 command.main(rest)

@@ -108,6 +108,10 @@ class Source(abc.ABC):
         """Returns the words that name a row in a message: its file and line, if the source has them."""
         return f"example {index}"
 
+    def explain(self, index: int, losses: np.ndarray) -> tuple[str, str | None]:
+        """Returns where the worst of a row comes from, and its text if it has any. `losses` are the row's own."""
+        return self.where(index), None
+
     def take(self, indices: np.ndarray) -> Batch:
         return collate([self.example(index) for index in indices.tolist()])
 

@@ -35,6 +35,9 @@ class View(Source):
     def where(self, index: int) -> str:
         return str(self.view.where(index)) if hasattr(self.view, "where") else super().where(index)
 
+    def explain(self, index: int, losses: np.ndarray) -> tuple[str, str | None]:
+        return self.view._explain(index, losses) if hasattr(self.view, "_explain") else super().explain(index, losses)
+
 
 def viewed(task: Task, rows: Source, name: str, *, train: bool) -> Source:
     """Returns what the task's `examples` makes of the rows."""

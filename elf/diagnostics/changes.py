@@ -98,6 +98,12 @@ def check_resume(then: RunInfo, now: RunInfo, task: Task, loader: DataLoader, *,
     return found
 
 
+def has_other_data(then: RunInfo, now: RunInfo) -> bool:
+    """Returns whether a training source that both have gives other examples now."""
+    old, new = (run.data.get("sources", {"": run.data}) for run in (then, now))
+    return any(not _is_same_data(old[name], new[name]) for name in old.keys() & new.keys())
+
+
 def continued_sources(old: DataFingerprint, new: DataFingerprint, *, is_resume: bool) -> dict[str, DataFingerprint]:
     """Returns the earlier fingerprint of each source of a mixture that goes on from a checkpoint, by its name."""
     sources = new["sources"]

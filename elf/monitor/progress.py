@@ -97,9 +97,17 @@ def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Returns the metrics in groups such as `train` and `eval/ema`."""
     groups: dict[str, dict[str, Any]] = {}
     for name, value in metrics.items():
+        if name.startswith("train/loss_max") and not _has_spike(metrics):
+            continue
         *prefix, short_name = name.split("/", 2 if name.startswith("eval") else 1)
         groups.setdefault("/".join(prefix), {})[short_name] = value
     return groups
+
+
+def _has_spike(metrics: Mapping[str, Any]) -> bool:
+    """The worst step is printed only if it stands out."""
+    mean, worst = metrics.get("train/loss"), metrics.get("train/loss_max")
+    return isinstance(mean, float) and isinstance(worst, float) and worst - mean > 2 * abs(mean)
 
 
 def _format(values: Mapping[str, Any]) -> str:

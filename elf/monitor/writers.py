@@ -10,14 +10,16 @@ import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 from PIL import Image
+from pydantic import PlainValidator
 
 from elf.config.durations import Duration, Interval
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError, MachineError, warn
 from elf.pictures import Picture
+from elf.selectors import check_selector
 from elf.storage import files
 
 
@@ -39,9 +41,15 @@ class ProfileConfig(Section):
     """How many steps it covers."""
 
 
+def _check_norms(value: Any) -> Any:
+    return value or None if value is None or isinstance(value, bool) else check_selector(value)
+
+
 class LogConfig(Section):
     every: Interval = 50
     """How often to write a line of training metrics. The last step always has one."""
+    norms: Annotated[Any, PlainValidator(_check_norms)] = None
+    """A selector, or true for all. Also logs the norms of those parameters, of their gradients and of their updates."""
     tensorboard: bool = True
     """Also writes TensorBoard events."""
     wandb: WandbConfig | None = None

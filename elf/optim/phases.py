@@ -56,6 +56,10 @@ class Phase:
     """It takes the parameters of all other phases as frozen."""
     every: int = 1
 
+    @property
+    def trainable_names(self) -> list[str]:
+        return [name for group in self.optimizer.grouping.groups for name in group.names]
+
 
 def check_phases(configs: Sequence[PhaseConfig], run: OptimizerConfig) -> None:
     """Makes the checks that need no model."""

@@ -1,8 +1,9 @@
 """Charts as inline SVG. Titles and legends are left to the page, so that no user's text reaches Matplotlib."""
 
+import contextlib
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -39,12 +40,15 @@ class Line(NamedTuple):
     """Whether it is one value, to be drawn across the whole chart."""
 
 
+class Point(NamedTuple):
+    x: float
+    y: float | None
+    """A point without one is marked on the lower edge."""
+    colour: str
+
+
 def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips: Sequence[int] = ()) -> str:
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()  # A user's style could ask for LaTeX.
-        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
-        figure = Figure((4.6, 2.7))
-        axes = figure.add_axes((0.14, 0.16, 0.83, 0.81), xlabel=x_name)
+    with _new_axes(x_name) as axes:
         for _, curve, colour, dashes, is_level in lines:
             if is_level:
                 axes.axhline(curve.y[0], color=colour, linestyle=dashes, linewidth=1.2)
@@ -53,16 +57,45 @@ def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips
             axes.plot(curve.x, curve.y, color=colour, linestyle=dashes, linewidth=1.4, marker=marker, markersize=3)
             if (curve.low != curve.high).any():
                 axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
-        if _needs_log_scale([line.curve for line in lines]):
-            axes.set_yscale("log")
-            axes.yaxis.set_minor_locator(ticker.NullLocator())
-        axes.yaxis.set_major_formatter(lambda value, _: _short(value))
-        axes.xaxis.set_major_formatter(lambda value, _: _short(value))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=x_name == "step"))
         _mark(axes, "restarts", restarts, height=1, colors=RESTART, linestyles="dashed")
         _mark(axes, "skips", skips, height=0.07, colors=SKIP, linestyles="solid")
-        file = io.StringIO()
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return _svg(axes, is_log=_needs_log_scale([line.curve for line in lines]))
+
+
+def scatter(points: Sequence[Point], *, is_log: bool, categories: int) -> str:
+    """With `categories`, each x is a whole number from 1 to that many."""
+    with _new_axes("") as axes:
+        for x, y, colour in points:
+            if y is None:
+                axes.plot(x, 0.03, "x", color=colour, markersize=5, transform=axes.get_xaxis_transform())
+            else:
+                axes.plot(x, y, "o", color=colour, markersize=5, alpha=0.8)
+        if is_log:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+        if categories:
+            axes.set(xticks=range(1, categories + 1), xlim=(0.5, categories + 0.5))
+        scores = [y for _, y, _ in points if y is not None]
+        return _svg(axes, is_log=min(scores) > 0 and max(scores) > 10 * min(scores))
+
+
+@contextlib.contextmanager
+def _new_axes(x_name: str) -> Iterator[Any]:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()  # A user's style could ask for LaTeX.
+        matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        yield Figure((4.6, 2.7)).add_axes((0.14, 0.16, 0.83, 0.81), xlabel=x_name)
+
+
+def _svg(axes: Any, *, is_log: bool) -> str:
+    if is_log:
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    axes.yaxis.set_major_formatter(lambda value, _: _short(value))
+    axes.xaxis.set_major_formatter(lambda value, _: _short(value))
+    file = io.StringIO()
+    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return _compact(file.getvalue())
 
 

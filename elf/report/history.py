@@ -52,7 +52,10 @@ class History:
     latest: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Each metric's last value."""
     skips: list[int] = dataclasses.field(default_factory=list)
-    """The records that count more skipped steps than the one before."""
+    """The skipped steps. For one of which only a count is known, it is the step of the next record."""
+    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
+    """Why each step was skipped."""
+    workdir: str = ""
     restarts: list[int] = dataclasses.field(default_factory=list)
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -67,7 +70,8 @@ class History:
 
 def read(rundir: RunDir, name: str) -> History:
     config = rundir.read_config().values
-    history = History(name, dict(_flat(config)))
+    history = History(name, dict(_flat(config)), workdir=str(rundir))
+    history.reasons = {record["step"]: str(record.get("reason")) for record in records.read(rundir.skipped_file)}
     history.phases = [str(phase.get("name")) for phase in _mappings_in(config.get("phases"))]
     for weights, files in samples.find(rundir.samples).items():
         shown = {f"step {files[step].stem}": samples.read(files[step]) for step in _spread(files)}
@@ -158,7 +162,9 @@ def _read_metrics(history: History, rundir: RunDir) -> None:
     history.curves = {name: Curve.of(*rows.T) for name, rows in finite.items() if len(rows)}
     if "train/skipped" in pairs:
         steps, counts = pairs["train/skipped"].T
-        history.skips = steps[np.diff(counts, prepend=0) > 0].astype(int).tolist()
+        named = np.searchsorted(sorted(history.reasons), steps, "right")
+        history.skips = steps[np.diff(counts - named, prepend=0) > 0].astype(int).tolist()
+    history.skips += history.reasons
 
 
 def _is_number(value: Any) -> bool:

@@ -4,6 +4,7 @@ import base64
 import collections
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ import jinja2
 from tqdm import tqdm
 
 from elf.errors import ConfigError
-from elf.report import charts, history
+from elf.report import charts, history, norms, sweep
 from elf.report.charts import Line
 from elf.report.history import Curve, History
 from elf.rundir.directory import REPORT_HEAD, RunDir
+from elf.rundir.trials import SweepDir
 from elf.storage import files
 
 _COLOURS = ("#2563eb", "#ea7a12", "#0f9d6b", "#a23bd6", "#d6336c", "#0e9bb5", "#8a6d1d", "#5b6270")
@@ -27,12 +29,13 @@ _HARNESS_TITLES = _OPTIMIZER_TITLES | {
     "perf/device_memory_bytes": "peak device memory",
 }
 _SOURCE_LOSS = re.compile(r"data/([^/]+)/loss")
-_ELFS_OWN = re.compile(r"(train|perf)/|eval[^/]*/(examples$|[^/]+/)|data/[^/]+/epoch$")
+_ELFS_OWN = re.compile(r"(train|perf)/|norms/(grad|update|param)/|eval[^/]*/(examples$|[^/]+/)|data/[^/]+/epoch$")
 """Any other name comes from `record.log`."""
 _SOURCES_TITLE = "loss of each source"
-_COUNTS = ("skipped", "epoch", "tokens")
+_COUNTS = ("skipped", "epoch", "tokens", "loss_max", "loss_max_step")
 _MOST_CHARTS = 40
 _MOST_TEXTS = 16
+_MOST_SKIPS = 50
 _LONGEST_TEXT = 4000
 
 
@@ -47,13 +50,22 @@ class _Chart(NamedTuple):
     svg: str
 
 
-def write(rundirs: Sequence[RunDir], out: Path) -> None:
+def write_sweep(folder: SweepDir, out: Path) -> None:
+    """Writes the page about a sweep, with the curves of its best trials."""
+    found = sweep.read(folder)
+    best = [trial for trial in found.trials if trial.score is not None][: len(_COLOURS)]
+    write([folder.run(trial.trial) for trial in best], out, found)
+
+
+def write(rundirs: Sequence[RunDir], out: Path, of_sweep: sweep.Sweep | None = None) -> None:
     """Writes the page about these runs."""
     runs = [history.read(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
     lines = _curve_lines(runs)
     curves = _curve_charts(runs, lines)
     page = REPORT_HEAD + _template().render(
         runs=runs,
+        sweep=of_sweep,
+        heat_maps=[(run, heat_map) for run in runs for heat_map in norms.heat_maps(run.curves)],
         summary=_summary(runs),
         curves=curves,
         curves_left_out=len(lines) - len(curves),
@@ -83,11 +95,14 @@ def _template() -> jinja2.Template:
     environment.filters["commas"] = _with_commas
     environment.filters["duration"] = tqdm.format_interval
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["quoted"] = shlex.quote
     environment.tests["png"] = lambda samples: isinstance(samples, bytes)
     constants = {
         "colours": _COLOURS,
         "restart_colour": charts.RESTART,
         "skip_colour": charts.SKIP,
+        "trial_colours": sweep.COLOURS,
+        "most_skips": _MOST_SKIPS,
         "most_texts": _MOST_TEXTS,
         "longest_text": _LONGEST_TEXT,
         "group_table": _group_table,
@@ -149,6 +164,9 @@ def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
                 label = f"{run.name} {prefix}" if is_comparison else prefix
                 colour = _colour(number if is_comparison else prefix_number)
                 task_lines[metric].append(Line(label, curve, colour, _dashes(prefix, is_comparison=is_comparison)))
+            elif key == "train/loss_max" and not is_comparison:
+                title = f"{run.phases[0]}/loss" if run.phases else "loss"
+                task_lines[title].append(Line("worst step", curve, charts.RESTART, "dotted"))
             elif match := _SOURCE_LOSS.fullmatch(key):
                 label = f"{run.name} {match[1]}" if is_comparison else match[1]
                 by_source = harness_lines[_SOURCES_TITLE]

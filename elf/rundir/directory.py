@@ -137,6 +137,8 @@ class RunDir:
         self.history_file = path / "history.jsonl"
         """It has a line for each start. The first one marks the directory as a run's."""
         self.metrics_file = path / "metrics.jsonl"
+        self.skipped_file = path / "skipped.jsonl"
+        """It has a line for each step that the guard has skipped, with the reason."""
         self.report_file = path / "report.html"
         self.wandb_id_file = path / "wandb-id"
         self.lock_file = path / ".lock"
@@ -178,6 +180,7 @@ class RunDir:
             self.history_file,
             self.config_file,
             self.metrics_file,
+            self.skipped_file,
             self.report_file,
             self.wandb_id_file,
         ]

@@ -130,6 +130,8 @@ class Manifest(ArrayManifest):
     """The state of the detector of a diverging loss."""
     probe: Sequence[float] | None = None
     """The loss and the gradient's norm of this state, on the batch of its last step. Each phase has such a pair."""
+    levels: Mapping[str, Any] | None = None
+    """What `guard.spike` knows of the recent steps."""
     patience: Mapping[str, Any] | None = None
     """The state of early stopping, in a run that has `stop`."""
     mixture: Mapping[str, Mapping[str, int]] | None = None
@@ -175,6 +177,7 @@ def read_manifest(folder: StepDir) -> Manifest:
         accumulator=_accumulator_from_json(metadata["tally"]),
         divergence=metadata.get("divergence", {}),
         probe=metadata.get("probe"),
+        levels=metadata.get("levels"),
         patience=metadata.get("patience"),
         mixture=metadata.get("mixture"),
         milestone=metadata["milestone"],
@@ -228,12 +231,13 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
         "probe": manifest.probe,
+        "levels": manifest.levels,
         "patience": manifest.patience,
         "mixture": manifest.mixture,
         "milestone": manifest.milestone,
         "scores": manifest.scores,
     }
-    optional = ("probe", "patience", "mixture", "scores")
+    optional = ("probe", "levels", "patience", "mixture", "scores")
     return {key: value for key, value in metadata.items() if value is not None or key not in optional}
 
 
@@ -270,6 +274,7 @@ def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
         "applied": accumulator.hyperparameters,
         "skipped": accumulator.skipped,
         "streak": accumulator.streak,
+        "worst": accumulator.worst,
         "due": [_accumulator_to_json(record) for record in accumulator.pending],
     }
 
@@ -291,5 +296,6 @@ def _accumulator_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
         hyperparameters=stored["applied"],
         skipped=stored["skipped"],
         streak=stored["streak"],
+        worst=tuple(stored["worst"]) if stored.get("worst") else None,
         pending=tuple(_accumulator_from_json(record) for record in stored["due"]),
     )

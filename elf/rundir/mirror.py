@@ -25,7 +25,7 @@ class Mirror:
         self._check_owner = check_owner
         self._temporary = tempfile.TemporaryDirectory(prefix="elf-")
         self.local = RunDir(Path(self._temporary.name))
-        for file in (remote.history_file, remote.wandb_id_file):
+        for file in (remote.history_file, remote.skipped_file, remote.wandb_id_file):
             if file.exists():
                 (self.local.path / file.name).write_bytes(file.read_bytes())
         self._metrics = parts.Uploader(self.local.metrics_file, remote.metrics_file)

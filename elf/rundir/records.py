@@ -56,6 +56,18 @@ def make(step: int, metrics: Mapping[str, Any]) -> Record:
     return record
 
 
+def append(file: Path, record: Record) -> None:
+    with files.writing(file), file.open("a") as lines:
+        lines.write(json.dumps(record) + "\n")
+
+
+def drop_after(file: Path, step: int) -> None:
+    """Removes the records of later steps from a file that may be absent."""
+    with files.writing(file):
+        if file.exists():
+            _truncate_after(file, step)
+
+
 class MetricsLog:
     """The writer of a run's metrics file. It goes on from the step that the run starts at, and drops later records."""
 
@@ -67,8 +79,7 @@ class MetricsLog:
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         record = make(step, metrics)
-        with files.writing(self._file), self._file.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        append(self._file, record)
         self.last = record
 
     def amend(self, metrics: Mapping[str, Any]) -> None:

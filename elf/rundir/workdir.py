@@ -101,6 +101,7 @@ class Workdir:
             "platform": run.platform,
             "version": run.version,
             "groups": groups,
+            "config": run.config,
         }
         file = self.local.history_file
         with self._writing():

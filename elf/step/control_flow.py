@@ -17,6 +17,9 @@ class ControlFlow:
     """Whether elf lays out the convolutions itself, since some lie in a loop or a branch that has to stay."""
 
 
+EAGER = ControlFlow(loops_over_steps=False, unrolls_micro_batches=False, branches_to_skip=True)
+
+
 def choose(platform: str, *, has_convolution: bool, needs_nesting: bool, flops_per_device: float) -> ControlFlow:
     """The choice never depends on timing, since it is a part of the program, and so of the run's bits.
 

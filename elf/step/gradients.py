@@ -50,6 +50,8 @@ class Gradients(NamedTuple):
     meters: Meters
     model_state: Variables
     norm: jax.Array
+    norms: dict[str, jax.Array]
+    """The norm of each trainable parameter's gradient, by name."""
     to_updates: Callable[[], tuple[trees.Tree, optax.OptState]]
     """Runs the optimizer. On a CPU, that is only done for a step that the guard accepts."""
 
@@ -71,10 +73,10 @@ def fused(
         (total, model_state), stacked = jax.lax.scan(add, start, micro_batches, unroll=unroll)
         meters = _sum(stacked)
     grads = _mean(total, meters)
-    norm = optax.tree.norm(optimizer.trainable(grads))
+    norm, norms = _norms(optimizer.trainable(grads))
     tx = optimizer.transformation()
     return Gradients(
-        meters, model_state, norm, lambda: tx.update(grads, state.opt_state, state.params, step=state.step)
+        meters, model_state, norm, norms, lambda: tx.update(grads, state.opt_state, state.params, step=state.step)
     )
 
 
@@ -92,13 +94,19 @@ def multisteps(
         total, (meters, model_state) = gradient(model_state, micro_batch)
         grads = _mean(total, meters)
         updates, wrapped = tx.update(grads, wrapped, state.params, step=state.step)
-        return (updates, wrapped, model_state), (meters, optax.tree.norm(optimizer.trainable(grads)))
+        return (updates, wrapped, model_state), (meters, _norms(optimizer.trainable(grads)))
 
     # MultiSteps holds nothing of its own between whole steps, so its state lives only inside one.
     wrapped = tx.init(state.params)._replace(inner_opt_state=state.opt_state)  # type: ignore[union-attr]
     start = (_zeros(state, optimizer), wrapped, state.model_state)
     (updates, wrapped, model_state), (stacked, norms) = jax.lax.scan(feed, start, micro_batches, unroll=unroll)
-    return Gradients(_sum(stacked), model_state, norms.mean(), lambda: (updates, wrapped.inner_opt_state))
+    norm, norms = jax.tree.map(jnp.mean, norms)
+    return Gradients(_sum(stacked), model_state, norm, norms, lambda: (updates, wrapped.inner_opt_state))
+
+
+def _norms(grads: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Returns the norm of all arrays, and that of each. The compiler takes both from the same sums."""
+    return optax.tree.norm(grads), {name: optax.tree.norm(grad) for name, grad in grads.items()}
 
 
 def _zeros(state: TrainState, optimizer: Optimizer) -> trees.Tree:

@@ -18,6 +18,8 @@ from elf.step.state import TrainState, average_names, variables
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
 _RESERVED = ("loss", "learning_rate", "grad_norm", "skipped", "epoch")
+ROW_LOSSES = "elf:rows"
+"""With `Objective.keeps_rows`, this meter holds each loss in `total` and its weight in `weight`, all unreduced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Objective:
     source_names: tuple[str, ...] = ()
     """The sources of a mixture. Each gets a meter of its own loss."""
     phases: tuple[str, ...] = ()
+    keeps_rows: bool = False
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """What comes before the names of each phase's meters."""
+        return tuple(f"{phase}/" for phase in self.phases) or ("",)
 
     @property
     def calls(self) -> tuple[str | None, ...]:
@@ -50,6 +58,8 @@ class Objective:
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
         meters = _reduce(output, context.mask)
         _warn_if_arrays_are_unused(self.task, meters)
+        if self.keeps_rows:
+            meters[ROW_LOSSES] = _unreduced(output, context.mask)
         if sources is not None and context.train and context.phase == self.calls[0]:
             meters |= _losses_by_source(output, sources, self.source_names)
         before = {name: tree for name, tree in weights.items() if name != "params"}
@@ -162,6 +172,12 @@ def _reduce(output: Output, mask: jax.Array) -> Meters:
             raise ConfigError(f"elf logs its own {name!r}. Give Output.metrics[{name!r}] another name.")
         meters[name] = _meter(f"Output.metrics[{name!r}]", metric, weight, mask)
     return meters
+
+
+def _unreduced(output: Output, mask: jax.Array) -> Mean:
+    losses, weights, mask = _aligned("Output.loss", output.loss, 1.0 if output.weight is None else output.weight, mask)
+    arrays = jnp.broadcast_arrays(losses.real, jnp.where(mask, weights, 0))
+    return Mean(*(jax.lax.stop_gradient(array).astype(jnp.float32).reshape(len(mask), -1) for array in arrays))
 
 
 def source_loss_name(source: str) -> str:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from elf import trees
 from elf.cluster.sharding import row_shards, rows_sharding
 from elf.errors import ConfigError
+from elf.step import debugging
 from elf.task import PartFunction
 
 
@@ -52,6 +53,9 @@ class PartScanner:
         self.was_called = True
         self._check_inputs(arrays)
         stacked = split(arrays, self._count(), self.row_group, self.mesh)
+        if debugging.is_eager():
+            state, results = jax.lax.scan(function, state, stacked)
+            return state, _join(results, self.row_group, self.mesh)
         first = jax.tree.map(lambda x: x[0], stacked)
         self._check_results(function, state, arrays, first)
         closed, captured = jax.closure_convert(function, state, first)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from elf import trees
@@ -14,13 +15,13 @@ from elf.errors import warn
 from elf.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.phases import Phase
-from elf.step import convolutions, guard, keys, parts, phases
+from elf.step import convolutions, debugging, guard, keys, parts, phases
 from elf.step.control_flow import ControlFlow
 from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps
 from elf.step.guard import Guard, GuardState, Verdict
-from elf.step.loss import Objective
+from elf.step.loss import ROW_LOSSES, Objective
 from elf.step.parts import PartScanner
-from elf.step.phases import Attempt
+from elf.step.phases import Attempt, Findings
 from elf.step.state import TrainState, add_updates, end_step
 from elf.task import Batch, Variables
 
@@ -33,11 +34,17 @@ class Carry(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the host learns of one step."""
+    """What the host learns of one step. A step that does not count still measures its batch."""
 
     meters: Meters
-    """They are all zero for a skipped step. Once the guard has halted, a step still measures its batch."""
+    verdict: Any
     streak: Any
+    grad_norms: Any
+    """One for each trainable parameter, in the order of their names."""
+    is_state_finite: Any
+    """One for each array of numbers in the model's state."""
+    has_nan: Any
+    """One for each of the batch's fields of floats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +59,14 @@ class TrainStep:
     control_flow: ControlFlow
 
     def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, Statistics]:
-        attempt = self._attempt_step(carry, constants, batch)
-        verdict, guard_state = self.guard.judge(carry.guard, attempt.checks)
+        attempt = self.attempt(carry, constants, batch)
+        meters, grad_norms, changed_state = attempt.findings
+        is_state_finite = jnp.array([guard.finite_arrays(changed) for changed in changed_state]).all(0)
+        verdict, guard_state = self.guard.judge(carry.guard, carry.state.step + 1, meters, is_state_finite.all())
         state = self._update(carry.state, attempt, verdict)
-        statistics = self._statistics(attempt, verdict, guard_state)
+        has_nan = jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(batch) if trees.is_inexact(x)], bool)
+        norms = jnp.array([grad_norms[name] for name in sorted(grad_norms)])
+        statistics = Statistics(meters, verdict, guard_state.streak, norms, is_state_finite, has_nan)
         return Carry(state, guard_state), statistics
 
     def span(self, carry: Carry, constants: trees.Tree, chunk: Batch, bounds: jax.Array) -> tuple[Carry, Any]:
@@ -64,6 +75,8 @@ class TrainStep:
         It returns the carry, the statistics `[K]`, and the optimizer's hyperparameters in the last step. Every step
         goes through this one program, since two programs for the same maths do not give the same bits.
         """
+        if debugging.is_eager():
+            return self._eager_span(carry, constants, chunk, int(bounds[0]))
         step = self.__call__
         if self.control_flow.rewrites_convolutions:
             step = functools.partial(convolutions.call_with_fast_layouts, step)
@@ -81,20 +94,28 @@ class TrainStep:
             carry, stacked = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, zeros))
         else:
             carry, stacked = body(bounds[0], (carry, zeros))
-        hyperparameters = [schedules.at(value, carry.state.step - 1) for value in self.logged]
-        return carry, (stacked, jnp.array(hyperparameters, jnp.float32))
+        return carry, (stacked, self._hyperparameters(carry.state))
 
     def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
         """Returns each phase's gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
         micro = MicroBatch(0, batch, jnp.arange(len(jax.tree.leaves(batch)[0])))
         return [self._gradient_function(phase, state, constants)(state.model_state, micro) for phase in self.phases]
 
-    def _attempt_step(self, carry: Carry, constants: trees.Tree, batch: Batch) -> Attempt:
+    def attempt(self, carry: Carry, constants: trees.Tree, batch: Batch) -> Attempt:
+        """Returns all of a step that comes before the guard's verdict."""
         attempt = functools.partial(self._attempt_phase, constants, batch)
         if not self.objective.phases:
             return attempt(self.phases[0], carry.state)
-        only_measures = ~self.guard.is_running(carry.guard)
+        only_measures = self.guard.has_halted(carry.guard.streak)
         return phases.in_turn(self.phases, attempt, carry.state, runs_all=only_measures)
+
+    def _eager_span(self, carry: Carry, constants: trees.Tree, chunk: Batch, index: int) -> tuple[Carry, Any]:
+        carry, statistics = self(carry, constants, jax.tree.map(lambda x: x[index], chunk))
+        stacked = jax.tree.map(lambda x: np.broadcast_to(x, (index + 1, *np.shape(x))), statistics)
+        return carry, (stacked, self._hyperparameters(carry.state))
+
+    def _hyperparameters(self, state: TrainState) -> jax.Array:
+        return jnp.array([schedules.at(value, state.step - 1) for value in self.logged], jnp.float32)
 
     def _attempt_phase(self, constants: trees.Tree, batch: Batch, phase: Phase, state: TrainState) -> Attempt:
         state = state.replace(opt_state=phase.optimizer.own_state(state.opt_state))  # type: ignore[arg-type]
@@ -106,7 +127,8 @@ class TrainStep:
             return state.replace(params=params, opt_state=opt_state, model_state=gradients.model_state)
 
         meters = gradients.meters | {"grad_norm": Mean(gradients.norm, jnp.float32(1))}
-        return Attempt(meters, guard.check(gradients, state.model_state), to_state)
+        changed_state = guard.changed_values(state.model_state, gradients.model_state)
+        return Attempt(Findings(meters, gradients.norms, [changed_state]), to_state)
 
     def _gradients(self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
         accumulate = multisteps if self.accumulation.mode == "multisteps" else fused
@@ -121,25 +143,23 @@ class TrainStep:
             )
         return gradients
 
-    def _update(self, state: TrainState, attempt: Attempt, verdict: Verdict) -> TrainState:
+    def _update(self, state: TrainState, attempt: Attempt, verdict: jax.Array) -> TrainState:
+        is_accepted = verdict == int(Verdict.ACCEPTED)
+
         def accept() -> TrainState:
             return end_step(attempt.to_state())
 
         def skip() -> TrainState:
-            return state.replace(step=state.step + verdict.is_running)
+            return state.replace(step=state.step + (verdict != int(Verdict.HALTED)))
 
         def select(accepted: jax.Array, skipped: jax.Array) -> jax.Array:
-            return skipped if accepted is skipped else jnp.where(verdict.is_accepted, accepted, skipped)
+            return skipped if accepted is skipped else jnp.where(is_accepted, accepted, skipped)
 
         if self.control_flow.branches_to_skip:
-            state = jax.lax.cond(verdict.is_accepted, accept, skip)
+            state = jax.lax.cond(is_accepted, accept, skip)
         else:
             state = jax.tree.map(select, accept(), skip())
         return jax.lax.with_sharding_constraint(state, self.shardings)
-
-    def _statistics(self, attempt: Attempt, verdict: Verdict, guard_state: GuardState) -> Statistics:
-        counts = verdict.is_accepted | ~verdict.is_running
-        return Statistics(jax.tree.map(lambda x: jnp.where(counts, x, 0), attempt.meters), guard_state.streak)
 
     def _micro_batches(self, batch: Batch) -> MicroBatch:
         count = self.accumulation.loss_calls
@@ -174,9 +194,17 @@ class TrainStep:
             params = jax.lax.with_sharding_constraint(trees.fill(trainable, state.params), self.shardings.params)
             meters: Any
             meters, model_state = self.objective({"params": params, **model_state}, constants, micro.batch, context)
+            if ROW_LOSSES in meters:  # Each micro-batch fills in its own rows, so that their sum has them all.
+                meters[ROW_LOSSES] = jax.tree.map(
+                    functools.partial(self._in_whole_batch, micro.rows), meters[ROW_LOSSES]
+                )
             return meters["loss"].total, (meters, model_state)
 
         return lambda model_state, micro: jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
+
+    def _in_whole_batch(self, rows: jax.Array, values: jax.Array) -> jax.Array:
+        whole = jnp.zeros((len(rows) * self.accumulation.loss_calls, *values.shape[1:]), values.dtype)
+        return whole.at[rows].set(values)
 
     @property
     def _mesh(self) -> Mesh:

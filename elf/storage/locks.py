@@ -44,6 +44,10 @@ def exclusive(file: Path) -> Iterator[None]:
         yield
 
 
+class TakenError(ConfigError):
+    """Another process holds the lock."""
+
+
 class Lock(abc.ABC):
     """Lets one run at a time write in a folder. It is taken when it is made, and held until `close`."""
 
@@ -114,9 +118,9 @@ def is_foreign(file: Path) -> bool:
     return bool(text and not re.match(r"process \d+ on .*, [0-9a-f]{8}", text))
 
 
-def _refusal(file: Path) -> ConfigError:
+def _refusal(file: Path) -> TakenError:
     owner = holder(file).partition(",")[0] or "just starting"
-    return ConfigError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
+    return TakenError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
 
 
 def why_locks_are_local(folder: Path) -> str | None:

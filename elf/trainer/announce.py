@@ -34,6 +34,10 @@ def show_overview(job: Job) -> None:
         frozen_state = listing(sorted(learner.objective.frozen_state), 3)
         lines.append(f"State of frozen layers, kept as it is: {frozen_state or 'none'}.")
     lines.append(overview.describe_averaged_state(config.ema, learner.abstract_state.model_state))
+    if ranges := [f"{first} to {last}" if last > first else first for first, last in config.guard.skip_steps]:
+        lines.append(f"guard.skip_steps passes over the data of these steps: {listing(ranges)}.")
+    if not job.traced_step:
+        lines.append("jax.disable_jit is on, so the steps run eagerly, and slowly.")
     lines += notes(job.task)
     console.say("\n".join(filter(None, lines)))
     overview.warn_if_ema_is_slow(learner.abstract_state._averages, job.timeline.total_steps)

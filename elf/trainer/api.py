@@ -60,15 +60,31 @@ def iterate(
 
     `record.log` adds your own values to that step's logs. Leaving the block saves, so a `break` loses nothing.
     """
-    signals = StopSignals()
     arguments = Arguments(task, train_data, eval_data)
     with (
         _given_or_temporary(workdir) as directory,
-        _as_host(signals, None),
-        _running(layers.read(config), directory, arguments, signals, None, is_state_shared=True) as (job, runtime),
-        contextlib.closing(loop(job, runtime, yields_records=True)) as records,
+        iterating(layers.read(config), directory, arguments, StopSignals(), None, yields_records=True) as (_, records),
     ):
         yield records
+
+
+@contextlib.contextmanager
+def iterating(
+    config: layers.Layers,
+    workdir: PathLike,
+    arguments: Arguments,
+    signals: StopSignals,
+    rendezvous: Rendezvous | None,
+    *,
+    yields_records: bool,
+) -> Iterator[tuple[Job, Iterator[Record]]]:
+    """Does the work of `iterate`, with the further choices that a sweep has."""
+    with (
+        _as_host(signals, rendezvous),
+        _running(config, workdir, arguments, signals, None, is_state_shared=yields_records) as (job, runtime),
+        contextlib.closing(loop(job, runtime, yields_records=yields_records)) as records,
+    ):
+        yield job, records
 
 
 def run(

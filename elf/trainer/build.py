@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
 from jax.sharding import Mesh
 
 import elf
@@ -23,6 +22,7 @@ from elf.monitor import writers
 from elf.rundir import checkpoints, ownership, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
+from elf.step import debugging
 from elf.task import Batch, Task
 from elf.trainer import mixture, state_arrays
 from elf.trainer.config import Config
@@ -30,6 +30,7 @@ from elf.trainer.crew import Crew
 from elf.trainer.evaluate import Evaluator
 from elf.trainer.inputs import Arguments, Inputs, Past, make_inputs
 from elf.trainer.learner import Learner
+from elf.trainer.norms import Norms
 from elf.trainer.sample import SampleConfig
 from elf.trainer.triggers import Triggers, make_triggers
 
@@ -47,8 +48,10 @@ class Job:
     triggers: Triggers
     feed: Feed
     learner: Learner
-    traced_step: jax.stages.Traced
-    lowered_step: jax.stages.Lowered
+    traced_step: Any
+    """A `jax.stages.Traced`. Under `jax.disable_jit` it is None, and so is `lowered_step`."""
+    lowered_step: Any
+    norms: Norms | None
     evaluator: Evaluator
     info: RunInfo
     """What each checkpoint says about the run. `with_code_fingerprints` completes it."""
@@ -61,7 +64,11 @@ class Job:
     @property
     def has_effects(self) -> bool:
         """Whether the loss prints or calls back to the host. Such a loss is never run just to check it."""
-        return bool(self.traced_step.jaxpr.effects)
+        return not self.traced_step or bool(self.traced_step.jaxpr.effects)
+
+    def compile(self) -> Any:
+        """Returns the program that runs steps."""
+        return self.lowered_step.compile() if self.lowered_step else self.learner.run_eagerly
 
     @property
     def possible_accumulations(self) -> list[int]:
@@ -84,10 +91,12 @@ def build(
     stop_after_step: int | None = None,
     *,
     planned_devices: Sequence[Any] | None = None,
+    replayed: Manifest | None = None,
 ) -> Job:
     """Returns the job, once it is checked against any checkpoint that it starts from. Every host must call this.
 
     With `planned_devices`, which exist only for the compiler, the step is made for those. Such a job cannot run.
+    With `replayed`, the job is for earlier steps of the run that saved that checkpoint, which may differ from it.
     """
     writers.check_installed(config.log)
     _check_same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop_after_step})
@@ -95,9 +104,9 @@ def build(
         mesh = make_mesh(config.mesh)
         saved_steps = rundir.checkpoints.steps()
     _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
-    is_resume = bool(saved_steps)
+    is_resume = bool(saved_steps or replayed)
     with hosts.barrier(signals):
-        start, _ = read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)
+        start = replayed or read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)[0]
         past = Past(start.run.config, rundir.read_task_info, rundir.fetch_task_files()) if start and is_resume else None
     inputs = make_inputs(config, arguments, past, Crew(signals))
     with hosts.barrier(signals):
@@ -122,7 +131,7 @@ def build(
         element_spec = json.loads(json.dumps(feed.spec.to_json()))  # It is compared with one that was read from JSON.
         info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
         data_changes = []
-        if start and is_resume:
+        if start and is_resume and not replayed:
             data_changes = changes.check_resume(start.run, info, task, inputs.train, is_jsonl=inputs.is_jsonl)
             info = dataclasses.replace(info, eval_sets=changes.continued_eval_sets(start.run, info, task, inputs.evals))
 
@@ -134,8 +143,10 @@ def build(
         step_learner = learner
         if planned_devices:
             step_learner = learner.variant(make_mesh(config.mesh, planned_devices), config.accumulation.steps)
-        traced_step = step_learner.trace(feed.chunk_shapes())
-        lowered_step = step_learner.lower(traced_step)
+        traced_step = None if debugging.is_eager() else step_learner.trace(feed.chunk_shapes())
+        lowered_step = traced_step and step_learner.lower(traced_step)
+        with under("log.norms"):
+            norms = Norms(learner, config.log.norms, triggers.log) if config.log.norms else None
         evaluator = Evaluator(
             config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
         )
@@ -151,6 +162,7 @@ def build(
         learner=step_learner,
         traced_step=traced_step,
         lowered_step=lowered_step,
+        norms=norms,
         evaluator=evaluator,
         info=dataclasses.replace(info, data=changes.with_offset(info.data, offset)),
         is_resume=is_resume,
@@ -158,7 +170,7 @@ def build(
         data_changes=tuple(data_changes),
     )
     with hosts.barrier(signals):
-        return starting_from(job, start)
+        return job if replayed else starting_from(job, start)
 
 
 def starting_from(job: Job, manifest: Manifest | None) -> Job:
@@ -175,7 +187,7 @@ def with_code_fingerprints(job: Job) -> Job:
     This traces the loss again and puts the constants on the devices, so it is left until the step is compiling.
     """
     learner = job.learner
-    loss = learner.loss_fingerprint(job.config.micro_batch_size, job.config.precision)
+    loss = learner.loss_fingerprint(job.config.micro_batch_size, job.config.precision) if job.traced_step else None
     constants = fingerprints.of_constants(learner.constants.arrays, learner.mesh)
     return dataclasses.replace(job, info=dataclasses.replace(job.info, loss=loss, constants=constants))
 

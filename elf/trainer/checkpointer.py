@@ -1,9 +1,6 @@
 """Decides when to save and what a checkpoint holds. The Saver does the writing."""
 
 import dataclasses
-from typing import Any
-
-import numpy as np
 
 from elf import trees
 from elf.cluster import hosts
@@ -16,7 +13,7 @@ from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
 from elf.rundir.saver import Saver
 from elf.step.state import average_names, variables
-from elf.trainer import mixture, state_arrays
+from elf.trainer import mixture, skips, state_arrays
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Dispatcher, Span
 from elf.trainer.early_stopping import EarlyStopping
@@ -90,18 +87,17 @@ class Checkpointer:
         divergence = self._divergence
         is_first_span = span.first_step == self._dispatcher.first_step + 1
         already_reported = None if is_first_span else divergence.diverged_at  # Each process says so once.
-        sums: Any = span.meters["loss"]
-        losses = sums.total / np.where(sums.weight > 0, sums.weight, np.nan)
         config = self._job.config
-        divergence.add(span.first_step, losses.tolist(), config.batch_size, may_rebound=bool(config.phases))
+        divergence.add(span.first_step, span.losses.tolist(), config.batch_size, may_rebound=bool(config.phases))
         if not divergence.diverged_at or divergence.diverged_at == already_reported:
             return
         saved_steps = [*self._rundir.checkpoints.steps(), self._saver.step]
         earlier = [step for step in saved_steps if 0 < step < divergence.diverged_at]
         kept = f" The checkpoint of step {max(earlier)} is kept." if earlier else ""
+        command = skips.replay_command(self._rundir, divergence.diverged_at)
         warn(
             f"the loss has diverged since step {divergence.diverged_at}: {divergence.describe()}.{kept} "
-            "Try a lower learning rate, or look at the data of that step."
+            f"Try a lower learning rate, or look at that step: {command}"
         )
 
     def _save_snapshot_if_due(self) -> None:
@@ -126,6 +122,7 @@ class Checkpointer:
     def _manifest(self, probe: list[float] | None) -> Manifest:
         state = self._dispatcher.state
         raw = variables(state, "raw")
+        levels = self._dispatcher.guard_state.levels
         return Manifest(
             step=self._dispatcher.step,
             weights=["raw", *average_names(state)],
@@ -136,6 +133,7 @@ class Checkpointer:
             accumulator=self._recorder.accumulator,
             divergence=dataclasses.asdict(self._divergence),
             probe=probe,
+            levels=levels.to_json() if levels else None,
             patience=self._early_stopping.stored(),
             mixture=mixture.stored_progress(self._job.feed.loader, self._dispatcher.step),
         )

@@ -23,6 +23,7 @@ from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
 from elf.step.ema import EmaConfig, ema_names
 from elf.step.gradients import AccumulationConfig
+from elf.step.guard import GuardConfig
 from elf.step.lora import LoraConfig
 from elf.step.precision import Precision
 from elf.trainer.early_stopping import StopConfig
@@ -53,13 +54,6 @@ class EvalConfig(Section):
     """Evaluates only the first so many examples of each set."""
     weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_split_at_commas)] | None = None
     """Which of `raw`, `ema`, `ema2`, ... to evaluate. By default all."""
-
-
-class GuardConfig(Section):
-    max_skipped: Natural = 10
-    """More non-finite steps in a row than this stop the run."""
-    stall_seconds: Positive | None = 600.0
-    """Waiting longer than this for data, or for a step after the first, stops the run. null waits for ever."""
 
 
 class Config(Section):
@@ -158,6 +152,8 @@ class Config(Section):
             with under("data.train", number, "weight"):
                 if (lowest := min(schedules.extremes(schedules.check_value(source.weight)), default=0)) < 0:
                     raise ConfigError(f"{lowest:g} is not valid: a weight must be 0 or more.")
+        if self.guard.spike and not self.guard.max_skipped:
+            raise ConfigError("it is 0, so guard.spike could skip no step. Raise it.", "guard.max_skipped")
         check_phases(self.phases or [], self.optimizer)
         for name in self.eval.weights or []:
             if name not in self.weight_names:

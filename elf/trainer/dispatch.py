@@ -16,12 +16,15 @@ from elf.cluster.signals import StopSignals
 from elf.data.feed import Chunk
 from elf.data.prefetch import Prefetcher
 from elf.errors import during
-from elf.meters import Meters
+from elf.meters import step_means
 from elf.monitor.timing import Stopwatch
-from elf.step.guard import GuardState
+from elf.step import debugging
+from elf.step.guard import GuardState, Verdict
 from elf.step.state import TrainState
-from elf.step.train import Carry
+from elf.step.train import Carry, Statistics
+from elf.task import Batch
 from elf.trainer.learner import Learner
+from elf.trainer.norms import Norms
 
 _SPAN_SECONDS = 0.2  # Two spans are in flight, so this bounds how long a stop has to wait.
 _LONGEST_SPAN = 2**20
@@ -30,18 +33,26 @@ _MOST_BYTES_TO_COPY = 2**28
 
 
 class Span(NamedTuple):
-    """Consecutive steps that have run. `meters` and `streaks` have a row for each."""
+    """Consecutive steps that have run."""
 
     last_step: int
-    meters: Meters
-    streaks: np.ndarray
-    """How many steps in a row had been skipped after each one."""
+    statistics: Statistics
+    """They have a row for each step."""
     hyperparameters: dict[str, float]
-    """The learning rate and the optimizer's other values in the last step."""
+    """The learning rate and the optimizer's other values in the last step, and any norms of that step."""
 
     @property
     def first_step(self) -> int:
-        return self.last_step - len(self.streaks) + 1
+        return self.last_step - len(self.is_accepted) + 1
+
+    @property
+    def is_accepted(self) -> np.ndarray:
+        return self.statistics.verdict == Verdict.ACCEPTED
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The loss of each step, which is NaN for one that was skipped."""
+        return np.where(self.is_accepted, step_means(self.statistics.meters["loss"]), np.nan)
 
 
 class _InFlight(NamedTuple):
@@ -52,6 +63,7 @@ class _InFlight(NamedTuple):
     started_at: float
     statistics: Any
     hyperparameters: Any
+    norms: Any
     agreement: Any
     """What the hosts settle with each span: whether to stop, the clock, and the length of a span."""
 
@@ -64,12 +76,13 @@ class Dispatcher:
         learner: Learner,
         program: Any,
         state: TrainState,
-        streak: int,
+        guard_state: GuardState,
         chunks: Prefetcher[Chunk],
         signals: StopSignals,
         stopwatch: Stopwatch,
+        norms: Norms | None = None,
     ) -> None:
-        """`program` is the compiled step, and `streak` is how many steps in a row were skipped just before `state`."""
+        """`program` is the compiled step."""
         self.first_step = int(state.step)
         self.step = self.first_step
         """How many steps have been dispatched, including those of earlier processes."""
@@ -80,7 +93,8 @@ class Dispatcher:
         self._learner = learner
         self._guard = learner.train_step.guard
         self._program = program
-        self._carry = Carry(state, self._on_devices(self._guard.initial_state(streak)))
+        self._carry = Carry(state, self._on_devices(guard_state))
+        self._norms = norms
         self._chunks = chunks
         self._chunk = Chunk(range(self.step, self.step), {})
         self._signals = signals
@@ -97,6 +111,15 @@ class Dispatcher:
     def state(self) -> TrainState:
         """The state after `step` steps. The next dispatch takes its buffers."""
         return self._carry.state
+
+    @property
+    def guard_state(self) -> GuardState:
+        """The guard's state after `step` steps, on the host. Reading it waits for the devices."""
+        return jax.device_get(self._carry.guard)
+
+    @property
+    def last_batch(self) -> Batch:
+        return jax.tree.map(lambda column: column[self.step - 1 - self._chunk.steps.start], self._chunk.batches)
 
     @property
     def steps_done(self) -> int:
@@ -118,14 +141,20 @@ class Dispatcher:
                 self._chunk = self._next_chunk()
         chunk_start = self._chunk.steps.start
         end = min(until, self._chunk.steps.stop, self.step + self._span_length)
+        norms = self._norms if self._norms and end in self._norms.steps else None
+        if norms and end > self.step + 1:  # That step runs alone, so that the weights before it can be kept.
+            norms = None
+            end -= 1
         rows = range(self.step - chunk_start, end - chunk_start)
         now = time.monotonic()
         with self._running(self.step, end):
+            before = norms and norms.copy(self.state)
             self._carry, (statistics, hyperparameters) = self._run(self._carry, self._chunk, rows)
+            measured = norms and norms.measure(before, self.state)
             agreement = hosts.all_reduce_max(
                 [self._signals.is_requested, now - self._created_at, -self._proposed_length]
             )
-        self._in_flight.append(_InFlight(rows, chunk_start, now, statistics, hyperparameters, agreement))
+        self._in_flight.append(_InFlight(rows, chunk_start, now, statistics, hyperparameters, measured, agreement))
         self.step = end
 
     def collect(self, *, wait: bool) -> Iterator[Span]:
@@ -133,7 +162,7 @@ class Dispatcher:
         while len(self._in_flight) > (1 if self._has_collected and not wait else 0):
             rows, chunk_start, started_at, *on_device = self._in_flight[0]
             with self._running(chunk_start + rows.start, chunk_start + rows.stop):
-                statistics, hyperparameters, agreement = jax.device_get(on_device)
+                statistics, hyperparameters, norms, agreement = jax.device_get(on_device)
             self._in_flight.popleft()
             self._has_collected = True
             self._propose_length(len(rows), started_at)
@@ -148,18 +177,31 @@ class Dispatcher:
             # Going through its shortest text makes a float32 rate of 0.001 show as exactly that.
             values = (float(str(value)) for value in hyperparameters)
             named = dict(zip(self._learner.optimizer.logged, values, strict=True))
-            yield Span(chunk_start + rows.stop, statistics.meters, statistics.streak, named)
+            if self._norms and norms is not None and halted_at is None:
+                named |= self._norms.metrics(chunk_start + rows.stop, statistics.grad_norms[-1], norms)
+            yield Span(chunk_start + rows.stop, statistics, named)
+
+    def has_halted(self, span: Span) -> bool:
+        return bool(self._guard.has_halted(span.statistics.streak[-1]))
 
     def probe(self, chunk: Chunk | None = None, *, is_state_shared: bool = False) -> list[float] | None:
-        """Returns each phase's loss and gradient norm on the last step's batch, and changes nothing.
+        """Returns each phase's loss and gradient norm on the last step's batch, and changes nothing."""
+        statistics = self.measure(chunk or self._chunk, is_state_shared=is_state_shared)
+        if not statistics:
+            return None
+        names = [prefix + name for prefix in self._learner.objective.prefixes for name in ("loss", "grad_norm")]
+        numbers = [float(step_means(statistics.meters[name])) for name in names]
+        return numbers if all(map(math.isfinite, numbers)) else None
+
+    def measure(self, chunk: Chunk, *, is_state_shared: bool = False) -> Statistics | None:
+        """Returns the statistics of the present state on the last step's batch, if the chunk has that.
 
         It uses the compiled step, which only measures once the guard has halted. That takes the state's buffers, so
-        a small state is copied first. A large one is not probed if the caller may still hold it.
+        a small state is copied first. A large one is not measured if the caller may still hold it.
         """
-        chunk = chunk or self._chunk
         state, guard_state = self._carry
         is_small = sum(array.nbytes for array in jax.tree.leaves(state)) <= _MOST_BYTES_TO_COPY
-        if self.step - 1 not in chunk.steps or (is_state_shared and not is_small):
+        if self.step - 1 not in chunk.steps or (is_state_shared and not is_small) or debugging.is_eager():
             return None
         row = self.step - 1 - chunk.steps.start
         halted = Carry(jax.tree.map(_copy, state) if is_small else state, self._on_devices(self._guard.halted_state()))
@@ -167,15 +209,12 @@ class Dispatcher:
             after, (statistics, _) = self._run(halted, chunk, range(row, row + 1))
             if not is_small:
                 self._carry = Carry(after.state, guard_state)
-            meters = jax.device_get(statistics.meters)
-        prefixes = [f"{phase}/" for phase in self._learner.objective.phases] or [""]
-        wanted = [meters[prefix + name] for prefix in prefixes for name in ("loss", "grad_norm")]
-        numbers = [meter.compute() for meter in jax.tree.map(lambda column: float(column[row]), wanted)]
-        return numbers if all(map(math.isfinite, numbers)) else None
+            return jax.tree.map(operator.itemgetter(row), jax.device_get(statistics))
 
     def _run(self, carry: Carry, chunk: Chunk, rows: range) -> Any:
         bounds = np.array([rows.start, rows.stop], np.int32)
-        return self._program(carry, self._learner.constants.arrays, chunk.batches, bounds)
+        with debugging.unchecked():
+            return self._program(carry, self._learner.constants.arrays, chunk.batches, bounds)
 
     def _on_devices(self, state: GuardState) -> GuardState:
         return jax.tree.map(lambda x: sharding.place(x, sharding.replicated(self._learner.mesh)), state)
@@ -195,7 +234,7 @@ class Dispatcher:
         # A host whose loader is stuck holds up every device, and it should be the first to say so.
         who, extra_seconds = ("all hosts' devices", 10) if hosts.is_multihost() else ("the device", 0)
         # The first step may take any time, since on many devices it opens their connections.
-        is_timed = self._has_collected
+        is_timed = self._has_collected and not debugging.is_eager()  # The user may be at a breakpoint.
         stall_watch = (
             stalls.waiting(f"{who} to finish {steps}", extra_seconds) if is_timed else contextlib.nullcontext()
         )

@@ -15,10 +15,11 @@ from elf.cluster.sharding import replicated, row_shards
 from elf.cluster.signals import StopSignals
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
+from elf.diagnostics import not_finite
 from elf.errors import during, warn
 from elf.flax_task.calling import parameters_after
 from elf.meters import Meters, Metrics
-from elf.step import keys
+from elf.step import debugging, keys
 from elf.step.initial import Constants
 from elf.step.loss import Objective, eval_step, task_variables
 from elf.step.parts import PartScanner
@@ -61,12 +62,16 @@ class Evaluator:
         scanner = None
         if config.accumulation.splits_in_loss:
             scanner = PartScanner(self._batch_size, config.micro_batch_size, self._task.row_group, mesh)
-        step = self._precision.jit(functools.partial(eval_step, objective, scanner), out_shardings=replicated(mesh))
+        self._eval_step = functools.partial(eval_step, objective, scanner)
+        step = self._precision.jit(self._eval_step, out_shardings=replicated(mesh))
         weights = variables(abstract_state, "raw")
         bounds = jax.ShapeDtypeStruct((2,), np.int32, sharding=replicated(mesh))
         for prefix, loader in loaders.items():
             with during(f"reading the first batch of {prefix}"), stalls.waiting(f"the first batch of {prefix}"):
                 self._feeds[prefix] = Feed(loader, self._batch_size, mesh, config.data.prefetch)
+            if debugging.is_eager():
+                self._has_effects = True
+                continue
             with during(f"tracing the loss on a batch of {prefix}"), jax.set_mesh(mesh):
                 batch = self._feeds[prefix].batch_shapes()
                 traced = step.trace(abstract_state, weights, constants.shapes, batch, bounds)
@@ -86,6 +91,7 @@ class Evaluator:
     def may_give(self, metric: str, weight_names: list[str]) -> bool:
         """The names that a task's `evaluate` and `summarize` give are not known yet, so any name may be theirs."""
         has_hooks = bool(hook(self._task, "evaluate") or (self._feeds and hook(self._task, "summarize")))
+        has_hooks |= debugging.is_eager()  # Nothing was traced.
         beginnings = tuple(f"{prefix}/{weights}/" for prefix in self._feeds or ["eval"] for weights in weight_names)
         return metric in self.metric_names(weight_names) or (has_hooks and metric.startswith(beginnings))
 
@@ -142,15 +148,28 @@ class Evaluator:
     def _batch_sums(
         self, state: TrainState, weights: Mapping[str, Variables], prefix: str
     ) -> Iterator[dict[str, Meters]]:
-        program, constants = self._programs[prefix], self._constants.arrays
         with self._feeds[prefix].eval_batches() as batches:
             for number, (bounds, batch) in enumerate(stalls.each_waited_for(batches, f"a batch of {prefix}")):
                 if number % _BATCHES_BETWEEN_STOP_CHECKS == 0:  # Many hosts cannot be interrupted, so they ask.
                     hosts.check_signals(self._signals)
-                yield {name: program(state, weights[name], constants, batch, bounds) for name in weights}
+                yield {name: self._run(prefix, state, weights[name], batch, bounds) for name in weights}
         if prefix not in self._checked_for_padding:
             self._checked_for_padding.add(prefix)
             self._warn_if_padding_counts(state, next(iter(weights.values())), prefix, bounds)
+
+    def _run(self, prefix: str, state: TrainState, weights: Variables, batch: Batch, bounds: Any) -> Meters:
+        inputs = {"state": state, "weights": weights, "constants": self._constants.arrays, "batch": batch}
+        with debugging.unchecked():
+            if prefix in self._programs:
+                sums = self._programs[prefix](*inputs.values(), bounds)
+            else:
+                with jax.set_mesh(self._mesh), self._precision.context():
+                    sums = self._eval_step(**inputs, bounds=bounds)
+        if debugging.raises_on_nan() and not np.isfinite(jax.device_get(sums["loss"].total)):
+            with jax.set_mesh(self._mesh), self._precision.context(), jax.disable_jit(False), debugging.unchecked():
+                origin = not_finite.find(lambda given: self._eval_step(**given, bounds=bounds)["loss"], inputs)
+            raise not_finite.as_error(origin, f"the loss of {prefix} is not finite, from its example {bounds[0]} on.")
+        return sums
 
     def _warn_if_padding_counts(self, state: TrainState, weights: Variables, prefix: str, bounds: np.ndarray) -> None:
         """Runs the last batch with two kinds of padding. That changes only a loss that mixes rows."""
@@ -160,7 +179,7 @@ class Evaluator:
             return
         with stalls.waiting(f"a batch of {prefix}"):
             batches = feed.last_batch_padded_twice(kept_rows)
-        results = [self._programs[prefix](state, weights, self._constants.arrays, batch, bounds) for batch in batches]
+        results = [self._run(prefix, state, weights, batch, bounds) for batch in batches]
         usual, other = (float(result["loss"].compute()) for result in jax.device_get(results))
         if abs(usual - other) > 1e-5 * max(abs(usual), abs(other), 1e-3):
             warn(

@@ -15,6 +15,7 @@ from elf.errors import ConfigError, warn
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
 from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
+from elf.rundir import records
 from elf.rundir.best import Scoreboard
 from elf.rundir.records import MetricsLog
 from elf.rundir.saver import Saver
@@ -47,7 +48,7 @@ def launch(
     with signals.interruptible(), hosts.barrier(signals):
         initial_weights = {} if job.is_resume else read_initial_weights(job)
     compiler = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
-    start_compiling = functools.cache(lambda: compiler.submit(job.lowered_step.compile))
+    start_compiling = functools.cache(lambda: compiler.submit(job.compile))
     if job.expected_step < job.triggers.stop:
         start_compiling()
     with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
@@ -70,6 +71,7 @@ def launch(
         if hosts.is_primary():
             _open_directory(job, start, workdir, newest_saved_step, has_ended=bool(early_stopping.reason_to_end))
             metrics_log = MetricsLog(workdir.local.metrics_file, newest_saved_step)
+            records.drop_after(workdir.local.skipped_file, newest_saved_step)
             if config.log.tensorboard:
                 writers.append(closed_later(TensorBoardWriter(workdir.local.tensorboard, metrics_log.last["step"] + 1)))
         scoreboard = Scoreboard(rundir, config.checkpoint.best if hosts.is_primary() else None, job.info)
@@ -86,7 +88,8 @@ def launch(
         if has_work:
             job.evaluator.compile()
         program = start_compiling().result() if steps else None
-    dispatcher = Dispatcher(job.learner, program, start.state, accumulator.streak, chunks, signals, stopwatch)
+    guard_state = resume.continued_guard(job, start.manifest)
+    dispatcher = Dispatcher(job.learner, program, start.state, guard_state, chunks, signals, stopwatch, job.norms)
 
     differences = Differences()
     with signals.interruptible():
@@ -187,7 +190,7 @@ def _peak_steps_per_second(job: Job) -> float | None:
     """Returns the speed at which the model's own FLOPs would reach the devices' peak, where that is known."""
     mesh = job.learner.mesh
     peak = peak_flops(mesh.devices.flat[0].device_kind)
-    if not peak:
+    if not (peak and job.traced_step):
         return None
     model_flops = programs.count_flops(job.traced_step.jaxpr)[programs.MODEL]
     return peak * mesh.size / model_flops if model_flops else None

@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, Part
 from elf import selectors, trees
 from elf.cluster import sharding
 from elf.config.durations import Timeline
-from elf.diagnostics import fingerprints, programs
+from elf.diagnostics import fingerprints, not_finite, programs
 from elf.errors import under
 from elf.flax_task import input_rounding
 from elf.flax_task.task import casts_inputs
@@ -22,9 +22,9 @@ from elf.optim.config import OptimizerConfig
 from elf.optim.phases import Phase
 from elf.rundir import posthoc
 from elf.rundir.manifest import LossFingerprint
-from elf.step import control_flow
+from elf.step import control_flow, debugging
 from elf.step.ema import PowerAverage
-from elf.step.guard import Guard, GuardState
+from elf.step.guard import Guard
 from elf.step.initial import Constants, Initializer, frozen_state_names
 from elf.step.lora import Lora
 from elf.step.loss import Objective
@@ -70,6 +70,7 @@ class Learner:
             self.lora = Lora(config.lora, self.task_parameters) if config.lora else None
         self.phases = self._make_phases(variables["params"])
         self.optimizer = phases.joined(self.phases, config.optimizer)
+        self.trainable_names = sorted(name for phase in self.phases for name in phase.trainable_names)
         self._decays = None
         if config.ema:
             with under("ema"):
@@ -91,7 +92,7 @@ class Learner:
             phases=self.phases,
             logged=list(self.optimizer.logged.values()),
             accumulation=config.accumulation,
-            guard=Guard(config.guard.max_skipped),
+            guard=Guard(config.guard, self.objective.prefixes),
             shardings=self._shardings,
             control_flow=self._control_flow(),
         )
@@ -100,7 +101,7 @@ class Learner:
         """Names the variables and the inputs that lose something in the run's types. It computes on the devices."""
         self.initializer.warn_if_narrowed()
         dtype = self._precision.dtype
-        if dtype != jnp.float32 and casts_inputs(self._task):
+        if dtype != jnp.float32 and casts_inputs(self._task) and not debugging.is_eager():
             with self.context():
                 input_rounding.warn_if_blurred(self._loss_without_weights, self.first_batch, dtype)
 
@@ -132,16 +133,21 @@ class Learner:
 
     def trace(self, chunk: Batch) -> Any:
         """Traces the program that runs steps on chunks of this shape."""
-        outputs = Carry(self._shardings, GuardState(self._replicated)), self._replicated
+        outputs = Carry(self._shardings, self._replicated), self._replicated  # type: ignore[arg-type]
         program = self._precision.jit(self.train_step.span, donate_argnums=0, out_shardings=outputs)
-        streak = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._replicated)
+        guard_state = sharding.abstract(self.train_step.guard.initial_state(0), self._replicated)
         bounds = jax.ShapeDtypeStruct((2,), jnp.int32, sharding=self._replicated)
         chunk = sharding.abstract(chunk, sharding.rows_sharding(self.mesh, axis=1))
         with self.context():
-            traced = program.trace(Carry(self.abstract_state, GuardState(streak)), self.constants.shapes, chunk, bounds)
+            traced = program.trace(Carry(self.abstract_state, guard_state), self.constants.shapes, chunk, bounds)
         if self._precision.name == "bfloat16":
             programs.warn_if_float32(traced.jaxpr)
         return traced
+
+    def run_eagerly(self, *arguments: Any) -> Any:
+        """Takes the place of the compiled step under `jax.disable_jit`."""
+        with self.context():
+            return self.train_step.span(*arguments)
 
     def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         with jax.set_mesh(self.mesh):
@@ -156,6 +162,26 @@ class Learner:
             arguments = sharding.abstract(arguments, NamedSharding(mesh, PartitionSpec()))
         with self.context(), jax.sharding.use_abstract_mesh(mesh):
             return jax.make_jaxpr(self.train_step.micro_gradient)(*arguments)
+
+    def find_not_finite(self, state: TrainState, batch: Batch) -> not_finite.Origin | None:
+        """Returns the operation that makes the next step's loss, gradients or model state not finite."""
+        guard_state = self.train_step.guard.initial_state(0)
+
+        def judged(inputs: dict[str, Any]) -> Any:
+            carry = Carry(inputs["state"], guard_state)
+            meters, grad_norms, changed_state = self.train_step.attempt(
+                carry, inputs["constants"], inputs["batch"]
+            ).findings
+            names = (prefix + name for prefix in self.objective.prefixes for name in ("loss", "grad_norm"))
+            return [meters[name] for name in names], grad_norms, changed_state
+
+        inputs = {"batch": batch, "constants": self.constants.arrays, "state": state}
+        with self.context(), jax.disable_jit(False), debugging.unchecked():
+            rows = self._config.batch_size // self._config.accumulation.loss_calls
+            forward = jax.make_jaxpr(functools.partial(self.objective.trial, rows=rows))(
+                state, self.constants.arrays, batch
+            )
+            return not_finite.find(judged, inputs, forward)
 
     def loss_fingerprint(self, rows: int, precision: str) -> LossFingerprint:
         with self.context():
@@ -211,6 +237,8 @@ class Learner:
         return jax.tree.map(with_sharding, state_arrays.names(state, self.optimizer.grouping), state)
 
     def _control_flow(self) -> control_flow.ControlFlow:
+        if debugging.is_eager():
+            return control_flow.EAGER
         loss = functools.partial(self.objective.trial, rows=self._config.micro_batch_size)
         with self.context():
             forward = jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)

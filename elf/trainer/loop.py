@@ -4,23 +4,25 @@ import contextlib
 import dataclasses
 from collections.abc import Generator
 
-import numpy as np
-
 from elf.cluster import hosts
 from elf.cluster.signals import StopSignals
+from elf.diagnostics import not_finite
 from elf.errors import ConfigError, RunError, during, on_all_hosts, warn
 from elf.meters import Metrics
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch
 from elf.rundir.workdir import Workdir
+from elf.step import debugging
+from elf.step.guard import NOT_FINITE, Verdict
 from elf.step.state import variables
-from elf.trainer import out_of_memory
+from elf.trainer import out_of_memory, skips
 from elf.trainer.build import Job
 from elf.trainer.checkpointer import Checkpointer
-from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.dispatch import Dispatcher
 from elf.trainer.early_stopping import EarlyStopping
 from elf.trainer.record import Additions, Record
 from elf.trainer.recorder import Recorder
+from elf.trainer.skips import Skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,7 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
     """Trains up to the job's stop. Yielding records makes the devices wait at each log step, so it is optional."""
     dispatcher, recorder, checkpointer = runtime.dispatcher, runtime.recorder, runtime.checkpointer
     triggers = job.triggers
+    is_debugged = debugging.raises_on_nan() or debugging.is_eager()  # Each step is then looked at before the next.
     until = dispatcher.step  # The first pass makes no step. It does what a stop had put off, such as an evaluation.
     while True:
         with out_of_memory.explained(job, out_of_memory.for_training):
@@ -49,7 +52,7 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
             step = dispatcher.step
             is_save_due = checkpointer.is_due()
             needs_state = is_save_due or triggers.needs_state(step) or (yields_records and step in triggers.log)
-            collect(job, runtime, wait=needs_state)
+            collect(job, runtime, wait=needs_state or is_debugged)
 
         scores = evaluate(job, runtime) if recorder.awaits_evaluation(step) else {}
         metrics = recorder.log(step, scores, dispatcher.steps_done)
@@ -71,7 +74,7 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
         checkpointer.check()
         if is_last:
             return
-        until = triggers.next_after(step)
+        until = step + 1 if is_debugged else triggers.next_after(step)
 
 
 def finish(job: Job, runtime: Runtime, *, is_state_shared: bool) -> None:
@@ -91,13 +94,12 @@ def finish(job: Job, runtime: Runtime, *, is_state_shared: bool) -> None:
 def collect(job: Job, runtime: Runtime, *, wait: bool) -> None:
     """Takes in the results of finished steps. Without `wait`, the newest span is left to keep the devices busy."""
     for span in runtime.dispatcher.collect(wait=wait):
-        had_skipped = bool(runtime.recorder.accumulator.skipped)
         runtime.recorder.add(span)
         runtime.checkpointer.watch_loss(span)
-        if span.streaks.any() and not had_skipped:
-            _warn_of_skipped_step(span)
-        if job.learner.train_step.guard.has_halted(span.streaks[-1]):
-            raise _halted_error(job, runtime, span)
+        for skip in skips.in_span(job, span):
+            _report_skip(job, runtime, skip)
+        if runtime.dispatcher.has_halted(span):
+            raise _halted_error(job, runtime, skip)
 
 
 def evaluate(job: Job, runtime: Runtime) -> Metrics:
@@ -163,19 +165,25 @@ def _watched_score(job: Job, scores: Metrics) -> Metrics:
     return {stop.metric: hosts.broadcast(scores[stop.metric])}
 
 
-def _warn_of_skipped_step(span: Span) -> None:
-    step = span.first_step + int(np.flatnonzero(span.streaks)[0])
-    warn(
-        f"step {step} was skipped: its loss or gradient is not finite, or it has no weight. "
-        "train/skipped counts such steps."
-    )
+def _report_skip(job: Job, runtime: Runtime, skip: Skip) -> None:
+    if skip.verdict is Verdict.PASSED_OVER:  # The config says so, and the run has printed that at its start.
+        return
+    runtime.recorder.add_skip(skip.step, skip.reason)
+    command = skips.replay_command(runtime.workdir.given, skip.step)
+    message = f"step {skip.step} was skipped: {skip.reason}. To look at it, run: {command}"
+    if debugging.raises_on_nan() and skip.verdict in NOT_FINITE:
+        # The step has changed nothing but its count, and none has followed it.
+        state = runtime.dispatcher.state.replace(step=runtime.dispatcher.state.step - 1)
+        origin = job.learner.find_not_finite(state, runtime.dispatcher.last_batch)
+        raise not_finite.as_error(origin, message)
+    warn(message)
 
 
-def _halted_error(job: Job, runtime: Runtime, span: Span) -> Exception:
+def _halted_error(job: Job, runtime: Runtime, last: Skip) -> Exception:
     error = RunError(
-        f"Stopped at step {span.last_step}: more than guard.max_skipped ({job.config.guard.max_skipped}) steps in a "
-        "row had a loss or gradient that is not finite, or no weight. "
+        f"Stopped at step {last.step}: more than guard.max_skipped ({job.config.guard.max_skipped}) steps in a "
+        f"row had a loss or gradient that is not finite, or no weight. In the last one, {last.reason}. "
         f"The last good state is saved in {runtime.workdir.rundir}. "
-        "Lower the learning rate, or look for NaN in the data."
+        f"Lower the learning rate, or look for the cause: {skips.replay_command(runtime.workdir.given, last.step)}"
     )
     return on_all_hosts(error)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from elf import meters
 from elf.errors import ConfigError, RunError, during, on_all_hosts, suggest
@@ -10,7 +9,7 @@ from elf.meters import Mean, Meters, MetricAccumulator, Metrics, Total
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Throughput
 from elf.monitor.writers import Writer
-from elf.rundir import samples
+from elf.rundir import records, samples
 from elf.rundir.records import MetricsLog, Record
 from elf.rundir.workdir import Workdir
 from elf.step.loss import source_loss_name
@@ -49,14 +48,13 @@ class Recorder:
         return self._metrics_log.last if self._metrics_log else {"step": 0}
 
     def add(self, span: Span) -> None:
-        step, triggers = span.last_step, self._job.triggers
+        step, statistics, triggers = span.last_step, span.statistics, self._job.triggers
         latest = span.hyperparameters | mixture.epoch_metrics(self._job.feed.loader, step)
-        self.accumulator = self.accumulator.add(span.meters, span.streaks, latest)
+        self.accumulator = self.accumulator.add(statistics.meters, span.is_accepted, int(statistics.streak[-1]), latest)
         self._throughput.start(step)
-        losses: Any = span.meters["loss"]
         self._progress.update_bar(
             step,
-            loss=Mean(losses.total[-1], losses.weight[-1]).compute(),
+            loss=span.losses[-1],
             mean_loss=float(self.accumulator.window["loss"].compute()),
             learning_rate=span.hyperparameters["train/learning_rate"],
         )
@@ -98,6 +96,11 @@ class Recorder:
             samples.write(self._workdir.rundir.samples, f"{step}-{weights}", drawn)
             for writer in self._writers:
                 writer.write(step, {"samples": drawn})
+
+    def add_skip(self, step: int, reason: str) -> None:
+        if self._metrics_log:
+            self._workdir.check_before_logging()
+            records.append(self._workdir.local.skipped_file, {"step": step, "reason": reason})
 
     def end_window(self) -> None:
         """Gives the present step's pending record the training metrics too, since no other record will follow."""
@@ -152,6 +155,8 @@ class Recorder:
         with during(f"summarizing step {record.step}"):
             values = logged_values.summarize(job.task, means, job.config.phase_names)
         values |= grad_norm | {"skipped": record.skipped}
+        for name, value in zip(("loss_max", "loss_max_step"), record.worst or (), strict=False):
+            values.setdefault(name, value)  # A task may have had its own metric of this name first.
         if not job.config.data.mixture:
             examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
             values["epoch"] = examples_seen / job.info.data["examples"]

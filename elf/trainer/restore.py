@@ -40,9 +40,9 @@ def restore(
     `initial_weights` are those of `read_initial_weights`, for a caller that has read them already.
     """
     if step:
-        return weights.read_step(rundir.path, step, functools.partial(_read, job, is_own=True))
+        return weights.read_step(rundir.path, step, functools.partial(read_checkpoint, job, is_own=True))
     is_own = step is None and bool(rundir.checkpoints.steps())
-    read = functools.partial(_read, job, is_own=is_own)
+    read = functools.partial(read_checkpoint, job, is_own=is_own)
     restored, damaged = read_starting_checkpoint(job.config, rundir, read, is_resume=is_own)
     if restored:
         return dataclasses.replace(restored, damaged=damaged)
@@ -76,7 +76,7 @@ def read_warm_start(job: Job) -> dict[str, Any]:
     return given
 
 
-def _read(job: Job, folder: StepDir, *, is_own: bool) -> Restored:
+def read_checkpoint(job: Job, folder: StepDir, *, is_own: bool) -> Restored:
     """Reads a checkpoint of this run, or one that it is forked from, straight to where the step needs each array."""
     learner = job.learner
     manifest = faults.read_on_all_hosts(folder.path, hosts.all_gather, lambda: read_manifest(folder), same_files=True)

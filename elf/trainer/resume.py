@@ -15,6 +15,8 @@ from elf.monitor.divergence import Divergence
 from elf.rundir import records
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest, RunInfo
+from elf.step.guard import GuardState
+from elf.step.spikes import Levels
 from elf.storage import retries
 from elf.trainer.build import Job
 from elf.trainer.config import Config
@@ -70,6 +72,17 @@ def continued_accumulator(job: Job, manifest: Manifest | None, last_logged_step:
     if was_shortened_to_end_here and not accumulator.is_pending(manifest.step):
         return accumulator.with_pending_record(ends_window=True)
     return accumulator
+
+
+def continued_guard(job: Job, manifest: Manifest | None) -> GuardState:
+    """Returns the guard's stored state. A fork with another loss or other data has to learn its own level."""
+    guard = job.learner.train_step.guard
+    if not manifest:
+        return guard.initial_state(0)
+    levels = None
+    if manifest.levels and (job.is_resume or _loss_and_data(manifest.run) == _loss_and_data(job.info)):
+        levels = Levels.from_json(manifest.levels)
+    return guard.initial_state(manifest.accumulator.streak, levels)
 
 
 def continued_early_stopping(job: Job, manifest: Manifest | None, rundir: RunDir) -> EarlyStopping:

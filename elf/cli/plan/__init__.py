@@ -1,14 +1,13 @@
 """`elf plan`."""
 
 import dataclasses
-import json
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from elf import console
-from elf.cli.flags import Flags
+from elf.cli.flags import Flags, write_json
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.errors import ConfigError
@@ -58,15 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     console.say("\n".join(summary.lines(job)))
     figures = costs.show(job, target, device_bytes or (target.memory_bytes if target else None))
     if out:
-        _write_json(out, dataclasses.asdict(figures))
-
-
-def _write_json(path: Path, figures: dict[str, int | None]) -> None:
-    try:
-        with files.atomic_write(path) as unfinished:
-            unfinished.write_text(json.dumps(figures, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"--out is {path}, which cannot be written: {error.strerror}. Give another file.") from None
+        write_json(out, dataclasses.asdict(figures))
 
 
 def _parse_bytes(text: str) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 import elf
 from elf.recipes.lm.marks import Kind, Marks
-from elf.recipes.lm.packing import Row, Rows
+from elf.recipes.lm.packing import Row, Rows, worst_part
 from elf.recipes.text.tokenizers import Tokenizer
 
 _SHARDS_AT_ONCE = 32
@@ -29,14 +29,13 @@ class Documents(Rows):
         streams: Sequence[Any],
         context: int,
         vocabulary: int,
-        mark_streams: Sequence[Any],
         tokenizer: Tokenizer,
+        mark_streams: Sequence[Any],
         *,
         is_one_text: bool,
     ) -> None:
-        super().__init__(streams, context + 1, vocabulary)
+        super().__init__(streams, context + 1, vocabulary, tokenizer)
         self._marks = mark_streams
-        self._tokenizer = tokenizer
         self._offsets = np.cumsum([0, *self._lengths])  # The shards count as one stream here.
         with concurrent.futures.ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:  # They may be in a bucket.
             ends = list(pool.map(lambda stream: [len(stream)] if is_one_text else stream.ends(), streams))
@@ -78,6 +77,13 @@ class Documents(Rows):
                 filled += length
             lengths[row] = filled
         return {"ids": ids, "length": lengths, "starts": starts, "trained": trained}
+
+    def _explain(self, index: int, losses: np.ndarray) -> tuple[str, str]:
+        """Returns the place and the text of the document that adds most to the row's loss."""
+        starts, lengths = self._starts[self._pieces_of(index)], self._piece_lengths[self._pieces_of(index)]
+        worst = worst_part(losses, np.cumsum([0, *lengths])) if len(losses) == self._size - 1 else 0
+        ids = self._read_piece(int(starts[worst]), int(lengths[worst]))
+        return self._where_token(int(starts[worst])), self._tokenizer.decode(ids.tolist())
 
     def _marked_example(self) -> str | None:
         if not self._first_example:

@@ -4,6 +4,7 @@ A row holds `ids`, of which the first `length` are real. The model predicts each
 """
 
 import abc
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 import elf
+from elf.recipes.text.tokenizers import Tokenizer
 
 Packing = Literal["windows", "stream", "documents"]
 Row = dict[str, Any]
@@ -26,12 +28,13 @@ class Rows(abc.ABC):
     """How many of those count in the loss, where that may be fewer."""
     _marks: Sequence[Any] = ()
 
-    def __init__(self, streams: Sequence[Any], size: int, vocabulary: int) -> None:
+    def __init__(self, streams: Sequence[Any], size: int, vocabulary: int, tokenizer: Tokenizer) -> None:
         self._streams = streams
         self._lengths = np.array([len(stream) for stream in streams], np.int64)
         self._corpus_tokens = int(self._lengths.sum())
         self._size = size
         self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._dtype = np.min_scalar_type(vocabulary - 1)
 
     def __getitem__(self, index: int) -> Row:
@@ -57,11 +60,21 @@ class Rows(abc.ABC):
         return ids
 
 
+def worst_part(losses: np.ndarray, bounds: np.ndarray) -> int:
+    """Returns the part of a row whose losses add up to most above the row's mean. Part i starts at `bounds[i]`."""
+    by_token = np.nan_to_num(np.concatenate([[0], losses]), nan=1e30, posinf=1e30)  # The first token is no target.
+    is_trained = by_token != 0
+    excess = np.where(is_trained, by_token - by_token.sum() / max(is_trained.sum(), 1), 0)
+    return int(np.argmax([excess[start:stop].sum() for start, stop in itertools.pairwise(bounds)]))
+
+
 class Consecutive(Rows):
     """A row starts at each multiple of the context. Every token but a shard's first is a target exactly once."""
 
-    def __init__(self, streams: Sequence[Any], context: int, vocabulary: int, size: int | None = None) -> None:
-        super().__init__(streams, size or context + 1, vocabulary)
+    def __init__(
+        self, streams: Sequence[Any], context: int, vocabulary: int, tokenizer: Tokenizer, size: int | None = None
+    ) -> None:
+        super().__init__(streams, size or context + 1, vocabulary, tokenizer)
         self._context = context
         self._first_rows = np.cumsum([0, *self._count_rows()])
         self._tokens = int(np.maximum(self._lengths - 1, 0).sum())
@@ -72,6 +85,18 @@ class Consecutive(Rows):
     def where(self, index: int) -> str:
         shards, starts = self._places(np.array([index]))
         return self._streams[shards[0]].where(starts[0])
+
+    def _explain(self, index: int, losses: np.ndarray) -> tuple[str, str]:
+        """Returns the place and the text of the document that adds most to the row's loss."""
+        (shard,), (start,) = self._places(np.array([index]))
+        stream = self._streams[shard]
+        stop = min(start + self._size, len(stream))
+        ends = np.asarray(stream.ends())
+        bounds = np.array([start, *ends[(ends > start + 1) & (ends < stop)], stop])
+        if not self._has_random_starts and len(losses) == self._context:  # Otherwise no loss has a known place.
+            worst = worst_part(losses, bounds - start)
+            start, stop = int(bounds[worst]), int(bounds[worst + 1])
+        return stream.where(min(start + 1, stop - 1)), self._tokenizer.decode(self._read(shard, start, stop).tolist())
 
     def _count_rows(self) -> np.ndarray:
         return -(-np.maximum(self._lengths - 1, 0) // self._context)
@@ -96,8 +121,8 @@ class RandomWindows(Consecutive):
 
     _has_random_starts = True
 
-    def __init__(self, streams: Sequence[Any], context: int, vocabulary: int) -> None:
-        super().__init__(streams, context, vocabulary, size=2 * context)
+    def __init__(self, streams: Sequence[Any], context: int, vocabulary: int, tokenizer: Tokenizer) -> None:
+        super().__init__(streams, context, vocabulary, tokenizer, size=2 * context)
         self._tokens = int(np.minimum(self._count_rows() * context, np.maximum(self._lengths - 1, 0)).sum())
 
     def _count_rows(self) -> np.ndarray:
@@ -118,8 +143,8 @@ class RandomWindows(Consecutive):
 class Delimited(Consecutive):
     """Consecutive rows of a file of tokens, in which only the end token shows where a document ends."""
 
-    def __init__(self, streams: Sequence[Any], context: int, vocabulary: int, end: int) -> None:
-        super().__init__(streams, context, vocabulary)
+    def __init__(self, streams: Sequence[Any], context: int, vocabulary: int, tokenizer: Tokenizer, end: int) -> None:
+        super().__init__(streams, context, vocabulary, tokenizer)
         self._end = end
 
     def _batch(self, indices: np.ndarray) -> Row:

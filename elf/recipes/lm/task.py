@@ -51,11 +51,11 @@ class LanguageModel(Options, elf.Task):
     def examples(self, source: Any, *, train: bool) -> Any:
         streams = source.streams("input_ids")
         mark_streams = [] if source.is_one_text else marks.streams_of(source)
-        arguments = streams, self.context, self._vocabulary_in_use
+        arguments = streams, self.context, self._vocabulary_in_use, self._tokenizer
         if self.packing == "documents" and source.is_tokens:
             return packing.Delimited(*arguments, end=self._tokenizer.ending[-1])
         if self.packing == "documents":
-            return documents.Documents(*arguments, mark_streams, self._tokenizer, is_one_text=source.is_one_text)
+            return documents.Documents(*arguments, mark_streams, is_one_text=source.is_one_text)
         marks.warn_if_ignored(streams, mark_streams, self.packing)
         if self.packing == "windows" and train:
             return packing.RandomWindows(*arguments)

@@ -1,0 +1,197 @@
+"""Rebuilds a run as it was before one of its steps. It goes from the nearest checkpoint, and writes nothing."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from elf import console
+from elf.cluster import malloc
+from elf.cluster.mesh import MeshConfig, make_mesh
+from elf.cluster.sharding import row_shards
+from elf.cluster.signals import StopSignals
+from elf.config.layers import Layers
+from elf.diagnostics import changes
+from elf.errors import ConfigError, warn
+from elf.meters import MetricAccumulator
+from elf.monitor.timing import Stopwatch
+from elf.rundir import faults, starts
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import Manifest, StoredArray, read_manifest
+from elf.rundir.starts import Start
+from elf.step.state import TrainState
+from elf.trainer import mixture, resume, state_arrays
+from elf.trainer.build import Job, build, starting_from, with_code_fingerprints
+from elf.trainer.config import checked_config
+from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.inputs import Arguments
+from elf.trainer.restore import Restored, read_checkpoint, restore
+
+_WHAT_CHANGED = {"loss": "model or loss", "constants": "`constants`", "transform": "`transform`"}
+
+
+@dataclasses.dataclass
+class Rebuilt:
+    job: Job
+    dispatcher: Dispatcher
+    """Its next step is the one that was asked for."""
+    checkpoint: int | None
+    """The run's own checkpoint that it began at, if there was one."""
+    losses: dict[int, float]
+    """The loss of each step that was made on the way."""
+    is_same_platform: bool
+
+
+class Rebuilder:
+    def __init__(self, rundir: RunDir, arguments: Arguments, stack: contextlib.ExitStack) -> None:
+        """`stack` closes the loaders."""
+        self._rundir = rundir
+        self._arguments = arguments
+        self._stack = stack
+        self._starts = starts.read(rundir)
+        self._jobs: list[tuple[Mapping[str, Any], Job, Any]] = []
+        self._reference: Manifest | None = None
+        """The checkpoint nearest to the step. It says what the task and the data were."""
+
+    def before(self, step: int) -> Rebuilt:
+        if step <= self._starts[0].step:
+            origin = self._starts[0].config["init"]["from"]
+            raise ConfigError(f"this run was forked at step {self._starts[0].step}. Replay {step} in {origin}.", "step")
+        restored, is_own = self._restore_nearest(step)
+        legs = [start for start in self._starts if start.step < step]
+        legs = legs[sum(start.step <= restored.step for start in legs) - 1 :]
+        last_job, _ = self._job(legs[-1])
+        if step > last_job.timeline.total_steps:
+            raise ConfigError(f"{step} is beyond the run's {last_job.timeline.total_steps} steps.", "step")
+        origin = f"the checkpoint of step {restored.step}" if restored.manifest else "the seed"
+        console.say(f"Rebuilding from {origin}: {console.count_text(step - 1 - restored.step, 'step')} to make.")
+
+        manifest, state = restored.manifest, restored.state
+        losses: dict[int, float] = {}
+        ends = [*(start.step for start in legs[1:]), step - 1]
+        for start, end in zip(legs, ends, strict=True):
+            job, program = self._job(start)
+            job = starting_from(dataclasses.replace(job, is_resume=is_own or start is not legs[0]), manifest)
+            if manifest and start is not legs[0]:
+                state = self._fitted(state, manifest, job)
+            first = manifest.step if manifest else 0
+            chunks = self._stack.enter_context(contextlib.closing(job.feed.chunks(range(first, end + 1))))
+            guard_state = resume.continued_guard(job, manifest)
+            dispatcher = Dispatcher(job.learner, program(), state, guard_state, chunks, StopSignals(), Stopwatch())
+            if start is legs[0]:
+                self._warn_of_changes(job, dispatcher)
+            for span in advance(dispatcher, end):
+                losses |= dict(enumerate(span.losses.tolist(), span.first_step))
+            if start is not legs[-1]:
+                manifest, state = self._as_checkpoint(job, dispatcher)
+        is_same_platform = not self._reference or self._reference.run.platform == job.info.platform
+        return Rebuilt(job, dispatcher, restored.step if is_own else None, losses, is_same_platform)
+
+    def _restore_nearest(self, step: int) -> tuple[Restored, bool]:
+        """Returns the latest state before the step, and whether it comes from a checkpoint of the run's own."""
+        saved = self._rundir.checkpoints.steps()
+        for candidate in sorted(saved, key=lambda other: (other >= step, abs(other - step))):
+            folder = self._rundir.checkpoints.at(candidate)
+            try:
+                self._reference = read_manifest(folder)
+                if candidate >= step:
+                    break
+                return read_checkpoint(self._job(self._start_of(candidate + 1))[0], folder, is_own=True), True
+            except faults.Damaged as damage:
+                if candidate in self._rundir.checkpoints.steps():  # Otherwise a live run has just removed it.
+                    warn(f"{folder} is damaged, so the replay does without it: {damage}.")
+        return restore(self._job(self._starts[0])[0], self._rundir, 0), False
+
+    def _start_of(self, step: int) -> Start:
+        return [start for start in self._starts if start.step < step][-1]
+
+    def _job(self, start: Start) -> tuple[Job, Any]:
+        """Returns the job, and a function that gives its compiled step. Starts with one config share both."""
+        for known, job, program in self._jobs:
+            if known == start.config:
+                return job, program
+        values = start.config | {"mesh": _mesh_for_this_machine(start.config)}
+        if values.get("init") and values["init"]["state"] == "all":  # Its source may have moved on since.
+            values["init"] = values["init"] | {"step": self._starts[0].step}
+        with checked_config(Layers(values, {})) as config:
+            job = build(config, self._arguments, self._rundir, StopSignals(), replayed=self._reference)
+        self._stack.enter_context(contextlib.closing(job.inputs))
+        if job.learner.platform == "cpu":
+            malloc.keep_large_blocks()
+        job = with_code_fingerprints(job)
+        self._jobs.append((start.config, job, functools.cache(job.compile)))
+        return self._jobs[-1][1:]
+
+    def _warn_of_changes(self, job: Job, dispatcher: Dispatcher) -> None:
+        reference = self._reference
+        if not reference:
+            return
+        then, now = reference.run, job.info
+        changed = ["training data"] if changes.has_other_data(then, now) else []
+        if then.config["task"] == json.loads(json.dumps(now.config["task"])):
+
+            def probe() -> list[float] | None:
+                is_there = dispatcher.step == reference.step and not changed
+                return dispatcher.probe(job.feed.chunk_of_step(reference.step)) if is_there else None
+
+            keys = list(resume.config_changes(job, reference))
+            found = [
+                *changes.of_constants(then, now),
+                *changes.of_loss(reference, now, keys, job.learner.loss_fingerprint, probe),
+            ]
+            found += [] if changed else changes.of_transform(then, now, job.feed.loader)
+            changed += [f"task's {_WHAT_CHANGED[change.key]}" for change in found]
+        for what in changed:
+            warn(f"the {what} is no longer what the run had, so this replay may differ from what happened.")
+
+    def _as_checkpoint(self, job: Job, dispatcher: Dispatcher) -> tuple[Manifest, Any]:
+        """Returns the manifest and the arrays that the run saved here, for its next start to go on from."""
+        grouping = job.learner.optimizer.grouping
+        arrays = state_arrays.to_arrays(dispatcher.state, grouping)
+        streak, levels = dispatcher.guard_state
+        manifest = Manifest(
+            step=dispatcher.step,
+            arrays={name: StoredArray(array.shape, str(array.dtype), 0) for name, array in arrays.items()},
+            weights=[],
+            variables=[],
+            literal_keys=None,
+            parameters=state_arrays.stored_parameters(grouping),
+            run=job.info,
+            accumulator=MetricAccumulator(dispatcher.step, streak=int(streak)),
+            divergence={},
+            levels=levels.to_json() if levels else None,
+            mixture=mixture.stored_progress(job.feed.loader, dispatcher.step),
+        )
+        return manifest, arrays
+
+    def _fitted(self, arrays: Any, manifest: Manifest, job: Job) -> TrainState:
+        abstract, grouping = job.learner.abstract_state, job.learner.optimizer.grouping
+        shardings = state_arrays.shardings_to_read(manifest, abstract, grouping)
+        placed = {name: jax.device_put(arrays[name], sharding) for name, sharding in shardings.items()}
+        return state_arrays.from_arrays(placed, manifest, abstract, grouping)
+
+
+def advance(dispatcher: Dispatcher, until: int) -> Iterator[Span]:
+    """Makes the steps up to this one, and yields their results."""
+    with console.bar(initial=dispatcher.step, total=until, unit=" steps", delay=1) as bar:
+        while dispatcher.step < until:
+            dispatcher.dispatch(until)
+            for span in dispatcher.collect(wait=dispatcher.step == until):
+                if span.last_step < until and dispatcher.has_halted(span):
+                    raise ConfigError(f"the guard halts the run at step {span.last_step}. Replay that one.", "step")
+                bar.update(span.last_step - bar.n)
+                yield span
+
+
+def _mesh_for_this_machine(config: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the run's own mesh if that fits here, or else as many devices as can share a micro-batch."""
+    rows = config["batch_size"] // config["accumulation"]["steps"]
+    with contextlib.suppress(ConfigError):
+        if rows % row_shards(make_mesh(MeshConfig(**config["mesh"]))) == 0:
+            return config["mesh"]
+    return {"data": 1, "fsdp": math.gcd(rows, jax.device_count())}

@@ -1,0 +1,92 @@
+"""The file that `--sweep` names: what to vary, and which metric decides."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field, PlainValidator
+
+from elf.config import layers
+from elf.config.schema import Count, Real, show, validate
+from elf.errors import ConfigError, under
+from elf.rundir.best import BestConfig
+from elf.rundir.trials import value_text
+
+Values = dict[str, Any]
+"""One trial's value for each varied key."""
+_KINDS = "Give a list of values, {range: [a, b]} or {log: [a, b]}."
+
+
+def _check_varied(given: Any) -> dict[str, Any]:
+    varied = validate(dict[str, Any], given)
+    if not varied:
+        raise ConfigError("there is no key to vary. Add one, such as `optimizer.name: [adamw, muon]`.")
+    for key, choices in varied.items():
+        with under(key):
+            _check_choices(choices)
+    return varied
+
+
+def _check_choices(choices: Any) -> None:
+    if isinstance(choices, list) and choices:
+        if len({json.dumps(value, sort_keys=True) for value in choices}) < len(choices):
+            raise ConfigError(f"{show(choices)} has a value twice. Remove one.")
+        return
+    if not isinstance(choices, Mapping) or list(choices) not in (["range"], ["log"]):
+        raise ConfigError(f"{show(choices)} is not valid. {_KINDS}")
+    ((kind, ends),) = choices.items()
+    is_pair = isinstance(ends, list) and len(ends) == 2 and all(type(end) in (int, float) for end in ends)
+    if not is_pair or not validate(Real, ends[0]) < validate(Real, ends[1]):
+        raise ConfigError(f"{show(ends)} is not valid. Give two numbers, the lower one first.", kind)
+    if kind == "log" and ends[0] <= 0:
+        raise ConfigError(f"{ends[0]} is not valid: a logarithmic range must start above 0.", kind)
+
+
+class SweepConfig(BestConfig):
+    vary: Annotated[Any, PlainValidator(_check_varied)]
+    """By dotted key: a list of values, `{range: [a, b]}` or `{log: [a, b]}`."""
+    trials: Annotated[Count, Field(le=10_000)] | None = None
+    """How many to run. If all keys have lists, the default is every combination."""
+    prune: bool = False
+    """Stops poor trials early."""
+
+    @property
+    def grid_size(self) -> int | None:
+        """How many combinations there are, or None if any key has a range."""
+        is_grid = all(isinstance(choices, list) for choices in self.vary.values())
+        return math.prod(map(len, self.vary.values())) if is_grid else None
+
+    @property
+    def trial_count(self) -> int:
+        return min(count for count in (self.trials, self.grid_size) if count)
+
+    def extremes(self, key: str) -> list[Any]:
+        """Returns a key's whole list, or the ends of its range."""
+        choices = self.vary[key]
+        return choices if isinstance(choices, list) else next(iter(choices.values()))
+
+    def combinations(self) -> Iterator[Values]:
+        return (dict(zip(self.vary, each, strict=True)) for each in itertools.product(*map(self.extremes, self.vary)))
+
+    def covering_values(self) -> Iterator[Values]:
+        """Yields the fewest trials in which each of the `extremes` appears."""
+        for turn in range(max(len(self.extremes(key)) for key in self.vary)):
+            yield {key: self.extremes(key)[turn % len(self.extremes(key))] for key in self.vary}
+
+    @pydantic.model_validator(mode="after")
+    def _check_count(self) -> Self:
+        if not (self.trials or self.grid_size):
+            raise ConfigError("a sweep over a range needs a number of trials, such as 16.", "trials")
+        return self
+
+
+def with_values(config: layers.Layers, values: Values) -> layers.Layers:
+    """Returns the config as the flags `--config.KEY=VALUE` would make it."""
+    return config.overridden((key, json.dumps(value, ensure_ascii=False)) for key, value in values.items())
+
+
+def describe(values: Values) -> str:
+    return ", ".join(f"{key}={value_text(value)}" for key, value in values.items())

@@ -1,0 +1,68 @@
+"""Finds a step whose loss or gradient norm is far above those of the steps before it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+WINDOW = 100
+"""The recent level is that of so many steps."""
+_FEWEST_STEPS = 10
+# A very steady value would make any small change a spike. These are the least deviations, as shares of the mean.
+_LEAST_DEVIATIONS = (0.01, 0.1)
+# A spike counts as so many deviations. Rare ones then hide nothing, and frequent ones become the level.
+_COUNTED_DEVIATIONS = 3
+
+
+class Levels(NamedTuple):
+    recent: Any
+    """`[phases, 2, WINDOW]`: the latest losses and gradient norms, oldest first. A place that is still empty is NaN."""
+    streak: Any
+    """How many spikes there have been since a step was accepted."""
+
+    @classmethod
+    def empty(cls, phases: int) -> "Levels":
+        return cls(np.full((phases, 2, WINDOW), np.nan, np.float32), np.int32(0))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Levels":
+        return cls(np.array(stored["recent"], np.float32), np.int32(stored["streak"]))
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no NaN, so an empty place is null."""
+        recent = self.recent.astype(object)
+        recent[np.isnan(self.recent)] = None
+        return {"recent": recent.tolist(), "streak": int(self.streak)}
+
+
+def judge(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: int) -> tuple[jax.Array, Levels]:
+    """Returns whether the step is a spike, and the levels after it.
+
+    `values` are `[phases, 2]`, and NaN for a phase that did not run.
+    """
+    mean, deviation = _level(levels.recent, deviations)
+    is_known = (~jnp.isnan(levels.recent)).sum(-1) >= _FEWEST_STEPS
+    is_high = is_known & (values > mean + deviations * deviation)
+    is_new_level = is_high.any() & (levels.streak >= most_in_a_row)
+    is_spike = is_high.any() & ~is_new_level
+
+    counted = jnp.where(is_spike & is_high, mean + _COUNTED_DEVIATIONS * deviation, values)
+    earlier = jnp.where(is_new_level, jnp.nan, levels.recent[..., 1:])
+    recent = jnp.concatenate([earlier, counted[..., None]], -1)
+    is_left_out = jnp.isnan(values) | (is_spike & (levels.streak > 0))  # A run of spikes counts as one.
+    recent = jnp.where(is_left_out[..., None], levels.recent, recent)
+    return is_spike, Levels(recent, jnp.where(is_spike, levels.streak + 1, 0))
+
+
+def _level(recent: jax.Array, deviations: float) -> tuple[jax.Array, jax.Array]:
+    """Returns the mean and the deviation. A spike among the first steps, which nothing judged, is cut down first."""
+    highest = jnp.nanmax(recent, -1, keepdims=True)
+    mean, deviation = _moments(jnp.where(recent < highest, recent, jnp.nan))
+    return _moments(jnp.fmin(recent, jnp.where(jnp.isnan(recent), jnp.nan, (mean + deviations * deviation)[..., None])))
+
+
+def _moments(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = jnp.nanmean(values, -1)
+    return mean, jnp.maximum(jnp.nanstd(values, -1), abs(mean) * jnp.array(_LEAST_DEVIATIONS))

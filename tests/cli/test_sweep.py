@@ -1,0 +1,165 @@
+"""Each trial is a process of its own, so all but the refusals are slow."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import elf
+from tests import runs, toys
+
+LINE = "python:tests.toys:line"
+CONFIG = runs.config(steps=20, task={"name": f"{__name__}:Fragile"}, data={"train": LINE, "eval": LINE}, ema=None)
+CONFIG |= {"optimizer": {"name": "sgd", "learning_rate": 0.1, "clip": None}, "eval": {"every": 2}}
+SWEEP = {"metric": "eval/raw/loss", "mode": "min"}
+
+
+class Fragile(toys.Fit):
+    def __init__(self, fault: str = "none", width: int = 1):
+        self.fault = fault
+
+    def loss(self, variables, batch, context):
+        is_nan = self.fault == "nan" and context.train
+        return elf.Output(super().loss(variables, batch, context).loss * (jnp.nan if is_nan else 1))
+
+    def summarize(self, means):
+        if self.fault == "crash":
+            os.abort()
+        if self.fault == "<raise>":
+            raise KeyError("<mine>")
+        if (hold := Path("hold")).exists() and any(Path().glob("s/*/checkpoints/10")):
+            hold.rename("held")
+            time.sleep(600)
+        return {}
+
+
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(runs.ROOT))
+
+
+def flags(config=CONFIG, **sweep):
+    Path("config.yaml").write_text(runs.dump_yaml(config))
+    Path("sweep.yaml").write_text(runs.dump_yaml(SWEEP | sweep))
+    return ["sweep", "--config=config.yaml", "--sweep=sweep.yaml", "--workdir=s"]
+
+
+def trials():
+    return [json.loads(line) for line in Path("s/trials.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_best(capfd):
+    assert runs.command(*flags(vary={"task.fault": ["nan", "crash", "none", "<raise>"]})) == 0
+    by_fault = {trial["values"]["task.fault"]: trial for trial in trials()}
+    best = by_fault.pop("none")
+    assert (best["state"], best["step"]) == ("finished", 20)
+    assert best["score"] == runs.records(Path("s", best["workdir"]))[-1]["eval/raw/loss"]
+    for fault, cause in {"nan": "guard.max_skipped", "crash": "ended by SIGABRT", "<raise>": "KeyError"}.items():
+        assert (
+            by_fault[fault].items() >= {"state": "failed", "score": None}.items() and cause in by_fault[fault]["error"]
+        )
+    assert f"The best is {Path('s', best['workdir']).resolve()}" in capfd.readouterr().out
+    assert runs.checked("s/best.yaml").task.model_extra["fault"] == "none"
+    page = Path("s/report.html").read_text()
+    assert "4: &lt;raise&gt;" in page and "<mine>" not in page and "eval/raw/loss against each key" in page
+
+    before = runs.files(Path("s"))
+    assert runs.command(*flags(vary={"task.fault": ["nan", "crash", "none", "<raise>"]})) == 0
+    assert runs.command("report", "--workdir=s") == 0
+    assert {name for name, data in runs.files(Path("s")).items() if before[name] != data} == {Path("states/sweep.lock")}
+    assert runs.command(*flags(CONFIG | {"steps": 30}, vary={"task.fault": ["none"]})) == 2
+    assert "holds another sweep, in which sweep.vary.task.fault was" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_worker_takes_over_the_trial_of_one_that_was_killed():
+    vary = {"optimizer.learning_rate": {"log": [1e-3, 1e-1]}, "task.width": {"range": [1, 9]}}
+    command = ["-m", "elf", *flags(CONFIG | {"checkpoint": {"every": 2, "keep": None}}, vary=vary, trials=4)]
+    Path("hold").touch()
+    first = runs.start(*command)
+    while not Path("held").exists():
+        assert first.poll() is None, first.stdout.read()
+        time.sleep(0.1)
+    second = runs.start(*command)
+    while not Path("s/1").exists():
+        assert second.poll() is None, second.stdout.read()
+        time.sleep(0.1)
+    first.kill()
+    assert runs.finish(first)[0] == -signal.SIGKILL  # Its output ends only once its trial's process has gone too.
+    code, output = runs.finish(second, 400)
+    assert code == 0, output
+    assert [(trial["trial"], trial["state"], trial["step"]) for trial in trials()] == [
+        (n, "finished", 20) for n in range(4)
+    ]
+    assert len({trial["values"]["optimizer.learning_rate"] for trial in trials()}) == 4
+    assert all(type(trial["values"]["task.width"]) is int for trial in trials())
+    assert [len(runs.history(f"s/{number}")) for number in range(4)] == [2, 1, 1, 1] and runs.history("s/0")[1][0] >= 10
+    assert runs.command("report", "--workdir=s/*", "--out=all.html") == 0
+    assert "<h1>0, 1, 2, 3</h1>" in Path("all.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
+    config = CONFIG | {"checkpoint": {"every": 2, "keep": None}}
+    arguments = flags(config, vary={"optimizer.learning_rate": [1e-1, 1e-2, 1e-3, 1e-4]}, prune=True)
+    worker = runs.start("-m", "elf", *arguments)
+    while not Path("s/0/metrics.jsonl").exists():
+        assert worker.poll() is None, worker.stdout.read()
+        time.sleep(0.01)
+    worker.terminate()
+    assert runs.finish(worker)[0] == 75
+    assert runs.command(*arguments) == 0
+    best_so_far = 0
+    for trial in trials():
+        rate = trial["values"]["optimizer.learning_rate"]
+        assert (trial["state"], trial["step"]) == (("finished", 20) if rate > best_so_far else ("pruned", 2))
+        best_so_far = max(best_so_far, rate)
+    assert "pruned" in [trial["state"] for trial in trials()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ({"vary": {"optimizer.learning_rte": [0.1]}}, "Did you mean 'learning_rate'?"),
+        ({"vary": {"task.width": [1, 2, "wide"]}}, "task.width: 'wide' is not valid"),
+        (
+            {"vary": {"batch_size": [8, 9], "accumulation.steps": [1, 2]}},
+            "This is with batch_size=9, accumulation.steps=2.",
+        ),
+        ({"vary": {"seed": [1]}, "metric": "eval/ema/loss"}, "no evaluation gives the sweep's metric"),
+    ],
+)
+def test_every_key_and_value_is_checked_before_the_first_trial(capfd, sweep, message):
+    with pytest.raises(SystemExit) as exited:
+        runs.command(*flags(**sweep))
+    assert exited.value.code == 2 and message in capfd.readouterr().err and not Path("s").exists()
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ({"vary": {}}, "vary: there is no key to vary"),
+        ({"vary": {"seed": 3}}, "sweep.yaml:4: vary.seed: 3 is not valid. Give a list"),
+        ({"vary": {"seed": [1, 1]}}, "has a value twice"),
+        ({"vary": {"seed": {"range": [3, 1]}}, "trials": 2}, "vary.seed.range: [3, 1] is not valid"),
+        ({"vary": {"seed": {"log": [0, 1]}}, "trials": 2}, "must start above 0"),
+        ({"vary": {"seed": {"range": [1, 3]}}}, "trials: a sweep over a range needs a number of trials"),
+        ({"vary": {"seed": [1]}, "trails": 2}, "Did you mean 'trials'?"),
+    ],
+)
+def test_a_mistake_in_the_sweeps_file_is_named(capsys, sweep, message):
+    assert runs.command(*flags(**sweep)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_with_other_runs_is_refused(capsys):
+    Path("s/0").mkdir(parents=True)
+    assert runs.command(*flags(vary={"seed": [1]})) == 2
+    assert "is not a sweep's, and has 0" in capsys.readouterr().err

@@ -1,0 +1,113 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import elf
+from tests import runs, toys
+
+pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped", "ignore:the loss has diverged")
+DATA = {"x": np.random.default_rng(0).normal(1, 0.1, size=(400, 2)).astype(np.float32)}
+
+
+class Scripted(toys.Linear):
+    """Its loss is about 5 and its gradient's norm about 1.4, but for the factors that it is given by step."""
+
+    def __init__(self, loss=(), gradient=()):
+        super().__init__()
+        self.factors = np.ones((2, 401), np.float32)
+        for row, factors in zip(self.factors, (dict(loss), dict(gradient)), strict=True):
+            row[list(factors)] = list(factors.values())
+
+    def loss(self, variables, batch, context):
+        of_loss, of_gradient = jnp.asarray(self.factors)[:, context.step + 1]
+        return elf.Output(5 * of_loss * batch["x"][:, 0] + of_gradient * super().loss(variables, batch, context).loss)
+
+
+def train(workdir, task, stop=None, steps=120, **guard):
+    optimizer = {"name": "sgd", "learning_rate": 1e-7}
+    config = runs.config(steps=steps, guard={"spike": 6} | guard, optimizer=optimizer)
+    return runs.train(config, workdir, stop, task, DATA)
+
+
+@pytest.mark.parametrize(
+    ("task", "skipped"),
+    [
+        (Scripted(), []),
+        (Scripted(loss={30: 3}, gradient={60: 3}), [30, 60]),
+        (Scripted(loss={30: 1e6, 31: 2, 33: 2}), [30, 31, 33]),
+        (Scripted(loss={2: 1e6, 20: 2}), [20]),
+        (Scripted(loss={30: 0.1}), []),
+        (Scripted(loss=dict.fromkeys(range(50, 121), 10)), list(range(50, 60))),
+        (Scripted(loss=dict.fromkeys(range(50, 121), 10) | {90: 30}), [*range(50, 60), 90]),
+        (Scripted(loss={30: np.nan, 31: 3}), [30, 31]),
+    ],
+    ids=["calm", "either", "one hides no other", "nor one at the start", "low", "new level", "and on", "after NaN"],
+)
+def test_spikes_are_skipped_and_counted(tmp_path, task, skipped):
+    train(tmp_path, task)
+    assert list(runs.skipped(tmp_path)) == skipped
+    assert runs.records(tmp_path)[-1]["train/skipped"] == len(skipped)
+
+
+def test_rare_spikes_are_skipped_for_ever_and_frequent_ones_become_the_level(tmp_path):
+    train(tmp_path / "rare", Scripted(loss=dict.fromkeys(range(20, 401, 20), 3)), steps=400)
+    assert list(runs.skipped(tmp_path / "rare")) == list(range(20, 401, 20))
+    train(tmp_path / "frequent", Scripted(loss=dict.fromkeys(range(20, 401, 2), 3)), steps=400)
+    assert max(runs.skipped(tmp_path / "frequent")) < 100
+
+
+def test_a_resume_in_a_run_of_spikes_is_exact(tmp_path):
+    task = Scripted(loss=dict.fromkeys(range(50, 121), 10) | {20: 3, 80: 30})
+    calm = train(tmp_path / "calm", task)
+    for stop in (15, 54, 63):
+        train(tmp_path / "stopped", task, stop)
+    assert runs.bits(train(tmp_path / "stopped", task)) == runs.bits(calm)
+    for read in (runs.records, runs.skipped):
+        assert read(tmp_path / "stopped") == read(tmp_path / "calm")
+    assert "a loss of 1" in runs.skipped(tmp_path / "calm")[20]
+    json.loads((tmp_path / "stopped/checkpoints/15/manifest/metadata").read_text(), parse_constant=pytest.fail)
+
+
+def test_a_spike_in_a_rare_phase_counts(tmp_path):
+    class Spiking(toys.Game):
+        def loss(self, variables, batch, context):
+            output = super().loss(variables, batch, context)
+            is_spike = (context.step == 59) & (context.phase == "generator")
+            return elf.Output(output.loss + 100 * is_spike, state=output.state)
+
+    phases = [toys.PHASES[0], toys.PHASES[1] | {"every": 3}]
+    config = runs.config(steps=70, batch_size=64, guard={"spike": 6}, phases=phases)
+    elf.train(config, tmp_path, task=Spiking(), train_data=toys.line())
+    assert list(runs.skipped(tmp_path)) == [60] and "a generator loss of 10" in runs.skipped(tmp_path)[60]
+
+
+@pytest.mark.filterwarnings("error:step .* was skipped")
+def test_skip_steps_pass_over_their_data_without_stopping_the_run(tmp_path):
+    guard = {"spike": None, "max_skipped": 0, "skip_steps": [[2, 4], [7, 7]]}
+    states = [train(tmp_path, Scripted(loss={3: np.nan}), stop, steps=8, **guard) for stop in (1, 4, 5, None)]
+    first, fourth, fifth, _ = (runs.bits((state.params, state.opt_state, state.ema_params)) for state in states)
+    assert first == fourth != fifth and runs.records(tmp_path)[-1]["train/skipped"] == 4
+
+
+@pytest.mark.parametrize(
+    ("guard", "message"),
+    [
+        ({"skip_steps": [[4, 2]]}, r"guard.skip_steps.0: \[4, 2\] is not a range"),
+        ({"skip_steps": [3, 4]}, r"guard.skip_steps.0: 3 is not valid"),
+        ({"skip_steps": [[0, 4]]}, r"guard.skip_steps.0.0: 0 is not valid"),
+        ({"spike": 6, "max_skipped": 0}, r"guard.max_skipped: it is 0, so guard.spike could skip no step"),
+    ],
+)
+def test_a_guard_that_cannot_work_is_refused(guard, message):
+    with pytest.raises(elf.ConfigError, match=message):
+        runs.checked(runs.config(guard=guard))
+
+
+def test_the_worst_step_of_each_window_is_named_across_a_stop(tmp_path):
+    for stop in (30, None):
+        train(tmp_path, Scripted(loss={17: 100, 51: 3, 119: 2}), stop, spike=None)
+    records = runs.records(tmp_path)
+    assert [record["train/loss_max_step"] for record in records] == [17, 51, 119]
+    assert [record["train/loss_max"] for record in records] == pytest.approx([500, 15, 10], rel=0.1)
