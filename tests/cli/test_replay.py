@@ -179,8 +179,8 @@ def masked_first(x, w):
 
 def beside_a_harmless_one(x, w):
     partly = jnp.log(x * jnp.array([-1, 1]))
-    both = jnp.sqrt(partly - w)  # beside_a_harmless_one
-    return both[:, 1:]
+    both = jnp.sqrt(partly - 1)  # beside_a_harmless_one
+    return w * both[:, 1:]
 
 
 def beside_a_mask(x, w):

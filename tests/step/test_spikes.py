@@ -63,11 +63,11 @@ def test_a_resume_in_a_run_of_spikes_is_exact(tmp_path):
     calm = train(tmp_path / "calm", task)
     for stop in (15, 54, 63):
         train(tmp_path / "stopped", task, stop)
+        json.loads((tmp_path / f"stopped/checkpoints/{stop}/manifest/metadata").read_text(), parse_constant=pytest.fail)
     assert runs.bits(train(tmp_path / "stopped", task)) == runs.bits(calm)
     for read in (runs.records, runs.skipped):
         assert read(tmp_path / "stopped") == read(tmp_path / "calm")
     assert "a loss of 1" in runs.skipped(tmp_path / "calm")[20]
-    json.loads((tmp_path / "stopped/checkpoints/15/manifest/metadata").read_text(), parse_constant=pytest.fail)
 
 
 def test_a_spike_in_a_rare_phase_counts(tmp_path):
