@@ -1,4 +1,7 @@
-"""What `guard.spike` and `log.norms` cost. A second plain run shows how exact the race is. It needs the presets' data."""
+"""What `guard.spike` and `log.norms` cost. It needs the presets' data.
+
+A second plain run shows how exact the race is.
+"""
 
 import os
 import sys

@@ -79,9 +79,8 @@ def main(folder: Path) -> None:
     sweeps = with_a_kill(folder / "whole"), with_pruning(folder / "pruned")
     best, best_pruned = (min(t["score"] for t in trials if t["state"] == "finished") for trials in sweeps)
     steps, steps_pruned = (sum(trial["step"] for trial in trials) for trials in sweeps)
-    print(
-        f"The best loss is {best:.4f}. With pruning it is {best_pruned:.4f}, in {steps_pruned / steps:.0%} of the steps."
-    )
+    share = steps_pruned / steps
+    print(f"The best loss is {best:.4f}. With pruning it is {best_pruned:.4f}, in {share:.0%} of the steps.")
     assert best_pruned < 1.01 * best and steps_pruned < steps / 2
 
 
