@@ -16,12 +16,9 @@ from elf.data.config import DataConfig
 from elf.data.formats import json_types
 from elf.data.located import WHOLE, Located, slice_range
 from elf.data.preparing import Preparer
-from elf.data.source import ClassNames, Source
+from elf.data.source import ClassNames, Gaps, Source
 from elf.storage import paths
 from elf.task import hook
-
-Gaps = dict[tuple[str, ...], int]
-"""By field: the first row that has no numbers there, although other rows do."""
 
 
 class Examples(NamedTuple):

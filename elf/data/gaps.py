@@ -11,12 +11,10 @@ import numpy as np
 from elf.config.schema import show
 from elf.data.loader import DataLoader
 from elf.data.sampler import Samples
-from elf.data.source import fields
+from elf.data.source import FieldPath, fields
 from elf.data.spec import ElementSpec, numeric
 from elf.errors import ConfigError, during
 from elf.task import Batch
-
-FieldPath = tuple[str, ...]
 
 
 def refuse(loader: DataLoader, spec: ElementSpec) -> None:

@@ -1,6 +1,5 @@
 """Several sources, one after the other: the shards of a data set, or the sources of a mixture."""
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import ClassNames, Reject, Source, as_array, collate, fields
+from elf.data.source import NUMBER_KINDS, ClassNames, FieldPath, Reject, Source, as_array, collate, fields, find_part
 from elf.data.streams import Stream
 from elf.task import Batch
 from elf.trees import nest
 
-DTypes = Mapping[tuple[str, ...], np.dtype]
+DTypes = Mapping[FieldPath, np.dtype]
 """The types of some fields, by their paths."""
 
 
@@ -52,12 +51,12 @@ class Joined(Source):
         return all(part.is_empty() for part in self._parts)
 
     def example(self, index: int) -> Batch:
-        number = bisect.bisect(self._starts, index) - 1
-        return cast(self._parts[number].example(index - self._starts[number]), self._dtypes)
+        number, row = find_part(self._starts, index)
+        return cast(self._parts[number].example(row), self._dtypes)
 
     def where(self, index: int) -> str:
-        number = bisect.bisect(self._starts, index) - 1
-        return self._parts[number].where(index - self._starts[number])
+        number, row = find_part(self._starts, index)
+        return self._parts[number].where(row)
 
     def take(self, indices: np.ndarray) -> Batch:
         numbers = np.searchsorted(self._starts, indices, "right") - 1
@@ -113,7 +112,7 @@ def all_classes(sources: Iterable[ClassNames]) -> ClassNames:
 
 def widest_types(types: Sequence[DTypes]) -> DTypes:
     """Returns the type that holds all of a field's values, for each field that has several among the parts."""
-    found: dict[tuple[str, ...], set[np.dtype]] = {}
+    found: dict[FieldPath, set[np.dtype]] = {}
     for part in types:
         for path, dtype in part.items():
             found.setdefault(path, set()).add(dtype)
@@ -149,4 +148,4 @@ def in_row_order(batches: Sequence[Batch], groups: np.ndarray) -> Batch:
 def _as_numbers(value: Any) -> Any:
     """Returns the value as a NumPy array or scalar, or None if it is not numbers."""
     array = as_array(value)
-    return array if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "biufc" else None
+    return array if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in NUMBER_KINDS else None

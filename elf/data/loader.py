@@ -18,7 +18,7 @@ from elf.data.config import DataConfig
 from elf.data.prefetch import parallel_ordered
 from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
 from elf.data.sampler import Sampler, Samples
-from elf.data.source import Source, fields, map_fields
+from elf.data.source import NUMBER_KINDS, FieldPath, Source, fields, map_fields
 from elf.data.spec import numeric
 from elf.errors import ConfigError, during, listing
 from elf.task import ROW_SOURCES, Batch
@@ -37,7 +37,7 @@ class _Mixer:
     """Reads a batch from one or several sources. It is all that a worker process needs."""
 
     readers: tuple[Reader, ...]
-    shared_fields: dict[tuple[str, ...], np.dtype] | None
+    shared_fields: dict[FieldPath, np.dtype] | None
     """For a mixture: the fields of numbers, which all sources have, with the type that holds each one's values."""
 
     def __call__(self, samples: Samples) -> Read:
@@ -64,7 +64,7 @@ class DataLoader:
     """The sources' names, if the loader is that of a mixture."""
     seeds: tuple[int, ...] = ()
     """The seeds of those sources' transforms. The readers have the run's own."""
-    shared_fields: dict[tuple[str, ...], np.dtype] | None = None
+    shared_fields: dict[FieldPath, np.dtype] | None = None
     threads: int = 0
     pool: workers.Pool | None = None
     """The worker processes, one for each thread. Without them, the threads do the work themselves."""
@@ -254,7 +254,7 @@ def without_marks(batch: Batch) -> Batch:
     return {name: column for name, column in batch.items() if name != ROW_SOURCES}
 
 
-def _shared_fields(loader: DataLoader) -> dict[tuple[str, ...], np.dtype]:
+def _shared_fields(loader: DataLoader) -> dict[FieldPath, np.dtype]:
     """Returns the types of a mixture's fields. It refuses sources whose examples would not make one batch."""
     rows = [fields(numeric(without_marks(single.first_batch(1, np.arange(1))))) for single in loader.singles()]
     shapes = [{"/".join(path): column.shape[1:] for path, column in row.items()} for row in rows]
@@ -271,7 +271,7 @@ def _shared_fields(loader: DataLoader) -> dict[tuple[str, ...], np.dtype]:
 
 def _at_least(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Widens numbers to this type. Anything else stays as it is, for the check of the batch to name."""
-    return column.astype(np.result_type(column, dtype), copy=False) if column.dtype.kind in "biufc" else column
+    return column.astype(np.result_type(column, dtype), copy=False) if column.dtype.kind in NUMBER_KINDS else column
 
 
 def _marked(read: Read, source: int, is_wanted: bool) -> Read:

@@ -16,7 +16,7 @@ from elf.data.cache.names import Identity
 from elf.data.config import DataConfig
 from elf.data.formats import folders, images, json_types, lines, parquet, tables, tar, tokens
 from elf.data.located import WHOLE, Bounds, Located, Shards
-from elf.data.source import Columns, Source
+from elf.data.source import Columns, Source, name_row
 from elf.errors import ConfigError, suggest
 from elf.storage import npz, paths, retries, staging, unpacking
 from elf.storage.datafiles import DataFile, Place
@@ -115,7 +115,7 @@ def _locate_folder(place: Place, found: Mapping[str, DataFile], classes: tuple[s
     files = [f"{local.path}/{name}" for name in found]
     if is_table:
         identity = Identity(place.address, stamps)
-        where: Callable[[int], str] = functools.partial(_name_row, place.address)
+        where: Callable[[int], str] = functools.partial(name_row, place.address)
         return Located(place.address, "table", lambda: tables.read(local.fetch()), identity, files=files, where=where)
     folder = folders.arrange(place, found.keys(), classes)
     identity = Identity(place.address, [stamp for stamp in stamps if images.is_image(stamp[0])], folder.classes)
@@ -132,7 +132,7 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
 
     def located(file: DataFile) -> Located:
         identity = Identity(file.address, file.stamp)
-        where: Any = functools.partial(_name_row, file.address)
+        where: Any = functools.partial(name_row, file.address)
         reader: Any
         with_index: Any = None
         match kind:
@@ -187,11 +187,7 @@ class _LocalCopy:
 
 def _read_npz(file: DataFile) -> Source:
     path = Path(file.address) if file.is_local else staging.Copy(file.address, {"": file}).fetch()
-    return Columns(retries.retrying(path, lambda: npz.read(path)), where=functools.partial(_name_row, file.address))
-
-
-def _name_row(address: str, index: int) -> str:
-    return f"row {index} of {address}"
+    return Columns(retries.retrying(path, lambda: npz.read(path)), where=functools.partial(name_row, file.address))
 
 
 def _itself(source: Source) -> Source:

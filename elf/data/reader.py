@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elf.data import bad_examples, labels, views
-from elf.data.dataset import Examples, Gaps
-from elf.data.source import Columns, Source, as_example, collate, map_fields
+from elf.data.dataset import Examples
+from elf.data.source import Columns, Gaps, Source, as_example, collate, map_fields
 from elf.errors import ConfigError, RunError, during
 from elf.task import Batch, Task, hook
 

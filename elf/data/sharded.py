@@ -15,11 +15,11 @@ from elf.data.cache.entries import Entry
 from elf.data.cache.names import Identity
 from elf.data.cache.reading import StoredRows
 from elf.data.config import DataConfig
-from elf.data.dataset import Dataset, Examples, Gaps
+from elf.data.dataset import Dataset, Examples
 from elf.data.joined import Joined
 from elf.data.located import WHOLE, Shards, slice_range
 from elf.data.preparing import Preparer
-from elf.data.source import ClassNames, Source
+from elf.data.source import ClassNames, Gaps, Source
 from elf.errors import ConfigError
 from elf.storage import paths
 from elf.task import hook

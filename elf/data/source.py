@@ -1,6 +1,7 @@
 """A source: examples that can be read in any order. Everything that elf trains on becomes one."""
 
 import abc
+import bisect
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,10 +16,17 @@ from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
 from elf.task import Batch
 
+FieldPath = tuple[str, ...]
+"""The keys that lead to a field through an example's nested mappings."""
+Gaps = dict[FieldPath, int]
+"""By field: the first row that has no numbers there, although other rows do."""
 ClassNames = Mapping[str, tuple[str, ...]]
 """The names of each field's classes, in the order of their numbers."""
 Reject = Callable[[int, Exception], None]
 """Takes the index of an unreadable row and its error. It raises, or else the row is passed over."""
+
+NUMBER_KINDS = "biufc"
+"""NumPy's kinds for booleans, signed and unsigned integers, floats and complex numbers."""
 
 _LAST_READ = threading.local()
 
@@ -223,6 +231,17 @@ def _shifted(where: Callable[[int], str], start: int, index: int) -> str:
     return where(start + index)
 
 
+def name_row(file: object, index: int) -> str:
+    """Returns the words that name a row of a file or folder that has no lines."""
+    return f"row {index} of {file}"
+
+
+def find_part(starts: Sequence[int], index: int) -> tuple[int, int]:
+    """Returns the number of the part that holds a row, and the row's index in it. `starts` are the parts' first rows."""
+    number = bisect.bisect(starts, index) - 1
+    return number, index - starts[number]
+
+
 def as_source(data: Any) -> Source:
     """Returns a source for a dict of arrays, or for any object with `__len__` and a `__getitem__` that gives dicts."""
     if isinstance(data, Source):
@@ -264,9 +283,9 @@ def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Ba
     }
 
 
-def fields(example: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+def fields(example: Mapping[str, Any]) -> dict[FieldPath, Any]:
     """Returns a flat dict of the fields, in which each key is the path through the nested mappings."""
-    flat: dict[tuple[str, ...], Any] = {}
+    flat: dict[FieldPath, Any] = {}
     for key, value in example.items():
         if isinstance(value, Mapping):
             for path, leaf in fields(value).items():
@@ -302,7 +321,7 @@ def _stack(key: str, values: list[Any]) -> np.ndarray:
     return np.stack(arrays)
 
 
-def _common_length(columns: Mapping[tuple[str, ...], Any]) -> int:
+def _common_length(columns: Mapping[FieldPath, Any]) -> int:
     """Returns the number of rows, which must be the same in every column."""
     lengths = {}
     for path, column in columns.items():

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from elf import rounding, trees
-from elf.data.source import fields
+from elf.data.source import FieldPath, fields
 from elf.errors import ConfigError, warn
 from elf.task import Batch
 
@@ -39,8 +39,8 @@ def numeric(batch: Mapping[str, Any]) -> Batch:
 class ElementSpec:
     """Each field's shape and type in the first batch. The step is compiled for those."""
 
-    columns: dict[tuple[str, ...], tuple[tuple[int, ...], np.dtype]]
-    _reported: set[tuple[str, ...]] = dataclasses.field(default_factory=set, compare=False, repr=False)
+    columns: dict[FieldPath, tuple[tuple[int, ...], np.dtype]]
+    _reported: set[FieldPath] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     @classmethod
     def of(cls, batch: Batch) -> "ElementSpec":
@@ -79,7 +79,7 @@ class ElementSpec:
         columns = self.columns_of(batch)
         return trees.nest((path, columns[path].astype(dtype, copy=False)) for path, (_, dtype) in self.columns.items())
 
-    def columns_of(self, batch: Batch) -> dict[tuple[str, ...], np.ndarray]:
+    def columns_of(self, batch: Batch) -> dict[FieldPath, np.ndarray]:
         """Returns the batch's column for each field of the spec, after checking its shape, type and values."""
         columns = fields(batch)
         for path, (shape, dtype) in self.columns.items():
@@ -94,7 +94,7 @@ class ElementSpec:
                 self._check_values(path, column, is_first=False)
         return {path: columns[path] for path in self.columns}
 
-    def _check_values(self, path: tuple[str, ...], column: np.ndarray, *, is_first: bool) -> None:
+    def _check_values(self, path: FieldPath, column: np.ndarray, *, is_first: bool) -> None:
         """Warns, once for each field, if the device's type cannot hold its values."""
         if path in self._reported:
             return

@@ -82,7 +82,7 @@ class Lock(abc.ABC):
         if now.startswith(self.owner):
             return
         if now:
-            self._loss = f"was taken over by another run ({now.partition(',')[0]})"
+            self._loss = f"was taken over by another run ({_process_of(now)})"
         elif self._landmark.exists() and not self._path.exists():
             self._take_again()  # Somebody took the lock for a stale one, and deleted only that.
         else:
@@ -118,8 +118,13 @@ def is_foreign(file: Path) -> bool:
     return bool(text and not re.match(r"process \d+ on .*, [0-9a-f]{8}", text))
 
 
+def _process_of(text: str) -> str:
+    """Returns the words `process N on HOST` from the text of a lock's file."""
+    return text.partition(",")[0]
+
+
 def _refusal(file: Path) -> TakenError:
-    owner = holder(file).partition(",")[0] or "just starting"
+    owner = _process_of(holder(file)) or "just starting"
     return TakenError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
 
 
@@ -203,7 +208,7 @@ class _Lease(Lock):
 
     def _wait_for_end(self, before: str) -> str | None:
         """Returns the file's version once its holder has released it, or has not renewed it for long enough."""
-        console.say(f"Waiting {_LEASE_SECONDS} s, to see whether {before.partition(',')[0]} still uses the run.")
+        console.say(f"Waiting {_LEASE_SECONDS} s, to see whether {_process_of(before)} still uses the run.")
         deadline = time.monotonic() + _LEASE_SECONDS
         while True:
             time.sleep(1)

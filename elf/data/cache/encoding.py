@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from elf.data.cache import blocks
-from elf.data.source import as_array, fields
+from elf.data.source import NUMBER_KINDS, FieldPath, as_array, fields
 from elf.errors import listing
 from elf.task import Batch
 
@@ -45,7 +45,7 @@ class RowWriter:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
         self._stack = stack
-        self._columns: dict[tuple[str, ...], _ColumnWriter] | None = None
+        self._columns: dict[FieldPath, _ColumnWriter] | None = None
         self._flat: dict[str, _ColumnWriter] = {}
         """The same by name, if no field is nested."""
 
@@ -77,7 +77,7 @@ class RowWriter:
 
 
 class _ColumnWriter:
-    def __init__(self, file: Path, path: tuple[str, ...], stack: contextlib.ExitStack) -> None:
+    def __init__(self, file: Path, path: FieldPath, stack: contextlib.ExitStack) -> None:
         self._file = file
         self._path = path
         self._data = stack.enter_context(contextlib.closing(blocks.Writer(file)))
@@ -135,7 +135,7 @@ class _ColumnWriter:
         if isinstance(value, bytes):
             return value, "binary", (len(value),)
         array = value if type(value) is np.ndarray else as_array(value)
-        if isinstance(array, _NUMPY_VALUES) and array.dtype.kind in "biufc":
+        if isinstance(array, _NUMPY_VALUES) and array.dtype.kind in NUMBER_KINDS:
             return array.tobytes(), array.dtype, array.shape
         name = "/".join(self._path)
         raise UncacheableError(f"has a {type(value).__name__} as {name!r}, which is neither numbers nor text")
@@ -155,7 +155,7 @@ def unpacked(data: bytes) -> Batch:
 def _to_extension(value: Any) -> msgpack.ExtType:
     if isinstance(value, datetime.date):
         return msgpack.ExtType(_DATETIME if isinstance(value, datetime.datetime) else _DATE, value.isoformat().encode())
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biufc":
+    if not isinstance(value, _NUMPY_VALUES) or value.dtype.kind not in NUMBER_KINDS:
         raise TypeError(f"a {type(value).__name__}")
     return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()]))
 

@@ -14,12 +14,13 @@ from elf.data import joined
 from elf.data.bad_examples import Tolerant
 from elf.data.cache import blocks, encoding, values
 from elf.data.cache.encoding import ColumnInfo, UncacheableError
+from elf.data.cache.names import INDEX_FILE
+from elf.data.formats.json_types import GapFinder
 from elf.data.prefetch import parallel_ordered
-from elf.data.source import Columns, Source, as_array, as_example, map_fields
+from elf.data.source import Columns, FieldPath, Source, as_array, as_example, map_fields
 from elf.storage import files
 from elf.task import Batch
 
-_INDEX = "index.json"
 _BLOCK_EXAMPLES = 64  # A thread decodes this many examples at a time.
 _UNKNOWN_ORIGIN = -1
 
@@ -58,7 +59,7 @@ class Entry:
 
     def discard(self) -> None:
         """Makes the entry count as missing. Its files stay until it is built again, since a run may be reading them."""
-        values.forget(self.folder / _INDEX)
+        values.forget(self.folder / INDEX_FILE)
 
 
 class Work(NamedTuple):
@@ -83,18 +84,18 @@ class _Row(NamedTuple):
 
 def find(folder: Path) -> Entry | None:
     """Returns the entry if its index is there and intact. Its other files are not looked at."""
-    index = values.recall(folder / _INDEX)
+    index = values.recall(folder / INDEX_FILE)
     return Entry(folder, index) if index else None
 
 
 def read(folder: Path) -> Entry:
     """Like `find`, but it raises what `values.read` does."""
-    return Entry(folder, values.read(folder / _INDEX))
+    return Entry(folder, values.read(folder / INDEX_FILE))
 
 
 def build(folder: Path, work: Work) -> Entry:
     """Writes an entry, so that no reader sees half of it. The caller must hold `files.building_lock`."""
-    with files.building(folder, _INDEX) as unfinished:
+    with files.building(folder, INDEX_FILE) as unfinished:
         try:
             index = _write(unfinished, work, is_packed=False)
         except _MisfitError:
@@ -104,7 +105,7 @@ def build(folder: Path, work: Work) -> Entry:
                 file.unlink()
             index = _write(unfinished, work, is_packed=True)
         text = values.to_text(index)
-        (unfinished / _INDEX).write_text(text)
+        (unfinished / INDEX_FILE).write_text(text)
     return Entry(folder, values.from_bytes(text.encode()))
 
 
@@ -126,7 +127,7 @@ def _write(folder: Path, work: Work, *, is_packed: bool) -> Index:
     rejected = work.source.rejected if isinstance(work.source, Tolerant) else {}
     extents: dict[str, blocks.Extent] = {}
     masked = {}
-    survey = _Survey()
+    packer = _RowPacker()
     length = 0
     with contextlib.ExitStack() as stack:
         writer = encoding.RowWriter(folder, stack)
@@ -136,7 +137,7 @@ def _write(folder: Path, work: Work, *, is_packed: bool) -> Index:
             rows = console.bar(rows, total=total, desc=f"Caching {work.name}")
         for example, origin in rows:
             try:
-                writer.add({"row": survey.packed(example)} if is_packed else example)
+                writer.add({"row": packer.pack(example)} if is_packed else example)
             except UncacheableError as error:
                 where = f"example {length}" if origin is None else work.source.where(origin)
                 raise _MisfitError(f"{where} {error}") from None
@@ -155,7 +156,7 @@ def _write(folder: Path, work: Work, *, is_packed: bool) -> Index:
         files=extents,
         has_origins=origins.are_known,
         is_packed=is_packed,
-        packed_numbers=survey.findings(),
+        packed_numbers=packer.numeric_fields(),
         is_one_text=work.source.is_one_text,
         class_names={field: list(classes) for field, classes in names.items()},
         masked=masked,
@@ -164,25 +165,23 @@ def _write(folder: Path, work: Work, *, is_packed: bool) -> Index:
     )
 
 
-class _Survey:
-    """Notes what columns would have shown of packed rows: each field's type of number, and where it has none."""
+class _RowPacker:
+    """Packs whole rows, and notes what columns would have shown: each field's type of number, and where it has none."""
 
     def __init__(self) -> None:
-        self._types: dict[tuple[str, ...], np.dtype] = {}
-        self._gaps: dict[tuple[str, ...], int] = {}
-        self._count = 0
+        self._types: dict[FieldPath, np.dtype] = {}
+        self._gaps = GapFinder()
 
-    def packed(self, example: Batch) -> bytes:
+    def pack(self, example: Batch) -> bytes:
         example = map_fields(as_array, example)
         types = joined.numeric_types(example)
-        for path in types.keys() ^ self._types.keys() if self._count else ():
-            self._gaps.setdefault(path, self._count if path in self._types else 0)
+        self._gaps.add(types.keys())
         self._types = {**types, **self._types}
-        self._count += 1
         return encoding.packed(example)
 
-    def findings(self) -> list[tuple[list[str], str, int | None]]:
-        return [(list(path), dtype.str, self._gaps.get(path)) for path, dtype in self._types.items()]
+    def numeric_fields(self) -> list[tuple[list[str], str, int | None]]:
+        """Returns the index's `packed_numbers`."""
+        return [(list(path), dtype.str, self._gaps.first_gaps.get(path)) for path, dtype in self._types.items()]
 
 
 def _check_room(expected_bytes: int, room: int, max_bytes: int | None) -> None:

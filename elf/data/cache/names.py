@@ -4,6 +4,10 @@ import hashlib
 from typing import NamedTuple
 
 LENGTH = 32
+PATTERN = "[0-9a-f]{32}"
+"""A regular expression that matches any name."""
+INDEX_FILE = "index.json"
+"""An entry's folder counts only once it has this file."""
 
 _VERSION = 6
 _ADDRESS = slice(0, 12)

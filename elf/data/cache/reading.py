@@ -16,7 +16,7 @@ from elf.data.cache import blocks, encoding, values
 from elf.data.cache.copies import Ranges
 from elf.data.cache.encoding import STRING_KINDS, ColumnInfo
 from elf.data.cache.entries import Entry
-from elf.data.source import Columns, Source, as_array, map_fields
+from elf.data.source import Columns, FieldPath, Gaps, Source, as_array, map_fields
 from elf.data.streams import Stream
 from elf.errors import ConfigError, MachineError
 from elf.storage import datafiles, paths
@@ -131,11 +131,11 @@ class StoredRows(Source):
         return {tuple(info["path"]): np.dtype(info["kind"]) for info in infos if info["kind"] not in STRING_KINDS}
 
     @property
-    def first_gaps(self) -> dict[tuple[str, ...], int]:
+    def first_gaps(self) -> Gaps:
         """Each field's first row without numbers, where other rows have some."""
         return {tuple(path): row for path, _, row in self.entry.index["packed_numbers"] if row is not None}
 
-    def arrays(self) -> dict[tuple[str, ...], np.ndarray]:
+    def arrays(self) -> dict[FieldPath, np.ndarray]:
         return {column.path: column.whole() for column in self._columns}
 
     @functools.cached_property

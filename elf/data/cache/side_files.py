@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from elf.data.cache import names
 from elf.data.cache.dependencies import Dependencies, is_installed
 
 Stamps = dict[str, str | None]
@@ -63,7 +64,7 @@ class Watch:
         """Ignores the source's files, everything in the folders `caches`, and elf's entries in `cache_root`."""
         self._source_files = frozenset(map(os.path.abspath, source_files))
         folders = (re.escape(os.path.abspath(folder)) + "(/|$)" for folder in (*_SYSTEM_FOLDERS, *caches) if folder)
-        entries = re.escape(os.path.abspath(cache_root)) + "/[0-9a-f]{32}"
+        entries = re.escape(os.path.abspath(cache_root)) + "/" + names.PATTERN
         self._ignored = re.compile("|".join([*folders, entries]))
         self._stamps: Stamps = {}
         self._read: set[str] = set()
@@ -112,19 +113,19 @@ class Watch:
 
 def _named_paths(dependencies: Dependencies) -> Iterator[str]:
     """Yields the paths that the task's strings may name, since Python does not report files that C code opens."""
-    names = {text.lstrip("/") for text in dependencies.strings}
+    file_names = {text.lstrip("/") for text in dependencies.strings}
     for text in sorted(dependencies.strings):
         if not os.path.isdir(text):
             if os.path.isfile(text) or _FILE_NAME.fullmatch(text):
                 yield text
         elif text.strip("./"):  # "." and "/" are usually just text.
-            # Every file counts in a folder that the settings name. In other folders, only the files in `names` count.
+            # Every file counts in a folder that the settings name. In other folders, only `file_names` count.
             is_whole = text in dependencies.settings
             if is_whole:
                 yield text
             with contextlib.suppress(OSError):
                 for entry in os.scandir(text):
-                    if entry.is_file() and (is_whole or entry.name in names):
+                    if entry.is_file() and (is_whole or entry.name in file_names):
                         yield entry.path
 
 
@@ -152,8 +153,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _stamp(path: str, *, by_content: bool) -> str | None:
     try:
         if os.path.isdir(path):
-            names = sorted(name for name in os.listdir(path) if not name.startswith((".", "__pycache__")))
-            return hashlib.sha256(ascii(names).encode()).hexdigest()
+            children = sorted(name for name in os.listdir(path) if not name.startswith((".", "__pycache__")))
+            return hashlib.sha256(ascii(children).encode()).hexdigest()
         if not os.path.isfile(path):
             return None
         stat = os.stat(path)

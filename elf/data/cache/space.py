@@ -24,7 +24,8 @@ from elf.storage import locks, paths
 _DEFAULT_SHARE = 0.8
 _GUARD = f"{names.digest('eviction')[: names.LENGTH]}.guard"
 # Only these are ever removed, since a user may keep other files in the same folder.
-_OWN_FILE = re.compile(r"[0-9a-f]{32}(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
+_OWN_FILE = re.compile(names.PATTERN + r"(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
+_DATA_FILE = re.compile(r"origins|\d+(\.rows|\.wide)?")  # These are the files of an entry, besides its index.
 
 
 class Lease:
@@ -115,7 +116,7 @@ def _items(root: Path) -> dict[str, list[Path]]:
 def _is_own(entry: os.DirEntry[str]) -> bool:
     """Other programs name files by a digest too, so the content has to be elf's as well."""
     if entry.is_dir():
-        return all(re.fullmatch(r"index\.json|origins|\d+(\.rows|\.wide)?", name) for name in os.listdir(entry))
+        return all(name == names.INDEX_FILE or _DATA_FILE.fullmatch(name) for name in os.listdir(entry))
     if entry.name.endswith(".json"):
         return values.is_own(Path(entry.path))
     return "." in entry.name
@@ -148,7 +149,8 @@ def _date(parts: list[Path]) -> float:
 def _remove(parts: list[Path]) -> None:
     for part in parts:
         if part.is_dir():
-            (part / "index.json").unlink(missing_ok=True)  # Without it, what a kill leaves does not count as an entry.
+            # The index goes first, so that what a kill leaves does not count as an entry.
+            (part / names.INDEX_FILE).unlink(missing_ok=True)
             shutil.rmtree(part, ignore_errors=True)
         else:
             part.unlink(missing_ok=True)

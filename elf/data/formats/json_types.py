@@ -5,18 +5,18 @@ JSON has one kind of number, so a field's type is the widest that any of its row
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from elf.data.source import Rows, Source, as_source, fields
+from elf.data.source import FieldPath, Gaps, Rows, Source, as_source, fields
 from elf.task import Batch
 
 _NUMBER_TYPES = (bool, int, float)  # The narrowest comes first.
 _LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
 
-Promotions = Mapping[tuple[str, ...], type]
+Promotions = Mapping[FieldPath, type]
 """The widest type of each field that has numbers of several types, by the field's path."""
 
 
@@ -52,7 +52,7 @@ def may_need_promotion(row: Batch) -> bool:
 
 def promotions(rows: Iterable[Batch]) -> Promotions:
     """Returns the promotions of all fields, in one pass over the rows."""
-    kinds_by_path: dict[tuple[str, ...], set[type]] = {}
+    kinds_by_path: dict[FieldPath, set[type]] = {}
     for row in rows:
         for path, value in fields(row).items():
             kinds_by_path.setdefault(path, set()).update(_types(value))
@@ -68,22 +68,32 @@ def promote(row: Batch, wanted: Promotions) -> None:
             parent[name] = _widened(parent[name], kind)
 
 
-def find_gaps(source: Source) -> dict[tuple[str, ...], int]:
-    """Returns the index of each field's first row without numbers, where other rows have some."""
-    first_gaps: dict[tuple[str, ...], int] = {}
-    always_numeric: set[tuple[str, ...]] = set()
-    for index, row in enumerate(source):
-        numeric = {path for path, value in fields(row).items() if _is_numeric(value)}
-        if index == 0:
-            always_numeric = numeric
-        for path in sorted(always_numeric ^ numeric):
-            # A field that has numbers for the first time had its first gap in row 0.
-            first_gaps.setdefault(path, index if path in always_numeric else 0)
-        always_numeric = always_numeric & numeric
-    return first_gaps
+class GapFinder:
+    """Goes through rows in order, and finds each field's first row without numbers, where other rows have some."""
+
+    def __init__(self) -> None:
+        self.first_gaps: Gaps = {}
+        self._seen: set[FieldPath] = set()
+        self._index = 0
+
+    def add(self, numeric: Set[FieldPath]) -> None:
+        """Takes the fields in which the next row has numbers."""
+        if self._index > 0:
+            for path in sorted(self._seen ^ numeric):
+                # A field that has numbers for the first time had its first gap in row 0.
+                self.first_gaps.setdefault(path, self._index if path in self._seen else 0)
+        self._seen.update(numeric)
+        self._index += 1
 
 
-def _field_promotion(rows: Iterable[Batch], path: tuple[str, ...]) -> type | None:
+def find_gaps(source: Source) -> Gaps:
+    finder = GapFinder()
+    for row in source:
+        finder.add({path for path, value in fields(row).items() if _is_numeric(value)})
+    return finder.first_gaps
+
+
+def _field_promotion(rows: Iterable[Batch], path: FieldPath) -> type | None:
     """Returns the type that one field is promoted to, or None if it needs no promotion."""
     kinds: set[type] = set()
     for row in rows:
@@ -106,7 +116,7 @@ def _widened(value: Any, kind: type) -> Any:
     return value
 
 
-def _parent(row: Any, path: tuple[str, ...]) -> dict[str, Any]:
+def _parent(row: Any, path: FieldPath) -> dict[str, Any]:
     """Returns the dict that holds the field, or an empty one if the row has none."""
     for key in path[:-1]:
         row = row.get(key) if isinstance(row, dict) else None

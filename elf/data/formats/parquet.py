@@ -1,6 +1,5 @@
 """Parquet files. Hugging Face's image columns stay in the file, and the cache holds only where each image lies."""
 
-import bisect
 import contextlib
 import functools
 import itertools
@@ -12,7 +11,7 @@ import numpy as np
 
 from elf.data.cache.copies import Ranges
 from elf.data.formats import arrow, images
-from elf.data.source import ClassNames, DamagedShardError, Reject, Source
+from elf.data.source import ClassNames, DamagedShardError, Reject, Source, find_part, name_row
 from elf.errors import ConfigError
 from elf.storage.datafiles import DataFile, RangeReader
 from elf.task import Batch
@@ -49,7 +48,7 @@ class Parquet(Source):
         return self._starts[-1]
 
     def example(self, index: int) -> Batch:
-        number, row = self._place(index)
+        number, row = self.find_row_group(index)
         table = self._row_group(number)
         with self._reading():
             return {name: arrow.to_python(table[name][row]) for name in self._names}
@@ -58,7 +57,8 @@ class Parquet(Source):
         rows = range(len(self)) if rows is None else rows
         if not rows:
             return
-        first, last = self._place(rows.start)[0], self._place(rows.stop - 1)[0]
+        first, _ = self.find_row_group(rows.start)
+        last, _ = self.find_row_group(rows.stop - 1)
         wanted = [name for name in self._names if name in (names or ())] or self._names
         start = self._starts[first]
         for batch in self._batches(range(first, last + 1), wanted):
@@ -70,7 +70,7 @@ class Parquet(Source):
             start += len(batch)
 
     def where(self, index: int) -> str:
-        return f"row {index} of {self.file}"
+        return name_row(self.file, index)
 
     def column(self, field: str) -> np.ndarray | None:
         import pyarrow
@@ -108,10 +108,9 @@ class Parquet(Source):
                 position = found + len(content)
         return spans
 
-    def _place(self, index: int) -> tuple[int, int]:
-        """Returns a row's group, and its index in that."""
-        number = bisect.bisect(self._starts, index) - 1
-        return number, index - self._starts[number]
+    def find_row_group(self, index: int) -> tuple[int, int]:
+        """Returns the number of a row's group, and the row's index in that group."""
+        return find_part(self._starts, index)
 
     def _open(self, metadata: Any) -> Any:
         """Each use gets a reader of its own, since threads share the source."""
@@ -162,7 +161,7 @@ class ImageIndex(Source):
         return len(self._rows)
 
     def example(self, index: int) -> Batch:
-        number, row = self._rows._place(index)
+        number, row = self._rows.find_row_group(index)
         spans = {field: np.array(self._spans(number, field)[row], np.int64) for field in self._rows.image_fields}
         return self._rows.example(index) | spans
 
@@ -194,7 +193,7 @@ class WithImages(Source):
         return row
 
     def where(self, index: int) -> str:
-        return f"row {index} of {self._ranges.file}"
+        return name_row(self._ranges.file, index)
 
     def column(self, field: str) -> np.ndarray | None:
         return None if field in self._image_fields else self._index.column(field)

@@ -1,6 +1,5 @@
 """A Hugging Face table that `save_to_disk` wrote: Arrow files, which are mapped and not loaded."""
 
-import bisect
 import itertools
 import json
 import os
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elf.data.formats import arrow
-from elf.data.source import ClassNames, Source
+from elf.data.source import ClassNames, Source, find_part, name_row
 from elf.errors import ConfigError, listing
 from elf.storage import retries
 from elf.task import Batch
@@ -51,9 +50,8 @@ class Table(Source):
         return self._starts[-1]
 
     def example(self, index: int) -> Batch:
-        number = bisect.bisect(self._starts, index) - 1
+        number, row = find_part(self._starts, index)
         batch = self._batches[number]
-        row = index - self._starts[number]
         try:
             if number not in self._validated:  # Arrow trusts a file's offsets, and a bad one would kill the process.
                 batch.validate(full=True)
@@ -64,7 +62,7 @@ class Table(Source):
             raise ConfigError(f"cannot read {self.where(index)} ({error}). {_SAVE_AGAIN}") from None
 
     def where(self, index: int) -> str:
-        return f"row {index} of {self._folder}"
+        return name_row(self._folder, index)
 
 
 def _read(file: Path, parse: Callable[[Path], Any]) -> Any:
