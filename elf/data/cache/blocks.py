@@ -87,7 +87,8 @@ class Loaded:
     """A small file, all of which is checked at once. It raises a ValueError if it is damaged."""
 
     def __init__(self, file: DataFile, extent: Extent) -> None:
-        self._arguments = file, extent
+        self._file = file
+        self._extent = extent
         if file.is_local:
             content = retries.retrying(file.address, lambda: _mapped(file.address))
         else:
@@ -100,8 +101,8 @@ class Loaded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker maps a local file for itself. The file of an uncached result is gone, so its content is sent."""
-        if os.path.exists(self._arguments[0].address):
-            return type(self), self._arguments
+        if os.path.exists(self._file.address):
+            return type(self), (self._file, self._extent)
         return object.__new__, (type(self),), vars(self)
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -123,7 +124,8 @@ class Lazy:
     def read(self, start: int, stop: int) -> np.ndarray:
         first = start // _BLOCK_BYTES
         offset = first * _BLOCK_BYTES
-        data = self._fetch(offset, min(stop + -stop % _BLOCK_BYTES, self._extent.data_bytes))
+        end_of_last_block = math.ceil(stop / _BLOCK_BYTES) * _BLOCK_BYTES
+        data = self._fetch(offset, min(end_of_last_block, self._extent.data_bytes))
         self._verify(data, first)
         return data[start - offset : stop - offset]
 
@@ -141,6 +143,7 @@ class Lazy:
 
     @functools.cached_property
     def _map(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mapped data, and whether each of its blocks has been checked."""
         self._fetch(self._extent.file_bytes - 1, self._extent.file_bytes)  # This finds a missing or short file.
         address = self._ranges.file.address
         content = retries.retrying(address, lambda: _mapped(address))
@@ -165,7 +168,7 @@ class Lazy:
 
 @functools.lru_cache(maxsize=2**14)
 def _page_of_sums(file: Lazy, page: int) -> np.ndarray:
-    """The pages in memory take up to 256 MB, and cover a terabyte."""
+    """Returns one page of a file's checksums. The pages in memory take up to 256 MB, and cover a terabyte."""
     extent = file._extent
     start = extent.data_bytes + page * _SUMS_IN_A_PAGE * _SUM.itemsize
     stop = min(start + _SUMS_IN_A_PAGE * _SUM.itemsize, extent.file_bytes)
@@ -181,7 +184,10 @@ def _checksums(data: np.ndarray) -> list[int]:
 
 
 def _mapped(path: str) -> np.ndarray:
-    """Unlike Python's maps, Arrow's keep no file open. One stays readable after its file is deleted."""
+    """Returns a file's bytes as a memory map, which stays readable after the file is deleted.
+
+    The map is Arrow's, since Python's own would keep the file open.
+    """
     import pyarrow  # It is slow to import.
 
     with open(path, "rb") as file, pyarrow.memory_map(f"/dev/fd/{file.fileno()}") as mapped:

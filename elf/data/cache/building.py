@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from elf import console
 from elf.data import workers
@@ -34,16 +34,22 @@ class Stage(Protocol):
         """Returns a value that a worker must give too, or else it would not do the same work."""
 
 
+class Job(NamedTuple):
+    shard: Any
+    name: str
+    """The name of the shard's result in the cache."""
+
+
 class Builder:
     """This process builds shards one after the other, and workers take others from the same queue once they are up."""
 
-    def __init__(self, stage: Stage, jobs: list[tuple[Any, str]], cores: int) -> None:
+    def __init__(self, stage: Stage, jobs: list[Job], cores: int) -> None:
         self._stage = stage
         self._queue = collections.deque(enumerate(jobs))
         self._records: list[Any] = [None] * len(jobs)
         self._worker_count = min(cores, len(jobs)) - 1 if stage.uses_workers else 0
         self._threads_each = max(1, cores // (self._worker_count + 1))
-        self._is_large = sum(shard.located.size for shard, _ in jobs) > _LARGE_BYTES
+        self._is_large = sum(job.shard.located.size for job in jobs) > _LARGE_BYTES
         self._is_drained = threading.Event()
         self._busy: set[int] = set()
         self._changed = threading.Condition()
@@ -56,10 +62,9 @@ class Builder:
         pool = workers.Pool(self._worker_count, threads_each=self._threads_each)
         try:
             self._start_workers(pool)
-            while job := self._next_job():
-                number, (shard, name) = job
+            for number, job in self._take_jobs():
                 with _tokenizer_threads(self._threads_each if self._worker_count else None):
-                    self._finish(number, self._stage.build(shard, name))
+                    self._finish(number, self._stage.build(job.shard, job.name))
                 self._report_obstacle()
             with self._changed:
                 self._changed.wait_for(lambda: not self._busy or self._failure)
@@ -83,21 +88,22 @@ class Builder:
             return
         expected = self._stage.fingerprint()
         for _ in range(self._worker_count):
-            threading.Thread(
-                target=self._drive, args=(pool, function, expected), name="elf-shards", daemon=True
-            ).start()
+            arguments = (pool, function, expected)
+            threading.Thread(target=self._drive_worker, args=arguments, name="elf-shards", daemon=True).start()
 
-    def _drive(self, pool: workers.Pool, function: workers.Function, expected: object) -> None:
+    def _drive_worker(self, pool: workers.Pool, function: workers.Function, expected: object) -> None:
+        """Hands jobs to a worker until there are none left, if it first gives the `expected` fingerprint."""
         if self._is_drained.wait(0 if self._is_large else _HEAD_START_SECONDS):
             return
         try:
-            if pool.call(function, None)[0] != expected:
+            fingerprint, _ = pool.call(function, None)
+            if fingerprint != expected:
                 self._obstacle = "the task reads a value that it does not have in a new process"
                 return
-            while job := self._next_job():
-                record, warnings = pool.call(function, job[1])
+            for number, job in self._take_jobs():
+                record, warnings = pool.call(function, job)
                 self._warnings += warnings
-                self._finish(job[0], record)
+                self._finish(number, record)
         except workers.UnsendableError as error:
             self._obstacle = f"the task cannot be unpickled ({error})"
         except Exception as error:
@@ -105,12 +111,15 @@ class Builder:
                 self._failure = self._failure or error
                 self._changed.notify_all()
 
-    def _next_job(self) -> tuple[int, tuple[Any, str]] | None:
-        with self._changed:
-            if not self._queue or self._failure or self._is_drained.is_set():
-                return None
-            self._busy.add(self._queue[0][0])
-            return self._queue.popleft()
+    def _take_jobs(self) -> Iterator[tuple[int, Job]]:
+        """Yields jobs from the shared queue with their numbers, until it is empty or the work has stopped."""
+        while True:
+            with self._changed:
+                if not self._queue or self._failure or self._is_drained.is_set():
+                    return
+                number, job = self._queue.popleft()
+                self._busy.add(number)
+            yield number, job
 
     def _finish(self, number: int, record: Record) -> None:
         with self._changed:
@@ -125,17 +134,23 @@ class Builder:
             self._worker_count = 0
 
 
-def _in_worker(stage: Stage, threads: int, job: tuple[Any, str] | None) -> object:
-    if not job:
+def _in_worker(stage: Stage, threads: int, job: Job | None) -> object:
+    """Returns the job's record. Without a job, it returns the stage's fingerprint."""
+    if job is None:
         return stage.fingerprint()
     with _tokenizer_threads(threads):
-        return stage.build(*job)
+        return stage.build(job.shard, job.name)
 
 
 @contextlib.contextmanager
 def _tokenizer_threads(most: int | None) -> Iterator[None]:
-    """Hugging Face's tokenizers would take every core in each process. From release 1 on, they read no variable."""
-    library: Any = importlib.import_module("tokenizers") if most and importlib.util.find_spec("tokenizers") else None
+    """Limits the threads of Hugging Face's tokenizers in the block. They would take every core in each process.
+
+    Before release 1 they have no function for that, and read the variable that `workers.Pool` sets.
+    """
+    library: Any = None
+    if most and importlib.util.find_spec("tokenizers"):
+        library = importlib.import_module("tokenizers")
     if not most or not hasattr(library, "set_max_threads"):
         yield
         return

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from elf import console
 from elf.data.cache import remarks, side_files, space, values
-from elf.data.cache.building import Builder, Record, Stage
+from elf.data.cache.building import Builder, Job, Record, Stage
 from elf.data.config import DataConfig
 from elf.storage import files
 from elf.storage.access import in_parallel
@@ -52,21 +52,26 @@ class Catalog:
         return [stored["records"][number] for number in numbers] if stored else self._gather(numbers)
 
     def _stored(self) -> Any:
+        """Returns the stored catalog, or None if it is missing, is stale, or lists an entry that is gone."""
         stored = values.recall(self.file)
         if not stored or not side_files.are_unchanged(stored["files"]):
             return None
         needed = {record["entry"] for record in stored["records"] if "entry" in record}
-        return stored if not needed or needed <= files.names_in(self.file.parent) else None
+        if needed and not needed <= files.names_in(self.file.parent):
+            return None
+        return stored
 
     def _gather(self, numbers: range) -> list[Record]:
+        """Returns the results of the shards with these numbers, and builds those that are missing."""
         found = in_parallel(lambda number: self._stage.find(self._shards[number], self._names[number]), numbers)
         missing = [number for number, record in zip(numbers, found, strict=True) if record is None]
         if not missing:
             return found
         console.say(f"{self._stage.verb} {len(missing):,} of the {len(self._shards):,} shards of {self._source}.")
         config = self._config
+        jobs = [Job(self._shards[number], self._names[number]) for number in missing]
         with space.making_room(config.cache_root, config.max_cache_bytes, [self._name, *self._names]):
-            built = Builder(self._stage, [(self._shards[n], self._names[n]) for n in missing], config.cores).run()
+            built = Builder(self._stage, jobs, config.cores).run()
         in_order = iter(built)
         return [next(in_order) if record is None else record for record in found]
 

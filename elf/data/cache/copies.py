@@ -60,7 +60,7 @@ class Ranges:
                 self._copy_path.touch()  # Eviction goes by this date.
 
     def _make_copy(self) -> None:
-        """A failure does no harm, since the file is then still read by ranges."""
+        """Downloads the whole file. A failure does no harm, since the file is then still read by ranges."""
         path = self._copy_path
         unfinished = path.with_suffix(".part")
         try:
@@ -75,7 +75,7 @@ class Ranges:
             _COPYING.release()
 
     def _has_room(self, folder: Path) -> bool:
-        """The copies take at most half of the room that they could."""
+        """Returns whether this file fits. The copies take at most half of the room that they could."""
         taken = space.total_bytes(folder.glob("*.copy"))
         room = (taken + shutil.disk_usage(folder).free) // 2
         return taken + self.file.size <= min(room, self._max_cache_bytes or room)

@@ -63,7 +63,8 @@ def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[s
         settings = frozenset(walk.strings)
         walk.add([task.describe, task.prepare])
         walk.add_named_members()
-        if "info" in walk.names | walk.strings or walk.names & _REFLECTION:  # A new shard may well change it.
+        # `info` counts only if the code may read it, since a new shard may well change it.
+        if "info" in walk.names | walk.strings or walk.names & _REFLECTION:
             walk.add(dict(task.info))
         if walk.names & _ENVIRONMENT:
             walk.add({name: value for name, value in sorted(os.environ.items()) if name in walk.strings})
@@ -73,7 +74,10 @@ def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[s
 
 
 def _of_versioned(task: Task, version: int) -> Dependencies:
-    """A corpus takes days to tokenise. So for `lm` it outlasts a new Python or library, and serves any machine."""
+    """Returns the dependencies of a recipe that numbers the versions of its `prepare`, without a look at its code.
+
+    A corpus takes days to tokenise, so its cache must outlast a new Python or library, and serve any machine.
+    """
     options = {name: getattr(task, name) for name in task.data_options or ()}
     key = json.dumps([type(task).__name__, version, options, dict(task.info)], sort_keys=True)
     strings = frozenset(value for value in options.values() if isinstance(value, str))

@@ -34,7 +34,7 @@ class ColumnInfo(TypedDict):
     kind: str
     """It is "text", "binary" or a NumPy type string."""
     shape: list[int] | None
-    """That of every row, or None if the column has a layout."""
+    """The shape of every row, or None if the column has a layout."""
     layout: tuple[str, int] | None
     """The type of the layout's numbers, and how many each row has."""
 
@@ -47,7 +47,7 @@ class RowWriter:
         self._stack = stack
         self._columns: dict[FieldPath, _ColumnWriter] | None = None
         self._flat: dict[str, _ColumnWriter] = {}
-        """The same by name, if no field is nested."""
+        """The columns by their plain names, if no field is nested."""
 
     @property
     def size(self) -> int:
@@ -82,6 +82,7 @@ class _ColumnWriter:
         self._path = path
         self._data = stack.enter_context(contextlib.closing(blocks.Writer(file)))
         self._wide_layout = stack.enter_context(file.with_suffix(".wide").open("w+b"))
+        """The layout as 64-bit numbers. Only `finish` knows whether it is needed, and whether 32 bits will do."""
         self._kind: Any = None
         self._first_shape: tuple[int, ...] = ()
         self._is_even = True
@@ -116,7 +117,8 @@ class _ColumnWriter:
             dtype = "<u4" if axes == 1 and self.size < 2**32 else "<i8"
             extents[f"{self._file.name}.rows"] = self._write_layout(dtype)
             info["shape"] = None
-            info["layout"] = dtype, 1 if axes == 1 else 1 + axes
+            numbers_in_a_row = 1 if axes == 1 else 1 + axes
+            info["layout"] = (dtype, numbers_in_a_row)
         self._file.with_suffix(".wide").unlink()
         return info
 
@@ -154,7 +156,8 @@ def unpacked(data: bytes) -> Batch:
 
 def _to_extension(value: Any) -> msgpack.ExtType:
     if isinstance(value, datetime.date):
-        return msgpack.ExtType(_DATETIME if isinstance(value, datetime.datetime) else _DATE, value.isoformat().encode())
+        code = _DATETIME if isinstance(value, datetime.datetime) else _DATE
+        return msgpack.ExtType(code, value.isoformat().encode())
     if not isinstance(value, _NUMPY_VALUES) or value.dtype.kind not in NUMBER_KINDS:
         raise TypeError(f"a {type(value).__name__}")
     return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()]))
@@ -164,4 +167,6 @@ def _from_extension(code: int, data: bytes) -> Any:
     if code == _ARRAY:
         kind, shape, content = msgpack.unpackb(data)
         return np.frombuffer(content, kind).reshape(shape)[()]
-    return (datetime.datetime if code == _DATETIME else datetime.date).fromisoformat(data.decode())
+    if code == _DATETIME:
+        return datetime.datetime.fromisoformat(data.decode())
+    return datetime.date.fromisoformat(data.decode())

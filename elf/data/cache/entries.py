@@ -209,14 +209,18 @@ def _rows(work: Work) -> Generator[_Row, None, None]:
             yield [traced(examples, source, index) for index in range(start, stop)]
 
     gains_nothing = isinstance(examples, Columns) or examples.is_sequential
+    threads = 0 if gains_nothing else work.threads
     starts = range(0, len(examples), _BLOCK_EXAMPLES)
-    with contextlib.closing(parallel_ordered(worker, starts, 0 if gains_nothing else work.threads)) as batches:
+    with contextlib.closing(parallel_ordered(worker, starts, threads)) as batches:
         for batch in batches:
             yield from batch
 
 
 class _OriginWriter:
-    """Most entries have one row for each of the source's, so the file is begun only when a row departs from that."""
+    """Writes the number of the source's row that each row was made from.
+
+    Most entries have one row for each of the source's, so the file is begun only when a row departs from that.
+    """
 
     def __init__(self, path: Path) -> None:
         self.are_known = True

@@ -65,13 +65,8 @@ class StoredRows(Source):
         self.is_in_memory = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (
-            self.entry,
-            self.name,
-            self._where,
-            self._options,
-            self._files if self.is_in_memory else None,
-        )
+        loaded = self._files if self.is_in_memory else None
+        return _reopened, (self.entry, self.name, self._where, self._options, loaded)
 
     def discard(self) -> None:
         self.entry.discard()
@@ -101,8 +96,9 @@ class StoredRows(Source):
 
     def column(self, field: str) -> np.ndarray | None:
         column = self._column_of(field)
-        is_usable = column and column.shape is not None and not self.entry.index["masked"]
-        return column.whole() if column and is_usable and column.size <= _SMALL_BYTES else None
+        if not column or column.shape is None or self.entry.index["masked"]:
+            return None
+        return column.whole() if column.size <= _SMALL_BYTES else None
 
     def streams(self, field: str) -> list[Stream]:
         column = self._column_of(field)
@@ -144,7 +140,10 @@ class StoredRows(Source):
 
     def _column_of(self, field: str) -> "_Column | None":
         """Returns the field's column, if it holds numbers."""
-        return next((c for c in self._columns if c.path == (field,) and c.kind not in STRING_KINDS), None)
+        for column in self._columns:
+            if column.path == (field,) and column.kind not in STRING_KINDS:
+                return column
+        return None
 
     def _file(self, name: str) -> blocks.Bytes:
         if name not in self._files:
@@ -185,8 +184,11 @@ class _Column:
 
     def __getitem__(self, index: int) -> Any:
         if self.shape is not None:
-            start, stop, shape = index * self._row_bytes, (index + 1) * self._row_bytes, self.shape
+            start = index * self._row_bytes
+            stop = start + self._row_bytes
+            shape = self.shape
         else:
+            # A row starts where the one before it ends. The layout has its shape only if it has several axes.
             layout = self._layout_rows(max(index - 1, 0), index + 1).tolist()
             start = layout[0][0] if index else 0
             stop, *shape = layout[-1]
@@ -194,7 +196,9 @@ class _Column:
         data = self._rows._file(self._file).read(start, stop)
         if self.kind == "text":
             return data.tobytes().decode(errors="surrogatepass")
-        return data.tobytes() if self.kind == "binary" else data.view(self.dtype).reshape(shape)[()]
+        if self.kind == "binary":
+            return data.tobytes()
+        return data.view(self.dtype).reshape(shape)[()]
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         assert self.shape is not None
@@ -244,7 +248,8 @@ def as_one(parts: Sequence[Source]) -> Source:
         whole = joined.Joined(filled, class_names=filled[0].class_names, dtypes=dtypes)
         has_many_tokens = whole.is_tokens and 2 * sum(part.units for part in filled) > _SMALL_BYTES
         whole.is_in_memory = all(part.is_in_memory for part in filled) and not has_many_tokens
-    if len(stored) < len(filled) or not all(part.is_in_memory and part.is_even and len(part) for part in stored):
+    are_arrays = all(part.is_in_memory and part.is_even and len(part) for part in stored)
+    if len(stored) < len(filled) or not are_arrays:
         return whole
     arrays = [part.arrays() for part in stored]
     shapes = [{path: array.shape[1:] for path, array in columns.items()} for columns in arrays]
@@ -257,6 +262,8 @@ def as_one(parts: Sequence[Source]) -> Source:
 
 
 class _Arrays(Columns):
+    """The columns of small entries, joined in memory. `stored` has the same rows, and `parts` are its entries."""
+
     def __init__(self, columns: Batch, stored: Source, parts: Sequence[Source]) -> None:
         super().__init__(columns, stored.class_names, stored.where)
         self.is_one_text = stored.is_one_text

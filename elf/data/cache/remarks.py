@@ -12,7 +12,7 @@ _MOST_SHOWN = 20
 
 @contextlib.contextmanager
 def recording(*, shows: bool = True) -> Iterator[list[str]]:
-    """Yields a list that collects the text of each ElfWarning inside the block."""
+    """Yields a list that collects the text of each ElfWarning inside the block. Without `shows`, they are hidden."""
     messages: list[str] = []
     show = warnings.showwarning
 
@@ -32,7 +32,7 @@ def recording(*, shows: bool = True) -> Iterator[list[str]]:
 
 
 def repeat(messages: Iterable[str], *, already_shown: Collection[str] = ()) -> None:
-    """Each shard may have its own, so only the first few are shown."""
+    """Gives stored warnings again. Each shard may have its own, so only the first few are shown."""
     new = [message for message in dict.fromkeys(messages) if message not in already_shown]
     for message in new[:_MOST_SHOWN]:
         warn(message)

@@ -93,11 +93,14 @@ def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
         in_use, last_used = _read_leases(root, items.keys())
         freed = 0
         unused = items.keys() - in_use
-        for name in sorted(unused, key=lambda name: (name not in outdated, last_used.get(name) or _date(items[name]))):
-            if name in outdated or left > limit:
+        for name in unused & outdated:
+            _remove(items[name])
+            left -= sizes[name]
+        for name in sorted(unused - outdated, key=lambda name: last_used.get(name) or _date(items[name])):
+            if left > limit:
                 _remove(items[name])
                 left -= sizes[name]
-                freed += 0 if name in outdated else sizes[name]
+                freed += sizes[name]
         if freed:
             console.say(f"Evicted {console.bytes_text(freed)} that no run is using from {root} (data.max_cache_gb).")
         return left
@@ -114,7 +117,7 @@ def _items(root: Path) -> dict[str, list[Path]]:
 
 
 def _is_own(entry: os.DirEntry[str]) -> bool:
-    """Other programs name files by a digest too, so the content has to be elf's as well."""
+    """Returns whether elf made this. Other programs name files by a digest too, so the content has to tell."""
     if entry.is_dir():
         return all(name == names.INDEX_FILE or _DATA_FILE.fullmatch(name) for name in os.listdir(entry))
     if entry.name.endswith(".json"):
