@@ -27,12 +27,13 @@ class BadExamples:
 
     def add(self, messages: Iterable[str]) -> None:
         for message in messages:
-            if message not in self._messages:
-                self._messages.add(message)
-                if not self.limit:
-                    raise ConfigError(message)
-                check_count(len(self._messages), self.limit, message)
-                warn(f"{message} It is left out: {len(self._messages)} of {self.limit} (data.max_bad_examples).")
+            if message in self._messages:
+                continue
+            self._messages.add(message)
+            if not self.limit:
+                raise ConfigError(message)
+            check_count(len(self._messages), self.limit, message)
+            warn(f"{message} It is left out: {len(self._messages)} of {self.limit} (data.max_bad_examples).")
 
 
 class Tolerant(Source):
@@ -81,10 +82,11 @@ def tolerant(source: Source, limit: int) -> Source:
 def first_readable(read: Callable[[int], T], index: int, size: int, reject: Reject) -> T:
     """Returns what `read` gives for this index or else for the next one, so every host finds the same stand-in."""
     for offset in range(size):
+        candidate = (index + offset) % size
         try:
-            return read((index + offset) % size)
+            return read(candidate)
         except Exception as error:
-            reject((index + offset) % size, error)
+            reject(candidate, error)
             last_error = error
     raise ConfigError(f"none of the {size} examples can be read. The last one gave: {last_error}")
 

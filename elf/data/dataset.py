@@ -66,7 +66,7 @@ class Dataset:
 
     @property
     def described_identity(self) -> Identity | None:
-        """What `describe` finds is cached only for formats in which it may well take a pass over a corpus."""
+        """The identity under which `describe` is cached. Only formats that may well hold a corpus have one."""
         return self.raw_identity if self.located.kind in ("txt", "jsonl", "parquet", "tar", "tokens") else None
 
     @property
@@ -114,10 +114,12 @@ class Dataset:
         return self.located.with_index(stored) if self.located.with_index else stored
 
     def gaps_in(self, stored: StoredRows) -> Gaps:
+        """Returns the entry's first gaps that lie within the slice, counted from its start."""
         rows = slice_range(self.located.bounds, "row", len(stored))
         return {path: row - rows.start for path, row in stored.first_gaps.items() if row in rows}
 
     def hold(self, name: str) -> None:
+        """Keeps the entry with this name from being evicted."""
         self.leases.append(space.Lease(self.config.cache_root, [name]))
 
     def prepared_slot(self, name: str) -> Slot:
@@ -127,9 +129,8 @@ class Dataset:
     def stored_name(self) -> str:
         """The name of the entry with the decoded rows, or with their index. Slices of rows share it."""
         assert self.located.identity
-        return names.name_for(
-            self.located.identity, "rows", WHOLE if self.located.unit == "row" else self.located.bounds
-        )
+        bounds = WHOLE if self.located.unit == "row" else self.located.bounds
+        return names.name_for(self.located.identity, "rows", bounds)
 
     @functools.cached_property
     def stored_slot(self) -> Slot:
@@ -142,7 +143,7 @@ class Dataset:
         with remarks.recording(shows=not located.is_shard) as messages:
             rows = tolerant(self._file_rows, config.max_bad_examples)
             # Only a lone, plain and local file is quick to read out of order.
-            is_plain_file = not (located.is_shard or located.is_remote) and not located.is_compressed
+            is_plain_file = not (located.is_shard or located.is_remote or located.is_compressed)
             yield Work(
                 self.name,
                 rows,
@@ -154,7 +155,8 @@ class Dataset:
             )
 
     def where_in_file(self, index: int) -> str:
-        return (self.located.where or self._file_rows.where)(index)
+        where = self.located.where or self._file_rows.where
+        return where(index)
 
     def where_in_raw(self, index: int) -> str:
         return self.raw.where(index)
@@ -175,17 +177,22 @@ class Dataset:
             remarks.repeat(self._cached.entry.index["notes"]["warnings"])
             return self._cached
         self.located.sliced(self._file_rows)  # A slice that does not fit is refused before any long work.
-        room = space.making_room(self.config.cache_root, self.config.max_cache_bytes, [self.stored_name])
-        with self.storing() as work, contextlib.nullcontext() if self.located.is_shard else room:
-            return self.stored_slot.write(work)
+        with self.storing() as work:
+            if self.located.is_shard:  # The catalog makes room for all shards at once.
+                return self.stored_slot.write(work)
+            with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [self.stored_name]):
+                return self.stored_slot.write(work)
 
     @functools.cached_property
     def _whole(self) -> Source:
+        """The examples before `selected`. They come from the cache if it already has them and may stand in."""
         located = self.located
         if located.with_index:
             return located.with_index(reading.as_one([self.stored]))
         is_read_itself = located.is_text or located.is_shard or located.kind == "tokens" or not located.identity
-        return self._file_rows if is_read_itself or self._cached is None else reading.as_one([self._cached])
+        if is_read_itself or self._cached is None:
+            return self._file_rows
+        return reading.as_one([self._cached])
 
     @property
     def _options(self) -> reading.Options:

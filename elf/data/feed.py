@@ -62,7 +62,8 @@ class Feed:
         self.first_batch = self._put(self.spec.typed(batch))
         self._marked_spec = self.spec.with_column(ROW_SOURCES, np.int32) if ROW_SOURCES in batch else self.spec
         # The size is part of the compiled program, so it depends on the bytes alone, and never on timing.
-        self._chunk_size = int(np.clip(_CHUNK_BYTES // max(1, self.spec.row_bytes * batch_size), 1, _CHUNK_STEPS))
+        batch_bytes = max(1, self.spec.row_bytes * batch_size)
+        self._chunk_size = int(np.clip(_CHUNK_BYTES // batch_bytes, 1, _CHUNK_STEPS))
 
     def with_loader(self, loader: DataLoader) -> "Feed":
         """Returns the same feed for a loader that has the same sources, in another order."""
@@ -101,7 +102,10 @@ class Feed:
         return [self._put(jax.tree.map(operator.itemgetter(rows), batch)) for rows in repeats.reshape(2, -1)]
 
     def _chunks(self, steps: range) -> Iterator[Chunk]:
-        """The first chunk is one step, so that the device starts at once. Many hosts must cut their chunks alike."""
+        """Yields the chunks of these steps. The first is one step long, so that the device starts at once.
+
+        Several hosts must cut their chunks alike, so only a lone host cuts one short for time or for a failure.
+        """
         is_one_host = self._chunk_sharding.is_fully_addressable
         leading = (self._chunk_size, self.batch_size)
         most_steps = 1

@@ -29,7 +29,7 @@ def refuse(loader: DataLoader, spec: ElementSpec) -> None:
 
 @contextlib.contextmanager
 def explained(loaders: Iterable[DataLoader], batch_size: int) -> Iterator[None]:
-    """Repositions the KeyError of a task that reads a field that a gap in the first batch kept from the devices."""
+    """Replaces a task's KeyError with a message that names the row, if a gap kept that field from the devices."""
     try:
         yield
     except KeyError as error:
@@ -47,7 +47,8 @@ def _suspects(loader: DataLoader, batch_size: int) -> list[int]:
     size = len(loader.source)
     positions = np.arange(min(batch_size, size))
     first_batch = loader.sampler.sample(positions).indices if loader.train else positions
-    return sorted(index for index in {*loader.readers[0].first_gaps.values(), *first_batch.tolist()} if index < size)
+    known_gaps = loader.readers[0].first_gaps.values()
+    return sorted(index for index in {*known_gaps, *first_batch.tolist()} if index < size)
 
 
 def _one_row(loader: DataLoader, index: int) -> Batch:
@@ -57,7 +58,8 @@ def _one_row(loader: DataLoader, index: int) -> Batch:
 
 
 def _error(where: str, batch: Batch, path: FieldPath) -> ConfigError:
-    name, column = "/".join(path), fields(batch).get(path)
+    name = "/".join(path)
+    column = fields(batch).get(path)
     problem = f"has no {name!r}" if column is None else f"has {show(column.tolist()[0])} as {name!r}"
     return ConfigError(
         f"{where} {problem}, where the batch needs numbers. Correct or delete that row, or fill the field in with the "

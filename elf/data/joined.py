@@ -34,7 +34,7 @@ class Joined(Source):
 
     @classmethod
     def of_mixture(cls, sources: Sequence[Source]) -> "Joined":
-        """The sources may be of different kinds, and they already number their classes alike."""
+        """Joins a mixture's sources. They may be of different kinds, and they already number their classes alike."""
         joined = cls(sources, class_names=all_classes(source.class_names for source in sources))
         joined.is_one_text = all(source.is_one_text for source in sources)
         joined.is_tokens = all(source.is_tokens for source in sources)

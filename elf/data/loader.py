@@ -42,7 +42,9 @@ class _Mixer:
 
     def __call__(self, samples: Samples) -> Read:
         if self.shared_fields is None:
-            return _marked(self.readers[0].read(samples.indices, samples.positions), 0, self.readers[0].max_bad > 0)
+            reader = self.readers[0]
+            read = reader.read(samples.indices, samples.positions)
+            return _marked(read, source=0) if reader.max_bad else read
         reads = []
         for number in np.unique(samples.sources).tolist():
             rows = samples.sources == number
@@ -51,7 +53,7 @@ class _Mixer:
             shared = nest(
                 (path, _at_least(flat[path], dtype)) for path, dtype in self.shared_fields.items() if path in flat
             )
-            reads.append(_marked(read._replace(batch=shared), number, True))
+            reads.append(_marked(read._replace(batch=shared), source=number))
         batch = joined.in_row_order([read.batch for read in reads], samples.sources)
         return Read(batch, problems=tuple(problem for read in reads for problem in read.problems))
 
@@ -85,7 +87,7 @@ class DataLoader:
 
     @property
     def readable(self) -> Source:
-        """The same, with stand-ins for unreadable examples where the run allows any."""
+        """The examples, with stand-ins for unreadable examples where the run allows any."""
         return tolerant(self.source, self.bad.limit)
 
     def singles(self) -> list["DataLoader"]:
@@ -93,7 +95,10 @@ class DataLoader:
         if not self.names:
             return [self]
         seed = self.readers[0].seed
-        return [DataLoader(readers=(r,), sampler=Sampler(len(r.source), seed), bad=self.bad) for r in self.readers]
+        return [
+            DataLoader(readers=(reader,), sampler=Sampler(len(reader.source), seed), bad=self.bad)
+            for reader in self.readers
+        ]
 
     def training_batches(
         self, steps: range, batch_size: int, rows: np.ndarray, patience: float | None = None
@@ -136,7 +141,8 @@ class DataLoader:
                 yield read._replace(batch=map_fields(operator.itemgetter(repeats), batch) if len(repeats) else {})
 
         starts = range(0, len(self.source), batch_size)
-        return self._counted(parallel_ordered(worker, starts, self._threads(batch_size if rows is None else len(rows))))
+        threads = self._threads(batch_size if rows is None else len(rows))
+        return self._counted(parallel_ordered(worker, starts, threads))
 
     def first_batch(self, batch_size: int, rows: np.ndarray) -> Batch:
         """Returns a batch that shows the shapes. A mixture's takes its sources in turn, whatever their weights."""
@@ -164,14 +170,18 @@ class DataLoader:
 
     @functools.cached_property
     def _mixer(self) -> _Mixer:
-        seeded = (dataclasses.replace(r, seed=seed) for r, seed in zip(self.readers, self.seeds, strict=False))
-        return _Mixer(tuple(seeded) or self.readers, self.shared_fields)
+        if not self.seeds:
+            return _Mixer(self.readers, self.shared_fields)
+        pairs = zip(self.readers, self.seeds, strict=False)
+        seeded = tuple(dataclasses.replace(reader, seed=seed) for reader, seed in pairs)
+        return _Mixer(seeded, self.shared_fields)
 
     @functools.cached_property
     def _in_worker(self) -> Callable[[Samples], Read]:
         return _InProcesses(self.pool, self._mixer) if self.pool else self._mixer
 
     def _threads(self, rows: int) -> int:
+        """Returns how many threads read batches of this many rows. With 0, the caller reads them itself."""
         if self.pool:
             return self.threads
         if self.threads and any(reader.has_latency for reader in self.readers):
@@ -206,7 +216,8 @@ class _InProcesses:
             read, warnings = self._pool.call(self._function, samples)
         workers.show(warnings)
         with self._lock:
-            is_first, self._is_compared = not self._is_compared, True
+            is_first = not self._is_compared
+            self._is_compared = True
         if is_first:
             self._compare(samples, read)
         return read
@@ -260,7 +271,8 @@ def _shared_fields(loader: DataLoader) -> dict[FieldPath, np.dtype]:
     shapes = [{"/".join(path): column.shape[1:] for path, column in row.items()} for row in rows]
     for name, shape in zip(loader.names, shapes, strict=True):
         if shape != shapes[0]:
-            first, other = (listing(f"{field} {size}" for field, size in sorted(s.items())) for s in (shapes[0], shape))
+            first = _list_shapes(shapes[0])
+            other = _list_shapes(shape)
             raise ConfigError(
                 f"the examples of {loader.names[0]} have {first or 'no numbers'}, and those of {name} have "
                 f"{other or 'none'}. Give all sources the same fields and shapes, "
@@ -269,14 +281,17 @@ def _shared_fields(loader: DataLoader) -> dict[FieldPath, np.dtype]:
     return {path: np.result_type(*(row[path] for row in rows)) for path in rows[0]}
 
 
+def _list_shapes(shapes: dict[str, tuple[int, ...]]) -> str:
+    return listing(f"{field} {shape}" for field, shape in sorted(shapes.items()))
+
+
 def _at_least(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Widens numbers to this type. Anything else stays as it is, for the check of the batch to name."""
     return column.astype(np.result_type(column, dtype), copy=False) if column.dtype.kind in NUMBER_KINDS else column
 
 
-def _marked(read: Read, source: int, is_wanted: bool) -> Read:
-    if not is_wanted:
-        return read
+def _marked(read: Read, source: int) -> Read:
+    """Adds a column that has the source's number in each row, or -1 where the row stands in for a bad example."""
     rows = len(next(iter(fields(read.batch).values())))
     marks = np.full(rows, source, np.int32)
     if read.is_bad is not None:

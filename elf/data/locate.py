@@ -172,7 +172,7 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
 
 @dataclasses.dataclass(frozen=True)
 class _LocalCopy:
-    """A format that needs a disk is downloaded only once it is read. The cache may well make that needless."""
+    """A folder on this machine. A remote one is downloaded only by `fetch`, which the cache may make needless."""
 
     origin: Any
     """A local path, or a `staging.Copy`."""
@@ -191,4 +191,5 @@ def _read_npz(file: DataFile) -> Source:
 
 
 def _itself(source: Source) -> Source:
+    """This is the `reader` of data from Python, which is open already."""
     return source

@@ -27,12 +27,13 @@ class Progress(NamedTuple):
     """How far one source has got. A checkpoint stores this."""
 
     seed: int
-    """That of its shuffle and its transforms."""
+    """The seed of its shuffle and its transforms."""
     count: int = 0  # type: ignore[assignment]
     """How many examples it has given."""
     last: int = 0
     """How many of those were in the last step."""
     owed: int = 0
+    """How far it is behind its exact share, in parts of an example."""
 
 
 def seed_for(run_seed: int, name: str) -> int:
@@ -41,7 +42,7 @@ def seed_for(run_seed: int, name: str) -> int:
 
 
 class MixtureSampler:
-    """It knows the steps from the last one before `steps` on. Any thread may use it."""
+    """Gives the examples of `steps`, and of the one step before them. Any thread may use it."""
 
     def __init__(
         self,
@@ -72,13 +73,15 @@ class MixtureSampler:
     def progress(self, step: int) -> list[Progress]:
         """Returns each source's progress once so many steps are done."""
         row = self._row_of(step)
-        counts, before, owed = self._counts[row].tolist(), self._counts[row - 1].tolist(), self._owed[row].tolist()
-        return [Progress(s, c, c - b, o) for s, c, b, o in zip(self._seeds, counts, before, owed, strict=True)]
+        counts = self._counts[row]
+        last = counts - self._counts[row - 1]
+        sources = zip(self._seeds, counts.tolist(), last.tolist(), self._owed[row].tolist(), strict=True)
+        return [Progress(*source) for source in sources]
 
     def sample(self, positions: np.ndarray) -> Samples:
         steps, rows = np.divmod(positions, self._batch_size)
         distinct, inverse = np.unique(steps, return_inverse=True)
-        self._row_of(int(distinct[-1]) + 1)
+        self._row_of(int(distinct[-1]) + 1)  # This extends the arrays through the last of these steps.
         before = self._counts[distinct - self._steps.start + 1]
         given = self._counts[distinct - self._steps.start + 2] - before
         ends = given.cumsum(1)
@@ -102,6 +105,7 @@ class MixtureSampler:
         return np.argsort(hashed(keys[:, None] + rows), axis=1, kind="stable")
 
     def _row_of(self, step: int) -> int:
+        """Returns the row of the arrays that has the state after so many steps, and computes it if need be."""
         row = step - self._steps.start + 1
         assert 0 < row <= len(self._steps) + 1
         if row >= self._known:
@@ -111,6 +115,7 @@ class MixtureSampler:
         return row
 
     def _extend(self) -> None:
+        """Computes the rows of the next block of steps."""
         first = self._steps.start + self._known - 2
         steps = np.arange(first, min(first + _BLOCK_STEPS, self._steps.stop))
         known, wanted = self._known, self._known + len(steps)

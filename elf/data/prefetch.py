@@ -65,9 +65,8 @@ class Prefetcher(Generic[T]):
         self._shut = weakref.finalize(self, self._channel.shut)
         if size:
             # The thread is a daemon, since a blocked source cannot be interrupted and must not hold up the exit.
-            self._thread = threading.Thread(
-                target=self._channel.produce, args=(source,), name="elf-prefetch", daemon=True
-            )
+            produce = self._channel.produce
+            self._thread = threading.Thread(target=produce, args=(source,), name="elf-prefetch", daemon=True)
             self._thread.start()
 
     def ready(self, timeout: float | None) -> bool:

@@ -127,6 +127,7 @@ class Preparer:
         return f"uses a value that cannot be compared between runs ({self.dependencies})"
 
     def uncached(self, data: Preparable, *, train: bool, obstacle: str = "") -> Source | None:
+        """Like `prepare`, but it keeps nothing. If an `obstacle` is given, a message names it as the reason."""
         prepared = self._call(data, train=train)
         if prepared is UNCHANGED:
             return None
@@ -143,6 +144,7 @@ class Preparer:
         return UNCHANGED if prepared is data.raw else prepared
 
     def _candidates(self, data: Preparable, name: str) -> Iterator[tuple[Slot, Entry | None]]:
+        """Yields the slot and the entry of each version of this name, except those whose side files have changed."""
         for version in itertools.count():
             slot = data.prepared_slot(f"{name}-{version}" if version else name)
             entry = entries.find(slot.folder)
@@ -151,10 +153,11 @@ class Preparer:
 
     @functools.cached_property
     def _are_unchanged(self) -> Callable[[tuple[Any, ...]], bool]:
-        """Every shard lists the same side files, and each is read only once."""
+        """A cached `side_files.are_unchanged`. Every shard lists the same side files, which are read only once."""
         return functools.cache(lambda stamps: side_files.are_unchanged(dict(stamps)))
 
     def _cached(self, data: Preparable, name: str, *, train: bool) -> Source | None:
+        """Like `prepare`, for a result that can be cached. It reuses an entry that is not stale, or builds one."""
         for slot, entry in self._candidates(data, name):
             if not entry:
                 break
@@ -172,9 +175,10 @@ class Preparer:
         with self._work(data, train=train) as work:
             if work is None:
                 return None
+            take_notes = _TrackedNotes(work.notes)
             with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [name]):
-                examples = slot.write(work._replace(notes=(notes_taken := _Noting(work.notes))))
-        if not notes_taken.was_called and not entry and entries.find(slot.folder):
+                examples = slot.write(work._replace(notes=take_notes))
+        if not take_notes.was_called and not entry and entries.find(slot.folder):
             return self._cached(data, name, train=train)  # Another run wrote it meanwhile, so it needs the checks.
         return examples
 
@@ -244,7 +248,7 @@ class Preparer:
 
 
 @dataclasses.dataclass
-class _Noting:
+class _TrackedNotes:
     """Tells whether the notes were taken, which happens only in the process that builds the entry."""
 
     notes: Callable[[], dict[str, Any]]

@@ -108,6 +108,9 @@ def make_reader(
         readable = bad_examples.tolerant(source, max_bad)
         check = labels.check_labels(readable, name, *class_labels, strict=strict, has_transform=bool(transform))
     may_skip_gaps = train and not strict  # A run that has begun may end before it comes to a gap.
+    first_gaps: Gaps = {}
+    if examples.first_gaps and has_same_rows and not may_skip_gaps:
+        first_gaps = examples.first_gaps
     return Reader(
         source=source,
         transform=transform,
@@ -116,7 +119,7 @@ def make_reader(
         max_bad=max_bad,
         has_latency=examples.has_latency or _is_on_a_slow_disk(source),
         check=check,
-        first_gaps=examples.first_gaps or {} if has_same_rows and not may_skip_gaps else {},
+        first_gaps=first_gaps,
     )
 
 
@@ -127,17 +130,22 @@ def _is_on_a_slow_disk(source: Source) -> bool:
     """
     if source.is_in_memory or not source.is_quick:
         return False
-    seconds = []
-    for index in np.random.default_rng().integers(len(source), size=(_PROBES, 1)):
-        for _ in ("cold", "warm"):
-            started = time.perf_counter()
-            try:
-                source.take(index)
-            except ConfigError as error:  # A bad row is named if the run comes to it.
-                if isinstance(error, RunError):
-                    raise
-            seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[::2]) > statistics.median(seconds[1::2]) + _SLOW_SECONDS
+    cold = []
+    warm = []
+    for indices in np.random.default_rng().integers(len(source), size=(_PROBES, 1)):
+        cold.append(_seconds_to_take(source, indices))
+        warm.append(_seconds_to_take(source, indices))
+    return statistics.median(cold) > statistics.median(warm) + _SLOW_SECONDS
+
+
+def _seconds_to_take(source: Source, indices: np.ndarray) -> float:
+    started = time.perf_counter()
+    try:
+        source.take(indices)
+    except ConfigError as error:  # A bad row is named if the run comes to it.
+        if isinstance(error, RunError):
+            raise
+    return time.perf_counter() - started
 
 
 @functools.cache
@@ -146,5 +154,5 @@ def _requests() -> concurrent.futures.ThreadPoolExecutor:
 
 
 def _copy(value: Any) -> Any:
-    """A transform may work in place, and that must not change the data set."""
+    """Returns a copy of an array or a list. A transform may work in place, and that must not change the data set."""
     return value.copy() if isinstance(value, np.ndarray | list) else value

@@ -69,14 +69,18 @@ def matching(text: str) -> dict[str, DataFile]:
 
 
 def is_image_folder(names: Collection[str]) -> bool:
-    """Captions, arrays and a table of metadata may lie beside images, and a figure may lie beside shards."""
+    """Returns whether a folder with these files holds images, rather than shards.
+
+    Captions, arrays and a table of metadata may lie beside images, and a figure may lie beside shards.
+    """
     image_names = [name for name in names if images.is_image(name)]
     classes = {name.partition("/")[0] for name in image_names if "/" in name}
     beside = [name for name in names if name.partition("/")[0] not in classes and not name.startswith("metadata.")]
     kinds = [kind_of(name) for name in beside if not _is_stray(name)]
     if not classes and kinds.count("txt") > len(image_names):
         return False
-    return len(classes) > 1 or len(image_names) > sum(kind not in (None, "txt", "npz") for kind in kinds)
+    shards = [kind for kind in kinds if kind not in (None, "txt", "npz")]
+    return len(classes) > 1 or len(image_names) > len(shards)
 
 
 def shards_among(source: str, files: Mapping[str, DataFile], *, is_folder: bool) -> list[DataFile]:
@@ -118,7 +122,7 @@ def _parts(name: str) -> tuple[str, str, str]:
 
 
 def _refuse_duplicates(source: str, names: list[str]) -> None:
-    """zstd keeps the file that it has compressed."""
+    """Raises if a shard is there both plain and compressed. zstd keeps the file that it has compressed."""
     seen: dict[tuple[str, str], str] = {}
     for name in names:
         other = seen.setdefault(_parts(name)[:2], name)

@@ -28,7 +28,7 @@ _OPEN_AT_ONCE = 8
 
 
 class ShardedDataset:
-    """It has the methods of a `Dataset`, and those that let several machines share the work."""
+    """A source of many shards. It has the methods of a `Dataset`, and some that let machines share the work."""
 
     is_jsonl = False  # Only the resume of a run from before shards asks.
 
@@ -95,7 +95,8 @@ class ShardedDataset:
         parts = self._prepared(preparer, train=train) if self._is_prepared(preparer, train=train) else []
         gaps = None
         if any(part is not None for part in parts):
-            unchanged = iter(self._unprepared([s for s, part in zip(self._shards, parts, strict=True) if part is None]))
+            given_back = [shard for shard, part in zip(self._shards, parts, strict=True) if part is None]
+            unchanged = iter(self._unprepared(given_back))
             source = reading.as_one([next(unchanged) if part is None else part for part in parts])
         elif self._first.is_in_place or self._first.unit != "row":
             source = reading.as_one(self._unprepared(self._shards))
@@ -126,8 +127,10 @@ class ShardedDataset:
             raise ConfigError(f"{self.name} has no examples: without the slice it has {sum(sizes)}.")
         shards = []
         for shard, size, end in zip(self._all, sizes, itertools.accumulate(sizes), strict=True):
-            start, stop = max(wanted.start - (end - size), 0), min(wanted.stop - (end - size), size)
-            if stop - start == size > 0:
+            offset = end - size
+            start = max(wanted.start - offset, 0)
+            stop = min(wanted.stop - offset, size)
+            if size > 0 and stop - start == size:
                 shards.append(shard)
             elif start < stop:
                 located = dataclasses.replace(shard.located, bounds=(str(start), str(stop)))
@@ -145,7 +148,10 @@ class ShardedDataset:
         return {shard.name: record for shard, record in zip(self._all, records, strict=True)}
 
     def _row_counts(self) -> list[int]:
-        return [self._counts[s.name]["rows"] if s.located.bounds == WHOLE else len(s.raw) for s in self._shards]
+        return [
+            self._counts[shard.name]["rows"] if shard.located.bounds == WHOLE else len(shard.raw)
+            for shard in self._shards
+        ]
 
     def _is_prepared(self, preparer: Preparer, *, train: bool) -> bool:
         """Returns whether `prepare` has to see each shard. A recipe treats all alike, so the first tells for all."""
@@ -162,15 +168,17 @@ class ShardedDataset:
         if self._first.with_index:
             self._storing(self._all).records()
         if not preparer.digest:
-            obstacles = [preparer.why_opaque, *[""] * (len(shards) - 1)]
-            return [preparer.uncached(s, train=train, obstacle=why) for s, why in zip(shards, obstacles, strict=True)]
+            first = preparer.uncached(shards[0], train=train, obstacle=preparer.why_opaque)  # One message is enough.
+            return [first, *(preparer.uncached(shard, train=train) for shard in shards[1:])]
         results = self._open(self._preparing(preparer, train=train), shards, lambda shard: shard.where_in_raw)
         parts: list[Source | None] = []
         for shard, result in zip(shards, results, strict=True):
             if isinstance(result, StoredRows):
                 parts.append(result)
+            elif result == stages.UNCHANGED:
+                parts.append(None)
             else:
-                parts.append(None if result == stages.UNCHANGED else preparer.uncached(shard, train=train))
+                parts.append(preparer.uncached(shard, train=train))
         return parts
 
     def _unprepared(self, shards: list[Dataset]) -> list[Source]:
@@ -190,7 +198,7 @@ class ShardedDataset:
         ]
 
     def _sliced_as_one(self, stored: list[Source]) -> Source:
-        """The shards are joined first and then sliced, so that they give just what one file would."""
+        """Joins the shards and only then slices them, so that they give just what one file would."""
         whole = reading.as_one(stored)
         start = slice_range(self._shards[0].located.bounds, "row", len(stored[0])).start
         left_out = len(stored[-1]) - slice_range(self._shards[-1].located.bounds, "row", len(stored[-1])).stop
@@ -206,8 +214,11 @@ class ShardedDataset:
         while True:
             results: list[StoredRows | Record] = []
             for shard, record in zip(shards, catalog.records(), strict=True):
-                entry = Entry(self._root / record["entry"], record["index"]) if "entry" in record else None
-                results.append(StoredRows(entry, shard.name, where(shard), options) if entry else record)
+                if "entry" in record:
+                    entry = Entry(self._root / record["entry"], record["index"])
+                    results.append(StoredRows(entry, shard.name, where(shard), options))
+                else:
+                    results.append(record)
             stored = [result for result in results if isinstance(result, StoredRows)]
             try:
                 reading.load_if_small(stored)
@@ -237,9 +248,8 @@ class ShardedDataset:
         return self._catalog(stage, self._shards, [preparer.name_for(shard, train=train) for shard in self._shards])
 
     def _catalog(self, stage: Stage, shards: list[Dataset], shard_names: list[str]) -> Catalog:
-        catalog = Catalog(
-            self.name, names.name_for(self._identity, shard_names), stage, shards, shard_names, self.config
-        )
+        name = names.name_for(self._identity, shard_names)
+        catalog = Catalog(self.name, name, stage, shards, shard_names, self.config)
         self.leases.append(catalog.lease)
         return catalog
 
@@ -249,7 +259,7 @@ class ShardedDataset:
 
 
 def _first_gaps(shards: list[Dataset], stored: list[Source]) -> Gaps:
-    """A gap is a row without numbers in a field, within a shard or throughout one."""
+    """Returns each field's first row without numbers, where other rows of the same or another shard have some."""
     if not all(isinstance(rows, StoredRows) for rows in stored):
         return {}
     parts: Any = stored

@@ -224,7 +224,8 @@ class Columns(Source):
         if not self.is_even:
             return super().part(rows)
         columns = map_fields(lambda column: column[rows.start : rows.stop], self.columns)
-        return Columns(columns, self.class_names, self._where and functools.partial(_shifted, self._where, rows.start))
+        where = functools.partial(_shifted, self._where, rows.start) if self._where else None
+        return Columns(columns, self.class_names, where)
 
 
 def _shifted(where: Callable[[int], str], start: int, index: int) -> str:
@@ -237,7 +238,7 @@ def name_row(file: object, index: int) -> str:
 
 
 def find_part(starts: Sequence[int], index: int) -> tuple[int, int]:
-    """Returns the number of the part that holds a row, and the row's index in it. `starts` are the parts' first rows."""
+    """Returns the number of the part that holds a row, and the row's index in it. Parts begin at `starts`."""
     number = bisect.bisect(starts, index) - 1
     return number, index - starts[number]
 

@@ -20,7 +20,7 @@ UNCHANGED: Record = {"unchanged": True}
 @dataclasses.dataclass(frozen=True)
 class _Stage:
     class_names: ClassNames
-    """Those of the first shard. All must have the same."""
+    """The class names of the first shard. All shards must have the same."""
     uses_workers: bool
 
     def fingerprint(self) -> object:
@@ -46,7 +46,7 @@ class Counting(_Stage):
     verb = "Counting the rows in"
 
     def find(self, shard: Dataset, name: str) -> Record | None:
-        """Only a text has to be read to the end for this. Other files say it in their header."""
+        """Returns the count, unless that takes reading a text to its end. Other files have it in their header."""
         if shard.located.is_text:
             return values.recall(shard.config.cache_root / f"{name}.json")
         return self._count(shard)

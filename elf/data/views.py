@@ -56,7 +56,7 @@ def viewed(task: Task, rows: Source, name: str, *, train: bool) -> Source:
 
 
 def _has_view(task: Task) -> bool:
-    """A task from before this method existed may use its name for something else."""
+    """Returns whether the task has the method `examples`. An older task may use that name for something else."""
     try:
         inspect.signature(hook(task, "examples")).bind(None, train=True)  # type: ignore[arg-type]
     except (TypeError, ValueError):

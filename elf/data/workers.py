@@ -109,10 +109,10 @@ class _Worker:
             self._connection.send((self._known.index(function), function.pickled if is_new else None, argument))
             return self._connection.recv()
         except (EOFError, OSError):
-            raise RunError(_obituary(self.process)) from None
+            raise RunError(_explain_death(self.process)) from None
 
 
-def _obituary(process: subprocess.Popen[bytes]) -> str:
+def _explain_death(process: subprocess.Popen[bytes]) -> str:
     code = process.wait()
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     hint = " The machine may be out of memory: lower data.workers." if code == -signal.SIGKILL else ""
@@ -139,7 +139,7 @@ def _environment(threads: int | None) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A process that is started in the block inherits this, from its very first moment."""
+    """Blocks the signals that elf handles. A process that is started in the block inherits that from its start."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield
@@ -149,7 +149,7 @@ def _signals_blocked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unimportable_modules_by_value() -> Iterator[None]:
-    """A module that was loaded from a file's path has a name by which a worker would not find it."""
+    """Has cloudpickle send whole the modules that were loaded from a path, since a worker could not import them."""
     with working_directory_on_path():
         modules = [module for name, module in sys.modules.copy().items() if _is_unimportable(name, module)]
     for module in modules:

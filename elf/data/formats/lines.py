@@ -67,6 +67,9 @@ class _Lines:
         number = self._block_of(row)
         return self._block(number)[row - self._starts[number].rows]
 
+    def is_empty(self) -> bool:
+        return next(self.in_order(), None) is None
+
     def in_order(self, rows: range | None = None) -> Iterator[_Line]:
         """Yields these rows, or all of them."""
         start = self._starts[self._block_of(rows.start)] if rows else None
@@ -150,7 +153,9 @@ class TextFile(Source):
 
     @functools.cached_property
     def _span(self) -> range:
-        return (self._choose or range)(self._lines.characters)
+        """The characters that the slice keeps."""
+        characters = self._lines.characters
+        return self._choose(characters) if self._choose else range(characters)
 
     @functools.cached_property
     def _rows(self) -> range:
@@ -165,7 +170,7 @@ class TextFile(Source):
         return len(self._rows)
 
     def is_empty(self) -> bool:
-        return not len(self) if self._choose else next(self._lines.in_order(), None) is None
+        return len(self) == 0 if self._choose else self._lines.is_empty()
 
     def example(self, index: int) -> Batch:
         return self._within_span(self._lines[self._rows[index]])
@@ -174,7 +179,8 @@ class TextFile(Source):
         if rows is None and not self._choose:
             return enumerate({"text": line.text} for line in self._lines.in_order())
         rows = range(len(self)) if rows is None else rows
-        return enumerate(map(self._within_span, self._lines.in_order(self._rows[rows.start : rows.stop])), rows.start)
+        lines = self._lines.in_order(self._rows[rows.start : rows.stop])
+        return enumerate(map(self._within_span, lines), rows.start)
 
     def where(self, index: int) -> str:
         return f"{self._lines.path}:{self._lines[self._rows[index]].number}"
@@ -198,7 +204,7 @@ class JsonLines(Source):
         return self._lines.rows
 
     def is_empty(self) -> bool:
-        return next(self._lines.in_order(), None) is None
+        return self._lines.is_empty()
 
     def example(self, index: int) -> Batch:
         return self._promoted(self._parsed(self._lines[index]))
@@ -219,7 +225,7 @@ class JsonLines(Source):
         return f"{self._lines.path}:{line.number}"
 
     def _promoted(self, row: Batch) -> Batch:
-        """Finding each field's widest type takes a pass over the file, so it waits until a row needs it."""
+        """Returns the row with its numbers widened. That takes a pass over the file, once a row needs it."""
         if self._promotions is None and json_types.may_need_promotion(row):
             with _SURVEYING:
                 if self._promotions is None:

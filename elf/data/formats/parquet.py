@@ -113,7 +113,7 @@ class Parquet(Source):
         return find_part(self._starts, index)
 
     def _open(self, metadata: Any) -> Any:
-        """Each use gets a reader of its own, since threads share the source."""
+        """Returns a new reader of the file. Each use needs its own, since threads share the source."""
         import pyarrow.parquet  # It is slow to import.
 
         return pyarrow.parquet.ParquetFile(

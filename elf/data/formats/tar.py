@@ -30,7 +30,8 @@ def index(file: DataFile) -> Source:
         if name in spans.setdefault(base, {}):
             raise ConfigError(f"{file} holds {name} twice. Write it again, with a base name of its own for each row.")
         spans[base][name] = span
-        if suffix == "cls" and content.strip().removeprefix(b"-").isdigit() and len(content) < 18:
+        is_int64 = content.strip().removeprefix(b"-").isdigit() and len(content) < 18
+        if suffix == "cls" and is_int64:
             labels[base] = int(content)
 
     def row(base: str) -> Batch:
@@ -75,8 +76,11 @@ class Tar(Source):
         return None if labels is None or (labels == _NO_LABEL).any() else labels
 
     def _contents(self, spans: np.ndarray) -> list[bytes]:
-        first, last = int(spans[:, 0].min()), int(spans.sum(1).max())
-        if last - first > spans[:, 1].sum() + len(spans) * _NEAR_BYTES:
+        """Returns the bytes of a row's members. `spans` is `[members, 2]`, with each one's start and size."""
+        starts, sizes = spans.T
+        first = int(starts.min())
+        last = int((starts + sizes).max())
+        if last - first > sizes.sum() + len(spans) * _NEAR_BYTES:
             return [self._ranges.read(start, start + size) for start, size in spans.tolist()]
         whole = self._ranges.read(first, last)
         return [whole[start - first : start - first + size] for start, size in spans.tolist()]
@@ -109,7 +113,7 @@ def _members(file: DataFile) -> Iterator[tuple[str, tuple[int, int], bytes]]:
 
 
 def _is_data(name: str) -> bool:
-    """WebDataset keeps names such as `__index__` for itself, and macOS adds hidden members."""
+    """Returns whether a member belongs to a row. WebDataset's own `__index__` and macOS's hidden files do not."""
     parts = name.split("/")
     return "." in parts[-1] and not parts[-1].startswith(".") and not parts[0].startswith("__")
 
@@ -126,7 +130,9 @@ def _field(suffix: str) -> str:
     stem, dot, last = suffix.rpartition(".")
     if dot and (images.is_image(suffix) or last in ("cls", "txt", "json", "npy")):
         return stem
-    return "image" if images.is_image(f".{suffix}") else {"cls": "label", "txt": "text"}.get(suffix, suffix)
+    if images.is_image(f".{suffix}"):
+        return "image"
+    return {"cls": "label", "txt": "text"}.get(suffix, suffix)
 
 
 def _decode(suffix: str, content: bytes, where: str) -> Any:

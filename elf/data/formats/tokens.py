@@ -37,10 +37,12 @@ class TokenFile(Source):
     is_tokens = True
 
     def __init__(self, ranges: Ranges, choose: Callable[[int], range] | None = None, tokens: int | None = None) -> None:
-        """`choose` takes the number of `tokens` and returns the range to keep. Given that, it reads nothing yet."""
+        """`choose` takes the number of tokens and returns the range to keep. With `tokens`, no header is read yet."""
         self._ranges = ranges
         self.is_in_memory = ranges.file.is_local and ranges.file.size <= _SMALL_BYTES
-        self._span = (choose or range)(self._layout.tokens if tokens is None else tokens)
+        if tokens is None:
+            tokens = self._layout.tokens
+        self._span = choose(tokens) if choose else range(tokens)
 
     @property
     def units(self) -> int:
