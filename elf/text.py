@@ -72,8 +72,9 @@ def _sample(path: File) -> bytes:
     """Returns a file's first blocks that are not ASCII, since a corpus is too large to examine whole."""
     sample = bytearray()
     with path.open("rb") as file:
-        while (stretch := file.read(_STRETCH_BYTES)).isascii() and stretch:  # A corpus may be ASCII throughout.
-            pass
+        stretch = file.read(_STRETCH_BYTES)
+        while stretch and stretch.isascii():  # Long stretches skip ahead quickly, since a corpus may be all ASCII.
+            stretch = file.read(_STRETCH_BYTES)
         file.seek(file.tell() - len(stretch))
         while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES)):
             if not block.isascii():

@@ -72,9 +72,9 @@ class BucketPath(LiteralPath):
         """Does nothing. s3fs would create the bucket if its name was mistyped."""
 
     def open(self, mode: str = "r", *, encoding: str | None = "utf-8", **options: Any) -> IO[Any]:  # type: ignore[override]
-        return (
-            self.client.open(self._name, mode) if "b" in mode else self.client.open(self._name, mode, encoding=encoding)
-        )
+        if "b" in mode:
+            return self.client.open(self._name, mode)
+        return self.client.open(self._name, mode, encoding=encoding)
 
     def read_bytes(self) -> bytes:
         return self.client.cat_file(self._name)
@@ -140,7 +140,7 @@ class BucketPath(LiteralPath):
         self.client.pipe_file(self._name, data, timeout=seconds, **condition)
 
     def _info(self) -> dict[str, Any] | None:
-        """The clients' own `isdir` would take a failure for a no."""
+        """Returns what the store says of this path, or None. The clients' own `isdir` takes a failure for a no."""
         try:
             return self.client.info(self._name)
         except FileNotFoundError:

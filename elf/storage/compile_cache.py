@@ -96,7 +96,10 @@ def _settings(**values: Any) -> Iterator[None]:
 
 
 def _tidy(folder: Path) -> bool:
-    """Drops the damaged programs, which JAX would never replace, and the oldest ones past the limit."""
+    """Drops the damaged programs, which JAX would never replace, and the oldest ones past the limit.
+
+    It returns whether the folder can be written to.
+    """
     with contextlib.suppress(OSError):  # Another run may be tidying too.
         folder.mkdir(parents=True, exist_ok=True)
         stats = {path: path.stat() for path in folder.iterdir() if _PROGRAM.fullmatch(path.name)}

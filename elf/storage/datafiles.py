@@ -82,11 +82,13 @@ class RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = self._read(self._position, self._size if size < 0 else min(self._position + size, self._size))
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        data = self._read(self._position, stop)
         self._position += len(data)
         return data
 
@@ -113,7 +115,9 @@ class Place:
         self._client: Any = None
         if paths.is_remote(text):
             folder = at(paths.parse(text), 0)
-            self.address, self._client, self._key = folder.address, folder.client, folder.key.rstrip("/")
+            self.address = folder.address
+            self._client = folder.client
+            self._key = folder.key.rstrip("/")
         elif _URL.match(text):
             self.address = text.rstrip("/")
             self._client, self._key = _client_of(self.address)
@@ -183,7 +187,7 @@ def _client_of(address: str) -> tuple[Any, str]:
 
 
 def _read_locally(path: str, start: int, stop: int) -> bytes:
-    """No file stays open, since a corpus may have more of them than a process may hold."""
+    """Returns these bytes of a file. It closes the file, since a process cannot keep a whole corpus open."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         data = os.pread(descriptor, max(stop - start, 0), start)

@@ -121,7 +121,7 @@ def building(folder: Path, marker: str) -> Iterator[Path]:
 
     On a disk it is renamed. In a bucket, the file `marker` is uploaded last. The caller must hold `building_lock`.
     """
-    unfinished = _workshop(folder).with_suffix(".tmp")
+    unfinished = _local_counterpart(folder).with_suffix(".tmp")
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
     try:
@@ -139,8 +139,9 @@ def building(folder: Path, marker: str) -> Iterator[Path]:
 
 def building_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Keeps out others who would build the same folder. For a bucket, that holds only on this machine."""
-    return exclusive(_workshop(folder).with_suffix(".lock"))
+    return exclusive(_local_counterpart(folder).with_suffix(".lock"))
 
 
-def _workshop(folder: Path) -> Path:
+def _local_counterpart(folder: Path) -> Path:
+    """Returns the path beside which a folder is built and locked. For a bucket, that is in this machine's cache."""
     return on_this_machine(folder.parent) / folder.name

@@ -178,7 +178,7 @@ class _FileLock(Lock):
 
 
 class _Lease(Lock):
-    """A live run keeps changing the file, so nobody's clock has to be right.
+    """The lock in a bucket. A live run keeps changing the file, so nobody's clock has to be right.
 
     Each write is conditional on the version that was last read. So of two runs that start together the store admits
     one, and a run that has been silent for too long cannot take the file back.
@@ -220,7 +220,10 @@ class _Lease(Lock):
                 return version
 
     def _has_stayed(self) -> bool:
-        """Some stores that imitate S3 ignore conditions. There the later of two writes stands, so this waits for it."""
+        """Returns whether the lease is still this run's, just after it was written.
+
+        Some stores that imitate S3 ignore conditions. There the later of two writes stands, so this waits for it.
+        """
         try:
             self._path.write_if_version(self._text(), None, _PATIENT_SECONDS)
         except Exception:  # The file exists, so a store that keeps to conditions refuses this.
@@ -238,7 +241,7 @@ class _Lease(Lock):
                 pause = 1
 
     def _renew(self) -> None:
-        """A request that is stuck is given up early, so that another can follow before the lease runs out."""
+        """Writes the lease again. A stuck request is given up early, so that another can follow in time."""
         now, version = self._read(_HASTY_SECONDS)
         if not (now.startswith(self.owner) and self._write(version, _HASTY_SECONDS)):
             with self._checking:

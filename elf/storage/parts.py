@@ -48,14 +48,14 @@ class Uploader:
         if remote.exists():
             local.write_bytes(_read(remote))
         self._size = local.stat().st_size if local.exists() else 0
-        self._start = self._last_line() if self._size > PART_BYTES else 0
+        self._start = self._fresh_start(self._size)
         """The byte at which the next upload starts."""
 
     def read_changes(self) -> bytes:
         """Returns the whole lines that `upload` is to send."""
         size = self._local.stat().st_size
         if size < self._size:
-            self._start = self._last_line() if size > PART_BYTES else 0
+            self._start = self._fresh_start(size)
         self._size = size
         with self._local.open("rb") as file:
             file.seek(self._start)
@@ -81,7 +81,10 @@ class Uploader:
             _remove_parts(self._remote)
             self._starts = []
 
-    def _last_line(self) -> int:
+    def _fresh_start(self, size: int) -> int:
+        """Returns where uploads start for a local file of this size: at 0 if it is small, or else at its last line."""
+        if size <= PART_BYTES:
+            return 0
         with self._local.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             return text.rfind(b"\n", 0, len(text) - 1) + 1
 
@@ -113,7 +116,7 @@ def _finish_removal(path: Path) -> None:
 
 
 def _read(path: Path) -> bytes:
-    """The parts are read first. If a live run joins them meanwhile, the file itself has what they had."""
+    """Returns the file with its parts. They are read first: if a live run joins them meanwhile, the file has all."""
     starts = _starts(path)
     contents = in_parallel(_content, [_part(path, start) for start in starts])
     whole = bytearray(_content(path) or b"")

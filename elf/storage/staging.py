@@ -59,7 +59,8 @@ class Copy:
     def _download(self, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         self._files[file].download(file)
-        os.utime(file, ns=(self._time(file),) * 2)  # This is last, so that half a download is never current.
+        date = self._time(file)
+        os.utime(file, ns=(date, date))  # This is last, so that half a download is never current.
 
     def _time(self, file: Path) -> int:
         """Returns the date that marks a current copy. It stands for the version, in whole seconds of any disk."""

@@ -57,7 +57,11 @@ class Unpacked:
                 raise self._damaged(str(error)) from None
             problem = f"cannot unpack {self} into {tempfile.gettempdir()}: {error.strerror}."
             raise ConfigError(f"{problem} For another folder, set $TMPDIR.") from None
-        return lambda start, stop: os.pread(temporary.fileno(), max(stop - start, 0), start), temporary.tell()
+
+        def read(start: int, stop: int) -> bytes:
+            return os.pread(temporary.fileno(), max(stop - start, 0), start)
+
+        return read, temporary.tell()
 
     def _copy_to(self, target: IO[bytes]) -> None:
         content: Any = io.BufferedReader(self.file.reader(), _COPY_BYTES)
