@@ -28,6 +28,11 @@ Invoke = Callable[..., Any]
 CALL_ADVICE = "Make the call yourself, as in FlaxTask(model, loss, call=lambda model, batch, train: ...)."
 
 
+def is_state(collection: str) -> bool:
+    """Returns whether a call in training may update this collection, as BatchNorm updates `batch_stats`."""
+    return collection not in ("params", "constants")
+
+
 def mode_flags(*, train: bool) -> dict[str, bool]:
     """Returns the argument and field names that elf recognises as mode flags, each with its value in this mode."""
     return {"train": train, "training": train, "is_training": train, "deterministic": not train}

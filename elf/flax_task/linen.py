@@ -47,7 +47,7 @@ class LinenModel:
     ) -> tuple[Any, Variables, dict[str, Any]]:
         """Returns the outputs, the updated collections, and the collection that `collect` names."""
         module = self.module if mode.train else self._for_evaluation(seen)
-        mutable = [name for name in variables if mode.train and name not in ("params", "constants")]
+        mutable = [name for name in variables if mode.train and calling.is_state(name)]
         collected = [self.collect] if self.collect else []
 
         def call(streams: Streams) -> Any:

@@ -157,7 +157,7 @@ class FlaxTask(Task):
             updated = {name: optax.tree.cast_like(updated.get(name, tree), tree) for name, tree in state.items()}
             return updated, {"outputs": outputs, **sown}
 
-        start = {name: tree for name, tree in variables.items() if name not in ("params", "constants")}
+        start = {name: tree for name, tree in variables.items() if calling.is_state(name)}
         state, results = context._scan_parts(forward, start, (by_row, jnp.arange(rows)))
         return results.pop("outputs"), state, results
 

@@ -145,6 +145,12 @@ class Network(linen.Module):
     dropout: float = 0.0
     remat: Remat = False
 
+    @property
+    def learns_self_guidance(self) -> bool:
+        """Whether any prefix token carries the self-guidance scale."""
+        _, scale_tokens, _ = self.prefix
+        return scale_tokens > 0
+
     def setup(self) -> None:
         self.self_cond_proj = Affine()
         self.text_proj = Bottleneck(self.bottleneck, self.width)

@@ -142,8 +142,7 @@ def losses(
         denoiser_features = split.take(features, 0, split.denoisers)
         prediction = split.put(bound.latents(denoiser_features), 0, split.denoisers)
         target = x
-        learns_self_guidance = network.prefix[1] > 0
-        if split.estimated and learns_self_guidance:
+        if split.estimated and network.learns_self_guidance:
             # Without dropout, the pass above is already the self-conditioned estimate.
             second_estimate = estimate(first_estimate) if rngs else jax.lax.stop_gradient(prediction)
             target += conditioned * (1 - 1 / draws.w[:, None, None]) * (second_estimate - first_estimate)

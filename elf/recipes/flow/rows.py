@@ -38,7 +38,7 @@ def pairs(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Returns each example's condition and target. A source that is one text is cut into targets of `length` ids."""
     if source.is_one_text and not conditional:
-        windows = corpus.windows(corpus.stream(source, tokenizer, "text"), length, length)
+        windows = corpus.windows(corpus.stream(source, tokenizer), length)
         return zip(itertools.repeat(NOTHING), windows)
 
     def fields() -> Iterator[tuple[int, corpus.Field]]:

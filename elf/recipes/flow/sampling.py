@@ -80,8 +80,7 @@ class Path:
                 method="denoise",
             )
 
-        learnt_self_guidance = self.network.prefix[1] > 0
-        if learnt_self_guidance or not self.network.self_conditioned or w == 1:
+        if self.network.learns_self_guidance or not self.network.self_conditioned or w == 1:
             return denoise(s)
         # The network did not learn this guidance, so it takes a second pass.
         without_estimate = denoise(0)

@@ -10,7 +10,7 @@ import numpy as np
 
 import elf
 from elf.recipes.lm.marks import Kind, Marks
-from elf.recipes.lm.packing import Row, Rows, worst_part
+from elf.recipes.lm.packing import Row, Rows, rows_needed, worst_part
 from elf.recipes.text.tokenizers import Tokenizer
 
 _SHARDS_AT_ONCE = 32
@@ -169,7 +169,7 @@ class Documents(Rows):
 
 def _pieces(firsts: np.ndarray, sizes: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the start and the length of each piece of a document. Consecutive pieces share one token."""
-    counts = -(-np.maximum(sizes - 1, 0) // context)
+    counts = rows_needed(sizes, context)
     numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     starts = np.repeat(firsts, counts) + numbers * context
     return starts, np.minimum(np.repeat(firsts + sizes, counts) - starts, context + 1).astype(np.int32)

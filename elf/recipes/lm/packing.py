@@ -60,6 +60,12 @@ class Rows(abc.ABC):
         return ids
 
 
+def rows_needed(lengths: np.ndarray, context: int) -> np.ndarray:
+    """Returns how many rows each text needs, if every token but its first is to be a target once."""
+    targets = np.maximum(lengths - 1, 0)
+    return (targets + context - 1) // context
+
+
 def worst_part(losses: np.ndarray, bounds: np.ndarray) -> int:
     """Returns the part of a row whose losses add up to most above the row's mean. Part i starts at `bounds[i]`."""
     by_token = np.nan_to_num(np.concatenate([[0], losses]), nan=1e30, posinf=1e30)  # The first token is no target.
@@ -99,7 +105,7 @@ class Consecutive(Rows):
         return stream.where(min(start + 1, stop - 1)), self._tokenizer.decode(self._read(shard, start, stop).tolist())
 
     def _count_rows(self) -> np.ndarray:
-        return -(-np.maximum(self._lengths - 1, 0) // self._context)
+        return rows_needed(self._lengths, self._context)
 
     def _places(self, indices: np.ndarray) -> tuple[list[int], list[int]]:
         """Returns each row's shard, and its start in that."""

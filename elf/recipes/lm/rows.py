@@ -48,7 +48,7 @@ class RowReader:
         """Yields the rows to cache. A document gets the ids `beginning` before it, and the tokenizer's ending."""
         dtype = np.min_scalar_type(tokenizer.size - 1)
         if self.source.is_one_text:
-            for ids in corpus.stream(self.source, tokenizer, self.text_key, dtype):
+            for ids in corpus.stream(self.source, tokenizer, dtype):
                 yield {"input_ids": ids, marks.FIELD: marks.NONE}
             return
         waiting: collections.deque[np.ndarray] = collections.deque()  # Rows are read well ahead of their ids.

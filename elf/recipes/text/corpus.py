@@ -63,11 +63,14 @@ def encoded(source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokeniz
             yield ids
 
 
-def stream(source: Any, tokenizer: Tokenizer, key: str, dtype: Any = np.int32) -> Iterator[np.ndarray]:
-    """Yields all of a source's ids, in pieces. If its rows are separate documents, each gets the tokenizer's ending."""
-    if source.is_one_text:
-        return (ids.astype(dtype) for ids in _of_one_text(source, tokenizer))
-    return ended(source, documents(source, key), tokenizer, dtype)
+def stream(source: Any, tokenizer: Tokenizer, dtype: Any = np.int32) -> Iterator[np.ndarray]:
+    """Yields the ids of a source that is one text or a file of tokens, in pieces."""
+    if source.is_tokens:
+        fields = ((index, row["input_ids"]) for index, row in source.numbered(["input_ids"]))
+        pieces = encoded(source, fields, tokenizer)
+    else:
+        pieces = _encode_long_text(source, tokenizer)
+    return (ids.astype(dtype) for ids in pieces)
 
 
 def ended(
@@ -108,22 +111,7 @@ def _known_ids(source: Any, index: int, ids: np.ndarray, tokenizer: Tokenizer) -
     return ids
 
 
-def documents(source: Any, key: str) -> Iterator[tuple[int, Field]]:
-    """Yields the index of each row, with its text or ids. A row that has neither counts as unreadable."""
-    names = ("text" if source.is_one_text else key, "input_ids")
-    for index, row in checked(source, names):
-        try:
-            value = field(source, index, row, names, "Set task.text_key.")
-        except elf.ConfigError as error:
-            source.reject(index, error)
-        else:
-            yield index, value
-
-
-def _of_one_text(source: Any, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    if source.is_tokens:
-        return encoded(source, documents(source, "input_ids"), tokenizer)
-
+def _encode_long_text(source: Any, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     def encode(texts: Iterable[str]) -> Iterator[np.ndarray]:
         for group in _groups(enumerate(texts)):
             yield from tokenizer.encode([str(text) for _, text in group])
@@ -133,16 +121,16 @@ def _of_one_text(source: Any, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     return long_text.ids(pieces, encode) if isinstance(tokenizer, Pretrained) else encode(pieces)
 
 
-def windows(pieces: Iterable[np.ndarray], size: int, stride: int) -> Iterator[np.ndarray]:
-    """Yields a window of `size` ids at each multiple of `stride`. The last few windows are shorter."""
+def windows(pieces: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Yields the joined pieces in consecutive windows of `size` ids. The last window may be shorter."""
     buffer = np.zeros(0, np.int32)
     for piece in pieces:
         buffer = np.concatenate([buffer, piece.astype(np.int32)])
         while len(buffer) >= size:
             yield buffer[:size]
-            buffer = buffer[stride:]
-    for start in range(0, len(buffer), stride):
-        yield buffer[start:]
+            buffer = buffer[size:]
+    if len(buffer):
+        yield buffer
 
 
 def padded(ids: np.ndarray, size: int, vocabulary: int, fill: int = 0) -> np.ndarray:

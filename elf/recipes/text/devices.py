@@ -61,7 +61,7 @@ def spread(rows: np.ndarray, like: Any) -> Any:
     first_leaf = jax.tree.leaves(like)[0]
     sharding = getattr(first_leaf, "sharding", None)
     mesh = getattr(sharding, "mesh", None)
-    if mesh is None or len(rows) % (mesh.shape["data"] * mesh.shape["fsdp"]):
+    if mesh is None or len(rows) % count(mesh, BATCH_AXES):
         return rows
     return jax.make_array_from_callback(rows.shape, NamedSharding(mesh, PartitionSpec(BATCH_AXES)), rows.__getitem__)
 

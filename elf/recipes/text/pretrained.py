@@ -1,7 +1,9 @@
 """Reads a pretrained model's files from a folder or from the Hugging Face hub. It never loads a pickle."""
 
+import contextlib
 import importlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,11 +78,17 @@ def settings(model: str, kind: str, key: str) -> dict[str, Any]:
 
 def weights(model: str, key: str, without: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
     """Returns the model's arrays in float32, except those whose names start with one of `without`."""
-    path = fetch(model, "model.safetensors", key)
+    with open_safetensors(fetch(model, "model.safetensors", key), key) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).astype(np.float32) for name in names if not name.startswith(without)}
+
+
+@contextlib.contextmanager
+def open_safetensors(path: Path, key: str) -> Iterator[Any]:
+    """Opens a safetensors file. A failure to read it becomes a ConfigError under the option `key`."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name).astype(np.float32) for name in names if not name.startswith(without)}
+            yield file
     except (OSError, safetensors.SafetensorError) as error:
         raise elf.ConfigError(f"cannot read {path}: {error}. Delete it, and fetch it again.", key) from None
 

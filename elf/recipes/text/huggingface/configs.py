@@ -160,17 +160,17 @@ class Reader:
         if value is None and default:
             return default
         if type(value) is not int or value < 1:
-            problem = (
-                f"the config.json of {self._model} has {name}: {json.dumps(value)}. It must be a positive integer."
-            )
-            raise elf.ConfigError(problem, self._key)
+            self._reject_value(name, value, "a positive integer")
         return value
 
     def _positive(self, value: Any, name: str) -> float:
         if type(value) not in (int, float) or not value > 0:
-            problem = f"the config.json of {self._model} has {name}: {json.dumps(value)}. It must be a positive number."
-            raise elf.ConfigError(problem, self._key)
+            self._reject_value(name, value, "a positive number")
         return float(value)
+
+    def _reject_value(self, name: str, value: Any, expected: str) -> NoReturn:
+        problem = f"the config.json of {self._model} has {name}: {json.dumps(value)}. It must be {expected}."
+        raise elf.ConfigError(problem, self._key)
 
     def _require(self, name: str, value: Any, otherwise: str) -> None:
         if self._config.get(name) not in (None, value):

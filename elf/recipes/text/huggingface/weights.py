@@ -1,15 +1,12 @@
 """Reads a pretrained model's safetensors files by slices, so that each device gets its own part and no more."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import safetensors
 
 import elf
 from elf.recipes.text import pretrained
@@ -67,14 +64,15 @@ class Weights:
         return values
 
     def _slice(self, stored: _Stored, index: tuple[slice, ...]) -> np.ndarray:
-        with self._opened(stored.file) as file:  # Closing it gives back the pages that were read.
+        # The file is opened for each slice, because closing it gives back the pages that were read.
+        with pretrained.open_safetensors(stored.file, self._key) as file:
             return file.get_slice(stored.name)[index]
 
     @functools.cached_property
     def _arrays(self) -> dict[str, _Stored]:
         arrays = {}
         for path in self._files():
-            with self._opened(path) as file:
+            with pretrained.open_safetensors(path, self._key) as file:
                 for name in file.keys():  # noqa: SIM118
                     part = file.get_slice(name)
                     arrays[_plain(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
@@ -124,14 +122,6 @@ class Weights:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
             problem = f"the weights of {self._model} do not fit its config.json: {'; '.join(problems[:3])}{more}."
             raise elf.ConfigError(problem, self._key)
-
-    @contextlib.contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                yield file
-        except (OSError, safetensors.SafetensorError) as error:
-            raise elf.ConfigError(f"cannot read {path}: {error}. Delete it, and fetch it again.", self._key) from None
 
 
 class Unread:
