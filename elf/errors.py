@@ -11,7 +11,10 @@ E = TypeVar("E", bound=BaseException)
 
 
 class ConfigError(ValueError):
-    """Bad flags, config or data, or a workdir that cannot be used."""
+    """Raised for bad flags, a bad config or bad data, or for a workdir that cannot be used. A command exits with 2.
+
+    `problem` says what is wrong. `key` is the dotted config key at fault, if there is one, and the message names it.
+    """
 
     def __init__(self, problem: str, key: object = "") -> None:
         super().__init__(problem)
@@ -24,7 +27,7 @@ class ConfigError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run failed for a reason that the message gives in full."""
+    """Raised when a run fails for a reason that the message gives in full. A command exits with 1."""
 
 
 class MachineError(ConfigError, RunError):
@@ -32,14 +35,14 @@ class MachineError(ConfigError, RunError):
 
 
 class Stopped(SystemExit):
-    """A stop signal arrived and the run is saved. Run it again to go on."""
+    """Raised once a stop signal has arrived and the run is saved. Its exit code is 75. Run it again to go on."""
 
     def __init__(self) -> None:
         super().__init__(75)
 
 
 class ElfWarning(UserWarning):
-    """Something is allowed, but probably not what was meant."""
+    """The category of elf's warnings. Each names something that is allowed, but probably not what was meant."""
 
 
 def warn(message: str) -> None:

@@ -21,11 +21,19 @@ from elf.task import PHASES_AT_INIT, Batch, Context, Output, Task, Variables, ta
 
 
 class FlaxTask(Task):
-    """Calls `model` on the batch's `inputs`, and `loss(outputs, batch)` on what comes out.
+    """A task that calls a Flax model on each batch, and passes its outputs to a loss function.
 
-    In place of `inputs`, `call(model, batch, train)` may make the call itself. Nothing in the batch is then cast.
-    `preprocess(batch, context)` runs first, on the device. `collect` names a sown collection,
-    which `loss` gets as a keyword. `loss` and `call` also get the name of the run's `phase`, if they declare it.
+    - `model` is an instance of a Linen or NNX module.
+    - `loss(outputs, batch)` returns the unreduced losses `[B, ...]`, or an `elf.Output`. It gets floating-point
+      outputs in float32.
+    - `inputs` names the field of the batch, or the fields in order, to call the model with. The floating-point ones
+      are cast to the run's `precision`.
+    - `call(model, batch, train)` makes the call itself and returns the outputs. Nothing in the batch is then cast.
+      Give exactly one of `inputs` and `call`.
+    - `preprocess(batch, context)` returns the batch that the model and the loss see. It runs on the device.
+    - `collect` names a collection that the model sows. `loss` gets it as a keyword of that name.
+
+    `loss` and `call` also get the name of the current phase as the keyword `phase`, if they declare it.
     """
 
     def __init__(
@@ -59,6 +67,7 @@ class FlaxTask(Task):
         self._warnings_shown: list[str] = []
 
     def init(self, key: jax.Array, batch: Batch) -> Variables:
+        """Returns the initial variables. A Linen model makes them from `key` and `batch`. An NNX model has its own."""
         self._warnings_shown.clear()
         invoke = self._first_invocation(key, batch)
         modules: dict[trees.Path, Any] = {}
@@ -71,6 +80,7 @@ class FlaxTask(Task):
         return variables
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Output:
+        """Returns the losses of the model with `variables` on `batch`, and the state that the call updated."""
         batch = self._preprocessed(batch, context)
         forward = self._forward_in_parts if context._scan_parts else self._forward
         outputs, state, sown = forward(variables, batch, context)
@@ -81,6 +91,7 @@ class FlaxTask(Task):
         return dataclasses.replace(result, state={**state, **(result.state or {})})
 
     def predict(self, variables: Variables, batch: Batch, context: Context) -> Mapping[str, Any]:
+        """Returns the outputs of the model with `variables` on `batch`, under the name `outputs`."""
         outputs, _, _ = self._forward(variables, self._preprocessed(batch, context), context)
         return {"outputs": outputs}
 
@@ -92,10 +103,14 @@ class FlaxTask(Task):
         key: jax.Array | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Returns the model's outputs with these variables, in evaluation mode.
+        """Calls the model in evaluation mode, and returns its outputs.
 
-        `method` is another method to call: its name, or a function whose first argument is the model.
-        `key` seeds the model's random streams. Any other keyword goes to the method.
+        - `variables` holds `params` and the model's other collections, as `elf.load` returns them.
+        - `inputs` are the model's positional arguments. They are not preprocessed.
+        - `method` is the method to call in place of `__call__`: its name, or a function whose first argument is the
+          model.
+        - `key` seeds the model's random streams.
+        - Any other keyword goes to the method.
         """
         variables = jax.tree.map(jnp.asarray, variables)
         invoke = MethodCall(inputs=inputs, train=False, method=method, keywords=kwargs)
@@ -106,6 +121,7 @@ class FlaxTask(Task):
         return outputs
 
     def owners(self) -> Mapping[str, type]:
+        """Returns the class of the module that holds each parameter, by the parameter's name. Call `init` first."""
         if self._owners is None:
             raise ConfigError("a FlaxTask finds the owners of its parameters in `init`. Call that first.")
         return self._owners

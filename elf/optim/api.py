@@ -27,8 +27,17 @@ def build(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the optax transformation that an `optimizer` section describes.
 
-    Its `update` takes `step=`, the number of updates made so far, and keeps its own count if that is left out.
-    With `multisteps`, the transformation is `clip -> optax.MultiSteps(optimizer)`.
+    - `config` is the section, as a mapping.
+    - `params` is the tree of parameters that the transformation will update.
+    - `total_steps` is the number of updates in the run. Schedules and durations such as `10%` refer to it.
+    - `steps_per_epoch` is the number of updates in an epoch. Only durations that are given in epochs need it.
+    - `multisteps` is the number of gradients to accumulate for each update. Above 1, the transformation clips each
+      gradient and passes it to `optax.MultiSteps`.
+    - `owners` maps a parameter's or a layer's name to the class of its module. The selector `module` needs it, and it
+      helps to guess roles.
+
+    The transformation's `update` takes `step=`, the number of updates made so far. Without that, it keeps its own
+    count.
     """
     timeline = _timeline(total_steps, steps_per_epoch)
     with under("multisteps"):
@@ -44,21 +53,31 @@ def build(
 def schedule(
     spec: float | Mapping[str, Any], *, total_steps: int, steps_per_epoch: float | None = None
 ) -> optax.Schedule:
-    """Returns the function of the step that a number or a schedule's mapping describes."""
+    """Returns an optax schedule: a function from the number of updates made so far to a value.
+
+    - `spec` is a number, or a schedule's mapping such as `{"schedule": "cosine", "base": 0.001}`.
+    - `total_steps` is the number of updates in the run.
+    - `steps_per_epoch` is the number of updates in an epoch. Only durations that are given in epochs need it.
+    """
     checked = schedules.check_value(plain(spec))
     value = schedules.resolve(checked, _timeline(total_steps, steps_per_epoch))
     return value if callable(value) else optax.constant_schedule(value)
 
 
 def select(selector: Mapping[str, Any], params: trees.Tree, *, owners: Mapping[Any, type] | None = None) -> trees.Tree:
-    """Returns a tree like `params` that holds True for each parameter that the selector picks, and else False."""
+    """Returns a tree like `params` that holds True for each parameter that the selector picks, and else False.
+
+    - `selector` is a mapping such as `{"glob": "head/*"}` or `{"role": "bias"}`.
+    - `params` is any tree of parameters.
+    - `owners` maps a parameter's or a layer's name to the class of its module, as in `build`.
+    """
     checked = selectors.check_selector(selector)
     picked = selectors.matching(checked, selectors.describe_parameters(params, owners))
     return trees.map_named(lambda name, _: name in picked, params)
 
 
 def names(params: trees.Tree) -> trees.Tree:
-    """Returns a tree like `params` that holds each parameter's name."""
+    """Returns a tree like `params` that holds each parameter's name, such as `head/kernel`. Selectors match these."""
     return trees.map_named(lambda name, _: name, params)
 
 

@@ -28,9 +28,12 @@ _MASKED = ("sgd", "adamw", "lamb", "adamaxw", "lars")  # Scenic's skip setting a
 
 
 def from_scenic(config: Mapping[str, Any], *, learning_rate: Any = None) -> dict[str, Any]:
-    """Returns the `optimizer` section for a Scenic config, old style or new, or for its `optimizer_configs` alone.
+    """Returns the `optimizer` section, as a dict, that corresponds to a Scenic config.
 
-    `learning_rate` is a number, a schedule or rules. Without it, the config's `lr_configs` are translated.
+    - `config` is a whole Scenic config, in the old style or the new, or its `optimizer_configs` alone.
+    - `learning_rate` is a number, a schedule or a list of rules. Without it, the config's `lr_configs` are translated.
+
+    It warns of each setting for which elf's results would differ from Scenic's.
     """
     options = _settings(config)
     name = options.pop("optimizer")

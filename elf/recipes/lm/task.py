@@ -28,7 +28,11 @@ from elf.recipes.text.transformer import Shape, Transformer, with_factors_apart
 
 @dataclasses.dataclass(kw_only=True)
 class LanguageModel(Options, elf.Task):
-    """The task of `task.name: lm`. Its keywords are that section's keys. A subclass can give it another loss."""
+    """The causal language model that `task.name: lm` trains.
+
+    Its keyword arguments are the other keys of that `task` section. A subclass can override `loss`, and build its own
+    from `token_losses`.
+    """
 
     data_options = ("_tokenizer_identity", "text_key")
     _prepare_version = 2  # Raise it with any change to what `describe` or `prepare` gives. The cache goes by it alone.
@@ -91,9 +95,11 @@ class LanguageModel(Options, elf.Task):
         return elf.Output(losses, valid, metrics=metrics)
 
     def token_losses(self, variables: dict[str, Any], ids: jax.Array, context: elf.Context | None = None) -> jax.Array:
-        """Returns the cross-entropy of each of the `ids` `[B, T]` after the first, given those before it: `[B, T - 1]`.
+        """Returns the cross-entropy of each token after the first, given those before it, as an array `[B, T - 1]`.
 
-        `variables` holds the `params` to use. Dropout is on only with the `context` of a training step.
+        - `variables` holds the `params` to use.
+        - `ids` is an array `[B, T]` of token ids. `T` is at least 2, and at most one more than `task.context`.
+        - `context` is the `elf.Context` that `loss` was given. Dropout is on only with that of a training step.
         """
         if not 2 <= ids.shape[1] <= self.context + 1:
             problem = f"token_losses got rows of {ids.shape[1]} ids, and takes from 2 to {self.context + 1}."
@@ -118,7 +124,17 @@ class LanguageModel(Options, elf.Task):
         top_p: Annotated[float, Field(gt=0, le=1)] = 1.0,
         chat: bool | None = None,
     ) -> list[str]:
-        """Returns the prompt with what follows it, or for a `chat` the reply to it."""
+        """Returns `num_samples` texts. Each is the prompt with what follows it, or for a chat only the reply.
+
+        - `variables` holds the `params` to use, and `key` seeds the random draws.
+        - `prompt` is the text to continue, or for a chat the user's message.
+        - `length` is the most tokens to generate for each text.
+        - `temperature` divides the logits. With 0, the most likely token is always taken.
+        - `top_k` draws only from that many of the most likely tokens.
+        - `top_p` draws only from the fewest tokens whose probabilities add up to it.
+        - `chat` puts the prompt through the tokenizer's chat template. By default that is done if there is a prompt,
+          and the model is a pretrained one that has a template.
+        """
         tokenizer = self._tokenizer
         is_chat = bool(prompt and self._base and self._template) if chat is None else chat
         prompt_ids = tokenizer.encode([self._chat_prompt(prompt) if is_chat else prompt or ""])[0].tolist()
