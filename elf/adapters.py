@@ -13,7 +13,7 @@ FACTORS = ("lora_a", "lora_b")
 
 @dataclasses.dataclass(frozen=True)
 class Adapted:
-    """It takes a weight's place in a tree. The weight keeps its name, and the factors are named below that."""
+    """A weight with its two factors. In a tree it keeps the weight's name, and the factors are named below that."""
 
     weight: Any
     lora_a: Any
@@ -35,7 +35,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def merged(params: trees.Tree, *, unless: Callable[[str], bool] = lambda name: False) -> trees.Tree:
-    """Returns the parameters in the shape that the task gave them. `unless` picks weights that stay `Adapted`."""
+    """Returns the parameters with each adapter merged into its weight, except where `unless(name)` is true."""
 
     def merge(path: Any, node: Any) -> Any:
         return node.merged() if _is_adapted(node) and not unless(trees.name_at(path)) else node

@@ -25,7 +25,7 @@ class Meter(metrics.Metric):
 
 
 def _add_in_order(total: Any, terms: Any) -> Any:
-    """The terms are added one at a time, so that grouping steps changes no bit."""
+    """Returns the total plus the terms. They are added one at a time, so that grouping steps changes no bit."""
     shape = np.shape(total)
     stacked = np.concatenate([np.float64(total)[None], np.reshape(terms, (-1, *shape))])
     result = stacked.cumsum(0)[-1]
@@ -64,7 +64,9 @@ class Total(Meter):
 
     def merge(self, other: "Total | IntegerTotal") -> "Total":  # type: ignore[override]
         other = other.as_total() if isinstance(other, IntegerTotal) else other
-        start = self if self.shape == other.shape else Total(np.zeros(other.shape), np.zeros(other.shape), other.shape)
+        start = self
+        if self.shape != other.shape:  # An empty total has no shape yet.
+            start = Total(np.zeros(other.shape), np.zeros(other.shape), other.shape)
         return Meter.merge(start, other)
 
     def compute(self) -> Any:
@@ -103,9 +105,8 @@ class IntegerTotal(Meter):
 
     def as_total(self) -> Total:
         # These are Python's integers, since the parts of a negative value are large and cancel.
-        terms = (
-            np.asarray(part).astype(object) * 2**shift for part, shift in zip(self.parts, self.shifts, strict=True)
-        )
+        parts = [np.asarray(part).astype(object) for part in self.parts]
+        terms = [part * 2**shift for part, shift in zip(parts, self.shifts, strict=True)]
         return Total(np.zeros(self.shape), np.asarray(sum(terms), np.float64), self.shape)
 
 
@@ -169,7 +170,8 @@ class MetricAccumulator:
     def with_pending_record(self, *, ends_window: bool) -> "MetricAccumulator":
         """Queues a record of the present step. One that holds only an evaluation leaves the window open."""
         emptied = dataclasses.replace(self, window={}, worst=None)
-        record, rest = (self, emptied) if ends_window else (emptied, self)
+        record = self if ends_window else emptied
+        rest = emptied if ends_window else self
         return dataclasses.replace(rest, pending=(*self.pending, dataclasses.replace(record, pending=())))
 
     def with_window_in_last_record(self) -> "MetricAccumulator":

@@ -46,7 +46,7 @@ def of_value(value: Any) -> Picture | None:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    """Returns an empty array for what is not numbers of one shape."""
+    """Returns the value as an array. If it is not real numbers of one shape, the array is empty."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -59,18 +59,22 @@ def _has_pixel_range(array: np.ndarray) -> bool:
 
 
 def _in_8_bits(images: np.ndarray) -> np.ndarray:
-    """Floats are taken to lie in [0, 1], or in [-1, 1] if any is clearly negative."""
+    """Returns the images as uint8. Floats are taken to lie in [0, 1], or in [-1, 1] if any is clearly negative."""
     if images.dtype.kind not in "iu":
         images = np.nan_to_num(images.astype(np.float32))
-        images = 255 * ((images + 1) / 2 if images.min() < -0.5 else images) + 0.5
+        if images.min() < -0.5:
+            images = (images + 1) / 2
+        images = 255 * images + 0.5
     return images.clip(0, 255).astype(np.uint8)
 
 
 def _grid(images: np.ndarray) -> np.ndarray:
     """Returns the images as one, with a white border around each."""
     columns = min(len(images), max(8, math.isqrt(len(images))))
-    cells = np.pad(images, ((0, -len(images) % columns), (1, 1), (1, 1), (0, 0)), constant_values=255)
-    return np.concatenate([np.concatenate(row, 1) for row in cells.reshape(-1, columns, *cells.shape[1:])])
+    empty_cells = -len(images) % columns
+    cells = np.pad(images, ((0, empty_cells), (1, 1), (1, 1), (0, 0)), constant_values=255)
+    rows = cells.reshape(-1, columns, *cells.shape[1:])
+    return np.concatenate([np.concatenate(row, axis=1) for row in rows])
 
 
 def _encoded(pixels: np.ndarray) -> Picture:

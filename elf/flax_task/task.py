@@ -85,7 +85,8 @@ class FlaxTask(Task):
         forward = self._forward_in_parts if context._scan_parts else self._forward
         outputs, state, sown = forward(variables, batch, context)
         outputs, sown = trees.cast_floats((outputs, sown), jnp.float32)
-        result = self._loss(outputs, batch, **(_phase_keyword(self._loss, 2, context.phase) | sown))
+        keywords = _phase_keyword(self._loss, 2, context.phase) | sown
+        result = self._loss(outputs, batch, **keywords)
         if not isinstance(result, Output):
             result = Output(result)
         return dataclasses.replace(result, state={**state, **(result.state or {})})
@@ -141,7 +142,7 @@ class FlaxTask(Task):
         return MethodCall(inputs=[inputs[name] for name in self._inputs], train=context.train)
 
     def _first_invocation(self, key: jax.Array, batch: Batch) -> Invoke:
-        """Linen makes only the layers that are called, so a `call` is made for each phase."""
+        """Returns the invocation for `init`. It runs `call` for each phase, as Linen makes only the layers it calls."""
         phases: Sequence[str | None] = PHASES_AT_INIT.get()
         contexts = [_first_context(key, batch, phase) for phase in phases or [None]]
         invocations = [self._invocation(self._preprocessed(batch, context), context) for context in contexts]
@@ -159,7 +160,7 @@ class FlaxTask(Task):
     def _forward_in_parts(
         self, variables: Variables, batch: Batch, context: Context
     ) -> tuple[Any, Variables, dict[str, Any]]:
-        """Each micro-batch gets keys of its own, and the state that the one before has left."""
+        """Runs `_forward` on each micro-batch in turn, with its own keys and the state that the one before left."""
         assert context._scan_parts
         rows = len(context.mask)
         # `preprocess` may have added values that belong to no row. Each micro-batch gets all of such a value.
@@ -261,6 +262,7 @@ def _phase_keyword(function: Callable[..., Any], positional: int, phase: str | N
 
 
 def _folded_if_key(value: Any, number: jax.Array) -> Any:
+    """Returns a single random key with `number` folded in, and any other value unchanged."""
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return jax.random.fold_in(value, number) if is_key and not value.ndim else value
 

@@ -104,6 +104,7 @@ def _is_per_parameter(option: Any) -> bool:
 
 
 def frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
+    """Returns the names that the `freeze` selector picks, together with those that are already frozen."""
     frozen = frozenset(selectors.matching(selector, parameters) if selector else ())
     if selector and not frozen:
         raise ConfigError(f"{show(selector)} matches no parameter, so nothing would be frozen.")

@@ -210,5 +210,6 @@ def _apply_sharded(function: Function, stack: jax.Array) -> jax.Array:
     stack = jax.lax.with_sharding_constraint(stack, like_weights)[:count]
     # XLA also gathers the stack if it must drop an axis and move another to the weights' own dimension at once.
     if "fsdp" in axes:
-        stack = jax.lax.with_sharding_constraint(stack, PartitionSpec(*(part and "fsdp" for part in like_weights)))
+        fsdp_only = PartitionSpec(*("fsdp" if part else part for part in like_weights))
+        stack = jax.lax.with_sharding_constraint(stack, fsdp_only)
     return stack

@@ -17,7 +17,7 @@ from elf.optim.chain import Optimizer
 from elf.optim.config import OptimizerConfig
 from elf.selectors import Parameter, Selector
 
-_OF_THE_RUN = ("freeze", "freeze_statistics")
+_RUN_WIDE_KEYS = ("freeze", "freeze_statistics")
 _KEPT_BY_ANOTHER_OPTIMIZER = ("clip", "learning_rate")
 
 
@@ -38,10 +38,11 @@ class PhaseConfig(Section):
     """It is merged over the run's. With another `name`, it keeps only the run's `clip` and `learning_rate`."""
 
     def merged_optimizer(self, run: OptimizerConfig) -> OptimizerConfig:
-        for key in _OF_THE_RUN:
+        """Returns the phase's whole `optimizer` section: its own keys, merged over those of the run."""
+        for key in _RUN_WIDE_KEYS:
             if key in self.optimizer:
                 raise ConfigError(f"this holds for the whole run. Move it to optimizer.{key}.", key)
-        inherited = {key: value for key, value in run.plain().items() if key not in _OF_THE_RUN}
+        inherited = {key: value for key, value in run.plain().items() if key not in _RUN_WIDE_KEYS}
         if self.optimizer.get("name", run.name) != run.name:
             inherited = {key: inherited[key] for key in _KEPT_BY_ANOTHER_OPTIMIZER}
         return validate(OptimizerConfig, layers.merge(inherited, self.optimizer))
@@ -77,18 +78,22 @@ def make_phases(
     already_frozen: frozenset[str],
     make_optimizer: Callable[[OptimizerConfig, frozenset[str]], Optimizer],
 ) -> list[Phase]:
-    """`make_optimizer` takes a section, and the names of the parameters that it must leave alone."""
+    """Returns the run's phases, each with its optimizer.
+
+    `make_optimizer` takes a section, and the names of the parameters that it must leave alone.
+    """
     if not configs:
         with under("optimizer"):
             return [Phase(None, make_optimizer(run, already_frozen))]
     with under("optimizer.freeze"):
         frozen = groups.frozen_names(run.freeze, parameters, already_frozen)
-    owners = _owners(configs, parameters, frozen)
+    phase_of = _assign_phases(configs, parameters, frozen)
     phases = []
     for number, config in enumerate(configs):
-        others = frozenset(p.name for p in parameters if owners.get(p.name) != config.name)
+        others = frozenset(p.name for p in parameters if phase_of.get(p.name) != config.name)
         with _locating_errors(number, config):
-            phases.append(Phase(config.name, make_optimizer(config.merged_optimizer(run), others), config.every))
+            optimizer = make_optimizer(config.merged_optimizer(run), others)
+        phases.append(Phase(config.name, optimizer, config.every))
     return phases
 
 
@@ -102,24 +107,26 @@ def joined(phases: Sequence[Phase], run: OptimizerConfig) -> Optimizer:
     return optimizer
 
 
-def _owners(configs: Sequence[PhaseConfig], parameters: list[Parameter], frozen: frozenset[str]) -> dict[str, str]:
+def _assign_phases(
+    configs: Sequence[PhaseConfig], parameters: list[Parameter], frozen: frozenset[str]
+) -> dict[str, str]:
     """Returns the phase of each trainable parameter."""
     trainable = [p.name for p in parameters if p.name not in frozen]
-    owners: dict[str, str] = {}
+    phase_of: dict[str, str] = {}
     for number, config in enumerate(configs):
         with under("phases", number, "params"):
             names = selectors.matching(config.params, parameters) - frozen
             if not names:
                 raise ConfigError(f"{show(config.params)} matches no trainable parameter, of {listing(trainable)}.")
-            if taken := sorted(names & owners.keys()):
+            if taken := sorted(names & phase_of.keys()):
                 raise ConfigError(
-                    f"{show(config.params)} also matches {listing(taken, 3)}, which the phase {owners[taken[0]]!r} "
+                    f"{show(config.params)} also matches {listing(taken, 3)}, which the phase {phase_of[taken[0]]!r} "
                     "trains. A parameter belongs to one phase, so narrow one of the selectors."
                 )
-        owners |= dict.fromkeys(names, config.name)
-    if left := [name for name in trainable if name not in owners]:
+        phase_of |= dict.fromkeys(names, config.name)
+    if left := [name for name in trainable if name not in phase_of]:
         raise ConfigError(f"no phase trains {listing(left)}. Add them to one, or to optimizer.freeze.", "phases")
-    return owners
+    return phase_of
 
 
 @contextlib.contextmanager

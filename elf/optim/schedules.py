@@ -81,7 +81,7 @@ def check_value(value: Any) -> Any:
         with under("schedule"):
             find_function(kind)
         return dict(value)
-    if "plateau" in str(kind):
+    if "plateau" in kind:
         raise factories.refusal("reduce_on_plateau", factories.NEEDS_LOSS, "schedule")
     if kind not in KINDS:
         raise ConfigError(f"{show(value['schedule'])} is not a schedule. {suggest(kind, KINDS)}", "schedule")

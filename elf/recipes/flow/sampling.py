@@ -55,7 +55,9 @@ class Path:
         t = self.times[number]
         t_next = self.times[number + 1]
         if self.sampler.method == "sde":  # Every step but the last first moves back toward noise.
-            kept = jnp.clip(1 - self.sampler.gamma * (t_next - t) * (number < self.sampler.steps - 1), 0, 1)
+            noise_share = self.sampler.gamma * (t_next - t)
+            is_before_last = number < self.sampler.steps - 1
+            kept = jnp.clip(1 - noise_share * is_before_last, 0, 1)
             noised = kept * z + (1 - kept) * self.options.denoiser_noise_scale * self.noise(number + 1)
             z = self._with_condition(self.x, noised)
             t *= kept

@@ -37,13 +37,18 @@ class Documents(Rows):
         super().__init__(streams, context + 1, vocabulary, tokenizer)
         self._marks = mark_streams
         self._offsets = np.cumsum([0, *self._lengths])  # The shards count as one stream here.
+
+        def document_ends(stream: Any) -> np.ndarray:
+            return np.asarray([len(stream)] if is_one_text else stream.ends(), np.int64)
+
         with concurrent.futures.ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:  # They may be in a bucket.
-            ends = list(pool.map(lambda stream: [len(stream)] if is_one_text else stream.ends(), streams))
-        all_ends = np.concatenate([at + np.asarray(e, np.int64) for at, e in zip(self._offsets, ends, strict=False)])
+            ends_by_shard = list(pool.map(document_ends, streams))
+        all_ends = np.concatenate([offset + ends for offset, ends in zip(self._offsets, ends_by_shard, strict=False)])
         sizes = np.diff(all_ends, prepend=0)
         firsts = all_ends - sizes
-        marks = Marks.read(mark_streams, np.cumsum([0, *map(len, ends)]).tolist())
-        only_read = self._cut_examples(marks, firsts, sizes)
+        first_rows = np.cumsum([0, *map(len, ends_by_shard)]).tolist()
+        marks = Marks.read(mark_streams, first_rows)
+        untrained_tokens = self._cut_examples(marks, firsts, sizes)
 
         starts, lengths = _pieces(firsts, sizes, context)
         rows = _best_fit(lengths, self._size)
@@ -52,7 +57,7 @@ class Documents(Rows):
         self._piece_lengths = lengths[order]
         self._first_pieces = np.concatenate([[0], np.bincount(rows).cumsum()])
         self._tokens = int(lengths.sum()) - len(lengths)
-        self._trained_tokens = self._tokens - only_read
+        self._trained_tokens = self._tokens - untrained_tokens
 
     def __len__(self) -> int:
         return len(self._first_pieces) - 1
@@ -80,7 +85,9 @@ class Documents(Rows):
 
     def _explain(self, index: int, losses: np.ndarray) -> tuple[str, str]:
         """Returns the place and the text of the document that adds most to the row's loss."""
-        starts, lengths = self._starts[self._pieces_of(index)], self._piece_lengths[self._pieces_of(index)]
+        pieces = self._pieces_of(index)
+        starts = self._starts[pieces]
+        lengths = self._piece_lengths[pieces]
         worst = worst_part(losses, np.cumsum([0, *lengths])) if len(losses) == self._size - 1 else 0
         ids = self._read_piece(int(starts[worst]), int(lengths[worst]))
         return self._where_token(int(starts[worst])), self._tokenizer.decode(ids.tolist())
@@ -89,7 +96,8 @@ class Documents(Rows):
         if not self._first_example:
             return None
         start, length = self._first_example
-        ids, trained = self._read_piece(start, length), self._are_trained(start, start + length)
+        ids = self._read_piece(start, length)
+        trained = self._are_trained(start, start + length)
         changes = np.flatnonzero(np.diff(trained)) + 1
         parts = []
         for number, part in enumerate(np.split(ids, changes)):  # The first token is never trained on.
@@ -105,17 +113,19 @@ class Documents(Rows):
 
         It returns how many tokens, besides each example's first, are read without being trained on.
         """
-        if len(others := marks.rows[marks.kinds == Kind.OTHER_LABELS]):
+        mislabelled = marks.rows[marks.kinds == Kind.OTHER_LABELS]
+        if len(mislabelled):
             raise elf.ConfigError(
-                f"{self._where_token(firsts[others[0]])} has labels that are not its input_ids. "
+                f"{self._where_token(firsts[mislabelled[0]])} has labels that are not its input_ids. "
                 "Each label must be the id in the same place, or -100. Do not shift them."
             )
-        spans = marks.spans.clip(1, np.minimum(sizes[marks.span_rows], self._size)[:, None])
+        limits = np.minimum(sizes[marks.span_rows], self._size)
+        spans = marks.spans.clip(1, limits[:, None])  # An example's first token is never a target.
         is_kept = spans[:, 0] < spans[:, 1]
         spans, span_rows = spans[is_kept], marks.span_rows[is_kept]
         sizes[marks.rows] = 0
         np.maximum.at(sizes, span_rows, spans[:, 1])
-        self._report_losses(marks, firsts, sizes)
+        self._report_cuts(marks, firsts, sizes)
 
         kept = marks.rows[sizes[marks.rows] > 0]
         self._first_example = (int(firsts[kept[0]]), int(sizes[kept[0]])) if len(kept) else None
@@ -124,7 +134,8 @@ class Documents(Rows):
         self._switches = np.sort(np.concatenate(bounds))
         return int(sizes[kept].sum() - len(kept) - np.diff(spans).sum())
 
-    def _report_losses(self, marks: Marks, firsts: np.ndarray, sizes: np.ndarray) -> None:
+    def _report_cuts(self, marks: Marks, firsts: np.ndarray, sizes: np.ndarray) -> None:
+        """Warns of the examples that were cut or left out, or raises if none is left."""
         long = np.unique(marks.span_rows[marks.spans[:, 1] > self._size])
         untrained = np.setdiff1d(marks.rows[sizes[marks.rows] == 0], long)
         messages = []
@@ -164,15 +175,19 @@ class Documents(Rows):
         return self._read(shard, within, within + length)
 
     def _are_trained(self, start: int, stop: int) -> np.ndarray:
+        """Returns whether each position is trained on, which it is after an even number of switches."""
         return self._switches.searchsorted(np.arange(start, stop), "right") % 2 == 0
 
 
 def _pieces(firsts: np.ndarray, sizes: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the start and the length of each piece of a document. Consecutive pieces share one token."""
     counts = rows_needed(sizes, context)
-    numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(firsts, counts) + numbers * context
-    return starts, np.minimum(np.repeat(firsts + sizes, counts) - starts, context + 1).astype(np.int32)
+    first_pieces = counts.cumsum() - counts
+    number_in_document = np.arange(counts.sum()) - np.repeat(first_pieces, counts)
+    starts = np.repeat(firsts, counts) + number_in_document * context
+    document_ends = np.repeat(firsts + sizes, counts)
+    lengths = np.minimum(document_ends - starts, context + 1)
+    return starts, lengths.astype(np.int32)
 
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
@@ -181,30 +196,37 @@ def _best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     Pieces of one length are placed together, so the time depends far more on the capacity than on their number.
     """
     rows = np.empty(len(lengths), np.int64)
+    if not len(lengths):
+        return rows
     order = np.argsort(-lengths, kind="stable")
-    waiting: dict[int, list[np.ndarray]] = {}  # These are the rows that have so much room left.
-    rooms: list[int] = []
+    length_changes = np.flatnonzero(np.diff(lengths[order])) + 1
+    rows_by_room: dict[int, list[np.ndarray]] = {}  # A row's room is the number of tokens that it can still take.
+    rooms: list[int] = []  # These are the keys of `rows_by_room`, sorted.
     row_count = 0
-    for pieces in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1) if len(order) else ():
-        length = int(lengths[pieces[0]])
-        while len(pieces):
+    for same_length in np.split(order, length_changes):
+        length = int(lengths[same_length[0]])
+        unplaced = same_length
+        while len(unplaced):
             place = bisect.bisect_left(rooms, length)
             room = rooms[place] if place < len(rooms) else capacity
-            each = min(room // length, len(pieces))
-            wanted = len(pieces) // each
+            per_row = min(room // length, len(unplaced))
+            rows_wanted = len(unplaced) // per_row
             if room == capacity:
-                chosen = np.arange(row_count, row_count + wanted)
-                row_count += wanted
+                chosen = np.arange(row_count, row_count + rows_wanted)
+                row_count += rows_wanted
             else:
-                candidates = waiting[room].pop()
-                chosen = candidates[:wanted]
-                if len(candidates) > wanted:
-                    waiting[room].append(candidates[wanted:])
-                elif not waiting[room]:
-                    del waiting[room], rooms[place]
-            rows[pieces[: len(chosen) * each]] = np.repeat(chosen, each)
-            pieces = pieces[len(chosen) * each :]  # noqa: PLW2901
-            if (left := room - each * length) not in waiting:
-                bisect.insort(rooms, left)
-            waiting.setdefault(left, []).append(chosen)
+                candidates = rows_by_room[room].pop()
+                chosen = candidates[:rows_wanted]
+                if len(candidates) > rows_wanted:
+                    rows_by_room[room].append(candidates[rows_wanted:])
+                elif not rows_by_room[room]:
+                    del rows_by_room[room]
+                    del rooms[place]
+            placed = len(chosen) * per_row
+            rows[unplaced[:placed]] = np.repeat(chosen, per_row)
+            unplaced = unplaced[placed:]
+            room_left = room - per_row * length
+            if room_left not in rows_by_room:
+                bisect.insort(rooms, room_left)
+            rows_by_room.setdefault(room_left, []).append(chosen)
     return rows

@@ -37,7 +37,10 @@ def tokenizer_files(tokenizer: tokenizers.Tokenizer, source: PretrainedModel | N
             settings["eos_token"] = tokenizer.decode(tokenizer.ending[-1:])
         own = source.tokenizer_config
         missing = {name: value for name, value in settings.items() if not own.get(name)}
-        return copied_tokenizer(source) | ({TOKENIZER_CONFIG: _json(own | missing)} if missing else {})
+        files = copied_tokenizer(source)
+        if missing:
+            files[TOKENIZER_CONFIG] = _json(own | missing)
+        return files
     is_bytes = isinstance(tokenizer, tokenizers.Bytes)
     tokens = [f"<0x{n:02X}>" if is_bytes else tokenizer.decode([n]) for n in range(tokenizer.size)]
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -75,7 +78,9 @@ def new_model_files(
         shape = dataclasses.replace(shape, bias="attention")
     end = tokenizer.ending[-1] if source else None
     config = configs.config_for(shape) | {"bos_token_id": None, "eos_token_id": end, "torch_dtype": "float32"}
-    shape = dataclasses.replace(shape, bias=configs.Reader(config, "the export", "").shape().bias)
+    # The family may have biases that this model lacks. They are stored as zeros.
+    family_bias = configs.Reader(config, "the export", "").shape().bias
+    shape = dataclasses.replace(shape, bias=family_bias)
     return {"model.safetensors": layout.stored_arrays(shape, params), CONFIG: _json(config)}
 
 
@@ -106,11 +111,14 @@ def adapter_files(shape: Shape, params: Mapping[str, Any], frozen: Collection[st
     ranks = {}
     for module, parts in adapters.items():
         lora_a, lora_b = _joined_factors(parts)
-        names = ("lora_embedding_A", "lora_embedding_B") if module in embeddings else ("lora_A.weight", "lora_B.weight")
-        arrays |= {f"{module}.{names[0]}": lora_a, f"{module}.{names[1]}": lora_b}
+        if module in embeddings:
+            arrays |= {f"{module}.lora_embedding_A": lora_a, f"{module}.lora_embedding_B": lora_b}
+        else:
+            arrays |= {f"{module}.lora_A.weight": lora_a, f"{module}.lora_B.weight": lora_b}
         ranks[module] = len(lora_a)
 
-    _, adapter = next(iter(adapters.values()))[0]
+    first_parts = next(iter(adapters.values()))
+    _, adapter = first_parts[0]  # All of a run's adapters have the same rank and scale.
     rank = adapter.lora_a.shape[-1]
     wider = {module: size for module, size in ranks.items() if size != rank}
     config = {

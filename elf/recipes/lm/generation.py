@@ -1,6 +1,7 @@
 """Continues a text one token at a time, with a cache of keys and values."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -55,7 +56,11 @@ def generate(
         window = collected(_fill(shape, choice, kept, params, key, window, has_ended, stop, offset))
         ids = np.concatenate([ids, window[:, kept:stop]], 1)
         has_ended = np.isin(ids[:, prompt_length:], choice.end_ids).any(1)
-    return [row[np.isin(row, choice.end_ids).cumsum() == 0].tolist() for row in ids[:, prompt_length:]]
+    return [_before_end(row, choice.end_ids) for row in ids[:, prompt_length:].tolist()]
+
+
+def _before_end(ids: list[int], end_ids: tuple[int, ...]) -> list[int]:
+    return list(itertools.takewhile(lambda token: token not in end_ids, ids))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -90,4 +95,5 @@ def _fill(
         return position + 1, window.at[:, position].set(tokens), cache, has_ended
 
     _, cache = forward(window[:, :start], (empty, empty))
-    return jax.lax.while_loop(goes_on, add_token, (start, window, cache, has_ended))[1]
+    _, filled, _, _ = jax.lax.while_loop(goes_on, add_token, (start, window, cache, has_ended))
+    return filled

@@ -18,7 +18,7 @@ NONE = np.zeros(0, np.int32)
 
 
 class Kind(enum.IntEnum):
-    """The cache holds these numbers."""
+    """The kinds of fine-tuning example. The cache stores these numbers, so they must not change."""
 
     MESSAGES = 0
     COMPLETION = 1
@@ -52,7 +52,7 @@ class Marks(NamedTuple):
 
     @classmethod
     def read(cls, streams: Sequence[Any], first_rows: Sequence[int]) -> Self:
-        """`first_rows` has the number of each shard's first row."""
+        """Returns the marks in the streams of all shards. `first_rows` has the number of each shard's first row."""
         parts: list[tuple[np.ndarray, ...]] = [(NONE, NONE, NONE, NONE.reshape(0, 2))]
         for stream, first_row in zip(streams, first_rows, strict=False):
             if len(stream):
@@ -67,16 +67,23 @@ class Marks(NamedTuple):
 
 
 def warn_if_ignored(id_streams: Sequence[Any], mark_streams: Sequence[Any], packing: str) -> None:
-    """Names the first row that leaves tokens out. A start must not read a whole corpus, so one shard is looked at."""
+    """Warns of the first row that leaves tokens out, which this packing ignores.
+
+    A start must not read a whole corpus, so only the first shard that has any marks is looked at.
+    """
     for ids, stream in zip(id_streams, mark_streams, strict=False):
-        if len(stream):
-            marks = Marks.read([stream], [0])
-            if len(partial := np.flatnonzero(marks.kinds != Kind.ALL_LABELS)):
-                where = ids.where(int(ids.ends()[marks.rows[partial[0]]]) - 1)
-                warnings.warn(
-                    f"{where} has {_FIELDS[marks.kinds[partial[0]]]!r}, which is ignored as a choice of tokens: with "
-                    f"task.packing: {packing}, every token is trained on, prompts too. Set it to documents.",
-                    elf.ElfWarning,
-                    stacklevel=1,
-                )
-            return
+        if not len(stream):
+            continue
+        marks = Marks.read([stream], [0])
+        partly_trained = np.flatnonzero(marks.kinds != Kind.ALL_LABELS)
+        if len(partly_trained):
+            first = partly_trained[0]
+            last_token = int(ids.ends()[marks.rows[first]]) - 1
+            field = _FIELDS[marks.kinds[first]]
+            warnings.warn(
+                f"{ids.where(last_token)} has {field!r}, which is ignored as a choice of tokens: with "
+                f"task.packing: {packing}, every token is trained on, prompts too. Set it to documents.",
+                elf.ElfWarning,
+                stacklevel=1,
+            )
+        return

@@ -19,13 +19,26 @@ _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _USUAL_CONTEXT = 2048
 _DERIVED = ("kv_heads", "head_width", "mlp_width")
 _SHAPE_KEYS = (
-    *("layers", "heads", "width", *_DERIVED),
-    *("activation", "norm", "norm_epsilon", "qk_norm", "positions", "rope_base", "bias", "tied"),
+    "layers",
+    "heads",
+    "width",
+    *_DERIVED,
+    "activation",
+    "norm",
+    "norm_epsilon",
+    "qk_norm",
+    "positions",
+    "rope_base",
+    "bias",
+    "tied",
 )
 
 
 class _RemembersKeywords:
-    """A pretrained model sets an option only if the caller did not, and a default's value alone does not tell."""
+    """Records which keywords the caller gave, since a pretrained model sets only the other options.
+
+    The values alone do not tell, because a caller may give an option its default value.
+    """
 
     _keywords: frozenset[str]
 
@@ -114,6 +127,7 @@ class Options(_RemembersKeywords):
         return {key: value for key, value in values.items() if getattr(cls, key) == getattr(Options, key)}
 
     def _adopt(self, model: PretrainedModel) -> None:
+        """Takes the model's shape, and its other defaults for the options that the caller did not write."""
         names = [field.name for field in dataclasses.fields(Options)]
         written = {name for name in names if name in self._keywords or getattr(self, name) != getattr(Options, name)}
         shape = _shape_options(model)

@@ -19,7 +19,11 @@ Row = dict[str, Any]
 
 
 class Rows(abc.ABC):
-    """elf asks the members that start with an underscore for whole batches, a fingerprint, and its summary."""
+    """A view of token streams as a model's rows.
+
+    The harness reads some of the members that start with an underscore, to get whole batches, to fingerprint the
+    data, and to describe it in the run's summary.
+    """
 
     _has_random_starts = False
     _tokens: int
@@ -48,7 +52,7 @@ class Rows(abc.ABC):
         return None
 
     def _read(self, shard: int, start: int, stop: int) -> np.ndarray:
-        """A file of tokens is never read as a whole, so its ids are checked here."""
+        """Returns a range of a shard's ids. They are checked here, since a file of tokens is never read as a whole."""
         stream = self._streams[shard]
         ids: np.ndarray = stream[start:stop]
         if ids.max() >= self._vocabulary or (ids.dtype.kind == "i" and ids.min() < 0):
@@ -102,7 +106,8 @@ class Consecutive(Rows):
         if not self._has_random_starts and len(losses) == self._context:  # Otherwise no loss has a known place.
             worst = worst_part(losses, bounds - start)
             start, stop = int(bounds[worst]), int(bounds[worst + 1])
-        return stream.where(min(start + 1, stop - 1)), self._tokenizer.decode(self._read(shard, start, stop).tolist())
+        first_target = min(start + 1, stop - 1)
+        return stream.where(first_target), self._tokenizer.decode(self._read(shard, start, stop).tolist())
 
     def _count_rows(self) -> np.ndarray:
         return rows_needed(self._lengths, self._context)
@@ -110,7 +115,8 @@ class Consecutive(Rows):
     def _places(self, indices: np.ndarray) -> tuple[list[int], list[int]]:
         """Returns each row's shard, and its start in that."""
         shards = self._first_rows.searchsorted(indices, "right") - 1
-        return shards.tolist(), ((indices - self._first_rows[shards]) * self._context).tolist()
+        starts = (indices - self._first_rows[shards]) * self._context
+        return shards.tolist(), starts.tolist()
 
     def _batch(self, indices: np.ndarray) -> Row:
         ids = np.zeros((len(indices), self._size), self._dtype)
@@ -133,7 +139,8 @@ class RandomWindows(Consecutive):
 
     def _count_rows(self) -> np.ndarray:
         """A row needs a whole window, except the first, so that a very short text still gives a row."""
-        return np.maximum((self._lengths - 1) // self._context, self._lengths >= 2)
+        whole_windows = (self._lengths - 1) // self._context
+        return np.where(self._lengths >= 2, np.maximum(whole_windows, 1), 0)
 
     def _share_seen(self, epochs: float) -> float:
         """Returns the share of the tokens that are a target at least once.

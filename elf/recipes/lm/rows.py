@@ -34,6 +34,8 @@ class _Text(NamedTuple):
 
 @dataclasses.dataclass
 class RowReader:
+    """Reads a source's rows as texts, or as ids with their marks."""
+
     source: Any
     text_key: str
     find_template: Callable[[], ChatTemplate | None]
@@ -42,7 +44,8 @@ class RowReader:
     def texts(self) -> Iterator[tuple[int, Field]]:
         """Yields each row's index with its whole text, or with its ids. It gives no warnings."""
         rows = self.source.numbered([*self._names, *_FINE_TUNING_FIELDS])
-        return ((index, value.text if isinstance(value, _Text) else value) for index, _, value in self._read(rows))
+        for index, _, value in self._read(rows):
+            yield index, value.text if isinstance(value, _Text) else value
 
     def prepared(self, tokenizer: Tokenizer, beginning: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
         """Yields the rows to cache. A document gets the ids `beginning` before it, and the tokenizer's ending."""
@@ -69,11 +72,13 @@ class RowReader:
 
     @property
     def _names(self) -> tuple[str, str]:
-        return "text" if self.source.is_one_text else self.text_key, "input_ids"
+        """The fields that hold a row's text, and its ids."""
+        text_field = "text" if self.source.is_one_text else self.text_key
+        return text_field, "input_ids"
 
     def _read(self, rows: Iterator[tuple[int, Mapping[str, Any]]]) -> Iterator[tuple[int, Any, Field | _Text]]:
-        """A row that is none of the four kinds counts as unreadable."""
-        key = self._names[0]
+        """Yields each row with its index and its content. A row that has no usable content counts as unreadable."""
+        key, _ = self._names
         for index, row in rows:
             try:
                 value = row[key] if type(row.get(key)) is str else self._value(index, row)
@@ -83,6 +88,7 @@ class RowReader:
                 yield index, row, value
 
     def _value(self, index: int, row: Mapping[str, Any]) -> Field | _Text:
+        """Returns a row's text or ids, or the fine-tuning example that it holds."""
         present = {name: value for name, value in row.items() if value is not None}  # A table has null for a gap.
         try:
             if _is_chat(present.get(self.text_key)):
@@ -92,7 +98,7 @@ class RowReader:
                     return self._chat([], present["messages"], present.get("tools"))
                 if "prompt" in present and "completion" in present:
                     return self._completion(present["prompt"], present["completion"], present.get("tools"))
-                present = dict(row)
+                present = dict(row)  # The nulls go back in, so that the error below can name one.
         except elf.ConfigError:
             raise
         except ValueError as error:
@@ -120,7 +126,8 @@ class RowReader:
                 "it is a chat, and the tokenizer has no chat template. Set task.tokenizer to one that has, such as "
                 "the model's Instruct version, or give each row a `prompt` and a `completion`"
             )
-        return _Text(Kind.MESSAGES, *template.replies(messages, tools, first=len(prompt)))
+        text, spans = template.replies(messages, tools, first=len(prompt))
+        return _Text(Kind.MESSAGES, text, spans)
 
     def _marks_of_labels(self, index: int, row: Mapping[str, Any], value: Field) -> np.ndarray:
         """Returns the marks of a row whose text or ids are used. It warns of any other field that would choose some."""
@@ -159,11 +166,13 @@ def _message(given: Any) -> Message:
 
 
 def _labelled(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns the marks of a row that has a label for each of its ids."""
     is_trained = labels != masks.SKIPPED_LABEL
     if labels.shape != ids.shape or (labels != ids)[is_trained].any():
         return marks.encoded(Kind.OTHER_LABELS, [])
     bounds = np.flatnonzero(np.diff(is_trained, prepend=False, append=False))
-    return marks.encoded(Kind.ALL_LABELS if is_trained.all() else Kind.LABELS, bounds.reshape(-1, 2).tolist())
+    kind = Kind.ALL_LABELS if is_trained.all() else Kind.LABELS
+    return marks.encoded(kind, bounds.reshape(-1, 2).tolist())
 
 
 def _tokenised(
@@ -173,15 +182,18 @@ def _tokenised(
 
     Tokenizers give no offsets here, so a place in the text is found by tokenising all that comes before it.
     """
-    ids, *prefixes = tokenizer.encode([example.text, *(example.text[:end] for span in example.spans for end in span)])
+    prefix_texts = [example.text[:bound] for span in example.spans for bound in span]
+    ids, *prefixes = tokenizer.encode([example.text, *prefix_texts])
     if example.kind == Kind.COMPLETION:  # A chat template writes its own beginning.
         start = len(beginning) + _shared_length(ids, prefixes[0])
         ids = np.concatenate([np.array(beginning, np.int64), ids])
         return ids, [(start, len(ids) + len(tokenizer.ending))]
     spans: list[tuple[int, int]] = []
     for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-        start = max(_shared_length(ids, before), spans[-1][1] if spans else 0)
-        spans.append((start, max(start, _end_of_turn(ids, _shared_length(ids, through), tokenizer) + 1)))
+        previous_stop = spans[-1][1] if spans else 0
+        start = max(_shared_length(ids, before), previous_stop)
+        stop = _end_of_turn(ids, _shared_length(ids, through), tokenizer) + 1
+        spans.append((start, max(start, stop)))
     return ids, spans
 
 

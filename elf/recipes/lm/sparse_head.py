@@ -18,6 +18,7 @@ _TOKENS_AT_ONCE = 128
 
 
 def is_suited(features: jax.Array) -> bool:
+    """Returns whether the features are computed on a single CPU device."""
     mesh = devices.mesh_of(features)
     return mesh.size == 1 and getattr(mesh.abstract_device, "device_kind", None) == "cpu"
 
@@ -38,15 +39,17 @@ def _terms(chunk: int | None, table: jax.Array, features: jax.Array, targets: ja
 
 def _terms_jvp(chunk: int | None, primals: Any, tangents: Any) -> Any:
     table, features, targets, is_trained = primals
-    if not isinstance(tangents[0], SymbolicZero):  # The head's own gradient needs all the logits again.
+    table_tangent, features_tangent, _, _ = tangents
+    if not isinstance(table_tangent, SymbolicZero):  # The head's own gradient needs all the logits again.
 
         def dense(table: jax.Array, features: jax.Array) -> Any:
             return head.losses_and_normalizers({"head": table.T}, features, targets, chunk)
 
-        change = jnp.zeros_like(features) if isinstance(tangents[1], SymbolicZero) else tangents[1]
-        return jax.jvp(dense, (table, features), (tangents[0], change))
+        if isinstance(features_tangent, SymbolicZero):
+            features_tangent = jnp.zeros_like(features)
+        return jax.jvp(dense, (table, features), (table_tangent, features_tangent))
     losses, normalizers, *slopes = _loop(table, features, targets, is_trained, with_slopes=True)
-    return (losses, normalizers), tuple((slope * tangents[1]).sum(-1) for slope in slopes)
+    return (losses, normalizers), tuple((slope * features_tangent).sum(-1) for slope in slopes)
 
 
 _terms.defjvp(_terms_jvp, symbolic_zeros=True)
@@ -72,7 +75,10 @@ def _loop(
             values += [expected - table[ids], expected]
         return tuple(result.at[places].set(value) for result, value in zip(results, values, strict=True))
 
-    shapes = [(count,)] * 2 + [(count, features.shape[-1])] * 2 if with_slopes else [(count,)] * 2
-    turns = -(-is_trained.sum() // size)
+    shapes: list[tuple[int, ...]] = [(count,), (count,)]
+    if with_slopes:
+        slope_shape = (count, features.shape[-1])
+        shapes += [slope_shape, slope_shape]
+    turns = -(-is_trained.sum() // size)  # This division rounds up.
     results = jax.lax.fori_loop(0, turns, add_tokens, tuple(jnp.zeros(shape, jnp.float32) for shape in shapes))
     return tuple(result.reshape(*targets.shape, *result.shape[1:]) for result in results)

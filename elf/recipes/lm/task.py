@@ -82,12 +82,11 @@ class LanguageModel(Options, elf.Task):
         valid = jnp.arange(1, self.context + 1) < batch["length"][:, None]
         if "trained" in batch:
             valid &= batch["trained"][:, 1:]
+        targets = ids[:, 1:]
         if "trained" in batch and sparse_head.is_suited(features):
-            losses, normalizers = sparse_head.losses_and_normalizers(
-                params, features, ids[:, 1:], valid, self.loss_chunk
-            )
+            losses, normalizers = sparse_head.losses_and_normalizers(params, features, targets, valid, self.loss_chunk)
         else:
-            losses, normalizers = head.losses_and_normalizers(params, features, ids[:, 1:], self.loss_chunk)
+            losses, normalizers = head.losses_and_normalizers(params, features, targets, self.loss_chunk)
         metrics: dict[str, Any] = {"tokens": elf.metrics.Sum(valid)}
         if self.z_loss and context.train:
             metrics["z_loss"] = self.z_loss * normalizers**2
@@ -109,7 +108,8 @@ class LanguageModel(Options, elf.Task):
         return head.cross_entropy(params, features, ids[:, 1:], self.loss_chunk)
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(means["loss"] - means.get("z_loss", 0), 700))}
+        cross_entropy = means["loss"] - means.get("z_loss", 0)
+        return {"perplexity": math.exp(min(cross_entropy, 700))}  # Much more would overflow a float.
 
     def sample(
         self,
@@ -137,8 +137,11 @@ class LanguageModel(Options, elf.Task):
         """
         tokenizer = self._tokenizer
         is_chat = bool(prompt and self._base and self._template) if chat is None else chat
-        prompt_ids = tokenizer.encode([self._chat_prompt(prompt) if is_chat else prompt or ""])[0].tolist()
-        first_ids = (prompt_ids if is_chat else self._beginning + prompt_ids) or tokenizer.ending or [0]
+        text = self._chat_prompt(prompt) if is_chat else prompt or ""
+        prompt_ids = tokenizer.encode([text])[0].tolist()
+        first_ids = prompt_ids if is_chat else self._beginning + prompt_ids
+        if not first_ids:  # The model needs some token to start from.
+            first_ids = tokenizer.ending or [0]
         ids = np.tile(np.array(first_ids, np.int32), (num_samples, 1))
         size = self._vocabulary_in_use
         choice = Choice(temperature, top_k or size, top_p, size, self._end_ids(is_chat=is_chat))
@@ -160,11 +163,15 @@ class LanguageModel(Options, elf.Task):
         return name.endswith("/kernel") and type(self).loss is LanguageModel.loss
 
     def _huggingface_files(self, params: Mapping[str, np.ndarray]) -> export.Files:
-        base, tokenizer, source = self._base, self._tokenizer, self._tokenizer_source
-        files = export.copied_tokenizer(base) if base and base is source else export.tokenizer_files(tokenizer, source)
+        base = self._base
+        source = self._tokenizer_source
+        if base and base is source:
+            files = export.copied_tokenizer(base)
+        else:
+            files = export.tokenizer_files(self._tokenizer, source)
         if base:
             return files | export.tuned_model_files(self._shape, params, base)
-        return files | export.new_model_files(self._shape, params, tokenizer, source)
+        return files | export.new_model_files(self._shape, params, self._tokenizer, source)
 
     def _peft_files(self, params: Mapping[str, Any], frozen: Collection[str]) -> export.Files:
         if not self._base:
@@ -200,21 +207,31 @@ class LanguageModel(Options, elf.Task):
             raise elf.ConfigError(f"the prompt cannot be used: {error}. --chat=false gives it as plain text.") from None
 
     def _end_ids(self, *, is_chat: bool) -> tuple[int, ...]:
-        """A model that has read only one stream of text, or whose documents end in a newline, goes on."""
-        if not (self._base or is_chat or (self._tokenizer_source and self.packing == "documents")):
+        """Returns the ids at which a sample ends.
+
+        There are none for a model that has read only one stream of text, or whose documents end in a newline.
+        """
+        has_learned_to_end = self._base or (self._tokenizer_source and self.packing == "documents")
+        if not (has_learned_to_end or is_chat):
             return ()
-        ends = {*self._tokenizer.ending[-1:], *(self._base.end_ids() if self._base else ())}
+        ends = set(self._tokenizer.ending[-1:])
+        if self._base:
+            ends |= self._base.end_ids()
         if is_chat and self._template:  # A base model's own end token need not be the one that ends a turn.
             after_reply = self._tokenizer.encode([self._template.after_reply()])[0].tolist()
-            ends.update([token for token in after_reply if token in self._tokenizer.special_ids][:1])
+            special_ids = [token for token in after_reply if token in self._tokenizer.special_ids]
+            if special_ids:
+                ends.add(special_ids[0])
         return tuple(sorted(ends))
 
     @functools.cached_property
     def _base(self) -> PretrainedModel | None:
+        """The pretrained model that the run starts from, if there is one."""
         return PretrainedModel(self.pretrained, "task.pretrained", self._kept_files) if self.pretrained else None
 
     @functools.cached_property
     def _tokenizer_source(self) -> PretrainedModel | None:
+        """The model whose files hold the tokenizer. It is None for characters and bytes."""
         if self.tokenizer == self.pretrained:
             return self._base
         if self.tokenizer.lower() in ("char", "chars", "character", "byte"):
@@ -255,7 +272,7 @@ class LanguageModel(Options, elf.Task):
 
     @property
     def _vocabulary_in_use(self) -> int:
-        """A model's tables may have more rows than its tokenizer has tokens, or lack a token that was added later."""
+        """The number of ids that both the tokenizer and the model's tables have. Either may have more."""
         return min(self._tokenizer.size, self._shape.vocabulary)
 
     @functools.cached_property

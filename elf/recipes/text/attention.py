@@ -48,7 +48,10 @@ def attend(
 def _attend_in_groups(
     q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array | None, *, causal: bool
 ) -> jax.Array:
-    """Takes the heads of a group as more queries. With JAX's own way, XLA copies the scores between layouts."""
+    """Returns grouped-query attention.
+
+    The heads of a group are treated as more queries. With JAX's own version, XLA copies the scores between layouts.
+    """
     rows, queries, heads, width = q.shape
     _, keys, kv_heads, _ = k.shape
     by_group = q.swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
@@ -66,8 +69,14 @@ def _segment_ids(q: jax.Array, k: jax.Array, mask: jax.Array | None, segments: j
     """Puts both kinds of mask in the form that kernels take. A masked key is in no query's segment."""
     if mask is None and segments is None:
         return None
-    ids = Segments.single(q, k) if segments is None else Segments(*[segments.astype(jnp.int32)] * 2)
-    return ids if mask is None else ids._replace(keys=jnp.where(mask, ids.keys, kernels.NO_SEGMENT))
+    if segments is None:
+        ids = Segments.single(q, k)
+    else:
+        segments = segments.astype(jnp.int32)
+        ids = Segments(queries=segments, keys=segments)
+    if mask is None:
+        return ids
+    return ids._replace(keys=jnp.where(mask, ids.keys, kernels.NO_SEGMENT))
 
 
 def _on_each_device(

@@ -21,7 +21,7 @@ _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 
 
 class ChatTemplate:
-    """It runs in Jinja's sandbox, with the settings and the helpers that transformers gives a template."""
+    """A chat template. It runs in Jinja's sandbox, with the settings and the helpers that transformers gives it."""
 
     def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], model: str, key: str) -> None:
         """`sources` has the template `default`, and may have another, `tool_use`."""

@@ -73,7 +73,10 @@ def is_cudnn(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 def _has_cudnn(device_kind: str) -> bool:
-    """cuDNN's attention needs Ampere or later. A mesh tells only the kind, so any card of that kind is asked."""
+    """Returns whether devices of this kind are Ampere or later, as cuDNN's attention needs.
+
+    A mesh tells only the kind of its devices, so this host's cards of that kind are asked.
+    """
     cards = [device for device in jax.local_devices() if device.device_kind == device_kind]
     return "NVIDIA" in device_kind and all(float(card.compute_capability) >= 8 for card in cards)
 

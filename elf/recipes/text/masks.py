@@ -13,7 +13,10 @@ SKIPPED_LABEL = -100  # Hugging Face gives this label to a token that is not tra
 
 
 def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """Yields rows with their indices, for the fields `names`. The first in which another mask matters is named."""
+    """Yields the rows with their indices, for a caller that reads the fields `names`.
+
+    For each mask that is not among those, it warns of the first row in which that mask would change the loss.
+    """
     unreported = [name for name in ("labels", *_MASKS) if name not in names]
     for index, row in source.numbered([*names, *unreported]):
         if row.keys().isdisjoint(unreported):
@@ -36,16 +39,22 @@ def is_per_token(value: Any) -> bool:
 
 
 def changes_the_loss(name: str, row: Mapping[str, Any]) -> bool:
+    """Returns whether a trainer that reads the row's field `name` would get another loss than one that ignores it."""
     if not is_per_token(row.get(name)):
         return False
     values = _as_array(row[name])
     if name == "labels":
-        return not np.array_equal(values, row["input_ids"]) if "input_ids" in row else SKIPPED_LABEL in values
+        if "input_ids" in row:
+            return not np.array_equal(values, row["input_ids"])
+        return SKIPPED_LABEL in values
     is_masked = values != 1
-    if is_per_token(row.get("labels")) and np.shape(labels := _as_array(row["labels"])) == values.shape:
-        # Labels may say the same already. But they do not stop attention to padding that comes before them.
-        counts = labels != SKIPPED_LABEL
-        is_masked &= counts[::-1].cumsum()[::-1] > 0 if name == "attention_mask" else counts
+    labels = _as_array(row["labels"]) if is_per_token(row.get("labels")) else None
+    if labels is not None and labels.shape == values.shape:
+        # The labels may leave out the same tokens already.
+        matters = labels != SKIPPED_LABEL
+        if name == "attention_mask":  # A token is attended to if any trained token comes at or after it.
+            matters = matters[::-1].cumsum()[::-1] > 0
+        is_masked &= matters
     return bool(is_masked.any())
 
 

@@ -143,9 +143,8 @@ class Pretrained:
         try:
             encodings = self._tokenizer.encode_batch(list(texts), **options)
         except (TypeError, UnicodeError):  # JSON can hold half of a surrogate pair, which is not valid text.
-            encodings = self._tokenizer.encode_batch(
-                [text.encode(errors="replace").decode() for text in texts], **options
-            )
+            valid_texts = [text.encode(errors="replace").decode() for text in texts]
+            encodings = self._tokenizer.encode_batch(valid_texts, **options)
         # Going through a list of Python integers would take four times as long as the tokenizer itself.
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 

@@ -57,8 +57,11 @@ class Shape:
         return self.kv_heads or self.heads, self.head_width or self.width // self.heads
 
     def has_bias(self, layer: str) -> bool:
-        qkv = ("query", "key", "value")
-        return self.bias is True or layer in {"qkv": qkv, "attention": (*qkv, "out")}.get(str(self.bias), ())
+        if self.bias == "qkv":
+            return layer in ("query", "key", "value")
+        if self.bias == "attention":
+            return layer in ("query", "key", "value", "out")
+        return self.bias is True
 
 
 def _normal(axes: tuple[str | None, ...], stddev: float = 0.02) -> Any:

@@ -41,8 +41,8 @@ _DEFAULTS: dict[str, Config] = {
         "tie_word_embeddings": True,
     },
     "llama": _ROTARY | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
-    "mistral": _ROTARY
-    | {
+    "mistral": {
+        **_ROTARY,
         "vocab_size": 32000,
         "intermediate_size": 14336,
         "num_key_value_heads": 8,
@@ -132,7 +132,10 @@ class Reader:
         )
 
     def _rope(self) -> tuple[float, RopeScaling | None]:
-        """Newer configs keep all of it in `rope_parameters`, and older ones in `rope_theta` and `rope_scaling`."""
+        """Returns RoPE's base and its scaling.
+
+        Newer configs keep both in `rope_parameters`, and older ones in `rope_theta` and `rope_scaling`.
+        """
         name = "rope_scaling" if self._config.get("rope_scaling") else "rope_parameters"
         rope = self._config.get(name) or {}
         if not isinstance(rope, dict) or rope.get("partial_rotary_factor") not in (None, 1):
@@ -184,7 +187,10 @@ class Reader:
 
 def config_for(shape: Shape) -> dict[str, Any]:
     """Returns the config.json of a model that computes what this shape does. It may have more biases."""
-    family, settings = ("gpt2", _gpt2_config(shape)) if shape.positions == "learned" else _rotary_config(shape)
+    if shape.positions == "learned":
+        family, settings = "gpt2", _gpt2_config(shape)
+    else:
+        family, settings = _rotary_config(shape)
     return {
         "architectures": [_ARCHITECTURES[family]],
         "model_type": family,
@@ -253,7 +259,7 @@ def _rotary_config(shape: Shape) -> tuple[str, dict[str, Any]]:
 
 
 def _check_options(reason: str, **options: tuple[Any, list[Any]]) -> None:
-    """Each option comes with its value, and the values that the family allows."""
+    """Raises for an option that the family cannot express. Each comes as its value and the allowed values."""
 
     def text(value: Any) -> str:
         return f"{value:g}" if isinstance(value, float) else str(value).lower()

@@ -49,7 +49,7 @@ class Place(NamedTuple):
     leaf: str
     """It is `weight` or `bias`."""
     shape: tuple[int, ...]
-    """That of the whole stored array, in the parameter's order of axes."""
+    """The shape of the whole stored array, in the parameter's order of axes."""
     is_transposed: bool
     columns: np.ndarray
     """For each index along the parameter's last axis, the index in the stored array."""
@@ -73,7 +73,10 @@ def places(shape: Shape) -> dict[str, list[Place]]:
             continue
         inner = name.removeprefix("blocks/")
         layers = [_place(shape, inner, layer, array.shape[1:]) for layer in range(shape.layers)]
-        found |= {name: layers} if shape.scan else {f"blocks_{n}/{inner}": [place] for n, place in enumerate(layers)}
+        if shape.scan:
+            found[name] = layers
+        else:
+            found |= {f"blocks_{layer}/{inner}": [place] for layer, place in enumerate(layers)}
     return found
 
 
@@ -96,9 +99,12 @@ def stored_arrays(shape: Shape, params: Mapping[str, np.ndarray]) -> dict[str, n
     for name, where in places(shape).items():
         for place in where:
             arrays.setdefault(place.name, np.zeros(place.stored_shape, np.float32))
-        for place, values in by_layer(name, params[name], where) if name in params else ():
+        if name not in params:
+            continue
+        for place, values in by_layer(name, params[name], where):
             stored = arrays[place.name]
-            (stored.T if place.is_transposed else stored)[..., place.columns] = values
+            view = stored.T if place.is_transposed else stored
+            view[..., place.columns] = values
     return arrays
 
 
@@ -116,4 +122,6 @@ def _place(shape: Shape, name: str, layer: int | None, size: tuple[int, ...]) ->
         # RoPE pairs adjacent channels here. There it pairs each channel with the one half a head further on.
         columns = columns.reshape(-1, 2, shape.kv_shape[1] // 2).swapaxes(1, 2).ravel()
     module = modules[part] if layer is None else f"{modules['blocks']}.{layer}.{modules[part]}"
-    return Place(module, "bias" if leaf == "bias" else "weight", size, leaf == "kernel" and not is_gpt2, columns)
+    stored_leaf = "bias" if leaf == "bias" else "weight"
+    is_transposed = leaf == "kernel" and not is_gpt2
+    return Place(module, stored_leaf, size, is_transposed, columns)

@@ -72,9 +72,13 @@ class PretrainedModel:
 
     def end_ids(self) -> set[int]:
         """Returns the ids at which the model's own configs stop generating."""
-        configs = (self.files[name] for name in (CONFIG, GENERATION_CONFIG) if name in self.files)
-        values = (pretrained.read_json(path, self.key).get("eos_token_id") for path in configs)
-        return {end for ends in values for end in (ends if isinstance(ends, list) else [ends]) if type(end) is int}
+        end_ids = set()
+        for name in (CONFIG, GENERATION_CONFIG):
+            if name in self.files:
+                given = pretrained.read_json(self.files[name], self.key).get("eos_token_id")
+                candidates = given if isinstance(given, list) else [given]
+                end_ids |= {end for end in candidates if type(end) is int}
+        return end_ids
 
     @property
     def _kept_name(self) -> str:

@@ -54,7 +54,7 @@ class Weights:
         return self._read_place(where[0], index)
 
     def _read_place(self, place: Place, index: tuple[slice, ...]) -> np.ndarray:
-        stored = self._arrays[_plain(place.name)]
+        stored = self._arrays[_unprefixed(place.name)]
         columns = place.columns[index[-1]]
         covering = (*index[:-1], slice(int(columns.min()), int(columns.max()) + 1))
         part = self._slice(stored, covering[::-1]).T if place.is_transposed else self._slice(stored, covering)
@@ -75,9 +75,9 @@ class Weights:
             with pretrained.open_safetensors(path, self._key) as file:
                 for name in file.keys():  # noqa: SIM118
                     part = file.get_slice(name)
-                    arrays[_plain(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
+                    arrays[_unprefixed(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
         if self._shape.tied and (head := arrays.pop(f"{layout.HEAD}.weight", None)):
-            table = arrays.setdefault(_plain(self._places["tokens/embedding"][0].name), head)
+            table = arrays.setdefault(_unprefixed(self._places["tokens/embedding"][0].name), head)
             self._check_tied(table, head)
         self._check_fit(arrays)
         return arrays
@@ -108,7 +108,7 @@ class Weights:
             )
 
     def _check_fit(self, arrays: dict[str, _Stored]) -> None:
-        wanted = {_plain(place.name): place for where in self._places.values() for place in where}
+        wanted = {_unprefixed(place.name): place for where in self._places.values() for place in where}
         problems = [f"{place.name} is missing" for name, place in wanted.items() if name not in arrays]
         for name, stored in arrays.items():
             if name not in wanted:
@@ -142,6 +142,6 @@ class Unread:
         return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
 
 
-def _plain(name: str) -> str:
-    """A model that was saved without its head has no prefix on its names."""
+def _unprefixed(name: str) -> str:
+    """Returns an array's name without its prefix, which a model that was saved without its head lacks."""
     return name.removeprefix("transformer.").removeprefix("model.")
