@@ -1,15 +1,12 @@
 """Reads a pretrained model's safetensors files by slices, so that each device gets its own part and no more."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import safetensors
 
 import elf
 from elf.recipes.text import pretrained
@@ -57,7 +54,7 @@ class Weights:
         return self._read_place(where[0], index)
 
     def _read_place(self, place: Place, index: tuple[slice, ...]) -> np.ndarray:
-        stored = self._arrays[_plain(place.name)]
+        stored = self._arrays[_unprefixed(place.name)]
         columns = place.columns[index[-1]]
         covering = (*index[:-1], slice(int(columns.min()), int(columns.max()) + 1))
         part = self._slice(stored, covering[::-1]).T if place.is_transposed else self._slice(stored, covering)
@@ -67,19 +64,20 @@ class Weights:
         return values
 
     def _slice(self, stored: _Stored, index: tuple[slice, ...]) -> np.ndarray:
-        with self._opened(stored.file) as file:  # Closing it gives back the pages that were read.
+        # The file is opened for each slice, because closing it gives back the pages that were read.
+        with pretrained.open_safetensors(stored.file, self._key) as file:
             return file.get_slice(stored.name)[index]
 
     @functools.cached_property
     def _arrays(self) -> dict[str, _Stored]:
         arrays = {}
         for path in self._files():
-            with self._opened(path) as file:
+            with pretrained.open_safetensors(path, self._key) as file:
                 for name in file.keys():  # noqa: SIM118
                     part = file.get_slice(name)
-                    arrays[_plain(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
+                    arrays[_unprefixed(name)] = _Stored(path, name, tuple(part.get_shape()), part.get_dtype())
         if self._shape.tied and (head := arrays.pop(f"{layout.HEAD}.weight", None)):
-            table = arrays.setdefault(_plain(self._places["tokens/embedding"][0].name), head)
+            table = arrays.setdefault(_unprefixed(self._places["tokens/embedding"][0].name), head)
             self._check_tied(table, head)
         self._check_fit(arrays)
         return arrays
@@ -110,7 +108,7 @@ class Weights:
             )
 
     def _check_fit(self, arrays: dict[str, _Stored]) -> None:
-        wanted = {_plain(place.name): place for where in self._places.values() for place in where}
+        wanted = {_unprefixed(place.name): place for where in self._places.values() for place in where}
         problems = [f"{place.name} is missing" for name, place in wanted.items() if name not in arrays]
         for name, stored in arrays.items():
             if name not in wanted:
@@ -124,14 +122,6 @@ class Weights:
             more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
             problem = f"the weights of {self._model} do not fit its config.json: {'; '.join(problems[:3])}{more}."
             raise elf.ConfigError(problem, self._key)
-
-    @contextlib.contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                yield file
-        except (OSError, safetensors.SafetensorError) as error:
-            raise elf.ConfigError(f"cannot read {path}: {error}. Delete it, and fetch it again.", self._key) from None
 
 
 class Unread:
@@ -152,6 +142,6 @@ class Unread:
         return np.asarray(self[(slice(None),) * len(self.shape)], dtype)
 
 
-def _plain(name: str) -> str:
-    """A model that was saved without its head has no prefix on its names."""
+def _unprefixed(name: str) -> str:
+    """Returns an array's name without its prefix, which a model that was saved without its head lacks."""
     return name.removeprefix("transformer.").removeprefix("model.")
