@@ -19,10 +19,14 @@ Step = int | Literal["best"] | None
 
 
 def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: Step = None) -> Variables:
-    """Returns a run's whole variables, as nested dicts of NumPy arrays. LoRA's adapters are merged in.
+    """Returns a run's variables, `params` and any other collections, as nested dicts of NumPy arrays.
 
-    `weights` is `raw`, `ema`, `ema2`, ... or `posthoc:0.07`; by default `ema` if the run keeps one.
-    `step` is a number, `"best"`, or None for the newest.
+    `workdir` is the run's directory. The run may be live, and neither its task nor its data is needed.
+
+    `weights` is `"raw"`, an average such as `"ema"` or `"ema2"`, or a post-hoc average such as `"posthoc:0.07"`.
+    The default is `"ema"` if the run keeps one, and otherwise `"raw"`. LoRA's adapters are merged in.
+
+    `step` is the number of a saved step, `"best"` for the one that `checkpoint.best` keeps, or None for the newest.
     """
     return read_step(workdir, step, lambda folder: read_variables(folder, read_manifest(folder), weights))
 

@@ -16,14 +16,19 @@ from elf.task import Variables
 
 
 class TrainState(train_state.TrainState):
-    """Flax's TrainState, with the model's other collections, averages of both, and a root key."""
+    """Flax's `TrainState`, extended with the model's state, moving averages and a random key.
+
+    `step`, `params`, `opt_state`, `tx` and `apply_fn` are as in Flax.
+    """
 
     model_state: dict[str, Any]
+    """The model's collections other than `params`, such as `batch_stats`."""
     ema_params: dict[str, Any]
-    """The averages by name: `ema`, `ema2`, ... A frozen parameter is None there."""
+    """The averages of `params`, by name: `ema`, `ema2`, ... A frozen parameter is None there."""
     ema_state: dict[str, Any]
+    """The averages of `model_state`, under the same names."""
     dropout_rng: jax.Array
-    """It never changes: fold the step into it."""
+    """The root of all random keys. It never changes, so fold the step into it to get a step's key."""
     _averages: tuple[ema.Average, ...] = struct.field(pytree_node=False)
 
     @classmethod
@@ -42,7 +47,15 @@ class TrainState(train_state.TrainState):
         _extra_averages: tuple[ema.Average, ...] = (),
         **fields: Any,
     ) -> Self:
-        """Returns the state at step 0. `ema_decay` is a number or an optax schedule, or a list of them."""
+        """Returns the state at step 0.
+
+        `params` are the initial parameters, and `tx` is the optax transformation that updates them. `apply_fn` is
+        only kept for your own use. `model_state` holds the model's other collections. `dropout_rng` is the root key,
+        by default `jax.random.key(0)`. `fields` are those that a subclass adds.
+
+        `ema_decay` is a number or an optax schedule. A list of them keeps several averages, and None keeps none.
+        With `ema_warmup`, the decay after step t is at most (1 + t) / (10 + t).
+        """
         if ema_decay is None:
             ema_decay = []
         decays = ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
@@ -67,7 +80,10 @@ class TrainState(train_state.TrainState):
         )
 
     def apply_gradients(self, *, grads: trees.Tree, **fields: Any) -> Self:
-        """Makes one step: it updates the weights, replaces `fields` such as `model_state`, and moves the averages."""
+        """Returns the state one step later, with updated parameters and averages.
+
+        `grads` are the gradients of `params`. `fields` are new values for other fields, such as `model_state`.
+        """
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params)
         state = self.replace(opt_state=opt_state, **fields)
         return end_step(state.replace(params=add_updates(state.params, updates)))

@@ -37,11 +37,16 @@ def train(
     train_data: Any = None,
     eval_data: Any = None,
 ) -> TrainState:
-    """Runs or resumes a run, and returns its final state.
+    """Trains a run to its end, and returns its final `TrainState`.
 
-    `config` is a mapping, a path or a preset's name. Data is a dict of arrays, or anything with `__len__`
-    and `__getitem__` that gives dicts. An argument takes the place of the config's task or data.
-    Without a `workdir`, the run goes to a new temporary folder. A stop signal saves it and raises `elf.Stopped`.
+    `config` is a mapping, the path of a config file, or a preset's name. `workdir` is the run's directory. If that
+    has a checkpoint, the run resumes from it. Without a `workdir`, the run goes to a new temporary folder.
+
+    `task` is an `elf.Task`, which takes the place of the config's `task`. `train_data` and `eval_data` take the place
+    of `data.train` and `data.eval`. Each is a dict of arrays, or anything with `__len__` and `__getitem__` that gives
+    dicts.
+
+    A stop signal, such as Ctrl-C, saves the run and raises `elf.Stopped`.
     """
     with _given_or_temporary(workdir) as directory:
         return run(layers.read(config), directory, Arguments(task, train_data, eval_data), StopSignals())
@@ -56,7 +61,10 @@ def iterate(
     train_data: Any = None,
     eval_data: Any = None,
 ) -> Iterator[Iterator[Record]]:
-    """Makes the same run as `train`, and yields a record (`step`, `state`, `metrics`) at each log or evaluation step.
+    """Returns a context manager that makes the same run as `train`, and lets your own loop look at it.
+
+    The arguments are those of `train`. The `with` block gets an iterator, and the run trains while you loop over
+    that. It yields a `Record` at each step that logs, evaluates or samples.
 
     `record.log` adds your own values to that step's logs. Leaving the block saves, so a `break` loses nothing.
     """

@@ -20,14 +20,22 @@ class Additions:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """The state and the metrics of one step, as `elf.iterate` yields them."""
+
     step: int
+    """How many steps are done."""
     state: TrainState
-    """It is valid until the next record."""
+    """The state after that step. It is valid only until the next record, since training reuses its buffers."""
     metrics: Metrics
+    """What the run logs at this step, by names such as `train/loss` and `eval/ema/loss`."""
     _additions: Additions = dataclasses.field(default_factory=Additions, repr=False)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Adds numbers, texts or images to this step's logs, under the names that they are given."""
+        """Adds your own values to this step's logs, and returns nothing. Call it before you take the next record.
+
+        `values` maps names to numbers, texts or images. A name must not be `step`, `samples` or one of the record's
+        `metrics`, and must not start with `perf/`.
+        """
         if not self._additions.is_open:
             raise ConfigError(f"the logs of step {self.step} are closed. Call `record.log` before the next record.")
         checked = logged_values.checked("the call of `record.log`", values)

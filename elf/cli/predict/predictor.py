@@ -49,9 +49,11 @@ def predict(
 ) -> dict[str, np.ndarray]:
     """Returns what the task's `predict` gives, as arrays by name with one row for each example, in order.
 
-    `data` is a source string, a dict of arrays, or anything with `__len__` and `__getitem__` that gives dicts.
-    The column `where` names each example's file or line. `weights` and `step` are as in `elf.load`.
-    A run whose task was passed from Python needs `task` again.
+    The result is a dict of NumPy arrays. Its column `where` names each example's file or line.
+
+    `workdir` is the run's directory. `data` is a source string, a path, a dict of arrays, or anything with `__len__`
+    and `__getitem__` that gives dicts. `task` takes the place of the run's own, and is needed if that was passed
+    from Python. `weights` and `step` choose the weights, as in `elf.load`.
     """
     rundir = RunDir.open(workdir)
     with (
