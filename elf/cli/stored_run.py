@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from elf import trees
 from elf.cluster import sharding
 from elf.cluster.mesh import MeshConfig, make_mesh
+from elf.data.source import ClassNames
 from elf.data.spec import ElementSpec
 from elf.errors import ConfigError, listing, under
 from elf.rundir.directory import RunDir, StepDir
@@ -43,6 +44,10 @@ class StoredRun:
 
     def constants(self) -> Constants:
         return Constants(self.task, self._config.arithmetic.dtype, self.mesh)
+
+    def class_names(self, step: Step) -> ClassNames:
+        """Returns the training data's class names, by which any other data is numbered."""
+        return read_step(self._rundir.path, step, read_manifest).run.class_names
 
     def load(self, names: Sequence[str | None], step: Step, *, with_averages: bool) -> LoadedWeights:
         """Puts these weights on the devices, all from one checkpoint. A loss needs the averages for `context.ema`."""

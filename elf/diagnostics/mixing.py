@@ -10,7 +10,7 @@ import numpy as np
 
 from elf import trees
 from elf.errors import warn
-from elf.step.loss import Objective, task_variables
+from elf.step.loss import Objective, task_variables, weight_of
 from elf.step.state import TrainState, variables
 from elf.task import Batch
 
@@ -21,15 +21,15 @@ _ENOUGH_ROWS = 8
 def warn_if_rows_mix(objective: Objective, state: TrainState, constants: trees.Tree, batch: Batch, parts: int) -> None:
     """Warns if splitting the batch into so many micro-batches changes the loss. Every host must call this."""
     batch_size = len(jax.tree.leaves(batch)[0])
+    rows = batch_size // parts
     try:
-        rows = batch_size // parts
         is_mixed = any(_mixes_rows(objective, phase, state, constants, batch, rows) for phase in objective.calls)
     except Exception:  # The task need not work in a mode, or at a size, that the run does not use.
         return
     if is_mixed:
         warn(
             "the loss of a row depends on the other rows, as a contrastive loss does. "
-            f"With accumulation.steps={parts}, each call sees only {batch_size // parts} of the batch's "
+            f"With accumulation.steps={parts}, each call sees only {rows} of the batch's "
             f"{batch_size} rows, which is another objective. Set accumulation.mode to whole, so that it sees all."
         )
 
@@ -100,7 +100,7 @@ def _row_losses(
 
     def in_order(order: jax.Array) -> jax.Array:
         output = objective.task.loss(weights, jax.tree.map(lambda column: column[order], batch), context)
-        weight = jnp.asarray(1.0 if output.weight is None else output.weight, jnp.float32)
+        weight = jnp.asarray(weight_of(output), jnp.float32)
         weight = weight.reshape(weight.shape + (1,) * (jnp.ndim(output.loss) - weight.ndim))
         return jnp.where(weight != 0, output.loss * weight, 0).reshape(rows, -1).sum(axis=1)
 

@@ -5,27 +5,19 @@ import itertools
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
 from elf import pictures
-from elf.config.schema import show
-from elf.errors import ConfigError, warn
+from elf.errors import warn
 from elf.pictures import Picture
 
 Samples = list[str] | Picture
 
 
-def checked(drawn: Any) -> Samples:
-    """Returns what a task's `sample` gave as texts, or as one picture."""
-    if isinstance(drawn, list | tuple) and all(isinstance(sample, str) for sample in drawn):
-        return list(drawn)
-    if picture := pictures.of_batch(drawn):
-        return picture
-    raise ConfigError(
-        f"the task's `sample` must return a list of strings, or images [N, height, width, channels], not {show(drawn)}."
-    )
+def name_of(step: int, weights: str) -> str:
+    """Returns the name under which a run stores these samples, such as `600-ema`."""
+    return f"{step}-{weights}"
 
 
 def write(folder: Path, name: str, samples: Samples) -> Path:

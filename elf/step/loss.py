@@ -42,6 +42,11 @@ class Objective:
         return tuple(f"{phase}/" for phase in self.phases) or ("",)
 
     @property
+    def losses_and_norms(self) -> list[str]:
+        """The names of the meters of each phase's loss and gradient norm."""
+        return [prefix + name for prefix in self.prefixes for name in ("loss", "grad_norm")]
+
+    @property
     def calls(self) -> tuple[str | None, ...]:
         """The `phase` of each call that a batch gets."""
         return self.phases or (None,)
@@ -161,8 +166,12 @@ def task_variables(
     return weights | trees.cast_floats(to_cast, dtype)
 
 
+def weight_of(output: Output) -> Any:
+    return 1.0 if output.weight is None else output.weight
+
+
 def _reduce(output: Output, mask: jax.Array) -> Meters:
-    weight = 1.0 if output.weight is None else output.weight
+    weight = weight_of(output)
     _check_rows("Output.loss", output.loss, len(mask))
     if jnp.ndim(weight) > jnp.ndim(output.loss):
         raise ConfigError(f"Output.weight {jnp.shape(weight)} has more axes than Output.loss {jnp.shape(output.loss)}.")
@@ -175,7 +184,7 @@ def _reduce(output: Output, mask: jax.Array) -> Meters:
 
 
 def _unreduced(output: Output, mask: jax.Array) -> Mean:
-    losses, weights, mask = _aligned("Output.loss", output.loss, 1.0 if output.weight is None else output.weight, mask)
+    losses, weights, mask = _aligned("Output.loss", output.loss, weight_of(output), mask)
     arrays = jnp.broadcast_arrays(losses.real, jnp.where(mask, weights, 0))
     return Mean(*(jax.lax.stop_gradient(array).astype(jnp.float32).reshape(len(mask), -1) for array in arrays))
 
@@ -191,14 +200,13 @@ def _is_source_loss(name: str) -> bool:
 def _losses_by_source(output: Output, sources: jax.Array, names: tuple[str, ...]) -> Meters:
     if not names:
         return {}
-    losses, weights, _ = _aligned("Output.loss", output.loss, 1.0 if output.weight is None else output.weight, sources)
+    losses, weights, _ = _aligned("Output.loss", output.loss, weight_of(output), sources)
     by_row = jax.vmap(Mean.from_model_output)(*jax.lax.stop_gradient(jnp.broadcast_arrays(losses.real, weights)))
-    return {
-        source_loss_name(name): jax.tree.map(
-            lambda sums, number=number: jnp.where(sources == number, sums, 0).sum(), by_row
-        )
-        for number, name in enumerate(names)
-    }
+
+    def of_source(number: int) -> Mean:
+        return jax.tree.map(lambda sums: jnp.where(sources == number, sums, 0).sum(), by_row)
+
+    return {source_loss_name(name): of_source(number) for number, name in enumerate(names)}
 
 
 def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:

@@ -189,8 +189,7 @@ class Dispatcher:
         statistics = self.measure(chunk or self._chunk, is_state_shared=is_state_shared)
         if not statistics:
             return None
-        names = [prefix + name for prefix in self._learner.objective.prefixes for name in ("loss", "grad_norm")]
-        numbers = [float(step_means(statistics.meters[name])) for name in names]
+        numbers = [float(step_means(statistics.meters[name])) for name in self._learner.objective.losses_and_norms]
         return numbers if all(map(math.isfinite, numbers)) else None
 
     def measure(self, chunk: Chunk, *, is_state_shared: bool = False) -> Statistics | None:

@@ -169,18 +169,15 @@ class Learner:
 
         def judged(inputs: dict[str, Any]) -> Any:
             carry = Carry(inputs["state"], guard_state)
-            meters, grad_norms, changed_state = self.train_step.attempt(
-                carry, inputs["constants"], inputs["batch"]
-            ).findings
-            names = (prefix + name for prefix in self.objective.prefixes for name in ("loss", "grad_norm"))
-            return [meters[name] for name in names], grad_norms, changed_state
+            attempt = self.train_step.attempt(carry, inputs["constants"], inputs["batch"])
+            meters, grad_norms, changed_state = attempt.findings
+            return [meters[name] for name in self.objective.losses_and_norms], grad_norms, changed_state
 
         inputs = {"batch": batch, "constants": self.constants.arrays, "state": state}
+        rows = self._config.batch_size // self._config.accumulation.loss_calls
+        loss = functools.partial(self.objective.trial, rows=rows)
         with self.context(), jax.disable_jit(False), debugging.unchecked():
-            rows = self._config.batch_size // self._config.accumulation.loss_calls
-            forward = jax.make_jaxpr(functools.partial(self.objective.trial, rows=rows))(
-                state, self.constants.arrays, batch
-            )
+            forward = jax.make_jaxpr(loss)(state, self.constants.arrays, batch)
             return not_finite.find(judged, inputs, forward)
 
     def loss_fingerprint(self, rows: int, precision: str) -> LossFingerprint:

@@ -93,7 +93,7 @@ class Recorder:
         """Stores the samples of the step whose record comes next."""
         if self._metrics_log:
             self._workdir.check_owner()
-            samples.write(self._workdir.rundir.samples, f"{step}-{weights}", drawn)
+            samples.write(self._workdir.rundir.samples, samples.name_of(step, weights), drawn)
             for writer in self._writers:
                 writer.write(step, {"samples": drawn})
 

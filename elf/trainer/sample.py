@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import pydantic
 
+from elf import pictures
 from elf.config.durations import Interval
 from elf.config.imports import typed, with_defaults
-from elf.config.schema import Count, Section
+from elf.config.schema import Count, Section, show
 from elf.errors import ConfigError, during
-from elf.rundir import samples
+from elf.rundir.samples import Samples
 from elf.step import keys
 from elf.step.initial import Constants
 from elf.step.loss import task_variables
@@ -54,9 +55,20 @@ class SampleRequest:
         with_defaults(task.sample, keywords, "the task's `sample`", variables_and_key)
         return typed(task.sample, keywords)
 
-    def draw(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> samples.Samples:
+    def draw(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> Samples:
         variables = task_variables(weights, constants.arrays, precision.dtype)
         with during("sampling"), precision.context():
             key = keys.derive(jax.random.key(self.seed), keys.Use.SAMPLE)
             drawn = task.sample(variables, key, **self.checked_keywords(task))
-        return samples.checked(drawn)
+        return _checked(drawn)
+
+
+def _checked(drawn: Any) -> Samples:
+    """Returns what a task's `sample` gave as texts, or as one picture."""
+    if isinstance(drawn, list | tuple) and all(isinstance(sample, str) for sample in drawn):
+        return list(drawn)
+    if picture := pictures.of_batch(drawn):
+        return picture
+    raise ConfigError(
+        f"the task's `sample` must return a list of strings, or images [N, height, width, channels], not {show(drawn)}."
+    )

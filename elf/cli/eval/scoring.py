@@ -19,7 +19,6 @@ from elf.pictures import Picture
 from elf.rundir import best, weights
 from elf.rundir.best import BestConfig
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import read_manifest
 from elf.step.initial import Constants
 from elf.step.loss import Objective
 from elf.step.state import TrainState
@@ -40,8 +39,7 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
         run = StoredRun(config, rundir)
         if not (config.data.eval_sources or hook(run.task, "evaluate")):
             raise ConfigError(f"this run has no evaluation data. {_GIVE_DATA}", "data.eval")
-        class_names = weights.read_step(rundir.path, step, read_manifest).run.class_names
-        loaders = make_eval_loaders(config, run.task, run.task_options, class_names)
+        loaders = make_eval_loaders(config, run.task, run.task_options, run.class_names(step))
         constants = run.constants()
         loaded = run.load(names, step, with_averages=True)
 

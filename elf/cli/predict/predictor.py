@@ -21,8 +21,7 @@ from elf.data.feed import Feed
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, during
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import read_manifest
-from elf.rundir.weights import Step, read_step
+from elf.rundir.weights import Step
 from elf.step.loss import Objective, eval_context, task_variables, without_sources
 from elf.step.state import TrainState
 from elf.storage.paths import PathLike
@@ -73,7 +72,7 @@ def opened(
         run = StoredRun(config, rundir, task)
         if not hook(run.task, "predict"):
             raise ConfigError(f"the task {type(run.task).__name__} has no method `predict(variables, batch, context)`.")
-        class_names = read_step(rundir.path, step, read_manifest).run.class_names
+        class_names = run.class_names(step)
         # A classifier ignores any labels. To another task they may be an input, numbered as in training.
         source = datasets.open_any(config, data, {} if run.task._class_labels() else class_names)
         pipeline = datasets.DataPipeline(config, run.task, run.task_options, BadExamples(config.data.max_bad_examples))

@@ -9,7 +9,7 @@ from elf.cli.stored_run import StoredRun, mesh_for_this_machine
 from elf.cluster.mesh import MeshConfig, make_mesh
 from elf.errors import ConfigError, under
 from elf.recipes.lm import LanguageModel
-from elf.rundir import torch_layout, warm_start
+from elf.rundir import samples, torch_layout, warm_start
 from elf.rundir.directory import RunDir
 from elf.rundir.samples import Samples
 from elf.rundir.warm_start import InitConfig
@@ -29,7 +29,8 @@ def from_run(
     request.checked_keywords(run.task)  # A wrong flag need not wait for the weights.
     loaded = run.load([name], step, with_averages=False)
     ((name, weights),) = loaded.weights.items()
-    return f"{loaded.manifest.step}-{name}", request.draw(run.task, weights, run.constants(), config.arithmetic)
+    drawn = request.draw(run.task, weights, run.constants(), config.arithmetic)
+    return samples.name_of(loaded.manifest.step, name), drawn
 
 
 def from_init(config: Config, request: SampleRequest) -> Samples:
