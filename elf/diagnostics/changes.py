@@ -108,17 +108,13 @@ def continued_sources(old: DataFingerprint, new: DataFingerprint, *, is_resume: 
     """Returns the earlier fingerprint of each source of a mixture that goes on from a checkpoint, by its name."""
     sources = new["sources"]
     if "sources" not in old:
-        same = [name for name, source in sources.items() if _is_same_data(old, source) or _is_rounded(old, source)]
+        same = [name for name, source in sources.items() if _is_same_or_rounded(old, source)]
         if is_resume and not same:
             raise ConfigError(f"none of these sources is the one that this run was started on. {_KEEP}", "data.train")
         return dict.fromkeys(same[:1], old)
     if not is_resume:
         kept = {name: source for name, source in old["sources"].items() if name in sources}
-        return {
-            name: was
-            for name, was in kept.items()
-            if _is_same_data(was, sources[name]) or _is_rounded(was, sources[name])
-        }
+        return {name: source for name, source in kept.items() if _is_same_or_rounded(source, sources[name])}
     if missing := [name for name in old["sources"] if name not in sources]:
         raise ConfigError(f"this run has a source {missing[0]!r}, which the list lacks. {_KEEP}", "data.train")
     return old["sources"]
@@ -147,7 +143,7 @@ def fork_offset(manifest: Manifest, batch_size: int, task: Task, loader: DataLoa
     old_batch_size = then.config["batch_size"]
     old = then.data
     new = fingerprints.of_training_data(task, loader, sample, old_batch_size)
-    is_same = _is_same_data(old, new) or _is_rounded(old, new) or _is_random(old, new, loader, batch_size)
+    is_same = _is_same_or_rounded(old, new) or _is_random(old, new, loader, batch_size)
     if not is_same or then.config["seed"] != loader.readers[0].seed:
         return 0
     return int(old.get("offset", 0) + manifest.step * (old_batch_size - batch_size))
@@ -311,6 +307,10 @@ def _is_rounded(old: DataFingerprint, new: DataFingerprint) -> bool:
     if _are_wide(old, new):
         return fingerprints.is_same_to_rounding(old.get("wide_rough"), new.get("wide_rough"))
     return fingerprints.is_same_to_rounding(old.get("rough"), new.get("rough"))
+
+
+def _is_same_or_rounded(old: DataFingerprint, new: DataFingerprint) -> bool:
+    return _is_same_data(old, new) or _is_rounded(old, new)
 
 
 def _are_wide(old: DataFingerprint, new: DataFingerprint) -> bool:

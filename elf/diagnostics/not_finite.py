@@ -162,15 +162,15 @@ class _Interpreter:
             return _Value(array)
         number = self._add(name, stack)
         is_meant = np.asarray(array) == -np.inf if name else True
-        return _Value(array, np.where(np.isfinite(array), _FINITE, number + _MEANT * is_meant).astype(np.int32))
+        origins = np.where(is_meant, number + _MEANT, number)
+        return _Value(array, np.where(np.isfinite(array), _FINITE, origins).astype(np.int32))
 
     def run(self, program: Any, inputs: Sequence[_Value], outer: _Stack) -> list[_Value]:
         jaxpr = getattr(program, "jaxpr", program)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-        last_use = {id(v): equation for equation in jaxpr.eqns for v in equation.invars} | dict.fromkeys(
-            map(id, jaxpr.outvars)
-        )
+        last_use = {id(variable): equation for equation in jaxpr.eqns for variable in equation.invars}
+        last_use |= {id(variable): None for variable in jaxpr.outvars}  # The results are never dropped.
 
         def read(variable: Any, stack: _Stack) -> _Value:
             if isinstance(variable, Literal):
@@ -216,10 +216,12 @@ class _Interpreter:
             return self._scan(stack, inputs)
         if name != "while":
             return None
-        for_test, for_body = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = inputs[for_body:]
-        while self.run(params["cond_jaxpr"], [*inputs[:for_test], *carry], stack)[0].array:
-            carry = self.run(params["body_jaxpr"], [*inputs[for_test:for_body], *carry], stack)
+        body_start = params["cond_nconsts"]
+        carry_start = body_start + params["body_nconsts"]
+        test_constants, body_constants = inputs[:body_start], inputs[body_start:carry_start]
+        carry = inputs[carry_start:]
+        while self.run(params["cond_jaxpr"], [*test_constants, *carry], stack)[0].array:
+            carry = self.run(params["body_jaxpr"], [*body_constants, *carry], stack)
         return carry
 
     def _scan(self, stack: _Stack, inputs: list[_Value]) -> list[_Value] | None:
@@ -237,7 +239,8 @@ class _Interpreter:
         for turn in reversed(turns) if equation.params["reverse"] else turns:
             parts = [_part(value, turn) for value in inputs[whole:]]
             results = self.run(body, [*inputs[: whole - carried], *carry, *parts], stack)
-            carry, outputs[turn] = results[:carried], results[carried:]
+            carry = results[:carried]
+            outputs[turn] = results[carried:]
         return [*carry, *map(_stacked, zip(*(outputs[turn] for turn in turns), strict=True))]
 
     def _add(self, name: str | None, stack: _Stack) -> int:
@@ -262,15 +265,16 @@ def _all_origins(value: _Value) -> np.ndarray:
 
 
 def _part(value: _Value, index: int) -> _Value:
-    origins = _all_origins(value)[index] if value.origins is not None else None
-    return _Value(value.array[index], None if origins is None or (origins == _FINITE).all() else origins)
+    if value.origins is None or (value.origins[index] == _FINITE).all():
+        return _Value(value.array[index])
+    return _Value(value.array[index], value.origins[index])
 
 
 def _stacked(values: Sequence[_Value]) -> _Value:
-    is_finite = all(value.origins is None for value in values)
-    return _Value(
-        jnp.stack([value.array for value in values]), None if is_finite else np.stack(list(map(_all_origins, values)))
-    )
+    array = jnp.stack([value.array for value in values])
+    if all(value.origins is None for value in values):
+        return _Value(array)
+    return _Value(array, np.stack([_all_origins(value) for value in values]))
 
 
 def _inherited(equation: Any, inputs: list[_Value], results: list[Any]) -> list[np.ndarray]:
@@ -284,8 +288,10 @@ def _inherited(equation: Any, inputs: list[_Value], results: list[Any]) -> list[
         shapes = [np.shape(value.array) for value in inputs]
         is_by_element = not name.startswith(_NOT_BY_ELEMENT) and all(_fits(shape, result.shape) for shape in shapes)
         of_any = of_nans = np.full((), _FINITE, np.int32)
-        for value in (value for value in inputs if value.origins is not None):
-            origins, nan_origins = _all_origins(value), np.where(np.isnan(value.array), _all_origins(value), _FINITE)
+        for array, origins in inputs:
+            if origins is None:
+                continue
+            nan_origins = np.where(np.isnan(array), origins, _FINITE)
             of_any = np.minimum(of_any, origins if is_by_element else origins.min())
             of_nans = np.minimum(of_nans, nan_origins if is_by_element else nan_origins.min())
         # A NaN explains a NaN better than an infinity does, which may be harmless.

@@ -98,9 +98,8 @@ def _primitive_flops(equation: Any) -> int:
     if name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         taps = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-        return (
-            2 * equation.outvars[0].aval.size * taps // math.prod(params["lhs_dilation"])
-        )  # The other taps meet zeros.
+        dilation = math.prod(params["lhs_dilation"])  # Of so many taps, all but one meet zeros.
+        return 2 * equation.outvars[0].aval.size * taps // dilation
     if name.startswith("dot_product_attention_"):  # cuDNN's kernel has two products forward, and four back.
         query, key = (variable.aval for variable in equation.invars[:2])
         return (8 if "bwd" in name else 4) * query.size * key.shape[1]

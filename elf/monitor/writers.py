@@ -42,7 +42,9 @@ class ProfileConfig(Section):
 
 
 def _check_norms(value: Any) -> Any:
-    return value or None if value is None or isinstance(value, bool) else check_selector(value)
+    if value is None or value is False:
+        return None
+    return True if value is True else check_selector(value)
 
 
 class LogConfig(Section):
@@ -157,7 +159,8 @@ class WandbWriter:
         self._record |= metrics
 
     def end_record(self) -> None:
-        step, record, self._record = self._step, self._record, {}
+        step, record = self._step, self._record
+        self._record = {}
         # wandb cannot go back, and steps that are made again have the same values.
         if self._has_failed or step < self._first_step or not record:
             return

@@ -173,9 +173,8 @@ class Saver:
     def _start_write(self, folder: StepDir, checkpoint: Checkpoint) -> None:
         with self._saving(folder):
             # The step itself guards the model's other collections, where a mask may hold infinities.
-            learned = {
-                name: a for name, a in checkpoint.arrays.items() if name.startswith(("raw/params/", "optimizer/"))
-            }
+            prefixes = ("raw/params/", "optimizer/")
+            learned = {name: array for name, array in checkpoint.arrays.items() if name.startswith(prefixes)}
             if bad := not_finite(learned):
                 raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
             self._orbax.save(for_orbax.path(folder.path), args=checkpoints.save_arguments(checkpoint))

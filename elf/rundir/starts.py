@@ -28,10 +28,11 @@ def read(rundir: RunDir) -> list[Start]:
 
 
 def _before(config: Mapping[str, Any], changes: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Returns the config with these changes undone. `changes` has [before, now] by dotted key."""
     earlier = copy.deepcopy(dict(config))
     for key, (before, _) in changes.items():
         *sections, name = key.split(".")
-        if [*sections, name][0] not in earlier:  # It is a change of the code or the data.
+        if key.partition(".")[0] not in earlier:  # It is a change of the code or the data.
             continue
         section = earlier
         for part in sections:

@@ -72,6 +72,8 @@ def in_turn(
 def _run_if_due(
     phase: Phase, attempt: Callable[[Phase, TrainState], Attempt], state: TrainState, is_due: jax.Array
 ) -> tuple[_Owned, Findings]:
+    """Returns what the phase leaves. If it is not due, that is the state as it was, and zeros for its findings."""
+
     def owned(state: Any) -> _Owned:
         params = trees.without(state.params, phase.optimizer.grouping.frozen)
         return _Owned(params, phase.optimizer.own_state(state.opt_state), state.model_state)
@@ -82,7 +84,7 @@ def _run_if_due(
 
     if phase.every == 1:
         return run()
-    if debugging.is_eager():  # Shapes would take a call of the loss that has no values.
+    if debugging.is_eager():  # The loss must not be traced, so the phase runs just to give the zeros their shapes.
         ran, findings = run()
         return (ran, findings) if is_due else (owned(state), optax.tree.zeros_like(findings))
     _, shapes = jax.eval_shape(run)

@@ -150,6 +150,7 @@ class TrainStep:
             return end_step(attempt.to_state())
 
         def skip() -> TrainState:
+            """A skipped step is counted, unless the guard had halted before it."""
             return state.replace(step=state.step + (verdict != int(Verdict.HALTED)))
 
         def select(accepted: jax.Array, skipped: jax.Array) -> jax.Array:
@@ -195,9 +196,8 @@ class TrainStep:
             meters: Any
             meters, model_state = self.objective({"params": params, **model_state}, constants, micro.batch, context)
             if ROW_LOSSES in meters:  # Each micro-batch fills in its own rows, so that their sum has them all.
-                meters[ROW_LOSSES] = jax.tree.map(
-                    functools.partial(self._in_whole_batch, micro.rows), meters[ROW_LOSSES]
-                )
+                in_whole_batch = functools.partial(self._in_whole_batch, micro.rows)
+                meters[ROW_LOSSES] = jax.tree.map(in_whole_batch, meters[ROW_LOSSES])
             return meters["loss"].total, (meters, model_state)
 
         return lambda model_state, micro: jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)

@@ -34,7 +34,8 @@ def show_overview(job: Job) -> None:
         frozen_state = listing(sorted(learner.objective.frozen_state), 3)
         lines.append(f"State of frozen layers, kept as it is: {frozen_state or 'none'}.")
     lines.append(overview.describe_averaged_state(config.ema, learner.abstract_state.model_state))
-    if ranges := [f"{first} to {last}" if last > first else first for first, last in config.guard.skip_steps]:
+    if config.guard.skip_steps:
+        ranges = [f"{first} to {last}" if last > first else first for first, last in config.guard.skip_steps]
         lines.append(f"guard.skip_steps passes over the data of these steps: {listing(ranges)}.")
     if not job.traced_step:
         lines.append("jax.disable_jit is on, so the steps run eagerly, and slowly.")
@@ -57,8 +58,8 @@ def phase_lines(job: Job) -> Iterator[str]:
     groups = job.learner.optimizer.grouping.groups
     for phase in job.learner.phases:
         if phase.name:
-            others = phase.optimizer.grouping.frozen
-            numbers = [number for number, group in enumerate(groups) if group.names[0] not in others]
+            left_alone = phase.optimizer.grouping.frozen
+            numbers = [number for number, group in enumerate(groups) if group.names[0] not in left_alone]
             when = "every step" if phase.every == 1 else f"one step out of {phase.every}"
             yield f"Phase {phase.name} trains {'groups' if len(numbers) > 1 else 'group'} {listing(numbers)} in {when}."
 

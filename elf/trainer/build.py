@@ -144,7 +144,7 @@ def build(
         if planned_devices:
             step_learner = learner.variant(make_mesh(config.mesh, planned_devices), config.accumulation.steps)
         traced_step = None if debugging.is_eager() else step_learner.trace(feed.chunk_shapes())
-        lowered_step = traced_step and step_learner.lower(traced_step)
+        lowered_step = step_learner.lower(traced_step) if traced_step else None
         with under("log.norms"):
             norms = Norms(learner, config.log.norms, triggers.log) if config.log.norms else None
         evaluator = Evaluator(

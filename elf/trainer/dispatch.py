@@ -64,6 +64,7 @@ class _InFlight(NamedTuple):
     statistics: Any
     hyperparameters: Any
     norms: Any
+    """What `log.norms` has measured, or None if the span does not end at a log step."""
     agreement: Any
     """What the hosts settle with each span: whether to stop, the clock, and the length of a span."""
 
@@ -148,12 +149,12 @@ class Dispatcher:
         rows = range(self.step - chunk_start, end - chunk_start)
         now = time.monotonic()
         with self._running(self.step, end):
-            before = norms and norms.copy(self.state)
+            before = norms.copy(self.state) if norms else None
             self._carry, (statistics, hyperparameters) = self._run(self._carry, self._chunk, rows)
-            measured = norms and norms.measure(before, self.state)
-            agreement = hosts.all_reduce_max(
-                [self._signals.is_requested, now - self._created_at, -self._proposed_length]
-            )
+            measured = norms.measure(before, self.state) if norms else None
+            # The length is negated, so that the maximum gives the shortest.
+            proposal = [self._signals.is_requested, now - self._created_at, -self._proposed_length]
+            agreement = hosts.all_reduce_max(proposal)
         self._in_flight.append(_InFlight(rows, chunk_start, now, statistics, hyperparameters, measured, agreement))
         self.step = end
 

@@ -16,7 +16,7 @@ class StopConfig(BestConfig):
 
 @dataclasses.dataclass
 class _Count:
-    """Checkpoints store these fields."""
+    """The best evaluation so far, and how many have missed it since. Checkpoints store these fields."""
 
     metric: str
     mode: str
@@ -27,6 +27,8 @@ class _Count:
 
 
 class EarlyStopping:
+    """Counts the evaluations that bring no improvement. Without a config, it never ends the run."""
+
     def __init__(self, config: StopConfig | None, stored: Mapping[str, Any] | None = None) -> None:
         """It goes on from the `stored` count, unless that was of another metric."""
         self._config = config
@@ -57,6 +59,7 @@ class EarlyStopping:
             count.misses += 1
 
     def would_end(self, step: int, scores: Mapping[str, Any]) -> bool:
+        """Returns whether this evaluation would end the run, without counting it."""
         trial = EarlyStopping(self._config, self.stored())
         trial.add(step, scores)
         return bool(trial.reason_to_end)

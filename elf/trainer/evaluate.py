@@ -91,9 +91,9 @@ class Evaluator:
     def may_give(self, metric: str, weight_names: list[str]) -> bool:
         """The names that a task's `evaluate` and `summarize` give are not known yet, so any name may be theirs."""
         has_hooks = bool(hook(self._task, "evaluate") or (self._feeds and hook(self._task, "summarize")))
-        has_hooks |= debugging.is_eager()  # Nothing was traced.
+        has_unknown_names = has_hooks or debugging.is_eager()  # In eager mode, nothing was traced.
         beginnings = tuple(f"{prefix}/{weights}/" for prefix in self._feeds or ["eval"] for weights in weight_names)
-        return metric in self.metric_names(weight_names) or (has_hooks and metric.startswith(beginnings))
+        return metric in self.metric_names(weight_names) or (has_unknown_names and metric.startswith(beginnings))
 
     def compile(self) -> None:
         with jax.set_mesh(self._mesh):

@@ -43,17 +43,19 @@ def summarize(task: Task, means: Mapping[str, Any], phases: Sequence[str]) -> Me
     metrics: Metrics = {"loss": means["loss"]} if "loss" in means else {}
     for phase in phases:
         prefix = f"{phase}/"
-        if own := {name.removeprefix(prefix): value for name, value in means.items() if name.startswith(prefix)}:
-            grad_norm = {"grad_norm": own.pop("grad_norm")} if "grad_norm" in own else {}
-            metrics |= {prefix + name: value for name, value in (_summarize_one(task, own) | grad_norm).items()}
+        own = {name.removeprefix(prefix): value for name, value in means.items() if name.startswith(prefix)}
+        if own:
+            metrics |= {prefix + name: value for name, value in _summarize_one(task, own).items()}
     return metrics
 
 
 def _summarize_one(task: Task, means: Mapping[str, Any]) -> Metrics:
-    """A sum that has kept some axes is only for the task, even if that hands it back."""
+    """The task is not shown the gradient's norm. A sum that has kept some axes is shown to it, but never logged."""
+    means = dict(means)
+    grad_norm = {"grad_norm": means.pop("grad_norm")} if "grad_norm" in means else {}
     arrays = {name: value for name, value in means.items() if isinstance(value, np.ndarray)}
     derived = task.summarize(dict(means))
     if isinstance(derived, Mapping):
         derived = {name: value for name, value in derived.items() if name not in arrays or value is not arrays[name]}
     plain = {name: value for name, value in means.items() if name not in arrays}
-    return plain | checked("the task's `summarize`", derived)
+    return plain | checked("the task's `summarize`", derived) | grad_norm

@@ -96,10 +96,11 @@ def collect(job: Job, runtime: Runtime, *, wait: bool) -> None:
     for span in runtime.dispatcher.collect(wait=wait):
         runtime.recorder.add(span)
         runtime.checkpointer.watch_loss(span)
-        for skip in skips.in_span(job, span):
+        skipped = list(skips.in_span(job, span))
+        for skip in skipped:
             _report_skip(job, runtime, skip)
         if runtime.dispatcher.has_halted(span):
-            raise _halted_error(job, runtime, skip)
+            raise _halted_error(job, runtime, skipped[-1])
 
 
 def evaluate(job: Job, runtime: Runtime) -> Metrics:
@@ -108,30 +109,31 @@ def evaluate(job: Job, runtime: Runtime) -> Metrics:
     A stop breaks this off, and the resume does it again.
     """
     step, triggers = runtime.dispatcher.step, job.triggers
-    runtime.recorder.log_before(step, runtime.dispatcher.steps_done)  # They need not wait for a long evaluation.
-    scores = _score(job, runtime, has_loss=step in triggers.eval, has_task=step in triggers.task_eval)
+    runtime.recorder.log_before(step, runtime.dispatcher.steps_done)  # Earlier records need not wait for this.
+    scores = _score(job, runtime, with_loss=step in triggers.eval, with_task=step in triggers.task_eval)
     watched = _watched_score(job, scores)
-    is_end = runtime.early_stopping.would_end(step, watched)
-    if is_end:  # The step gets all that a last one does.
-        scores |= _score(job, runtime, has_loss=triggers.eval.skips(step), has_task=triggers.task_eval.skips(step))
-    if step in triggers.sample or (is_end and triggers.sample.skips(step)):
+    ends_early = runtime.early_stopping.would_end(step, watched)
+    if ends_early:  # This is now the last step, so it also gets whatever was not due.
+        scores |= _score(job, runtime, with_loss=triggers.eval.skips(step), with_task=triggers.task_eval.skips(step))
+    if step in triggers.sample or (ends_early and triggers.sample.skips(step)):
         sample(job, runtime)
     runtime.early_stopping.add(step, watched)  # From here on nothing breaks off, so no evaluation counts twice.
-    if is_end:
+    if ends_early:
         runtime.recorder.end_window()
     return scores
 
 
 def sample(job: Job, runtime: Runtime) -> None:
-    """Samples are only to look at, so a failure here does not end the training."""
+    """Draws and stores the present step's samples. They are only to look at, so a failure does not end the run."""
     config, step = job.config, runtime.dispatcher.step
     assert config.sample
     name = "ema" if config.ema else "raw"
+    request = config.sample.request(config.seed)
     hosts.check_signals(runtime.signals)
     try:
         with runtime.signals.interruptible(), runtime.stopwatch.timing("sampling"):
             weights = variables(runtime.dispatcher.state, name)
-            drawn = config.sample.request(config.seed).draw(job.task, weights, job.learner.constants, config.arithmetic)
+            drawn = request.draw(job.task, weights, job.learner.constants, config.arithmetic)
         runtime.recorder.add_samples(step, name, drawn)
     except RunError:
         raise
@@ -139,7 +141,8 @@ def sample(job: Job, runtime: Runtime) -> None:
         warn(f"the run goes on, but sampling failed: {type(error).__name__}: {error}")
 
 
-def _score(job: Job, runtime: Runtime, *, has_loss: bool, has_task: bool) -> Metrics:
+def _score(job: Job, runtime: Runtime, *, with_loss: bool, with_task: bool) -> Metrics:
+    """Returns the metrics of the loss on the evaluation sets, those of the task's own `evaluate`, or both."""
     state = runtime.dispatcher.state
     weights = {name: variables(state, name) for name in job.config.evaluated_weights}
     scores: Metrics = {}
@@ -149,16 +152,17 @@ def _score(job: Job, runtime: Runtime, *, has_loss: bool, has_task: bool) -> Met
         out_of_memory.explained(job, out_of_memory.for_evaluation),
         during(f"evaluating step {runtime.dispatcher.step}"),
     ):
-        if has_loss:
+        if with_loss:
             scores |= job.evaluator.loss_metrics(state, weights)
-        if has_task:
+        if with_task:
             scores |= job.evaluator.task_metrics(state, weights)
     return scores
 
 
 def _watched_score(job: Job, scores: Metrics) -> Metrics:
     """Returns the metric of `stop`, if it is there. It is the primary host's, since a task's own score might differ."""
-    if not (stop := job.config.stop) or stop.metric not in scores:
+    stop = job.config.stop
+    if not stop or stop.metric not in scores:
         return {}
     if not isinstance(scores[stop.metric], int | float):
         raise on_all_hosts(ConfigError(f"{stop.metric!r} is not a number, so it cannot improve.", "stop.metric"))

@@ -66,7 +66,9 @@ def _weights(config: Config, timeline: Timeline) -> Weights:
 
     def weights(steps: np.ndarray) -> np.ndarray:
         values = np.stack([curve(steps) for curve in curves], 1).astype(np.float64)
-        for row, number in np.argwhere(~(np.isfinite(values) & (values >= 0)))[:1].tolist():
+        is_valid = np.isfinite(values) & (values >= 0)
+        if not is_valid.all():
+            row, number = np.argwhere(~is_valid)[0].tolist()
             problem = f"it is {values[row, number]:g} in step {steps[row] + 1}, and a weight must be 0 or more."
             raise ConfigError(problem, f"data.train.{number}.weight")
         if not values.any(1).all():

@@ -21,10 +21,13 @@ from elf.trainer.triggers import Every
 
 
 class Norms:
+    """Measures the selected parameters at these `steps`. Call `copy` before such a step, and `measure` after it."""
+
     def __init__(self, learner: Learner, selector: Any, steps: Every) -> None:
         """`selector` is True for all trainable parameters."""
         self.steps = steps
         self._places = {name: place for place, name in enumerate(learner.trainable_names)}
+        """Where each parameter is among a step's gradient norms."""
         self._every = {name: phase.every for phase in learner.phases for name in phase.trainable_names}
         parameters = learner.optimizer.grouping.parameters
         selected = self._places if selector is True else selectors.matching(selector, parameters)
@@ -39,10 +42,11 @@ class Norms:
         return self._copy(self._selected(state))
 
     def measure(self, before: Any, state: TrainState) -> jax.Array:
+        """Returns `[parameters, 2]`: the norm of each update, and of the parameter after it."""
         return self._measure(before, self._selected(state))
 
     def metrics(self, step: int, grad_norms: np.ndarray, measured: np.ndarray) -> Mapping[str, float]:
-        """Names the norms of this step. A phase that was not due has neither a gradient nor an update."""
+        """Returns the step's norms by name. A phase that was not due has neither a gradient nor an update."""
         metrics = {}
         for name, (update, param) in zip(self.names, measured.tolist(), strict=True):
             if step % self._every[name] == 0:
@@ -57,6 +61,5 @@ class Norms:
 
 
 def _norms(before: list[jax.Array], after: list[jax.Array]) -> jax.Array:
-    """Returns `[parameters, 2]`: the norm of each update, and of the parameter after it."""
     pairs = zip(before, after, strict=True)
     return jnp.sqrt(jnp.array([[((new - old) ** 2).sum(), (new**2).sum()] for old, new in pairs]))

@@ -150,13 +150,17 @@ class Recorder:
             return {}
         job = self._job
         means = meters.compute(self._without_idle_phases(record.window))
-        grad_norm = {"grad_norm": means.pop("grad_norm")} if "grad_norm" in means else {}
+        grad_norm = means.pop("grad_norm", None)
         by_source = {name: means.pop(name) for name in self._source_losses if name in means}
         with during(f"summarizing step {record.step}"):
             values = logged_values.summarize(job.task, means, job.config.phase_names)
-        values |= grad_norm | {"skipped": record.skipped}
-        for name, value in zip(("loss_max", "loss_max_step"), record.worst or (), strict=False):
-            values.setdefault(name, value)  # A task may have had its own metric of this name first.
+        if grad_norm is not None:  # With phases, it is the first one's.
+            values["grad_norm"] = grad_norm
+        values["skipped"] = record.skipped
+        if record.worst:  # A task's own metrics of these names are kept.
+            worst_loss, worst_step = record.worst
+            values.setdefault("loss_max", worst_loss)
+            values.setdefault("loss_max_step", worst_step)
         if not job.config.data.mixture:
             examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
             values["epoch"] = examples_seen / job.info.data["examples"]
@@ -168,9 +172,10 @@ class Recorder:
     def _without_idle_phases(self, window: Meters) -> Meters:
         """Leaves out each phase that was not due in any of the window's steps."""
         for number, phase in enumerate(self._job.config.phases or ()):
-            if phase.every > 1 and not _steps_counted(window, f"{phase.name}/"):
-                window = {name: meter for name, meter in window.items() if not name.startswith(f"{phase.name}/")}
-                if number == 0:
+            prefix = f"{phase.name}/"
+            if phase.every > 1 and not _steps_counted(window, prefix):
+                window = {name: meter for name, meter in window.items() if not name.startswith(prefix)}
+                if number == 0:  # The meters without a prefix are copies of the first phase's.
                     del window["loss"], window["grad_norm"]
         return window
 
@@ -179,7 +184,8 @@ class Recorder:
         triggers = self._job.triggers
         for key, metric in self._job.config.watched_metrics.items():
             possible_sources = [triggers.eval, triggers.task_eval] if metric.startswith("eval") else [triggers.log]
-            if metric not in metrics and all(step in every for every in possible_sources if every.last):
+            may_come_at_other_steps = any(source.skips(step) for source in possible_sources)
+            if metric not in metrics and not may_come_at_other_steps:
                 problem = f"step {step} has no metric {metric!r}. {suggest(metric, metrics)}"
                 raise on_all_hosts(ConfigError(problem, key))
 
@@ -194,4 +200,6 @@ def _tokens_per_step(record: MetricAccumulator, phases: Sequence[str]) -> float 
     prefix = f"{phases[0]}/" if phases else ""
     tokens = record.window.get(f"{prefix}tokens")
     steps = _steps_counted(record.window, prefix)
-    return tokens.compute() / steps if isinstance(tokens, Total) and not tokens.shape and steps else None
+    if not isinstance(tokens, Total) or tokens.shape or not steps:
+        return None
+    return tokens.compute() / steps

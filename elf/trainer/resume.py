@@ -90,8 +90,8 @@ def continued_early_stopping(job: Job, manifest: Manifest | None, rundir: RunDir
     stop = job.config.stop
     if not (stop and manifest and job.is_resume):
         return EarlyStopping(stop)
-    eval_set = f"{stop.metric.partition('/')[0]}/examples"
-    if any(change.key == eval_set for change in changes.of_eval_sets(manifest.run, job.info)):
+    eval_set, _, _ = stop.metric.partition("/")
+    if any(change.key == f"{eval_set}/examples" for change in changes.of_eval_sets(manifest.run, job.info)):
         return EarlyStopping(stop)
     early_stopping = EarlyStopping(stop, manifest.patience)
     if manifest.accumulator.is_pending(manifest.step):  # A stop put its evaluation off, so only the log can have that.

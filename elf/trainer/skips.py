@@ -1,5 +1,6 @@
 """Says why the guard has skipped a step."""
 
+import operator
 import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,8 +24,9 @@ class Skip(NamedTuple):
 
 
 def in_span(job: Job, span: Span) -> Iterator[Skip]:
+    """Yields the span's skipped steps, in order."""
     for row in np.flatnonzero(~span.is_accepted).tolist():
-        statistics = jax.tree.map(lambda column, row=row: column[row], span.statistics)
+        statistics = jax.tree.map(operator.itemgetter(row), span.statistics)
         verdict = Verdict(int(statistics.verdict))
         yield Skip(span.first_step + row, verdict, _reason(job, verdict, statistics))
 
@@ -44,15 +46,15 @@ def _reason(job: Job, verdict: Verdict, statistics: Statistics) -> str:
         return f"its {names[0]}loss has no weight, in any row"
 
     nan_fields = listing(_names_of(job.feed.batch_shapes(), statistics.has_nan), 3)
-    has_nan = f". The batch has NaN in {nan_fields}" if nan_fields else ""
+    nan_remark = f". The batch has NaN in {nan_fields}" if nan_fields else ""
     if verdict is Verdict.LOSS:
-        name, loss = next(
-            (n, loss) for n, loss, _ in _by_phase(job, statistics) if not np.isfinite(loss.total + loss.weight)
-        )
-        return f"its {name}loss is {loss.total if np.isfinite(loss.weight) else np.nan}{has_nan}"
+        losses = ((name, loss) for name, loss, _ in _by_phase(job, statistics))
+        name, loss = next((name, loss) for name, loss in losses if not np.isfinite(loss.total + loss.weight))
+        value = loss.total if np.isfinite(loss.weight) else np.nan
+        return f"its {name}loss is {value}{nan_remark}"
     if verdict is Verdict.STATE:
         arrays = _names_of(learner.abstract_state.model_state, ~statistics.is_state_finite)
-        return f"the model's state is not finite, in {listing(arrays, 3)}{has_nan}"
+        return f"the model's state is not finite, in {listing(arrays, 3)}{nan_remark}"
 
     norms = zip(learner.trainable_names, statistics.grad_norms, strict=True)
     parameters = listing((name for name, norm in norms if not np.isfinite(norm)), 3)
@@ -60,8 +62,8 @@ def _reason(job: Job, verdict: Verdict, statistics: Statistics) -> str:
     if not nan_fields:
         return f"{reason}, though the loss is"
     return (
-        f"{reason}, though the loss is{has_nan}. A weight of 0 hides those from the loss, but not from the gradient, "
-        "where 0 x NaN is NaN. Replace them before the model sees them, as with jnp.nan_to_num"
+        f"{reason}, though the loss is{nan_remark}. A weight of 0 hides those from the loss, but not from the "
+        "gradient, where 0 x NaN is NaN. Replace them before the model sees them, as with jnp.nan_to_num"
     )
 
 
@@ -72,12 +74,13 @@ def _by_phase(job: Job, statistics: Statistics) -> Iterator[tuple[str, Any, Any]
 
 
 def _measurements(job: Job, statistics: Statistics) -> Iterator[str]:
+    """Yields the loss and the gradient norm of each phase that ran, as text."""
     for name, loss, norm in _by_phase(job, statistics):
         if norm.weight:
             yield f"a {name}loss of {step_means(loss):.4g} and a {name}gradient norm of {step_means(norm):.4g}"
 
 
 def _names_of(tree: trees.Tree, is_marked: np.ndarray) -> list[str]:
-    """`is_marked` has a value for each of the tree's arrays of floats."""
+    """Returns the names of the marked arrays. `is_marked` has a value for each of the tree's arrays of floats."""
     names = [name for name, leaf in trees.flatten(tree).items() if trees.is_inexact(leaf)]
     return [name for name, mark in zip(names, is_marked, strict=True) if mark]
