@@ -124,3 +124,9 @@ def test_a_host_whose_peers_never_come_fails_the_join(tmp_path, monkeypatch, cap
     flags = [f"--coordinator=127.0.0.1:{pod.free_port()}", "--num_processes=2", "--process_id=1"]
     assert check(tmp_path, tmp_path / "run", *flags) == 1
     assert re.match("join on host 1 .* Start the same command on every host", failed(capsys.readouterr().out))
+
+
+@pytest.mark.slow
+def test_steps_that_the_config_passes_over_do_not_fail_the_check(tmp_path, capsys):
+    assert check(tmp_path, tmp_path / "run", "--config.guard.skip_steps=[[1, 20]]") == 0
+    assert passed(capsys.readouterr().out) == CHECKS

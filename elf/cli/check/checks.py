@@ -171,7 +171,7 @@ class Checks:
     def _make_steps(self, job: Job, runtime: Runtime) -> None:
         self._begin("steps")
         dispatcher = runtime.dispatcher
-        skipped_before = runtime.recorder.accumulator.skipped
+        before = runtime.recorder.accumulator
         seconds = []
         while dispatcher.step < job.triggers.stop:
             started = time.monotonic()
@@ -180,7 +180,9 @@ class Checks:
             seconds.append(time.monotonic() - started)
         if not seconds:
             raise on_all_hosts(ConfigError("the run starts at its last step, so there is none to try.", "steps"))
-        if runtime.recorder.accumulator.skipped - skipped_before == len(seconds):
+        after = runtime.recorder.accumulator
+        are_all_skipped = after.skipped - before.skipped == len(seconds)
+        if are_all_skipped and after.streak > before.streak:  # guard.skip_steps and spikes do not add to the streak.
             problem = "every step was skipped, since its loss or gradient is not finite, or it has no weight."
             raise on_all_hosts(RunError(f"{problem} Lower the learning rate, or look for NaN in the data."))
         first, *later = seconds
