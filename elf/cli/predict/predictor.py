@@ -21,8 +21,7 @@ from elf.data.feed import Feed
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, during
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import read_manifest
-from elf.rundir.weights import Step, read_step
+from elf.rundir.weights import Step
 from elf.step.loss import Objective, eval_context, task_variables, without_sources
 from elf.step.state import TrainState
 from elf.storage.paths import PathLike
@@ -49,9 +48,11 @@ def predict(
 ) -> dict[str, np.ndarray]:
     """Returns what the task's `predict` gives, as arrays by name with one row for each example, in order.
 
-    `data` is a source string, a dict of arrays, or anything with `__len__` and `__getitem__` that gives dicts.
-    The column `where` names each example's file or line. `weights` and `step` are as in `elf.load`.
-    A run whose task was passed from Python needs `task` again.
+    The result is a dict of NumPy arrays. Its column `where` names each example's file or line.
+
+    `workdir` is the run's directory. `data` is a source string, a path, a dict of arrays, or anything with `__len__`
+    and `__getitem__` that gives dicts. `task` takes the place of the run's own, and is needed if that was passed
+    from Python. `weights` and `step` choose the weights, as in `elf.load`.
     """
     rundir = RunDir.open(workdir)
     with (
@@ -71,7 +72,7 @@ def opened(
         run = StoredRun(config, rundir, task)
         if not hook(run.task, "predict"):
             raise ConfigError(f"the task {type(run.task).__name__} has no method `predict(variables, batch, context)`.")
-        class_names = read_step(rundir.path, step, read_manifest).run.class_names
+        class_names = run.class_names(step)
         # A classifier ignores any labels. To another task they may be an input, numbered as in training.
         source = datasets.open_any(config, data, {} if run.task._class_labels() else class_names)
         pipeline = datasets.DataPipeline(config, run.task, run.task_options, BadExamples(config.data.max_bad_examples))
