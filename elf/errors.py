@@ -75,6 +75,16 @@ def during(activity: str) -> Iterator[None]:
         raise
 
 
+def activities(error: BaseException) -> list[str]:
+    """Returns the notes that `during` has added to an error, without those that JAX adds."""
+    return [note for note in getattr(error, "__notes__", ()) if note.startswith(DURING)]
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the start of a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggest(name: object, valid: Iterable[object]) -> str:
     """Returns a sentence that suggests the valid name nearest to `name`, or else lists some of the valid names."""
     by_lowercase = {str(option).lower(): str(option) for option in valid}

@@ -127,6 +127,16 @@ def is_inexact(leaf: Any) -> bool:
     return jnp.issubdtype(_dtype(leaf), jnp.inexact)
 
 
+def is_key(leaf: Any) -> bool:
+    """Returns whether the leaf is a typed random key, as `jax.random.key` makes."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def row_count(batch: Tree) -> int:
+    """Returns the length of the first axis, which all the arrays share."""
+    return len(jax.tree.leaves(batch)[0])
+
+
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 

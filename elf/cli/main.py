@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from elf import console
 from elf.cluster.signals import ProcessStopSignals, StopSignals
-from elf.errors import DURING, ConfigError, ElfWarning, RunError, suggest
+from elf.errors import ConfigError, ElfWarning, RunError, activities, suggest
 
 COMMANDS = {
     "train": "Runs a config, or resumes it.",
@@ -52,8 +52,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             else:
                 command.main(rest)
         except (ConfigError, RunError) as error:
-            notes = (note for note in getattr(error, "__notes__", ()) if note.startswith(DURING))  # JAX adds others.
-            print(f"elf: error: {error}", *notes, sep="\n", file=sys.stderr)
+            print(f"elf: error: {error}", *activities(error), sep="\n", file=sys.stderr)
             return 1 if isinstance(error, RunError) else 2
         except KeyboardInterrupt:
             return 130

@@ -21,7 +21,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
 
 from elf.config.schema import show
-from elf.errors import ConfigError, under
+from elf.errors import ConfigError, first_line, under
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
@@ -78,7 +78,7 @@ def parse_yaml(text: str, where: str) -> tuple[Any, dict[str, int]]:
     except ConfigError:
         raise
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise ConfigError(f"{where} is not valid YAML: {reason}.") from None
 
 

@@ -241,7 +241,7 @@ def of_loss(
     after = probe() if before else None
     numbers = ""
     if before and after and len(before) == len(after):
-        if _is_same_probe(before, after, tolerance=1e-5 if is_same_platform else 2e-2):
+        if _is_same_probe(before, after, tolerance=loss_tolerance(is_same_platform=is_same_platform)):
             if is_same_platform:
                 console.say(
                     "  The code of the model or the loss has changed. On the last batch it gives the same numbers."
@@ -333,6 +333,11 @@ def _with_later_keys(stored: Any, now: Any, defaults: Any) -> Any:
 
 def _is_same_platform(then: RunInfo, now: RunInfo) -> bool:
     return (then.config["mesh"], then.platform, then.version) == (now.config["mesh"], now.platform, now.version)
+
+
+def loss_tolerance(*, is_same_platform: bool) -> float:
+    """Returns by what share rounding may move a loss. Other libraries or devices move it more."""
+    return 1e-5 if is_same_platform else 2e-2
 
 
 def _is_same_probe(before: Sequence[float], after: Sequence[float], tolerance: float) -> bool:

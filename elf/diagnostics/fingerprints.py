@@ -231,7 +231,7 @@ def _of_array(value: Any) -> str:
     if isinstance(value, jax.Array):
         if not value.is_fully_addressable:
             return str(value.shape)
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if trees.is_key(value):
             value = jax.random.key_data(value)
     array = np.ascontiguousarray(value)
     content = "" if array.dtype == object else hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()

@@ -20,7 +20,7 @@ _ENOUGH_ROWS = 8
 
 def warn_if_rows_mix(objective: Objective, state: TrainState, constants: trees.Tree, batch: Batch, parts: int) -> None:
     """Warns if splitting the batch into so many micro-batches changes the loss. Every host must call this."""
-    batch_size = len(jax.tree.leaves(batch)[0])
+    batch_size = trees.row_count(batch)
     rows = batch_size // parts
     try:
         is_mixed = any(_mixes_rows(objective, phase, state, constants, batch, rows) for phase in objective.calls)
@@ -44,7 +44,7 @@ def _mixes_rows(
     """
     group = objective.task.row_group
     enough = micro_rows * math.ceil(max(_ENOUGH_ROWS, 2 * group) / micro_rows)
-    rows = min(enough, len(jax.tree.leaves(batch)[0]))
+    rows = min(enough, trees.row_count(batch))
     orders = _arrangements(rows, group)
     replicated = state.dropout_rng.sharding
 

@@ -263,13 +263,13 @@ def _phase_keyword(function: Callable[..., Any], positional: int, phase: str | N
 
 def _folded_if_key(value: Any, number: jax.Array) -> Any:
     """Returns a single random key with `number` folded in, and any other value unchanged."""
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_key = isinstance(value, jax.Array) and trees.is_key(value)
     return jax.random.fold_in(value, number) if is_key and not value.ndim else value
 
 
 def _first_context(key: jax.Array, batch: Batch, phase: str | None) -> Context:
     """Returns the context for `init`, when there are no weights yet."""
-    rows = len(jax.tree.leaves(batch)[0])
+    rows = trees.row_count(batch)
     return Context(
         train=True,
         phase=phase,

@@ -49,7 +49,7 @@ class Progress:
         lines = [
             f"{verb} at step {step}/{self._total_steps}: {steps_made} steps in {duration}, {skipped} skipped in all."
         ]
-        if reason_to_end:
+        if reason_to_end and step < self._total_steps:
             lines.append(f"  {reason_to_end}")
         if last_record["step"] == step:
             lines += _record_lines(last_record)

@@ -73,25 +73,41 @@ class MetricsLog:
 
     def __init__(self, file: Path, step: int) -> None:
         self._file = file
+        self._saved_step = step
+        self._is_last_held = False
         with files.writing(file):
             self.last = _truncate_after(file, step)
             """The newest record."""
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds a record. That of a step which is saved already is held back until `end_record`.
+
+        A resume takes such a step's line to be complete, so a kill before an `amend` would otherwise lose its values.
+        """
         record = make(step, metrics)
-        append(self._file, record)
+        self._is_last_held = step <= self._saved_step
+        if not self._is_last_held:
+            append(self._file, record)
         self.last = record
 
     def amend(self, metrics: Mapping[str, Any]) -> None:
         """Adds values to the newest record. One write replaces its line and never shortens it, so a kill is safe."""
         old_line = (json.dumps(self.last) + "\n").encode()
         record = self.last | make(self.last["step"], metrics)
+        if self._is_last_held:
+            self.last = record
+            return
         with files.writing(self._file), self._file.open("r+b", buffering=0) as file:
             start = file.seek(max(0, os.fstat(file.fileno()).st_size - len(old_line)))
             if file.read() == old_line:
                 file.seek(start)
                 file.write(json.dumps(record).encode().ljust(len(old_line) - 1) + b"\n")
                 self.last = record
+
+    def end_record(self) -> None:
+        if self._is_last_held:
+            self._is_last_held = False
+            append(self._file, self.last)
 
     def sync(self) -> None:
         """Flushes the records to the disk."""

@@ -139,7 +139,7 @@ def eval_step(
     bounds: jax.Array,
 ) -> Meters:
     """Returns the sums of these weights over one batch of an evaluation set."""
-    rows = len(jax.tree.leaves(batch)[0])
+    rows = trees.row_count(batch)
     meters = {}
     for phase in objective.calls:
         context = eval_context(objective, state, constants, rows, bounds, phase=phase, _scan_parts=scanner)

@@ -87,7 +87,7 @@ class PartScanner:
 
     def _check_results(self, function: PartFunction, state: Any, whole: trees.Tree, part: trees.Tree) -> None:
         """Two sizes are traced, since a matrix of all pairs of rows looks right at any one."""
-        part_rows = len(jax.tree.leaves(part)[0])
+        part_rows = trees.row_count(part)
         of_whole, of_part = (trees.paths(jax.eval_shape(function, state, given)[1]) for given in (whole, part))
         for (path, large), (_, small) in zip(of_whole, of_part, strict=True):
             if large.shape[:1] != (self.rows,) or small.shape != (part_rows, *large.shape[1:]):

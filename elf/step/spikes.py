@@ -60,7 +60,8 @@ def _level(recent: jax.Array, deviations: float) -> tuple[jax.Array, jax.Array]:
     """Returns the mean and the deviation. A spike among the first steps, which nothing judged, is cut down first."""
     highest = jnp.nanmax(recent, -1, keepdims=True)
     mean, deviation = _moments(jnp.where(recent < highest, recent, jnp.nan))
-    return _moments(jnp.fmin(recent, jnp.where(jnp.isnan(recent), jnp.nan, (mean + deviations * deviation)[..., None])))
+    ceiling = mean + deviations * deviation
+    return _moments(jnp.where(recent > ceiling[..., None], ceiling[..., None], recent))
 
 
 def _moments(values: jax.Array) -> tuple[jax.Array, jax.Array]:

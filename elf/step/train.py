@@ -87,7 +87,7 @@ class TrainStep:
             carry, statistics = step(carry, constants, jax.tree.map(lambda x: x[index], chunk))
             return carry, jax.tree.map(lambda stack, x: stack.at[index].set(x), stacked, statistics)
 
-        chunk_size = len(jax.tree.leaves(chunk)[0])
+        chunk_size = trees.row_count(chunk)
         _, shapes = jax.eval_shape(step, carry, constants, jax.tree.map(lambda x: x[0], chunk))
         zeros = jax.tree.map(lambda x: jnp.zeros((chunk_size, *x.shape), x.dtype), shapes)
         if self.control_flow.loops_over_steps:
@@ -98,7 +98,7 @@ class TrainStep:
 
     def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
         """Returns each phase's gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
-        micro = MicroBatch(0, batch, jnp.arange(len(jax.tree.leaves(batch)[0])))
+        micro = MicroBatch(0, batch, jnp.arange(trees.row_count(batch)))
         return [self._gradient_function(phase, state, constants)(state.model_state, micro) for phase in self.phases]
 
     def attempt(self, carry: Carry, constants: trees.Tree, batch: Batch) -> Attempt:
@@ -164,14 +164,14 @@ class TrainStep:
 
     def _micro_batches(self, batch: Batch) -> MicroBatch:
         count = self.accumulation.loss_calls
-        rows = jnp.arange(len(jax.tree.leaves(batch)[0]))
+        rows = jnp.arange(trees.row_count(batch))
         stacked = parts.split((batch, rows), count, self.objective.task.row_group, self._mesh)
         return MicroBatch(jnp.arange(count), *stacked)
 
     def _part_scanner(self, batch: Batch) -> PartScanner | None:
         if not self.accumulation.splits_in_loss:
             return None
-        rows = len(jax.tree.leaves(batch)[0])
+        rows = trees.row_count(batch)
         return PartScanner(rows, rows // self.accumulation.steps, self.objective.task.row_group, self._mesh)
 
     def _gradient_function(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from elf import trees
 from elf.cluster import hosts, sharding, stalls
 from elf.cluster.signals import StopSignals
 from elf.data.feed import Chunk
@@ -264,7 +265,7 @@ class Dispatcher:
 
 def _copy(array: jax.Array) -> jax.Array:
     """Unlike `jnp.copy`, this compiles nothing."""
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):  # `device_put` would give a key's own buffer back.
+    if trees.is_key(array):  # `device_put` would give a key's own buffer back.
         return jax.random.wrap_key_data(_copy(jax.random.key_data(array)), impl=jax.random.key_impl(array))
     copy: jax.Array = jax.device_put(array, array.sharding, may_alias=False)
     return copy

@@ -164,7 +164,11 @@ class Learner:
             return jax.make_jaxpr(self.train_step.micro_gradient)(*arguments)
 
     def find_not_finite(self, state: TrainState, batch: Batch) -> not_finite.Origin | None:
-        """Returns the operation that makes the next step's loss, gradients or model state not finite."""
+        """Returns the operation that has made a skipped step's loss, gradients or model state not finite.
+
+        `state` is that after the step, which has changed nothing in it but the count.
+        """
+        state = state.replace(step=state.step - 1)
         guard_state = self.train_step.guard.initial_state(0)
 
         def judged(inputs: dict[str, Any]) -> Any:
@@ -253,4 +257,4 @@ class Learner:
         """Returns the loss with zeros for all variables, which is enough to find the model's inputs."""
         shapes = self.abstract_state, self.constants.shapes
         state, constants = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return self.objective.trial(state, constants, batch, rows=len(jax.tree.leaves(batch)[0]))
+        return self.objective.trial(state, constants, batch, rows=trees.row_count(batch))

@@ -176,9 +176,8 @@ def _report_skip(job: Job, runtime: Runtime, skip: Skip) -> None:
     command = skips.replay_command(runtime.workdir.given, skip.step)
     message = f"step {skip.step} was skipped: {skip.reason}. To look at it, run: {command}"
     if debugging.raises_on_nan() and skip.verdict in NOT_FINITE:
-        # The step has changed nothing but its count, and none has followed it.
-        state = runtime.dispatcher.state.replace(step=runtime.dispatcher.state.step - 1)
-        origin = job.learner.find_not_finite(state, runtime.dispatcher.last_batch)
+        # With that switch on, no step has followed this one yet.
+        origin = job.learner.find_not_finite(runtime.dispatcher.state, runtime.dispatcher.last_batch)
         raise not_finite.as_error(origin, message)
     warn(message)
 

@@ -7,7 +7,7 @@ import jax
 
 from elf.cluster.sharding import bytes_on_device, row_shards
 from elf.console import bytes_text
-from elf.errors import RunError
+from elf.errors import RunError, first_line
 from elf.trainer.build import Job
 
 
@@ -29,8 +29,8 @@ def explained(job: Job, advice: Callable[[Job], str]) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
             raise
-        first_line = str(error).splitlines()[0].rstrip(". ")
-        explanation = OutOfMemory(f"a device ran out of memory ({first_line}). {advice(job)}")
+        cause = first_line(error).rstrip(". ")
+        explanation = OutOfMemory(f"a device ran out of memory ({cause}). {advice(job)}")
         explanation.__notes__ = list(getattr(error, "__notes__", ()))
         raise explanation from error
 

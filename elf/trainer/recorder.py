@@ -88,6 +88,8 @@ class Recorder:
             self._write(self._metrics_log.last["step"], more, is_addition=True)
         for writer in self._writers:
             writer.end_record()
+        if self._metrics_log:
+            self._metrics_log.end_record()
 
     def add_samples(self, step: int, weights: str, drawn: samples.Samples) -> None:
         """Stores the samples of the step whose record comes next."""
@@ -185,9 +187,16 @@ class Recorder:
         for key, metric in self._job.config.watched_metrics.items():
             possible_sources = [triggers.eval, triggers.task_eval] if metric.startswith("eval") else [triggers.log]
             may_come_at_other_steps = any(source.skips(step) for source in possible_sources)
-            if metric not in metrics and not may_come_at_other_steps:
+            if metric not in metrics and not may_come_at_other_steps and not self._is_of_idle_phase(metric, metrics):
                 problem = f"step {step} has no metric {metric!r}. {suggest(metric, metrics)}"
                 raise on_all_hosts(ConfigError(problem, key))
+
+    def _is_of_idle_phase(self, metric: str, metrics: Metrics) -> bool:
+        phases = self._job.config.phase_names
+        if not (phases and metric.startswith("train/")):
+            return False
+        phase = next((name for name in phases if metric.startswith(f"train/{name}/")), phases[0])
+        return f"train/{phase}/loss" not in metrics
 
 
 def _steps_counted(window: Meters, prefix: str) -> float:

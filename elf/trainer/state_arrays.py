@@ -21,7 +21,8 @@ from elf.step.state import TrainState
 
 def to_arrays(state: TrainState, grouping: Grouping) -> dict[str, Any]:
     return {
-        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in _by_name(state, grouping).items()
+        name: jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
+        for name, leaf in _by_name(state, grouping).items()
     }
 
 
@@ -50,7 +51,7 @@ def shardings_to_read(manifest: Manifest, abstract_state: TrainState, grouping: 
     problems = [f"it lacks {name}" for name in wanted if sources[name] not in manifest.arrays]
     for name, leaf in wanted.items():
         stored = manifest.arrays.get(sources[name])
-        needed = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+        needed = jax.eval_shape(jax.random.key_data, leaf) if trees.is_key(leaf) else leaf
         if stored and _describe(stored) != _describe(needed):
             problems.append(f"{name} is {_describe(stored)} there and {_describe(needed)} here")
     expected = set(sources.values()) | {_stored_name(name, manifest) for name in _slots_of_members(wanted, grouping)}
@@ -70,7 +71,7 @@ def from_arrays(
     def leaf(name: str, like: Any) -> Any:
         # An array that several groups now start from is copied, since a buffer can be donated only once.
         array = arrays[name] if name in arrays else jnp.copy(arrays[_stored_name(name, manifest)])
-        return jax.random.wrap_key_data(array, impl=_key_impl(like)) if _is_key(like) else array
+        return jax.random.wrap_key_data(array, impl=_key_impl(like)) if trees.is_key(like) else array
 
     return jax.tree.map(leaf, names(abstract_state, grouping), abstract_state)
 
@@ -127,10 +128,6 @@ def _slots_of_members(wanted: Mapping[str, Any], grouping: Grouping) -> list[str
     members = {group.names[0]: group.names for group in grouping.groups}
     slots = filter(None, map(_as_slot, wanted))
     return [f"optimizer/{slot}/{member}" for slot, parameter in slots for member in members.get(parameter, ())]
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _key_impl(like: Any) -> Any:

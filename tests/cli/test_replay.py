@@ -158,9 +158,9 @@ def test_the_worst_row_of_a_language_model_is_traced_to_its_document(tmp_path, c
     documents[122] = {"text": "z\x1bq#zzq\x1b#qz"}
     write(tmp_path / "texts.jsonl", documents)
     task = {"name": "lm", "layers": 1, "heads": 1, "width": 16, "context": 48, "packing": packing}
-    config = runs.config(steps=60, batch_size=4, task=task, data={"train": f"{tmp_path}/texts.jsonl"}, sample=None)
-    elf.train(config | {"optimizer": {"learning_rate": 0.02}, "log": {"every": 30}}, tmp_path / "run")
-    step = logged(tmp_path / "run")[60]["train/loss_max_step"]
+    config = runs.config(steps=100, batch_size=4, task=task, data={"train": f"{tmp_path}/texts.jsonl"}, sample=None)
+    elf.train(config | {"optimizer": {"learning_rate": 0.02}, "log": {"every": 50}}, tmp_path / "run")
+    step = logged(tmp_path / "run")[100]["train/loss_max_step"]
     assert runs.command("replay", f"--workdir={tmp_path}/run", f"--step={step}") == 0
     where, text = capsys.readouterr().out.partition("The worst of")[2].splitlines()[1:3]
     assert where.endswith("texts.jsonl:123") and r"zzq\x1b" in text

@@ -75,8 +75,8 @@ def test_eval_reads_other_data(run, tmp_path):
 def test_eval_beside_a_live_run_and_samples_at_its_end_and_afterwards(tmp_path):
     with elf.iterate(config("tests.cli.test_stored:Painter"), tmp_path) as records:
         for record in records:
-            if record.step == 9:  # the save of step 6 has landed, since this one has begun
-                assert evaluated(tmp_path, "--step=6") == logged(tmp_path, 6)
+            if record.step == 9:  # The save of step 3 has landed, since that of step 6 has begun.
+                assert evaluated(tmp_path, "--step=3") == logged(tmp_path, 3)
     assert Image.open(tmp_path / "samples/9-ema.png").size == (4 * 4, 4)
     assert "data:image/png;base64" in (tmp_path / "report.html").read_text()
     assert (

@@ -5,6 +5,7 @@ import html
 import io
 import json
 import re
+import shutil
 import signal
 import time
 
@@ -143,6 +144,23 @@ def test_a_stop_while_sampling_or_at_a_step_with_only_samples_loses_none(tmp_pat
     for stop in (9, None):
         runs.train(CONFIG, tmp_path, stop, Painter(), toys.line())
     assert [step for step, _ in shown_by_tensorboard(tmp_path)["samples"]] == [3, 6, 9, 12]
+
+
+def test_a_kill_in_the_users_block_for_an_evaluation_that_a_stop_put_off_loses_nothing(tmp_path):
+    class Interrupted(Painter):
+        def evaluate(self, variables, batches, key, step):
+            signal.raise_signal(signal.SIGTERM)
+
+    run(tmp_path / "calm")
+    stopped = elf.iterate(CONFIG, tmp_path / "stopped", task=Interrupted(), train_data=toys.line())
+    with pytest.raises(elf.Stopped), stopped as records:
+        for record in records:
+            record.log(own_values(record.step))
+    with elf.iterate(CONFIG, tmp_path / "stopped", task=Painter(), train_data=toys.line()) as records:
+        assert next(records).step == runs.saved(tmp_path / "stopped")[-1] == 6
+        shutil.copytree(tmp_path / "stopped", tmp_path / "killed")
+    run(tmp_path / "killed")
+    assert runs.records(tmp_path / "killed") == runs.records(tmp_path / "calm")
 
 
 def test_what_is_logged_before_a_break_is_kept_and_a_closed_record_takes_no_more(tmp_path):

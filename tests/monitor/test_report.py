@@ -113,7 +113,7 @@ class Broken(toys.Linear):
 
 def test_a_run_ends_with_a_report_even_if_sampling_fails_and_a_finished_one_changes_nothing(tmp_path):
     given = {"task": Broken(), "train_data": toys.blobs()}
-    with pytest.warns(UserWarning, match="saved, but sampling failed: ZeroDivisionError"):
+    with pytest.warns(UserWarning, match="goes on, but sampling failed: ZeroDivisionError"):
         elf.train(runs.config(), tmp_path, **given)
     before = runs.files(tmp_path)
     assert "4 steps" in (tmp_path / "report.html").read_text()

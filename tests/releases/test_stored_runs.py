@@ -12,6 +12,7 @@ from tests import runs
 from tests.releases import stories
 
 pytestmark = pytest.mark.filterwarnings("ignore:posthoc.* is rough")
+ADDED_SINCE = ("train/loss_max", "train/loss_max_step")
 UNCORRECTED = [name for name in stories.CONFIGS if name != "lm_own_ending"]
 
 
@@ -42,7 +43,8 @@ def test_a_released_run_opens_and_resumes_to_what_its_release_reached(name, caps
     assert_weights(name, "finished")
     assert runs.saved(workdir) == ending["saved"]
     for found, expected in zip(runs.records(workdir), ending["records"], strict=True):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-4)
+        released = {name: value for name, value in found.items() if name not in ADDED_SINCE or name in expected}
+        assert released == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert json.loads((workdir / "history.jsonl").read_text().splitlines()[-1])["changes"] == {}
 
 

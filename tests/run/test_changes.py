@@ -82,11 +82,11 @@ def test_a_changed_loss_is_noticed_after_a_kill_too(tmp_path):
         # Deeper down, a data file's random name may begin with a 4 too.
         return [name for name in names if name.startswith("4")] if folder.endswith("checkpoints") else []
 
-    config = CONFIG | {"checkpoint": {"every": 2}, "log": {"every": 1}}
+    config = CONFIG | {"steps": 6, "checkpoint": {"every": 2}, "log": {"every": 1}}
     given = {"task": Knobs(), "train_data": toys.line()}
     with pytest.raises(KeyboardInterrupt), elf.iterate(config, tmp_path / "killed", **given) as run:
         for record in run:
-            if record.step == 4:  # The save of step 2 has landed by now.
+            if record.step == 5:  # The save of step 2 has landed, since that of step 4 has begun.
                 shutil.copytree(tmp_path / "killed", tmp_path / "copy", ignore=save_of_step_4)
                 raise KeyboardInterrupt
     with pytest.warns(UserWarning, match="the model or the loss is not the one"):

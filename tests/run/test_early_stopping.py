@@ -44,6 +44,11 @@ def test_the_run_ends_with_all_that_a_last_step_has_and_then_counts_as_finished(
     assert train(tmp_path, stop=STOP | {"patience": 4}).step == 24
 
 
+def test_patience_that_runs_out_on_the_last_step_is_no_early_end(tmp_path, capsys):
+    assert train(tmp_path, steps=14).step == 14
+    assert "ends early" not in capsys.readouterr().out
+
+
 def test_more_may_be_better(tmp_path):
     assert train(tmp_path, stop=STOP | {"mode": "max"}).step == 8
 

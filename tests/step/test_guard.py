@@ -65,7 +65,7 @@ def test_an_accelerator_skips_a_bad_step_without_a_branch_and_makes_the_same_run
     np.testing.assert_allclose(kernel, branching.params["hidden"]["kernel"], atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:step 6 was skipped")
+@pytest.mark.filterwarnings("ignore:step [6-9] was skipped")
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path, monkeypatch, platform):
     if platform != "cpu":
@@ -83,7 +83,7 @@ def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_p
     assert (mended.step, runs.records(tmp_path / "bad")[-1]["train/skipped"]) == (200, 4)
 
 
-@pytest.mark.filterwarnings("ignore:step 1 was skipped")
+@pytest.mark.filterwarnings("ignore:step .* was skipped")
 def test_bad_steps_that_are_not_in_a_row_never_stop_the_run(tmp_path):
     config = runs.config(steps=20, guard={"max_skipped": 1})
     elf.train(config, tmp_path, task=spoiled(lambda step: step % 2 == 0, "nan input"), train_data=toys.blobs())

@@ -12,7 +12,7 @@ def convolve(x):
 
 def choice(platform, function, flops=0):
     jaxpr = jax.make_jaxpr(function)(jnp.ones((1, 1, 2, 2)))
-    return control_flow.choose(platform, has_convolution=convolves(jaxpr), flops_per_device=flops)
+    return control_flow.choose(platform, has_convolution=convolves(jaxpr), needs_nesting=False, flops_per_device=flops)
 
 
 @pytest.mark.parametrize("function", [convolve, jax.jit(convolve), jax.checkpoint(convolve)])

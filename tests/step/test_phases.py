@@ -250,3 +250,13 @@ def test_plan_and_eval_know_the_phases(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "Phase generator trains group 1 in one step out of 4." in text
     assert "generator/learning_rate" in text and "generator/loss" in text
+
+
+@pytest.mark.parametrize(("rare", "metric"), [(1, "train/generator/loss"), (0, "train/loss")])
+def test_the_best_checkpoint_may_follow_a_phase_that_some_records_lack(tmp_path, rare, metric):
+    phases = [phase | {"every": 3 if number == rare else 1} for number, phase in enumerate(toys.PHASES)]
+    checkpoint = {"every": 1, "best": {"metric": metric, "mode": "min"}}
+    config = runs.config(steps=6, phases=phases, log={"every": 1}, checkpoint=checkpoint)
+    elf.train(config, tmp_path, task=toys.Game(), train_data=toys.line())
+    _, step = min((record[metric], record["step"]) for record in runs.records(tmp_path) if metric in record)
+    assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=step))

@@ -13,7 +13,7 @@ from elf.cli.check.messages import STOPPED, Failed, Report, UsesScratch
 from elf.cli.check.scratch import Scratch
 from elf.cli.main import show_warning
 from elf.cluster.signals import StopSignals
-from elf.errors import DURING, ConfigError, RunError, Stopped
+from elf.errors import ConfigError, RunError, Stopped, activities, first_line
 
 
 class _Worker:
@@ -58,10 +58,9 @@ def _explain(error: BaseException) -> str:
     text = str(error)
     if not isinstance(error, ConfigError | RunError):
         traceback.print_exception(error)
-        first_line = text.strip().partition("\n")[0] or "see the traceback on that host"
-        text = f"{type(error).__name__}: {first_line.rstrip('.')}."
-    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(DURING)]
-    return " ".join([*text.split(), *notes])
+        cause = first_line(error) or "see the traceback on that host"
+        text = f"{type(error).__name__}: {cause.rstrip('.')}."
+    return " ".join([*text.split(), *activities(error)])
 
 
 if __name__ == "__main__":

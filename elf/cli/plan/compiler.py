@@ -6,6 +6,7 @@ from elf import console
 from elf.cli.plan import memory
 from elf.cli.plan.targets import Target
 from elf.diagnostics import hlo
+from elf.errors import first_line
 from elf.trainer.build import Job
 from elf.trainer.out_of_memory import is_out_of_memory
 
@@ -56,4 +57,4 @@ class Compiler:
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            return DoesNotFit(str(error).splitlines()[0])
+            return DoesNotFit(first_line(error))

@@ -111,7 +111,7 @@ def _predict_step(
     objective: Objective, state: TrainState, weights: Variables, constants: trees.Tree, batch: Batch, bounds: jax.Array
 ) -> tuple[dict[str, jax.Array], jax.Array]:
     """Returns the columns, and which rows are examples. The others are padding, or could not be read."""
-    rows = len(jax.tree.leaves(batch)[0])
+    rows = trees.row_count(batch)
     batch, context = without_sources(batch, eval_context(objective, state, constants, rows, bounds))
     result = objective.task.predict(task_variables(weights, constants, objective.dtype), batch, context)
     if not isinstance(result, Mapping) or not jax.tree.leaves(dict(result)):

@@ -12,6 +12,7 @@ from elf import trees
 from elf.cli.replay.rebuilding import Rebuilder, Rebuilt, advance
 from elf.cluster.sharding import replicated
 from elf.config.schema import Count, validate
+from elf.diagnostics import changes
 from elf.diagnostics.not_finite import Origin
 from elf.errors import under, warn
 from elf.meters import Mean, step_means
@@ -68,8 +69,16 @@ class Examination:
 def replay(workdir: PathLike, step: int, *, task: Task | None = None, train_data: Any = None) -> dict[str, Any]:
     """Makes a run's step again, and returns what happened in it. It changes nothing in the run, which may be live.
 
-    The result has `loss`, `rows` from the worst on, `parameters` with their norms, `skipped` and `not_finite`.
-    A run whose task or data was passed from Python needs that again.
+    `step` counts from 1. A run whose task or data was passed from Python needs `task` and `train_data` again.
+
+    The result is a dict:
+
+    - `step` and `loss`.
+    - `skipped` is the reason why the guard skips the step, or None.
+    - `rows` has each row's `source`, `index`, `where`, `loss` and `text`, from the worst row on.
+    - `parameters` has each parameter's `norm`, `grad_norm` and `update_norm`, by its name.
+    - `not_finite` has the `operation`, `file` and `line` that made the first NaN or infinity, and whether that was in
+      the `backward` pass. It is None if the step is finite.
     """
     return examine(RunDir.open(workdir), step, Arguments(task, train_data)).to_dict()
 
@@ -97,15 +106,13 @@ def examine(rundir: RunDir, step: int, arguments: Arguments) -> Examination:
         skip = next(skips.in_span(job, span), None)
         origin = None
         if skip and (skip.verdict in NOT_FINITE or skip.verdict is Verdict.PASSED_OVER):
-            origin = learner.find_not_finite(dispatcher.state.replace(step=dispatcher.state.step - 1), batch)
+            origin = learner.find_not_finite(dispatcher.state, batch)
         _warn_if_log_differs(rundir, rebuilt, step, float(span.losses[0]), skip)
+        is_first_phase_due = step % learner.phases[0].every == 0
+        loss = span.statistics.meters["loss" if is_first_phase_due else f"{phase}/loss"]
         return Examination(
             step=step,
-            loss=float(
-                step_means(span.statistics.meters[f"{phase}/loss" if _first_is_idle(job, step) and phase else "loss"])[
-                    0
-                ]
-            ),
+            loss=float(step_means(loss)[0]),
             rows=_rows(job, step, unreduced),
             phase=phase,
             parameters=parameters,
@@ -115,10 +122,6 @@ def examine(rundir: RunDir, step: int, arguments: Arguments) -> Examination:
             checkpoint=rebuilt.checkpoint,
             skip_steps=job.config.guard.skip_steps,
         )
-
-
-def _first_is_idle(job: Job, step: int) -> bool:
-    return bool(step % job.learner.phases[0].every)
 
 
 def _norm(array: jax.Array) -> float:
@@ -164,17 +167,15 @@ def _rows(job: Job, step: int, unreduced: Mean) -> list[Row]:
 def _warn_if_log_differs(rundir: RunDir, rebuilt: Rebuilt, step: int, loss: float, skip: skips.Skip | None) -> None:
     """The log has the worst loss of each window, and the skipped steps. They show what a fingerprint may miss."""
     losses = rebuilt.losses | {step: loss}
-    tolerance = 1e-5 if rebuilt.is_same_platform else 2e-2
+    tolerance = changes.loss_tolerance(is_same_platform=rebuilt.is_same_platform)
     difference = None
     if not skip and records.find(rundir.skipped_file, [step]):
         difference = f"the run skipped step {step}, and the replay does not"
     for record in records.read(rundir.metrics_file):
         logged, at = record.get("train/loss_max"), record.get("train/loss_max_step")
-        if (
-            at in losses
-            and logged is not None
-            and not math.isclose(logged, losses[at], rel_tol=tolerance, abs_tol=1e-6)
-        ):
+        if at not in losses or logged is None:
+            continue
+        if not math.isclose(logged, losses[at], rel_tol=tolerance, abs_tol=1e-6):
             difference = f"the run logged a loss of {logged:.6g} in step {at}, and the replay has {losses[at]:.6g}"
             break
     if difference:

@@ -47,9 +47,9 @@ def _parameter_lines(found: Examination) -> Iterator[str]:
 
     def rank(name: str) -> tuple[bool, float, float]:
         norm = found.parameters[name]["grad_norm"]
-        return (
-            (True, 0, 0) if not math.isfinite(norm) else (False, 0 if math.isnan(growth(name)) else growth(name), norm)
-        )
+        if not math.isfinite(norm):
+            return True, 0, 0
+        return False, 0 if math.isnan(growth(name)) else growth(name), norm
 
     rows = []
     for name in sorted(found.parameters, key=rank, reverse=True)[:_SHOWN]:

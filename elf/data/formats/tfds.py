@@ -25,7 +25,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 from elf import console
 from elf.data.source import ClassNames, Rows, Source
-from elf.errors import ConfigError, suggest
+from elf.errors import ConfigError, first_line, suggest
 from elf.storage import retries, staging
 from elf.storage.locks import exclusive
 from elf.storage.paths import user_cache
@@ -71,7 +71,7 @@ class Split:
                 record = records[index]
             except RuntimeError as error:  # ArrayRecord raises it for every failure.
                 raise ConfigError(
-                    f"cannot read the records in {self.builder.data_dir} ({_first_line(error)}). "
+                    f"cannot read the records in {self.builder.data_dir} ({first_line(error)}). "
                     "If they are damaged, remove that folder to prepare it again."
                 ) from None
             return info.features.deserialize_example_np(record)
@@ -114,7 +114,7 @@ def find(text: str, root: Path) -> Split:
     try:
         parts = list(splits[split].file_instructions)
     except (ValueError, AssertionError, KeyError, NotImplementedError) as error:
-        raise ConfigError(f"TFDS cannot take the split {split!r} of {name}: {_first_line(error)}") from None
+        raise ConfigError(f"TFDS cannot take the split {split!r} of {name}: {first_line(error)}") from None
     if not parts:
         raise ConfigError(f"the split {split!r} of {name} has no examples.")
     shards = [Path(part.filename) for part in parts]
@@ -188,7 +188,7 @@ def _prepare_in_process(builder_class: Any, name: str, root: Path) -> None:
     try:
         builder = builder_class(data_dir=root, file_format="array_record", **options)
     except (ValueError, AssertionError) as error:
-        raise ConfigError(f"TFDS cannot build {name}: {_first_line(error)}") from None
+        raise ConfigError(f"TFDS cannot build {name}: {first_line(error)}") from None
     if not sys.stderr.isatty():
         tfds.disable_progress_bar()
     with _quiet(), contextlib.redirect_stdout(io.StringIO()):  # TFDS prints "Downloading" even when it does not.
@@ -222,10 +222,6 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 class _TFRecords(Sequence[bytes]):
