@@ -59,14 +59,17 @@ class Preparer:
     options: Mapping[str, Any] | None
     """The task's keys in the config, or None for a task that was made in Python."""
     config: DataConfig
+    empty_properties: frozenset[str]
+    """The task's cached properties that were empty before its first call. Filling one must not change a key."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.task, self.options, self.config)  # A worker finds the digest for itself.
+        # A worker finds the digest for itself.
+        return type(self), (self.task, self.options, self.config, self.empty_properties)
 
     @functools.cached_property
     def dependencies(self) -> dependencies.Dependencies | dependencies.Opaque:
         try:
-            return dependencies.of_task(self.task, self.options)
+            return dependencies.of_task(self.task, self.options, without=self.empty_properties)
         except dependencies.Opaque as error:
             return error
 
@@ -219,11 +222,11 @@ class Preparer:
                 yield Work(located.name, examples, source, notes, threads, self.config.max_cache_bytes)
 
     def _current_digest(self) -> str | None:
-        """Returns the task's digest now, ignoring the cached properties that were empty at first, or None."""
+        """Returns the task's digest as it is now, or None if it has none."""
         if self.is_recipe or isinstance(self.dependencies, dependencies.Opaque):
             return self.digest
         with contextlib.suppress(dependencies.Opaque):
-            return dependencies.of_task(self.task, self.options, without=self.dependencies.empty_properties).digest
+            return dependencies.of_task(self.task, self.options, without=self.empty_properties).digest
         return None
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ from elf.config.schema import validate
 from elf.config.syntax import plain
 from elf.data import labels
 from elf.data.bad_examples import BadExamples
+from elf.data.cache import dependencies
 from elf.data.cache.catalog import Part
 from elf.data.cache.names import Identity
 from elf.data.dataset import Dataset
@@ -90,13 +91,17 @@ def index_part(sources: Iterable[Opened], part: Part) -> None:
                 dataset.index_part(part)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class DataPipeline:
     config: Config
     task: Task
     options: Mapping[str, Any] | None
     """The task's keys in the config, or None for a task that was passed from Python."""
     bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
+    _empty_properties: frozenset[str] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._empty_properties = dependencies.empty_properties(self.task)
 
     def describe(self, sources: list[Opened]) -> dict[str, Any]:
         """Returns the task's `info` as it will read back from JSON, so that the task sees the same in every command."""
@@ -162,7 +167,7 @@ class DataPipeline:
             return make_reader(name, examples, self.task, seed, limit, most, class_labels, train=train, strict=strict)
 
     def _preparer(self) -> Preparer:
-        return Preparer(self.task, self.options, self.config.data)
+        return Preparer(self.task, self.options, self.config.data, self._empty_properties)
 
 
 def _open(config: Config, key: str, text: str | None, argument: str, numbering: ClassNames, *, lenient: bool) -> Opened:

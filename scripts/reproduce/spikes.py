@@ -3,6 +3,7 @@
 Names of presets as arguments choose among them.
 """
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -27,29 +28,30 @@ def regression(rows: int, seed: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": np.sin(x[:, 0]) + np.tanh(x[:, 1] * x[:, 2]) + rng.normal(0, 0.2, rows).astype(np.float32)}
 
 
-def final_record(folder: Path, seed: int, *, is_poisoned: bool, spike: float | None) -> dict[str, Any]:
-    """The optimizer is elf's default, which clips the gradient."""
+def final_record(
+    folder: Path, seed: int, clip: dict[str, float] | None, *, is_poisoned: bool, spike: float | None
+) -> dict[str, Any]:
     rows = regression(ROWS, seed)
     if is_poisoned:
         rows["y"][:POISONED_ROWS] = POISON
     model = linen.Sequential([linen.Dense(64), linen.relu, linen.Dense(64), linen.relu, linen.Dense(1)])
     task = elf.FlaxTask(model, lambda outputs, batch: (outputs[:, 0] - batch["y"]) ** 2, inputs="x")
     config = {"seed": seed, "steps": 4000, "batch_size": 128, "guard": {"spike": spike}, "ema": None}
-    config["optimizer"] = {"learning_rate": {"schedule": "cosine", "base": 3e-3, "warmup": "5%"}}
-    workdir = folder / f"{seed}-{is_poisoned}-{spike}"
+    config["optimizer"] = {"learning_rate": {"schedule": "cosine", "base": 3e-3, "warmup": "5%"}, "clip": clip}
+    workdir = folder / f"{seed}-{bool(clip)}-{is_poisoned}-{spike}"
     with elf.iterate(config, workdir, task=task, train_data=rows, eval_data=regression(20_000, 99)) as run:
         return [record.metrics for record in run][-1]
 
 
 def poisoned_runs(folder: Path) -> None:
-    for seed in range(3):
+    for clip, seed in itertools.product([{"value": 1.0}, None], range(3)):
         with reporting(), warnings.catch_warnings(action="ignore", category=elf.ElfWarning):
-            clean = final_record(folder, seed, is_poisoned=False, spike=None)
-            poisoned = [final_record(folder, seed, is_poisoned=True, spike=spike) for spike in (6, None)]
+            clean = final_record(folder, seed, clip, is_poisoned=False, spike=None)
+            poisoned = [final_record(folder, seed, clip, is_poisoned=True, spike=spike) for spike in (6, None)]
         guarded, unguarded = (record["eval/raw/loss"] / clean["eval/raw/loss"] - 1 for record in poisoned)
         print(
-            f"Seed {seed}: against the clean run's loss, the poisoned one ends at {guarded:+.2%} with the guard, "
-            f"which skips {poisoned[0]['train/skipped']} steps, and at {unguarded:+.2%} without.",
+            f"Seed {seed}, clip {clip}: against the clean run's loss, the poisoned one ends at {guarded:+.2%} "
+            f"with the guard, which skips {poisoned[0]['train/skipped']} steps, and at {unguarded:+.2%} without.",
             flush=True,
         )
         assert abs(guarded) < 0.01 < unguarded

@@ -167,3 +167,19 @@ def test_text_that_comes_as_bad_bytes_is_named_once(tmp_path):
     with pytest.warns(elf.ElfWarning, match="row 1 of .*a.npz has bytes as 'text' that are not UTF-8") as told:
         assert bytes(trained_ids(tmp_path / "a.npz", "bytes")).decode() == "é\ncaf\ufffd\n\ufffd\n"
     assert len(told) == 1
+
+
+class WithAnotherLoss(LanguageModel):
+    def loss(self, variables, batch, context):
+        return elf.Output(2 * super().loss(variables, batch, context).loss)
+
+
+@pytest.mark.parametrize("has_own_tokenizer", [False, True])
+def test_a_subclass_with_another_loss_reuses_its_tokens(tmp_path, capsys, has_own_tokenizer):
+    tokenizer = write_tokenizer(tmp_path / "own", without=["<eos>"]) if has_own_tokenizer else "characters"
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "ab ab"}] * 3)
+    cached = []
+    for _ in range(2):
+        inputs(path, WithAnotherLoss(tokenizer=tokenizer, context=4), cache_dir=str(tmp_path / "cache"))
+        cached.append(sorted((tmp_path / "cache").rglob("*")))
+    assert cached[0] == cached[1] != [] and "not reused" not in capsys.readouterr().out

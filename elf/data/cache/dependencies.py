@@ -5,6 +5,7 @@ that the user's code names. Code counts by its bytecode, so comments do not matt
 Installed libraries count by name and version, and are not entered.
 """
 
+import contextvars
 import copyreg
 import dataclasses
 import dis
@@ -43,17 +44,14 @@ class Dependencies:
     """The strings in the task's options and attributes. Any of them may name a file or a folder."""
     strings: frozenset[str]
     """The `settings`, and also the strings in the task's code and in the values that the code reads."""
-    empty_properties: frozenset[str]
-    """The task's cached properties that have no value yet."""
 
 
-def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[str] = ()) -> Dependencies:
+def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[str]) -> Dependencies:
     """Returns what `describe` and `prepare` can reach. `options` are the task's keys in the config, if it has any."""
     data_options = vars(type(task)).get("data_options")  # It is not inherited, since a subclass may read more.
     if version := vars(type(task)).get("_prepare_version"):
         return _of_versioned(task, version)
     attributes = {name: value for name, value in vars(task).items() if name not in (*without, "info")}
-    empty_properties = _cached_properties(type(task)).difference(attributes)
     walk = _Walk(task)
     try:
         if data_options is None:
@@ -70,7 +68,7 @@ def of_task(task: Task, options: Mapping[str, Any] | None, without: Collection[s
             walk.add({name: value for name, value in sorted(os.environ.items()) if name in walk.strings})
     except Exception as error:  # The walk runs the user's properties, imports and pickling methods.
         raise Opaque(str(error)) from None
-    return Dependencies(walk.digest.hexdigest(), settings, frozenset(walk.strings), empty_properties)
+    return Dependencies(walk.digest.hexdigest(), settings, frozenset(walk.strings))
 
 
 def _of_versioned(task: Task, version: int) -> Dependencies:
@@ -81,7 +79,7 @@ def _of_versioned(task: Task, version: int) -> Dependencies:
     options = {name: getattr(task, name) for name in task.data_options or ()}
     key = json.dumps([type(task).__name__, version, options, dict(task.info)], sort_keys=True)
     strings = frozenset(value for value in options.values() if isinstance(value, str))
-    return Dependencies(hashlib.sha256(key.encode()).hexdigest(), strings, strings, frozenset())
+    return Dependencies(hashlib.sha256(key.encode()).hexdigest(), strings, strings)
 
 
 def is_installed(path: str) -> bool:
@@ -89,11 +87,12 @@ def is_installed(path: str) -> bool:
     return path.startswith(sysconfig.get_path("stdlib")) or "site-packages" in path or "dist-packages" in path
 
 
-def _cached_properties(task_class: type) -> frozenset[str]:
+def empty_properties(task: Task) -> frozenset[str]:
+    """Returns the names of the task's cached properties that have no value yet."""
     names: set[str] = set()
-    for cls in task_class.__mro__:
+    for cls in type(task).__mro__:
         names.update(name for name, member in vars(cls).items() if isinstance(member, functools.cached_property))
-    return frozenset(names)
+    return frozenset(names.difference(vars(task)))
 
 
 class _Walk:
@@ -188,6 +187,8 @@ class _Walk:
         """Returns the values that make up an object. For most objects, they are what pickle would store."""
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
+        if isinstance(value, contextvars.ContextVar):
+            return value.name, value.get(None)
         if isinstance(value, property):
             return (value.fget,)
         if isinstance(value, functools.cached_property):
