@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=wor
 CONFIG ?= digits
 WORKDIR ?= runs/$(basename $(notdir $(CONFIG)))
 
-.PHONY: install models gpu-compiler train test test-all lint bench reproduce constraints
+.PHONY: install models gpu-compiler train test test-all lint docs bench reproduce constraints
 
 install: $(VENV)/.installed
 
@@ -46,6 +46,11 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 	@if command -v shellcheck >/dev/null; then shellcheck scripts/*.sh tests/launch/*.sh .ci/run; \
 	else echo "shellcheck is not installed, so the shell scripts are not checked."; fi
+
+docs: install
+	$(BIN)/python -m scripts.config_keys
+	$(BIN)/python -m scripts.api_reference
+	$(BIN)/mkdocs build
 
 # Kauldron brings TensorFlow, so it gets an environment of its own, with the same JAX.
 .venv-kauldron/.installed: constraints.txt

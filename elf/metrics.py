@@ -15,9 +15,9 @@ __all__ = ["Sum", "top_k"]
 class Sum:
     """Marks a metric in `Output.metrics` that is added up rather than averaged, such as a count of tokens.
 
-    - `values` is an array `[B, ...]`, with a row for each example.
+    - `values` is an array `[B, ...]`, with a row for each example. Integers are added exactly, up to 2^53.
     - `keep_axes` is the number of trailing axes that are not summed over, such as 2 for a confusion matrix. A sum that
-      keeps any axis is not logged. It goes only to the task's `summarize`.
+      keeps any axis is not logged. It goes only to the task's `summarize`, in float64.
     """
 
     values: Any

@@ -29,6 +29,7 @@ class Context:
     """What the harness tells `Task.loss` about one call."""
 
     train: bool = dataclasses.field(metadata={"static": True})
+    """Whether this is a training step, as a Python bool."""
     step: jax.Array
     """The number of steps done so far."""
     progress: jax.Array
@@ -36,15 +37,17 @@ class Context:
     key: jax.Array
     """A key for this call: give it to dropout."""
     row_keys: jax.Array
-    """`[B]`: a key for each row, the same under any accumulation or evaluation batch size."""
+    """A key for each row, as an array `[B]`. In training it depends only on the seed, the step and the row's place in
+    the whole batch. In an evaluation it depends only on the seed and the example's index."""
     mask: jax.Array
-    """`[B]`: false on the rows that pad an evaluation's last batch, or that stand in for unreadable examples."""
+    """An array `[B]` that is false on the rows that pad an evaluation's last batch, or that stand in for unreadable
+    examples. Such rows repeat real ones, and elf leaves them out of the loss and the metrics by itself."""
     ema: Mapping[str, Variables]
-    """The complete variables of each moving average, by its name. They get no gradient."""
+    """The complete variables of each moving average, by its name. They get no gradient, so they suit a teacher."""
     dtype: Any = dataclasses.field(metadata={"static": True})
     """The type to compute in."""
     phase: str | None = dataclasses.field(default=None, metadata={"static": True})
-    """The name of the phase whose loss is asked for. It is None in a run without `phases`."""
+    """The name of the phase whose loss is asked for, as a Python string. It is None in a run without `phases`."""
     _frozen_state: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     """The state that `optimizer.freeze_statistics` keeps, by names such as `batch_stats/norm/mean`."""
     _scan_parts: Callable[[PartFunction, Any, Any], tuple[Any, Any]] | None = dataclasses.field(
@@ -69,26 +72,32 @@ class Output:
     """Unreduced losses `[B, ...]`, which the harness reduces as sum(loss x weight) / sum(weight)."""
 
     loss: Any
+    """An array `[B, ...]`, whose row i belongs to row i of the batch."""
     weight: Any = None
-    """The weight of each loss, 1 by default. Like a metric, it may leave off trailing axes. It gets no gradient."""
+    """The weight of each loss, 1 by default. Like a metric, it may leave off trailing axes. It gets no gradient.
+    An element of weight 0 adds nothing to the loss or to a metric, even if it is NaN."""
     _: dataclasses.KW_ONLY
     metrics: Mapping[str, Any] | None = None
-    """Values that are averaged like the loss, pairs `(values, weight)`, or `elf.metrics.Sum(values)`."""
+    """By name: values that are averaged like the loss, a pair `(values, weight)`, or `elf.metrics.Sum(values)`."""
     state: Mapping[str, Any] | None = None
     """The collections that this call updated, such as `batch_stats`."""
 
 
 class Task(abc.ABC):
-    """A model and its loss. `init` and `loss` are pure and get traced; the rest runs on the host."""
+    """A model and its loss. A subclass must define `init` and `loss`, and all else is optional.
+
+    `init`, `loss` and `predict` are pure functions that JAX traces. The other methods run on the host.
+    """
 
     info: Mapping[str, Any] = {}
     """What `describe` returned. It is set before any other call."""
     roles: Mapping[str, str] = {}
-    """Glob -> role, for parameters whose role is guessed wrong. The first match wins."""
+    """Maps a glob to a role, for parameters whose role is guessed wrong. The first match wins."""
     row_group: int = 1
-    """How many consecutive rows of a batch stay in one micro-batch."""
+    """How many consecutive rows of a batch stay in one micro-batch. Of K, group j goes to number j mod K."""
     data_options: Sequence[str] | None = None
-    """The only attributes that `describe` and `prepare` read. Changing any other option then keeps the cache."""
+    """The names of the only attributes that `describe` and `prepare` read. Changing any other option then keeps the
+    cache. Set it on the class. A subclass does not inherit it."""
     _kept_on_resume: Mapping[str, Any] = {}
     """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
     _kept_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
@@ -105,23 +114,38 @@ class Task(abc.ABC):
         """Returns the loss of each row."""
 
     def describe(self, source: Any) -> dict[str, Any]:
-        """Returns metadata about the training data, as values that JSON can hold. It becomes `info`."""
+        """Returns facts about the training data, such as a vocabulary, as values that JSON can hold.
+
+        They become `info`, and the run stores them in `task.json`.
+        """
         return {}
 
     def prepare(self, source: Any, *, train: bool) -> Any:
-        """Returns or yields the run's examples, made from the source's. It is cached and must be deterministic."""
+        """Returns the run's examples, made from the source's rows. If it yields them, they go straight to the disk.
+
+        It is called once for each shard and its result is cached, so it must be deterministic.
+        """
         return source
 
     def examples(self, source: Any, *, train: bool) -> Any:
-        """Returns a view of the prepared rows, with a length, an index and optionally `where`. It is not cached."""
+        """Returns a view of the prepared rows, with a length, an index and optionally `where`.
+
+        The view is made at each start and is not cached, so its options may change freely. `lm` cuts its windows here.
+        """
         return source
 
     def transform(self, example: Batch, rng: np.random.Generator, *, train: bool) -> Batch:
-        """Decodes or augments one example, each time that it is read."""
+        """Decodes or augments one example, each time that it is read.
+
+        `rng` is a NumPy generator that is fixed by the seed and by the example's place in the run.
+        """
         return example
 
     def constants(self) -> dict[str, Any]:
-        """Returns the arrays for `variables["constants"]`. They are loaded at each start, never trained or saved."""
+        """Returns the arrays for `variables["constants"]`, such as a frozen encoder.
+
+        They are loaded at each start, and are never trained, averaged or saved.
+        """
         return {}
 
     def summarize(self, means: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,22 +153,29 @@ class Task(abc.ABC):
         return {}
 
     def sample(self, variables: Variables, key: jax.Array, *, num_samples: int, prompt: str | None = None) -> Any:
-        """Returns strings or images for `elf sample`. Any further keywords become flags of that command."""
+        """Returns a list of strings, or images `[N, height, width, channels]`. The run and `elf sample` call it.
+
+        Images are uint8, or floats in [0, 1] or [-1, 1]. Any further keyword becomes a flag of `elf sample`, and a key
+        of the config's `sample`.
+        """
         return []
 
     def evaluate(self, variables: Variables, batches: Iterator[Batch], key: jax.Array) -> dict[str, Any]:
         """Returns numbers, texts or images that need the whole evaluation set, such as BLEU.
 
-        An override may also declare `step`, and `name` for the name of the set.
+        They are logged as `eval/<weights>/<name>`, at each `eval.task_every` and at the end. The batches are NumPy
+        arrays. They hold the text fields too, and are not padded.
+
+        An override may also declare `step`, and `name` for the name of the set, which is empty if the set has none.
         """
         return {}
 
     def predict(self, variables: Variables, batch: Batch, context: Context) -> Mapping[str, Any]:
-        """Returns arrays `[B, ...]` by name, for `elf predict`. It is traced, like `loss`."""
+        """Returns arrays `[B, ...]` by name, for `elf predict`. It gets the context of an evaluation."""
         return {}
 
     def owners(self) -> Mapping[str, type]:
-        """Returns the class of the module that holds each parameter, by the parameter's name."""
+        """Returns the class of the module that holds each parameter, by the parameter's name. `FlaxTask` has it."""
         return {}
 
     def _files_to_keep(self) -> Mapping[str, Path]:

@@ -1,12 +1,16 @@
 import re
+import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import elf
 from elf.config import layers
-from scripts import config_keys
+from scripts import api_reference, config_keys
 from tests import runs
 from tests.data.sources import write
 from tests.recipes.pretrained.models import chat, write_model
@@ -33,19 +37,22 @@ PRESETS = {
     "sft": ("sft", SMALL | {"task": {"pretrained": "model", "context": 64}, "steps": 2}),
 }
 GIVEN = {
-    "commands.md": """
+    "debugging.md": "elf train --config=digits --workdir=runs/a",
+    "using-a-model.md": """
         elf train --config=digits --workdir=runs/a --config.checkpoint.best='{metric: eval/ema/loss, mode: min}'
-        elf train --config=shakespeare_muon --workdir=runs/bard"""
+        elf train --config=shakespeare_muon --workdir=runs/bard""",
 }
 # These need a download or a bucket, or are another program's. Other tests run such commands.
 PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
-PASSED_OVER += ("://my-bucket", "--config=corpus.yaml")
-PAGES = [runs.ROOT / "README.md", *sorted(runs.ROOT.glob("docs/*.md"))]
+PASSED_OVER += ("://my-bucket", "--config=corpus.yaml", "--workdir=runs/photos")
+PAGES = [runs.ROOT / "README.md", runs.ROOT / "CONTRIBUTING.md", *sorted(runs.ROOT.glob("docs/*.md"))]
 
 
 def run_commands(text):
     for words in (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines()):
-        if words[:1] == ["elf"] or words[1:2] == ["train.py"]:
+        if words[:1] == ["python"]:
+            runpy.run_path(words[1])
+        elif words[:1] == ["elf"] or words[1:2] == ["train.py"]:
             # This process has four devices, and the small presets use one.
             flags = [re.sub(r"(--devices=)\d+", r"\g<1>4", word).replace("fsdp=8", "fsdp=4") for word in words[1:]]
             assert runs.command(flags[0].removesuffix(".py"), *flags[1:]) == 0, words
@@ -68,6 +75,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
             runs.dump_yaml(keys | {"extends": f"{layers.PRESETS / base}.yaml"})
         )
     monkeypatch.setattr(layers, "PRESETS", tmp_path / "presets")
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "a.txt").write_text("ROMEO: and so on\n" * 20)
     write_model()
     write("data/chats.jsonl", [chat("Hund", "dog")] * 110)
@@ -82,6 +90,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     if page.name == "README.md":
         assert names["variables"]["params"]["head"]["kernel"].shape == (256, 10)
         assert runs.records("runs/mine")[-1]["eval/ema/accuracy"] > 0.9
+    if page.name == "tutorial.md":
+        assert (names["logits"].argmax(-1) == names["labels"]).mean() > 0.95
     if page.name == "architecture.md":
         np.testing.assert_allclose(elf.load("runs/ridge", weights="raw")["params"]["w"], [3, -1], atol=0.01)
 
@@ -93,7 +103,7 @@ def test_the_readmes_example_is_short():
 
 @pytest.mark.slow
 def test_the_fine_tuning_config_does_all_that_its_page_says():
-    config = runs.parse_yaml(blocks("docs/optimizers.md", "yaml")[0])
+    config = runs.parse_yaml(blocks("docs/optimizers.md", "yaml")[1])
     config |= runs.config(steps=20, task=config["task"] | {"widths": [2, 2], "depth": 1})
     del config["data"]["eval"]
     elf.train(config | {"init": None, "optimizer": {}, "steps": 1}, "runs/base")
@@ -115,8 +125,27 @@ def test_each_config_on_the_coming_from_page_is_valid():
         runs.checked({"batch_size": 2, "epochs": 1} | keys)
 
 
-def test_the_page_of_config_keys_is_current():
-    assert config_keys.PAGE.read_text() == config_keys.page(), "run: python -m scripts.config_keys"
+@pytest.mark.parametrize("script", [config_keys, api_reference])
+def test_the_pages_that_are_made_from_docstrings_are_current(script):
+    assert script.PAGE.read_text() == script.page(), "run: make docs"
+
+
+def test_the_api_page_has_every_public_name():
+    for name in elf.__all__:
+        assert f"### elf.{name}" in api_reference.PAGE.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", [None, "gone.md", "data.md#gone", "../examples/gone.py"])
+def test_the_site_builds_unless_a_link_is_broken(tmp_path, link):
+    for folder in ("docs", "examples", "scripts"):
+        shutil.copytree(runs.ROOT / folder, tmp_path / folder)
+    shutil.copy(runs.ROOT / "mkdocs.yml", tmp_path)
+    if link:
+        (tmp_path / "docs/glossary.md").write_text(f"# Glossary\n\n[A link]({link})\n")
+    built = subprocess.run([sys.executable, "-m", "mkdocs", "build"], capture_output=True, text=True, check=False)
+    assert (built.returncode != 0, "gone" in built.stderr) == (bool(link), bool(link)), built.stderr
+    assert link or "class Generator" in re.sub("<.*?>", "", (tmp_path / "site/example-gan.html").read_text())
 
 
 def test_every_link_between_pages_has_a_target():

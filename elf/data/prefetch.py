@@ -122,7 +122,11 @@ def _close(source: Iterator[Any]) -> None:
 
 
 def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = None) -> Prefetcher[Any]:
-    """Puts the next `size` items on the devices from a thread, with `sharding` or on the default device."""
+    """Returns an iterator over the same items, of which a thread keeps the next `size` on the devices.
+
+    They are placed with `sharding`, or on the default device. A size of 0 uses no thread. An exception from `iterator`
+    arrives after the items before it. Call `close()` on the result to stop early.
+    """
 
     def place(item: Any) -> Any:
         # On a CPU the device array may share the host's buffer, which a loader is free to fill again.

@@ -58,7 +58,7 @@ class Progress:
             listed = "  ".join(f"{kind} {share:.0%}" for kind, share in shares.items() if share >= 0.005)
             lines.append(f"  {'time':<10} {listed}")
         if checkpoint:
-            hint = "" if is_finished else " Run the same command to go on."
+            hint = "" if is_finished else " Run it again to go on, without any --stop_after_step."
             lines.append(f"Saved in {checkpoint}.{hint}")
         console.say("\n".join(lines))
 

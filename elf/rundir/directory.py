@@ -1,4 +1,4 @@
-"""The layout of a run's directory. No other file spells out a name in it. docs/checkpoints.md describes the files.
+"""The layout of a run's directory. No other file spells out a name in it. docs/run-directory.md describes the files.
 
 Nothing here takes the lock, imports JAX or runs any of the run's code, so the run may be live or somebody else's.
 """
@@ -18,6 +18,10 @@ from elf.errors import ConfigError, suggest, warn
 from elf.pictures import Picture
 from elf.rundir import records
 from elf.storage import files, paths, retries
+
+SWEEP_DEFINITION = "sweep.json"
+"""A folder with this file holds a sweep, and is not a run itself."""
+
 
 REPORT_HEAD = """\
 <!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -167,6 +171,11 @@ class RunDir:
         rundir = cls(paths.parse(workdir))
         with files.accessing(rundir.path):
             if not rundir.config_file.exists():
+                if (rundir.path / SWEEP_DEFINITION).exists():
+                    raise ConfigError(
+                        f"{workdir} holds a sweep. Name one of its trials, such as {rundir.path / '0'}. "
+                        "Run the sweep's command again to see them ranked."
+                    )
                 hint = rundir.suggest_neighbour(workdir, rundir.task_file)
                 raise ConfigError(
                     f"{workdir} is not a run directory: it has no {rundir.config_file.name}. {hint}".strip()

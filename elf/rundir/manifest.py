@@ -1,6 +1,6 @@
 """The manifest of a checkpoint: every field that is stored beside the arrays, and its JSON.
 
-docs/checkpoints.md describes the format. A new field must be optional. A change that an older elf would misread needs
+docs/run-directory.md describes the format. A new field must be optional. A change that an older elf would misread needs
 a new FORMAT, and a way to read the old one.
 """
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from elf.errors import ConfigError, listing
-from elf.rundir.directory import RunDir
+from elf.rundir.directory import SWEEP_DEFINITION, RunDir
 from elf.storage import files, locks
 
 
@@ -30,7 +30,7 @@ class SweepDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.definition_file = path / "sweep.json"
+        self.definition_file = path / SWEEP_DEFINITION
         self.table_file = path / "trials.jsonl"
         self.best_file = path / "best.yaml"
         self.report_file = path / "report.html"

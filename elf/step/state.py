@@ -54,7 +54,8 @@ class TrainState(train_state.TrainState):
         by default `jax.random.key(0)`. `fields` are those that a subclass adds.
 
         `ema_decay` is a number or an optax schedule. A list of them keeps several averages, and None keeps none.
-        With `ema_warmup`, the decay after step t is at most (1 + t) / (10 + t).
+        With `ema_warmup`, the decay after step t is at most (1 + t) / (10 + t). An average is float32, or has its
+        parameter's own type if that is wider or complex.
         """
         if ema_decay is None:
             ema_decay = []

@@ -73,6 +73,7 @@ def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_b
     assert runs.command(*flags(vary={"task.fault": ["nan", "crash", "none", "<raise>"]})) == 0
     assert runs.command("report", "--workdir=s") == 0
     assert {name for name, data in runs.files(Path("s")).items() if before[name] != data} == {Path("states/sweep.lock")}
+    assert runs.command("eval", "--workdir=s") == 2 and "holds a sweep. Name one of its" in capfd.readouterr().err
     assert runs.command(*flags(CONFIG | {"steps": 30}, vary={"task.fault": ["none"]})) == 2
     assert "holds another sweep, in which sweep.vary.task.fault was" in capfd.readouterr().err
 

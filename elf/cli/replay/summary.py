@@ -57,7 +57,7 @@ def _parameter_lines(found: Examination) -> Iterator[str]:
         grown = "" if math.isnan(growth(name)) else f"{growth(name):.3g} x"
         rows.append([name, f"{norms['grad_norm']:.4g}", grown, f"{norms['norm']:.4g}", f"{norms['update_norm']:.4g}"])
     yield "\nThe parameters whose gradients stand out:"
-    yield console.table(["parameter", "gradient", "of that on the batch before", "norm", "update"], rows)
+    yield console.table(["parameter", "gradient", "against the batch before", "norm", "update"], rows)
 
 
 def _fork_command(found: Examination, rundir: RunDir) -> str:
