@@ -27,7 +27,7 @@ from elf.rundir.directory import RunDir
 from elf.rundir.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
-PHASES = ("start-up", "steps", "evaluation", "save")
+MOMENTS = ("start-up", "steps", "evaluation", "save")
 STEPS_A_KILL = 150  # more than a process makes, on average, between its start and its kill
 
 
@@ -38,11 +38,13 @@ class Network(linen.Module):
         return linen.Dense(4, name="head")(linen.Dropout(0.2, deterministic=not train)(x))
 
 
+def loss(logits: Any, batch: Any) -> Any:
+    return batch["scale"] * optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
+
+
 class Task(elf.FlaxTask):
     def __init__(self) -> None:
-        super().__init__(
-            Network(), lambda out, batch: optax.softmax_cross_entropy_with_integer_labels(out, batch["y"]), inputs="x"
-        )
+        super().__init__(Network(), loss, inputs="x")
 
     def transform(self, example: Any, rng: np.random.Generator, *, train: bool) -> Any:
         return example | {"x": example["x"] + 0.1 * rng.normal(size=8) * train}
@@ -54,19 +56,30 @@ class Task(elf.FlaxTask):
 
 
 def data() -> dict[str, np.ndarray]:
+    """One row has a huge loss, so that the guard has spikes to skip."""
     x = np.random.default_rng(0).normal(size=(1000, 8))
-    return {"x": x, "y": x[:, :4].argmax(1)}
+    return {"x": x, "y": x[:, :4].argmax(1), "scale": np.where(np.arange(1000) == 700, 1e6, 1)}
 
 
 def config(steps: int) -> dict[str, Any]:
     source = "python:scripts.reproduce.chaos:data"
+    mixture = [
+        {"name": "first", "source": f"{source}[:600]", "weight": 3},
+        {"name": "second", "source": f"{source}[600:900]", "weight": {"schedule": "linear", "base": 1, "end": 2}},
+    ]
+    phases = [
+        {"name": "body", "params": {"not": {"glob": "head/*"}}},
+        {"name": "head", "params": {"glob": "head/*"}, "every": 3, "optimizer": {"name": "adamw"}},
+    ]
     return {
         "task": {"name": "scripts.reproduce.chaos:Task"},
-        "data": {"train": f"{source}[:900]", "eval": f"{source}[900:]"},
+        "data": {"train": mixture, "eval": f"{source}[900:]"},
         "steps": steps,
         "batch_size": 32,
         "accumulation": {"steps": 2},
         "optimizer": {"name": "muon", "learning_rate": {"schedule": "cosine", "base": 0.01, "warmup": "5%"}},
+        "phases": phases,
+        "guard": {"spike": 6},
         "checkpoint": {"every": 100, "keep": 2, "best": {"metric": "eval/ema/loss", "mode": "min"}},
         "eval": {"every": 70, "task_every": 70},
         "log": {"every": 15},
@@ -92,22 +105,22 @@ class Life:
     def output(self) -> str:
         return self._log.read_text()
 
-    def wait_for(self, phase: str, rng: random.Random) -> None:
+    def wait_for(self, moment: str, rng: random.Random) -> None:
         def until(happened: Callable[[], Any]) -> None:
             while not happened():
                 assert self.process.poll() is None, f"the run ended before its kill:\n{self.output()}"
                 time.sleep(0.002)
 
-        if phase == "start-up":  # from the imports to the compiling
+        if moment == "start-up":  # from the imports to the compiling
             deadline = time.monotonic() + rng.uniform(0.5, 5)
             return until(lambda: time.monotonic() > deadline or "\nstep " in self.output())
         until(lambda: "\nstep " in self.output())
-        if phase == "evaluation":
+        if moment == "evaluation":
             seen = self.output().count("evaluating")
             until(lambda: self.output().count("evaluating") > seen)
-        if phase == "save":
+        if moment == "save":
             until(lambda: any(self.workdir.glob("checkpoints/*-tmp")))
-        time.sleep(rng.uniform(0, 0.15 if phase == "steps" else 0.05))
+        time.sleep(rng.uniform(0, 0.15 if moment == "steps" else 0.05))
 
     def end(self, number: int | None = None) -> int:
         try:
@@ -131,6 +144,7 @@ def outcome(workdir: Path) -> dict[str, Any]:
     return {
         "checkpoints": {step: {name: a.tobytes() for name, a in arrays.items()} for step, arrays in saved.items()},
         "records": records(workdir),
+        "skipped steps": (workdir / "skipped.jsonl").read_text().splitlines(),
         "TensorBoard events": {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags},
     }
 
@@ -147,15 +161,15 @@ def run(folder: Path, kills: int, seed: int) -> str:
     assert calm.end() == 0, calm.output()
 
     signals = (signal.SIGTERM, signal.SIGKILL)
-    moments = rng.sample([(PHASES[n % 4], signals[(n + n // 4) % 2]) for n in range(kills)], kills)
-    for phase, number in moments:
+    moments = rng.sample([(MOMENTS[n % 4], signals[(n + n // 4) % 2]) for n in range(kills)], kills)
+    for moment, number in moments:
         life = Life(folder, "killed")
         try:
-            life.wait_for(phase, rng)
+            life.wait_for(moment, rng)
         finally:
             code = life.end(number)
-        assert code == (75 if number == signal.SIGTERM else -number), f"{number.name} in {phase}: {life.output()}"
-        if number == signal.SIGTERM and phase != "start-up":
+        assert code == (75 if number == signal.SIGTERM else -number), f"{number.name} in {moment}: {life.output()}"
+        if number == signal.SIGTERM and moment != "start-up":
             newest = RunDir(life.workdir).checkpoints.steps()[-1]
             assert newest >= records(life.workdir)[-1]["step"], f"lost steps: {life.output()}"
     last = Life(folder, "killed")
@@ -164,12 +178,12 @@ def run(folder: Path, kills: int, seed: int) -> str:
     expected, found = outcome(calm.workdir), outcome(last.workdir)
     for part in expected:
         assert found[part] == expected[part], f"the {part} differ from those of the calm run"
-    counts = collections.Counter(f"{number.name} in {phase}" for phase, number in moments)
+    counts = collections.Counter(f"{number.name} in {moment}" for moment, number in moments)
     unfinished = len(list(last.workdir.glob("checkpoints/*.unfinished*")))
     return (
         f"{kills} kills ({', '.join(f'{count} {kind}' for kind, count in sorted(counts.items()))}), "
         f"{unfinished} saves cut short: the checkpoints of steps {list(found['checkpoints'])} "
-        f"and all {len(found['records'])} records equal those of the calm run."
+        f"and all {len(found['records'])} records and {len(found['skipped steps'])} spikes equal those of the calm run."
     )
 
 
