@@ -65,7 +65,7 @@ def loss(projections, batch):
 
 
 class SimClr(elf.FlaxTask):
-    def __init__(self, width: int = 16):
+    def __init__(self, width: int = 32):
         super().__init__(Encoder(width), loss, call=call, preprocess=add_views)
         self.encode = jax.jit(lambda variables, images: self.apply(variables, images / 255)[0])
 
@@ -87,7 +87,7 @@ def get_config():
     return {
         "task": {"name": "simclr:SimClr"},
         "data": {"train": "tfds:fashion_mnist@train", "eval": "tfds:fashion_mnist@test[:5000]"},
-        "steps": 600,
+        "steps": 700,
         "batch_size": 256,
         "accumulation": {"steps": 4, "mode": "whole"},
         "optimizer": {"name": "muon", "learning_rate": {"schedule": "wsd", "base": 1e-2, "warmup": "5%"}},

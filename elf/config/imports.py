@@ -24,12 +24,15 @@ _STRICTER_TYPES: dict[Any, Any] = {int: Integer, float: Real}
 def working_directory_on_path() -> Iterator[None]:
     """Lets the block import modules from the working directory, which an installed command does not search."""
     folder = os.getcwd()
-    sys.path.append(folder)
+    is_added = folder not in sys.path  # Otherwise `remove` would take the earlier entry, and so reorder the path.
+    if is_added:
+        sys.path.append(folder)
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        sys.path.remove(folder)
+        if is_added:
+            sys.path.remove(folder)
 
 
 def find_function(name: str) -> Callable[..., Any]:

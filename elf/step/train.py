@@ -64,7 +64,7 @@ class TrainStep:
         is_state_finite = jnp.array([guard.finite_arrays(changed) for changed in changed_state]).all(0)
         verdict, guard_state = self.guard.judge(carry.guard, carry.state.step + 1, meters, is_state_finite.all())
         state = self._update(carry.state, attempt, verdict)
-        has_nan = jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(batch) if trees.is_inexact(x)], bool)
+        has_nan = self._fields_with_nan(batch, verdict)
         norms = jnp.array([grad_norms[name] for name in sorted(grad_norms)])
         statistics = Statistics(meters, verdict, guard_state.streak, norms, is_state_finite, has_nan)
         return Carry(state, guard_state), statistics
@@ -108,6 +108,17 @@ class TrainStep:
             return attempt(self.phases[0], carry.state)
         only_measures = self.guard.has_halted(carry.guard.streak)
         return phases.in_turn(self.phases, attempt, carry.state, runs_all=only_measures)
+
+    def _fields_with_nan(self, batch: Batch, verdict: jax.Array) -> jax.Array:
+        """Only the reason for a skip needs them. So where a branch is free, an accepted step does not look."""
+        fields = [x for x in jax.tree.leaves(batch) if trees.is_inexact(x)]
+
+        def look() -> jax.Array:
+            return jnp.array([jnp.isnan(field).any() for field in fields], bool)
+
+        if not (fields and self.control_flow.branches_to_skip):
+            return look()
+        return jax.lax.cond(verdict == int(Verdict.ACCEPTED), lambda: jnp.zeros(len(fields), bool), look)
 
     def _eager_span(self, carry: Carry, constants: trees.Tree, chunk: Batch, index: int) -> tuple[Carry, Any]:
         carry, statistics = self(carry, constants, jax.tree.map(lambda x: x[index], chunk))

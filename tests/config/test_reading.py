@@ -1,5 +1,6 @@
 import codecs
 import json
+import sys
 from fractions import Fraction
 
 import pytest
@@ -185,3 +186,13 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from("abc"), inner)))
 def test_a_stored_config_reads_back_as_it_was(value):
     assert parse_yaml(dump_yaml({"key": value}), "")[0] == {"key": value}
+
+
+@pytest.mark.parametrize("is_on_path", [False, True])
+def test_importing_a_task_leaves_the_search_path_as_it_was(tmp_path, monkeypatch, is_on_path):
+    monkeypatch.chdir(tmp_path)
+    if is_on_path:
+        monkeypatch.syspath_prepend(tmp_path)
+    before = list(sys.path)
+    runs.task_of(runs.config(task={"name": "tests.toys:Fit"}))
+    assert sys.path == before

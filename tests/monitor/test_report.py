@@ -59,7 +59,7 @@ def test_a_browser_shows_one_run_and_three(run, opened, tmp_path):
     assert "20 steps, 1 skipped, 1 restart." in page.inner_text("body")
     titles = page.locator("figcaption b").all_inner_texts()
     assert {"loss", "accuracy", "learning rate", "gradient norm", NASTY} < set(titles) and titles.count("accuracy") == 2
-    assert keys(page, "loss") == ["train", "eval/raw", "eval/ema"]
+    assert keys(page, "loss") == ["train", "worst step", "eval/raw", "eval/ema"]
     loss = page.locator("figure svg").first
     assert (
         loss.bounding_box()["width"] > 300
