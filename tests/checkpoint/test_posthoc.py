@@ -54,6 +54,7 @@ def test_a_reconstruction_is_far_closer_to_the_tracked_average_than_the_raw_weig
     assert factor * np.linalg.norm(found - true) < np.linalg.norm(history[step - 1] - true)
 
 
+@pytest.mark.slow
 def test_it_works_in_eval_export_and_init(run, tmp_path, capsys):
     workdir, _ = run
     expected = elf.load(workdir, weights="posthoc:0.1")

@@ -118,6 +118,7 @@ def test_the_figures_that_it_writes_are_those_that_it_prints_for_one_device(plan
     }
 
 
+@pytest.mark.slow
 def test_the_estimate_credits_fused_attention_and_the_tensor_axis(plan, tmp_path):
     (tmp_path / "a.txt").write_text("words " * 4000)
 

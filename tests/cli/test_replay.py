@@ -50,6 +50,7 @@ def rows(name, count, seed, poisoned_line=None):
 
 
 @pytest.mark.parametrize("is_from_0_1", [False, True])
+@pytest.mark.slow
 def test_each_step_is_replayed_under_the_config_that_trained_it(tmp_path, is_from_0_1):
     a, b = rows(tmp_path / "a.jsonl", 40, 0), rows(tmp_path / "b.jsonl", 24, 1, poisoned_line=7)
     mixture = [{"name": "a", "source": a}, {"name": "b", "source": b}]
@@ -74,6 +75,7 @@ def test_each_step_is_replayed_under_the_config_that_trained_it(tmp_path, is_fro
     assert found["rows"][0].items() >= {"source": "b", "index": 6, "where": f"{b}:7"}.items()
 
 
+@pytest.mark.slow
 def test_the_printed_command_forks_the_run_without_the_step_and_the_fork_can_be_replayed(tmp_path, capsys):
     source = rows(tmp_path / "a b.jsonl", 80, 0, poisoned_line=1 + runs.order([50], 80, 0)[0])
     config = runs.config(steps=10, task={"name": "tests.toys:Fit"}, data={"train": source}, checkpoint={"every": 4})
@@ -99,6 +101,7 @@ def test_the_printed_command_forks_the_run_without_the_step_and_the_fork_can_be_
             elf.replay(fork, step)
 
 
+@pytest.mark.slow
 def test_a_live_run_with_phases_and_a_spike_is_replayed_beside_it(tmp_path):
     data = toys.line(400)
     data["x"][runs.order([8 * 29], 400, 0)[0]] = np.nan
@@ -153,6 +156,7 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("packing", ["documents", "stream"])
+@pytest.mark.slow
 def test_the_worst_row_of_a_language_model_is_traced_to_its_document(tmp_path, capsys, packing):
     documents = [{"text": "abcabc" + "abc" * (number % 3)} for number in range(300)]
     documents[122] = {"text": "z\x1bq#zzq\x1b#qz"}

@@ -47,6 +47,7 @@ def test_the_same_command_resumes_and_then_says_that_it_is_finished(capsys):
     assert [record["step"] for record in runs.records("my runs/é")] == [20]
 
 
+@pytest.mark.slow
 def test_the_stored_config_gives_the_same_run():
     assert main(["train", "--config=toy.yaml", "--workdir=a", "--config.optimizer.name", "muon"]) == 0
     assert main(["train", "--config=a/config.yaml", "--workdir=b"]) == 0
@@ -94,6 +95,7 @@ def test_a_folder_with_somebody_elses_files_is_not_written_over(tmp_path, capsys
     assert "would be written over" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_users_code_exits_with_1_and_its_traceback(tmp_path):
     (tmp_path / "mine.py").write_text("def task():\n    return 1 / 0\n")
     command = ["-P", "-m", "elf", "train", "--config=toy.yaml", "--workdir=a", "--config.task.name=mine:task"]

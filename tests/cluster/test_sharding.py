@@ -21,6 +21,7 @@ def shard(array):
     return array.addressable_shards[0].data.shape
 
 
+@pytest.mark.slow
 def test_with_fsdp_a_device_holds_its_share_of_a_new_a_resumed_and_a_warm_started_state(tmp_path):
     config, whole = runs.config(mesh={"data": 1, "fsdp": 4}, steps=2), 4 * 4 * (4 * 512 + 6 * 512)
     starts = [("a", config), ("a", config | {"steps": 3}), ("b", config | {"init": {"from": str(tmp_path / "a")}})]
@@ -46,6 +47,7 @@ def nnx_task():
 
 
 @pytest.mark.parametrize("task", ["tests.cluster.pod:Task", "tests.cluster.test_sharding:nnx_task"])
+@pytest.mark.slow
 def test_parameters_follow_their_metadata_and_slots_and_averages_follow_them(tmp_path, task):
     state = elf.train(pod.config(task={"name": task}, mesh={"fsdp": 2, "tensor": 2}, steps=1), tmp_path)
     kernels = [x for x in jax.tree.leaves(state) if x.shape == (4, 16)]
@@ -71,6 +73,7 @@ def train(workdir, model, **mesh):
     )
 
 
+@pytest.mark.slow
 def test_logical_names_constraints_and_metadata_for_another_mesh_all_train(tmp_path):
     with linen.logical_axis_rules([("out", "tensor")]):
         assert train(tmp_path / "a", Annotated(linen.with_logical_partitioning, ("in", "out")), tensor=2) == (4, 3)

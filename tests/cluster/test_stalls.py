@@ -111,6 +111,7 @@ class Slow(toys.Linear):
         return {}
 
 
+@pytest.mark.slow
 def test_a_slow_evaluation_is_no_stall(tmp_path):
     config = runs.config(guard={"stall_seconds": 1}, ema=None, eval={"task_every": 3})
     assert elf.train(config, tmp_path, task=Slow(), train_data=toys.blobs()).step == 4

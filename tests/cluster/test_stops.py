@@ -123,6 +123,7 @@ def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
     assert worker.exitcode == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_process_that_is_busy_in_native_code_before_its_first_step_exits_with_75(tmp_path):
     process, _ = trouble.start(tmp_path, "native start-up")
     time.sleep(0.5)

@@ -168,6 +168,7 @@ def test_a_bad_file_of_tokens_is_named(name, content, message):
         column(name, "ids", LanguageModel(tokenizer="bytes"))
 
 
+@pytest.mark.slow
 def test_a_run_starts_and_resumes_on_a_hundred_billion_tokens(capsys):
     with open("huge.bin", "wb") as file:
         file.truncate(2 * 10**11)  # It is sparse, and reading all of it would take far longer than any test may.

@@ -73,6 +73,7 @@ def stories(draw):
 @pytest.mark.filterwarnings("ignore:batch_size is")
 @settings(max_examples=30)
 @given(legs=stories(), batch_size=st.sampled_from([1, 2, 3, 8, 50]), seed=st.integers(0, 9), data=st.data())
+@pytest.mark.slow
 def test_any_weights_batch_size_stops_and_hosts_give_the_promised_shares(
     tmp_path_factory, legs, batch_size, seed, data
 ):
@@ -144,6 +145,7 @@ SHIFTING = [
 ]
 
 
+@pytest.mark.slow
 def test_a_mixture_logs_each_source_resumes_to_the_same_bits_and_is_plotted():
     settings = config(mixture(SHIFTING), accumulation={"steps": 2}, checkpoint={"every": 2, "keep": 3})
     calm = elf.train(settings, "calm")
@@ -206,6 +208,7 @@ def test_a_resume_that_would_lose_a_sources_place_is_refused(change, message):
         elf.train(config(change(sources)), "run")
 
 
+@pytest.mark.slow
 def test_a_source_that_joins_leaves_the_vocabulary_as_it_is():
     Path("a.txt").write_text("abc" * 30)
     Path("b.txt").write_text("abz" * 30)

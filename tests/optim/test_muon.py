@@ -69,6 +69,7 @@ def test_each_hidden_matrix_of_a_transformer_is_orthogonalised_and_nothing_else(
         np.testing.assert_allclose(-updates[name], expected.reshape(grad.shape), atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_routing_and_keeps_a_depthwise_convolution_out(tmp_path, capsys):
     task = elf.FlaxTask(LinenTransformer(scanned=True, bias=False), lambda out, batch: out**2, inputs="ids")
     config = runs.config(optimizer={"name": "muon"}, precision="bfloat16", steps=2, log={"every": 1})

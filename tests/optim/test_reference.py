@@ -76,6 +76,7 @@ def assert_close(found, expected, name):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=1e-5, err_msg=name), found, expected)
 
 
+@pytest.mark.slow
 def test_updates_match(reference):
     data, checked = reference("optim/optimizers.json"), 0
     for case in data["cases"]:

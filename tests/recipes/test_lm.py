@@ -50,6 +50,7 @@ def test_an_evaluation_scores_every_token_but_the_first_once(verse):
     assert record["eval/ema/perplexity"] < 1.3
 
 
+@pytest.mark.slow
 def test_sampling_continues_a_prompt_past_the_context_and_keeps_the_samples(verse, capsys):
     flags = ["--prompt=über", "--num_samples=2", "--length=20", "--temperature", "0"]
     assert runs.command("sample", f"--workdir={verse}", *flags) == 0
@@ -75,6 +76,7 @@ def test_a_mistake_in_sampling_is_named(verse, capsys, flag, message):
 
 
 @pytest.mark.parametrize("options", [{"bias": True}, MODERN, {"kv_heads": 1}])
+@pytest.mark.slow
 def test_the_cache_gives_what_whole_passes_give_and_no_token_sees_a_later_one(options):
     shape, params = random_model(**options)
     made = np.array(generate(shape, params, jax.random.key(0), IDS[:, :3], 6, Choice(0, 11, 1, 11, ())))
@@ -115,6 +117,7 @@ def test_texts_in_segments_of_one_row_give_what_they_give_alone():
 
 
 @pytest.mark.parametrize("remat", [True, "attention", "dots"])
+@pytest.mark.slow
 def test_scanning_rematerialising_and_chunking_change_neither_loss_nor_gradient(remat):
     (plain, params), saving = random_model(), random_model(scan=True, remat=remat)[0]
 

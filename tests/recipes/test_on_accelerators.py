@@ -59,6 +59,7 @@ def config_file(recipe, folder):
 
 
 @pytest.mark.parametrize("recipe", ["lm", "flow"])
+@pytest.mark.slow
 def test_a_plan_in_bfloat16_is_traced_with_kernels_on_a_sharded_mesh(tmp_path, capsys, recipe):
     assert runs.command("plan", f"--config={config_file(recipe, tmp_path)}") == 0
     assert "takes attention to be fused" in capsys.readouterr().out

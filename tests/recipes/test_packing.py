@@ -44,6 +44,7 @@ def test_a_stream_makes_every_token_but_a_shards_first_a_target_once(tmp_path_fa
 
 @settings(max_examples=25)
 @given(lengths=st.lists(st.integers(0, 30), min_size=2, max_size=30).filter(any), context=st.integers(1, 20))
+@pytest.mark.slow
 def test_documents_are_packed_tightly_and_only_long_ones_are_cut(tmp_path_factory, lengths, context):
     documents = [[100 + number] * length for number, length in enumerate(lengths)]
     rows = [{"input_ids": ids} for ids in documents]
@@ -58,6 +59,7 @@ def test_documents_are_packed_tightly_and_only_long_ones_are_cut(tmp_path_factor
 
 
 @pytest.mark.parametrize("options", [{}, {"positions": "rope", "scan": True, "remat": True, "loss_chunk": 4}])
+@pytest.mark.slow
 def test_packed_documents_give_the_loss_of_the_same_documents_scored_alone(options):
     texts = ["a", "hello", "packed rows", "xy", "just sixteen ...", "it", "two more"]
     write("all.jsonl", [{"text": text} for text in texts])
@@ -97,6 +99,7 @@ def test_in_a_file_of_tokens_the_end_token_divides_the_documents():
     assert [row["starts"].tolist() for row in rows] == [[0, 0, 0, 1, 0], [0, 0, 0, 1, 0]]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_packing_with_a_warning():
     Path("a.txt").write_text("to be or not to be\n" * 20)
 

@@ -20,6 +20,7 @@ class Counting(toys.Linear):
         return elf.Output(super().loss(variables, batch, context).loss, batch.get("weight"), metrics=metrics)
 
 
+@pytest.mark.slow
 def test_a_ragged_evaluation_counts_every_example_once_on_any_devices(tmp_path):
     rng = np.random.default_rng(0)
     data = {"x": rng.normal(size=(297, 1)), "weight": rng.uniform(size=297)}

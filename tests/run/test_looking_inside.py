@@ -84,6 +84,7 @@ class Curious(toys.Game):
         return super().loss(variables, {"x": context.in_parts(look, batch["x"])}, context)
 
 
+@pytest.mark.slow
 def test_under_disable_jit_the_loss_only_ever_sees_values_and_the_run_is_the_same(tmp_path):
     phases = [toys.PHASES[0], toys.PHASES[1] | {"every": 2}]
     config = runs.config(steps=2, phases=phases, accumulation={"steps": 2, "mode": "whole"}, guard={"spike": 6})
@@ -98,6 +99,7 @@ def test_under_disable_jit_the_loss_only_ever_sees_values_and_the_run_is_the_sam
     assert runs.records(tmp_path / "eager")[-1] == pytest.approx(runs.records(tmp_path / "compiled")[-1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_flax_model_trains_under_disable_jit_on_four_devices_and_resumes_compiled(tmp_path, capsys):
     def loss(logits, batch):
         print("labels", batch["label"])

@@ -127,6 +127,7 @@ class Convolving(linen.Module):
         return x[:, 0], x[:, -1]
 
 
+@pytest.mark.slow
 def test_convolutions_of_every_kind_keep_their_gradients(tmp_path):
     data = {"x": rng.normal(size=(64, 6, 5, 3)).astype(np.float32)}
     task = elf.FlaxTask(Convolving(), contrastive, inputs="x")

@@ -125,6 +125,7 @@ def translated(params, steps, **keys):
     return elf.optim.build(config["optimizer"], params, total_steps=steps, multisteps=config["accumulation"]["steps"])
 
 
+@pytest.mark.slow
 def test_flow_whole_updates(reference, params):
     arrays = reference("flow/updates.npz")
     state = elf.TrainState.create(params=params, tx=translated(params, 4, lr=0.01, warmup_steps=2), ema_decay=0.9)

@@ -66,6 +66,7 @@ def test_a_conditional_model_learns_to_translate_and_to_end(translator):
     assert record["eval/ema/loss"] == pytest.approx(0.8 * record["eval/ema/l2_loss"] + 0.2 * record["eval/ema/ce_loss"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_original_code_is_sampled_without_a_run(translator, tmp_path, capsys):
     params = elf.load(translator)["params"]
     state = {"params": jax.tree.map(np.zeros_like, params), "ema_params1": params, "step": 7}
@@ -204,6 +205,7 @@ def test_the_encoder_gives_the_same_when_it_takes_its_queries_in_blocks(tiny, mo
     np.testing.assert_allclose(t5.encode(weights, ids, allowed), whole, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unconditional_model_is_scored_by_each_sampler(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("a b c\nd e f g h\n" * 8)
     scorer = {

@@ -125,6 +125,7 @@ def test_the_plan_shows_an_example_with_its_trained_tokens_marked(capsys):
     assert "LoRA of rank 8 adapts 14 weights." in output and "are stored once" in output
 
 
+@pytest.mark.slow
 def test_a_resume_notices_that_other_tokens_are_trained_on():
     rows = [{"prompt": "a" * size, "completion": "bb"} for size in range(1, 40)]
     runs.train(config(write_model(), rows), "run", 1)

@@ -105,6 +105,7 @@ def test_another_task_and_an_unknown_format_are_refused(capsys):
     assert "is for the recipe lm" in said and "Did you mean 'huggingface'" in said
 
 
+@pytest.mark.slow
 def test_an_export_replaces_an_earlier_one_and_nothing_else(capsys):
     elf.train(config(write_model(), task={"scan": True}, lora={}), "run")
     before = runs.files(Path("model"))
