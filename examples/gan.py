@@ -93,12 +93,12 @@ def get_config():
     return {
         "task": {"name": "gan:Gan"},
         "data": {"train": "tfds:fashion_mnist@train"},
-        "steps": 3000,
+        "steps": 4000,
         "batch_size": 64,
         "optimizer": {"name": "adam", "learning_rate": 4e-4, "b1": 0.5, "clip": None},
         "phases": [
             {"name": "critic", "params": {"glob": "critic/*"}},
-            {"name": "generator", "params": {"glob": "generator/*"}, "optimizer": {"learning_rate": 2e-4}},
+            {"name": "generator", "params": {"glob": "generator/*"}, "optimizer": {"learning_rate": 1e-3}},
         ],
         "ema": {"decay": 0.99},
         "sample": {"every": "10%", "num_samples": 32},

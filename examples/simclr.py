@@ -12,7 +12,16 @@ from flax import linen as nn
 
 import elf
 
-TEMPERATURE = 0.2
+TEMPERATURE = 0.3
+
+
+def fold(x):
+    """Turns 2 x 2 pixels into one, if the size allows it. On a CPU, this is much faster than a stride."""
+    rows, height, width, channels = x.shape
+    if height % 2:
+        return x
+    x = x.reshape(rows, height // 2, 2, width // 2, 2, channels).swapaxes(2, 3)
+    return x.reshape(rows, height // 2, width // 2, 4 * channels)
 
 
 class Encoder(nn.Module):
@@ -23,22 +32,26 @@ class Encoder(nn.Module):
         """Returns the features, and the projection of them that the loss compares."""
         x = image
         for factor in (1, 2, 4):
-            rows, height, width, channels = x.shape
-            if height % 2 == 0:  # Folding 2 x 2 pixels into one is much faster on a CPU than a stride.
-                x = x.reshape(rows, height // 2, 2, width // 2, 2, channels).swapaxes(2, 3)
-                x = x.reshape(rows, height // 2, width // 2, 4 * channels)
-            x = nn.relu(nn.LayerNorm()(nn.Conv(factor * self.width, (3, 3))(x)))
+            x = self.convolve(fold(x), factor)
+        x = self.convolve(nn.max_pool(x, (2, 2), (2, 2), "SAME"), 8)
         features = x.mean((1, 2))
         return features, nn.Dense(64)(nn.relu(nn.LayerNorm()(nn.Dense(128)(features))))
 
+    def convolve(self, x, factor):
+        return nn.relu(nn.LayerNorm()(nn.Conv(factor * self.width, (3, 3))(x)))
+
 
 def random_view(key, image):
-    """Crops, mirrors and shades one image."""
-    zoom, down, across, mirror, shade = jax.random.uniform(key, (5,))
-    scale = 1 + 0.6 * zoom
-    shift = (1 - scale) * len(image) * jnp.array([down, across])
-    image = jax.image.scale_and_translate(image, image.shape, (0, 1), jnp.array([scale, scale]), shift, "linear")
-    return jnp.where(mirror < 0.5, image[:, ::-1], image) * (0.6 + 0.8 * shade)
+    """Crops, mirrors and shades one image, and blanks a square of it."""
+    size = len(image)
+    zoom, place, hole, (mirror, shade), (contrast, _) = jax.random.uniform(key, (5, 2))
+    scale = 1 + 0.5 * zoom
+    shift = (1 - scale) * size * place
+    image = jax.image.scale_and_translate(image, image.shape, (0, 1), scale, shift, "linear")
+    image = jnp.where(mirror < 0.5, image[:, ::-1], image)
+    image = image.clip(0, 1) ** (3 ** (2 * contrast - 1)) * (0.6 + 0.6 * shade)
+    rows, columns = abs(jnp.arange(size) / size - hole[:, None]) < 0.25
+    return jnp.where(jnp.outer(rows, columns)[..., None], 0, image)
 
 
 def add_views(batch, context):
@@ -65,7 +78,7 @@ def loss(projections, batch):
 
 
 class SimClr(elf.FlaxTask):
-    def __init__(self, width: int = 32):
+    def __init__(self, width: int = 16):
         super().__init__(Encoder(width), loss, call=call, preprocess=add_views)
         self.encode = jax.jit(lambda variables, images: self.apply(variables, images / 255)[0])
 
@@ -87,7 +100,7 @@ def get_config():
     return {
         "task": {"name": "simclr:SimClr"},
         "data": {"train": "tfds:fashion_mnist@train", "eval": "tfds:fashion_mnist@test[:5000]"},
-        "steps": 700,
+        "steps": 1200,
         "batch_size": 256,
         "accumulation": {"steps": 4, "mode": "whole"},
         "optimizer": {"name": "muon", "learning_rate": {"schedule": "wsd", "base": 1e-2, "warmup": "5%"}},

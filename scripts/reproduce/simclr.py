@@ -12,4 +12,4 @@ if __name__ == "__main__":
         last, took = train("simclr.py", folder / "run")
     after = last["eval/raw/neighbour_accuracy"]
     print(f"In {took}, SimCLR's nearest-neighbour accuracy goes from {before:.3f} to {after:.3f}.")
-    assert after > before + 0.1
+    assert 1 - after < 0.75 * (1 - before), "it should remove at least a quarter of the errors"
