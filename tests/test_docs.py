@@ -50,7 +50,7 @@ PAGES = [runs.ROOT / "README.md", runs.ROOT / "CONTRIBUTING.md", *sorted(runs.RO
 
 def run_commands(text):
     for words in (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines()):
-        if words[:1] == ["python"]:
+        if words[:1] == ["python"] and len(words) == 2:
             runpy.run_path(words[1])
         elif words[:1] == ["elf"] or words[1:2] == ["train.py"]:
             # This process has four devices, and the small presets use one.
@@ -60,7 +60,7 @@ def run_commands(text):
 
 def check_config(text):
     values = runs.parse_yaml(text)
-    whole = values if "batch_size" in values else {"extends": "digits"} | values
+    whole = values if values.keys() >= {"task", "batch_size"} else {"extends": "digits"} | values
     runs.task_of(whole)
 
 

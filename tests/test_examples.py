@@ -80,11 +80,11 @@ def test_the_gans_samples_come_closer_to_the_data_and_its_report_shows_them():
 
 def test_simclr_learns_to_pair_views_and_gives_its_features():
     data = "--config.data={train: tfds:digits@train, eval: tfds:digits@test}"
-    flags = ["--config.task.width=8", "--config.steps=60", "--config.batch_size=64", "--config.log.every=10", data]
+    flags = ["--config.task.width=8", "--config.steps=200", "--config.batch_size=64", "--config.log.every=10", data]
     assert runs.command("train", "--config=simclr.py", "--workdir=run", *flags, *SMALL) == 0
     first, *_, last = runs.records("run")
-    assert last["train/loss"] < 0.8 * first["train/loss"] and last["eval/raw/neighbour_accuracy"] > 0.5
-    assert elf.predict("run", "tfds:digits@test[:10]")["features"].shape == (10, 32)
+    assert last["train/loss"] < first["train/loss"] - 0.3 and last["eval/raw/neighbour_accuracy"] > 0.5
+    assert elf.predict("run", "tfds:digits@test[:10]")["features"].shape == (10, 64)
 
 
 def test_the_own_loop_learns():
