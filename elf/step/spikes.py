@@ -10,6 +10,8 @@ import numpy as np
 WINDOW = 100
 """The recent level is that of so many steps."""
 _FEWEST_STEPS = 10
+# Before that many, the deviation is not known. A spike then needs a loss and a norm so many times the highest so far.
+_EARLY_FACTOR = 100
 # A very steady value would make any small change a spike. These are the least deviations, as shares of the mean.
 _LEAST_DEVIATIONS = (0.01, 0.1)
 # A spike counts as so many deviations. Rare ones then hide nothing, and frequent ones become the level.
@@ -44,7 +46,9 @@ def judge(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: i
     """
     mean, deviation = _level(levels.recent, deviations)
     is_known = (~jnp.isnan(levels.recent)).sum(-1) >= _FEWEST_STEPS
-    is_high = is_known & (values > mean + deviations * deviation)
+    highest = jnp.nanmax(levels.recent, -1)
+    is_huge = ((highest > 0) & (values > _EARLY_FACTOR * highest)).all(-1, keepdims=True)
+    is_high = jnp.where(is_known, values > mean + deviations * deviation, is_huge)
     is_new_level = is_high.any() & (levels.streak >= most_in_a_row)
     is_spike = is_high.any() & ~is_new_level
 

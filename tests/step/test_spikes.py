@@ -38,12 +38,23 @@ def train(workdir, task, stop=None, steps=120, **guard):
         (Scripted(loss={30: 3}, gradient={60: 3}), [30, 60]),
         (Scripted(loss={30: 1e6, 31: 2, 33: 2}), [30, 31, 33]),
         (Scripted(loss={2: 1e6, 20: 2}), [20]),
+        (Scripted(loss={2: 1e6, 4: 1e6, 6: 9}, gradient={2: 1e6, 4: 1e6, 6: 9}), [2, 4]),
         (Scripted(loss={30: 0.1}), []),
         (Scripted(loss=dict.fromkeys(range(50, 121), 10)), list(range(50, 60))),
         (Scripted(loss=dict.fromkeys(range(50, 121), 10) | {90: 30}), [*range(50, 60), 90]),
         (Scripted(loss={30: np.nan, 31: 3}), [30, 31]),
     ],
-    ids=["calm", "either", "one hides no other", "nor one at the start", "low", "new level", "and on", "after NaN"],
+    ids=[
+        "calm",
+        "either",
+        "one hides no other",
+        "nor one at the start",
+        "early",
+        "low",
+        "new level",
+        "and on",
+        "after NaN",
+    ],
 )
 def test_spikes_are_skipped_and_counted(tmp_path, task, skipped):
     train(tmp_path, task)

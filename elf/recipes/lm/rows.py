@@ -156,6 +156,10 @@ def _is_chat(value: Any) -> bool:
 def _message(given: Any) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f"it has the message {given!r:.80}. Each needs a `role` and a `content`")
+    role = given["role"]
+    meant = role.strip(" .").lower()
+    if role != meant and meant in ("system", "user", "assistant", "tool"):  # A template would take it for another.
+        raise ValueError(f"it has the role {role!r}. Write {meant!r}")
     message = {name: value for name, value in given.items() if value is not None}
     content: Any = message.get("content", "" if "tool_calls" in message else None)
     if _is_chat(content) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):

@@ -78,6 +78,8 @@ def test_long_examples_are_cut_and_counted_and_so_are_those_with_nothing_to_trai
         ({"messages": "hi"}, "must be a list"),
         ({"messages": [{"from": "human", "value": "hi"}]}, "Each needs a `role` and a `content`"),
         ({"messages": [USER, {"role": "assistant", "content": 3}]}, "is 3, and must be text"),
+        ({"messages": [USER, {"role": "Assistant", "content": "a"}]}, "the role 'Assistant'. Write 'assistant'"),
+        ({"messages": [{"role": " user ", "content": "a"}, ASSISTANT]}, "the role ' user '. Write 'user'"),
         ({"prompt": "a", "completion": [ASSISTANT]}, "Both must be text, or both lists"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "Do not shift them"),
         ({"question": "a"}, "give `messages`"),
