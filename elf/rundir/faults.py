@@ -118,7 +118,7 @@ class _TracebackFilter:
     """When one read or write fails, Orbax abandons the others, and each prints a traceback. This drops only those.
 
     It is installed while it has been entered more often than left. After a failure the hook for unraisable errors
-    stays, because an abandoned read may end at any later time.
+    and the filter of asyncio's log stay, because an abandoned read may end at any later time.
     """
 
     def __init__(self) -> None:
@@ -143,13 +143,16 @@ class _TracebackFilter:
             if self._users == 0:
                 if sys.unraisablehook == self._on_unraisable and not self._has_failed:
                     sys.unraisablehook = self._other_hook
-                for name in _LOGGERS:
-                    logging.getLogger(name).removeFilter(self._shows)
+                logging.getLogger("absl").removeFilter(self._shows)
+                if not self._has_failed:
+                    logging.getLogger("asyncio").removeFilter(self._shows)
 
     def _shows(self, record: logging.LogRecord) -> bool:
-        is_orbax = "orbax" in record.pathname or (record.name == "asyncio" and "orbax" in record.getMessage())
-        is_traceback = record.levelno >= logging.ERROR and (record.name == "asyncio" or bool(record.exc_info))
-        return not (is_orbax and is_traceback)
+        if record.levelno < logging.ERROR:
+            return True
+        if record.name == "asyncio":
+            return not re.search("orbax|tensorstore", record.getMessage())
+        return not (record.exc_info and "orbax" in record.pathname)
 
     def _on_unraisable(self, unraisable: Any) -> None:
         code = getattr(unraisable.object, "cr_code", None)

@@ -91,7 +91,7 @@ def test_no_file_without_permission_passes_for_damage(workdir):
 
 
 LATE_ERRORS = """
-import pathlib, sys, elf
+import asyncio, pathlib, sys, elf
 
 class Late:
     def __init__(self, message):
@@ -106,6 +106,9 @@ for path in workdir.glob("checkpoints/6/arrays/**/d/*"):
 elf.load(workdir)
 Late("Event loop is closed")
 Late("an error of the user")
+loop = asyncio.new_event_loop()
+loop.create_future().set_exception(ValueError("DATA_LOSS: Error opening the zarr driver [tensorstore_spec='']"))
+loop.create_future().set_exception(ValueError("a future of the user"))
 """
 
 
@@ -115,6 +118,7 @@ def test_a_read_that_orbax_abandoned_ends_in_silence_however_late_and_other_erro
     assert code == 0 and "an earlier checkpoint is read" in output, output
     assert "RuntimeError: an error of the user" in output
     assert "RuntimeError: Event loop is closed" not in output
+    assert "a future of the user" in output and "Error opening the zarr driver" not in output
 
 
 def test_warnings_of_orbax_get_through_during_a_run_and_after_it(tmp_path, caplog):
