@@ -1,5 +1,8 @@
 """Reading and writing `.npz` files, which hold named arrays."""
 
+import contextlib
+import sys
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -24,6 +27,11 @@ _UNPARSED = (
     zipfile.BadZipFile,
     zlib.error,
 )
+
+PARSING: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+"""Hold this while NumPy parses an array's header. It uses `ast`, which is not thread-safe before Python 3.11.8."""
+if sys.version_info[:3] < (3, 11, 8):
+    PARSING = threading.RLock()
 
 
 def identity(path: Path) -> object:
@@ -56,7 +64,7 @@ def _is_macos_clutter(name: str) -> bool:
 
 def _array(archive: zipfile.ZipFile, name: str, path: Path) -> np.ndarray:
     try:
-        with archive.open(name) as member:
+        with archive.open(name) as member, PARSING:
             array = np.lib.format.read_array(member, allow_pickle=False)
             member.read()  # The checksum is compared at the end, which a damaged header may stop short of.
     except _UNPARSED as error:

@@ -1,7 +1,10 @@
 """Globs and folders of shards: the same run as one file, and a message for anything else."""
 
+import concurrent.futures
+import gc
 import os
 import shutil
+import time
 import zipfile
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 
 import elf
 from elf.data.cache import reading
+from elf.storage import npz
 from tests import runs, toys
 from tests.data.sources import column, entries, inputs, png, write, write_shards
 
@@ -234,3 +238,23 @@ def test_shards_without_a_cache_are_refused_with_the_fix():
     Path("cache").write_text("a file is in the way")
     with pytest.raises(elf.ConfigError, match=r"Shards need a cache. Set data.cache_dir"):
         inputs(glob, cache_dir="cache")
+
+
+def test_threads_read_npz_shards_while_the_garbage_collector_switches_between_them():
+    def switch_threads(phase, info):
+        time.sleep(1e-4)
+
+    def read(depth):
+        """Before Python 3.11.8, two threads at different depths could spoil each other's `ast.parse`."""
+        return read(depth - 1) if depth else npz.read(Path("a.npz"))["x"].tolist()
+
+    np.savez("a.npz", x=[1, 2], **dict.fromkeys("abcdefgh", 0))
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(switch_threads)
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(read, [*range(20)] * 50)) == [[1, 2]] * 1000
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(switch_threads)

@@ -13,6 +13,7 @@ from elf.data.cache.copies import Ranges
 from elf.data.formats import images
 from elf.data.source import Rows, Source
 from elf.errors import ConfigError
+from elf.storage import npz
 from elf.storage.datafiles import DataFile
 from elf.task import Batch
 
@@ -147,7 +148,8 @@ def _decode(suffix: str, content: bytes, where: str) -> Any:
             case "json":
                 return json.loads(content)
             case "npy":
-                return np.load(io.BytesIO(content), allow_pickle=False)
+                with npz.PARSING:
+                    return np.load(io.BytesIO(content), allow_pickle=False)
     except (ValueError, OverflowError, EOFError, RecursionError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ConfigError(f"cannot read {where} ({error}). Fix or remove it.") from None
     return content

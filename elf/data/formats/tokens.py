@@ -13,6 +13,7 @@ from elf.data.cache.copies import Ranges
 from elf.data.source import DamagedShardError, Source
 from elf.data.streams import Stream
 from elf.errors import ConfigError
+from elf.storage import npz
 from elf.storage.datafiles import DataFile
 from elf.task import Batch
 
@@ -113,7 +114,8 @@ def _npy_layout(file: DataFile, header: bytes) -> _Layout:
     try:
         is_first_version = np.lib.format.read_magic(reader) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(reader)
+        with npz.PARSING:
+            shape, _, dtype = read_header(reader)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise DamagedShardError(f"{file} is not a whole .npy file ({error}). Save it again with numpy.save.") from None
     if len(shape) != 1 or dtype.kind not in "iu":
