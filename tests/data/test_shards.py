@@ -1,10 +1,8 @@
 """Globs and folders of shards: the same run as one file, and a message for anything else."""
 
-import concurrent.futures
-import gc
 import os
 import shutil
-import time
+import sys
 import zipfile
 from pathlib import Path
 
@@ -16,7 +14,6 @@ from hypothesis import strategies as st
 
 import elf
 from elf.data.cache import reading
-from elf.storage import npz
 from tests import runs, toys
 from tests.data.sources import column, entries, inputs, png, write, write_shards
 
@@ -240,21 +237,23 @@ def test_shards_without_a_cache_are_refused_with_the_fix():
         inputs(glob, cache_dir="cache")
 
 
+READS_IN_THREADS = """
+import concurrent.futures, gc, pathlib, time
+from elf.storage import npz
+
+def read(depth):
+    return read(depth - 1) if depth else npz.read(pathlib.Path("a.npz"))["x"].tolist()
+
+gc.callbacks.append(lambda phase, info: time.sleep(1e-4))
+for threshold in (1, 5, 10, 20):
+    gc.set_threshold(threshold, 10**6, 10**6)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(read, [*range(20)] * 10)) == [[1, 2]] * 200
+gc.callbacks.clear()
+"""
+
+
 def test_threads_read_npz_shards_while_the_garbage_collector_switches_between_them():
-    def switch_threads(phase, info):
-        time.sleep(1e-4)
-
-    def read(depth):
-        """Before Python 3.11.8, two threads at different depths could spoil each other's `ast.parse`."""
-        return read(depth - 1) if depth else npz.read(Path("a.npz"))["x"].tolist()
-
     np.savez("a.npz", x=[1, 2], **dict.fromkeys("abcdefgh", 0))
-    thresholds = gc.get_threshold()
-    gc.callbacks.append(switch_threads)
-    gc.set_threshold(10, 10**6, 10**6)
-    try:
-        with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            assert list(pool.map(read, [*range(20)] * 50)) == [[1, 2]] * 1000
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(switch_threads)
+    code, output = runs.finish(runs.start_program(sys.executable, "-c", READS_IN_THREADS))
+    assert code == 0, output
