@@ -27,7 +27,7 @@ class Meter(metrics.Metric):
 def _add_in_order(total: Any, terms: Any) -> Any:
     """Returns the total plus the terms. They are added one at a time, so that grouping steps changes no bit."""
     shape = np.shape(total)
-    stacked = np.concatenate([np.float64(total)[None], np.reshape(terms, (-1, *shape))])
+    stacked = np.concatenate([np.asarray(total, np.float64)[None], np.reshape(terms, (-1, *shape))])
     result = stacked.cumsum(0)[-1]
     return result.copy() if shape else float(result)
 

@@ -8,11 +8,11 @@ import jax
 
 def is_eager() -> bool:
     """Returns whether `jax.disable_jit` is on. The loss is then only ever called with values, and never traced."""
-    return bool(jax.config.jax_disable_jit)
+    return bool(jax.config.values["jax_disable_jit"])
 
 
 def raises_on_nan() -> bool:
-    return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
+    return bool(jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"])
 
 
 @contextlib.contextmanager
