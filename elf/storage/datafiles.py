@@ -1,13 +1,17 @@
 """Files of data, on a disk or at any fsspec address: finding them, and reading parts of them."""
 
+import contextlib
 import dataclasses
 import io
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from fsspec.archive import AbstractArchiveFileSystem
 
 from elf.errors import ConfigError
 from elf.storage import paths, retries
@@ -17,6 +21,7 @@ _URL = re.compile(r"[\w+-]+(://|::[\w+-]+://)")
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 # Each kind of store has its own word for what changes with a file's content. The surest come first.
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "md5", "CRC", "mtime", "LastModified", "last_modified")
+_ARCHIVE_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +58,7 @@ class DataFile:
         stop = min(stop, self.size)
         if start >= stop:
             return b""
-        with accessing(self.address, passing=FileNotFoundError):
+        with accessing(self.address, passing=FileNotFoundError), self._turn():
             data: bytes = self.client.cat_file(self.key, start=start, end=stop)
         if len(data) > stop - start:
             raise ConfigError(f"the server of {self} cannot send a part of a file. Download it, and give that path.")
@@ -63,8 +68,12 @@ class DataFile:
         return RangeReader(self.read, self.size)
 
     def download(self, file: Path) -> None:
-        with accessing(self.address):
+        with accessing(self.address), self._turn():
             self.client.get_file(self.key, os.fspath(file))
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """The members of an archive share one open file and its position, so only one thread may read at a time."""
+        return _ARCHIVE_LOCK if isinstance(self.client, AbstractArchiveFileSystem) else contextlib.nullcontext()
 
 
 class RangeReader(io.RawIOBase):

@@ -1,5 +1,6 @@
 """Globs and folders of shards: the same run as one file, and a message for anything else."""
 
+import concurrent.futures
 import os
 import shutil
 import sys
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import elf
 from elf.data.cache import reading
+from elf.storage.datafiles import Place
 from tests import runs, toys
 from tests.data.sources import column, entries, inputs, png, write, write_shards
 
@@ -257,3 +259,13 @@ def test_threads_read_npz_shards_while_the_garbage_collector_switches_between_th
     np.savez("a.npz", x=[1, 2], **dict.fromkeys("abcdefgh", 0))
     code, output = runs.finish(runs.start_program(sys.executable, "-c", READS_IN_THREADS))
     assert code == 0, output
+
+
+def test_threads_that_read_one_archive_get_their_own_bytes():
+    content = np.random.default_rng(0).bytes(20_000)
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.writestr("a.bin", content)
+    file = Place("zip://a.bin::all.zip").as_file()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        parts = list(pool.map(lambda start: file.read(start, start + 9), range(10_000, 13_000)))
+    assert parts == [content[start : start + 9] for start in range(10_000, 13_000)]
