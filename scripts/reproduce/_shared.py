@@ -38,12 +38,17 @@ def elf(*arguments: object) -> str:
     ).stdout
 
 
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Returns the objects in a file of JSON lines."""
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def train(preset: str, workdir: Path, keys: dict[str, Any] | None = None) -> tuple[dict[str, Any], str]:
     """The last record, and how long the command took."""
     flags, started = [f"--config.{key}={json.dumps(value)}" for key, value in (keys or {}).items()], time.monotonic()
     elf("train", f"--config={preset}", f"--workdir={workdir}", *flags)
     minutes, seconds = divmod(round(time.monotonic() - started), 60)
-    return json.loads((workdir / "metrics.jsonl").read_text().splitlines()[-1]), f"{minutes}:{seconds:02}"
+    return read_lines(workdir / "metrics.jsonl")[-1], f"{minutes}:{seconds:02}"
 
 
 def in_torch(function: str, **keywords: Any) -> Any:

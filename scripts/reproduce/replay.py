@@ -30,10 +30,6 @@ def write_documents(path: Path) -> None:
     path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def replay(run: Path, step: int) -> dict[str, Any]:
     print(_shared.elf("replay", f"--workdir={run}", f"--step={step}", f"--out={run}.json"), flush=True)
     return json.loads(Path(f"{run}.json").read_text())
@@ -47,14 +43,14 @@ def main(folder: Path) -> None:
     keys = {"task": task, "data": {"train": str(documents)}, "steps": STEPS, "optimizer.learning_rate.base": 1e-2}
     _shared.train("shakespeare", run, keys | {"log.every": 50, "sample": None})
 
-    records = read_lines(run / "metrics.jsonl")[2:]  # The loss falls fast in the first two.
+    records = _shared.read_lines(run / "metrics.jsonl")[2:]  # The loss falls fast in the first two.
     record = max(records, key=lambda record: record["train/loss_max"] - record["train/loss"])
     found = replay(run, record["train/loss_max_step"])
     print(f"The run logged {record['train/loss_max']!r} for that step, and the replay has {found['loss']!r}.")
     assert found["loss"] == record["train/loss_max"]
     assert found["rows"][0]["where"] == f"{documents}:{CORRUPT_LINE}"
 
-    (skipped,) = read_lines(run / "skipped.jsonl")
+    (skipped,) = _shared.read_lines(run / "skipped.jsonl")
     origin = replay(run, skipped["step"])["not_finite"]
     assert "This is 0 / 0" in Path(origin["file"]).read_text().splitlines()[origin["line"] - 1]
 

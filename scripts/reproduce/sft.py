@@ -1,10 +1,9 @@
 """Runs the preset `sft` on Multi30k as chats, German to English, and races it against transformers with peft."""
 
-import json
 import statistics
 from pathlib import Path
 
-from scripts.reproduce._shared import elf, fresh_folder, in_torch, multi30k, train, write_chats
+from scripts.reproduce._shared import elf, fresh_folder, in_torch, multi30k, read_lines, train, write_chats
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RACED_CHATS = 70
@@ -34,7 +33,7 @@ def fine_tune(folder: Path) -> None:
 def speed(workdir: Path, chats: Path) -> float:
     """Returns the trained tokens a second over one epoch, but for its first step."""
     train("sft", workdir, {"data.train": str(chats), "data.eval": None, "steps": None, "epochs": 1, "log.every": 1})
-    records = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()[1:]]
+    records = read_lines(workdir / "metrics.jsonl")[1:]
     return sum(r["train/tokens"] for r in records) / sum(1 / r["perf/steps_per_second"] for r in records)
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from scripts.reproduce._shared import fresh_folder
+from scripts.reproduce._shared import fresh_folder, read_lines
 
 STEPS = 2000
 SWEEP = {
@@ -41,10 +41,6 @@ def wait_for(path: Path, worker: subprocess.Popen[bytes]) -> None:
     while not path.exists():
         assert worker.poll() is None, "the worker has ended early"
         time.sleep(0.01)
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def with_a_kill(workdir: Path) -> list[dict[str, Any]]:
