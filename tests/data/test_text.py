@@ -171,11 +171,12 @@ def test_a_task_gets_the_text_itself_though_another_has_cached_its_rows(tmp_path
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 @pytest.mark.slow
 def test_preparing_holds_no_more_for_a_larger_corpus(tmp_path, name):
+    """The sizes lie far apart, so that even 25 bytes for each document stand out from other threads' allocations."""
     peaks = []
-    for count in (6000, 12000):
+    for count in (6000, 6001, 66_000):  # The first also imports modules.
         (tmp_path / name).write_text((json.dumps({"text": "word " * 100}) + "\n") * count)
         tracemalloc.start()
         inputs(tmp_path / name, LanguageModel(tokenizer="bytes", context=1024))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 6000 * 500 / 10
+    assert peaks[2] - peaks[1] < 60_000 * 25

@@ -43,18 +43,17 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.size = 0
         self._file = path.open("wb")
-        self._pieces: list[bytes] = []
-        self._written = 0
+        self._pending = bytearray()
         self._sums = array.array("L")
 
     def write(self, data: bytes) -> None:
-        self._pieces.append(data)
+        self._pending += data
         self.size += len(data)
-        if self.size - self._written >= _BUFFER_BYTES:
-            self._flush(self.size - self.size % _BLOCK_BYTES)
+        if len(self._pending) >= _BUFFER_BYTES:
+            self._flush(len(self._pending) - len(self._pending) % _BLOCK_BYTES)
 
     def finish(self) -> Extent:
-        self._flush(self.size)
+        self._flush(len(self._pending))
         sums = np.array(self._sums, _SUM)
         seal = google_crc32c.value(sums.tobytes())
         self._file.write((sums ^ _SUM.type(seal)).tobytes())
@@ -65,13 +64,12 @@ class Writer:
     def close(self) -> None:
         self._file.close()
 
-    def _flush(self, until: int) -> None:
-        pending = np.frombuffer(b"".join(self._pieces), np.uint8)
-        ready = pending[: until - self._written]
+    def _flush(self, count: int) -> None:
+        """Writes this many of the pending bytes."""
+        ready = np.frombuffer(self._pending, np.uint8)[:count]
         self._sums.extend(_checksums(ready))
         self._file.write(ready.data)
-        self._pieces = [pending[len(ready) :].tobytes()]
-        self._written = until
+        self._pending = self._pending[count:]
 
 
 class Bytes(Protocol):
