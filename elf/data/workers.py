@@ -107,9 +107,12 @@ class _Worker:
             self._known.append(function)
         try:
             self._connection.send((self._known.index(function), function.pickled if is_new else None, argument))
-            return self._connection.recv()
+            reply: _Reply = self._connection.recv()
         except (EOFError, OSError):
             raise RunError(_explain_death(self.process)) from None
+        if is_new and isinstance(reply.error, UnsendableError):
+            self._known.pop()  # The worker does not have it, so the next call must send it again.
+        return reply
 
 
 def _explain_death(process: subprocess.Popen[bytes]) -> str:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import elf
+from elf.data import workers
 from elf.data.cache import reading
 from tests import runs, toys
 from tests.data.sources import write, write_shards
@@ -99,6 +100,20 @@ def test_what_a_worker_cannot_have_is_named(monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 1)
     with pytest.raises(elf.ConfigError, match="a worker process gives other examples"):
         elf.train(settings, "shifted", task=Noisy())
+
+
+class Unloadable:
+    def __reduce__(self):
+        return open, ("no such file",)
+
+
+def test_each_call_of_a_function_that_a_worker_cannot_load_names_the_cause():
+    pool, function = workers.Pool(1), workers.Function(Unloadable())
+    for _ in range(2):
+        with pytest.raises(workers.UnsendableError, match="no such file"):
+            pool.call(function, None)
+    assert pool.call(workers.Function(abs), -3) == (3, [])
+    pool.close()
 
 
 SCRIPT = """
