@@ -2,20 +2,17 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 
+from scripts.bench._presets import train_command
 from scripts.bench._race import race
-from scripts.reproduce._shared import data
 
 # This sets a tunable to its default, and so tells elf to leave malloc alone.
 UNTUNED = ["env", "GLIBC_TUNABLES=glibc.malloc.perturb=0"]
 
 
-def train(preset: str, folder: str, *flags: str) -> list[str]:
-    quiet = ["--config.data.eval=null", "--config.log.every=5", "--config.checkpoint.every=null"]
-    workdir = tempfile.mkdtemp(dir=folder)
-    return [sys.executable, "train.py", f"--config={preset}", f"--workdir={workdir}", *quiet, *flags]
+def train(preset: str, folder: str) -> list[str]:
+    return train_command(preset, folder, "--config.log.every=5")
 
 
 def peak_memory(command: list[str]) -> int:
@@ -25,15 +22,15 @@ def peak_memory(command: list[str]) -> int:
     return usage.ru_maxrss
 
 
-def report(preset: str, *flags: str) -> None:
+def report(preset: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        commands = {"tuned": train(preset, folder, *flags), "untuned": UNTUNED + train(preset, folder, *flags)}
+        commands = {"tuned": train(preset, folder), "untuned": UNTUNED + train(preset, folder)}
         speed = race(commands, warm_up=30, steps=400, parts=4)["untuned"]
-        memory = peak_memory(train(preset, folder, *flags)) / peak_memory(UNTUNED + train(preset, folder, *flags))
+        memory = peak_memory(train(preset, folder)) / peak_memory(UNTUNED + train(preset, folder))
     print(f"{preset}, with elf's malloc settings / without: speed {speed}, peak memory {memory:.2f}", flush=True)
 
 
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     report("fashion_mnist")
-    report("shakespeare", f"--config.data.train={data('tinyshakespeare') / 'input.txt'}")
+    report("shakespeare")

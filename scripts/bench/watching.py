@@ -4,11 +4,10 @@ A second plain run shows how exact the race is.
 """
 
 import os
-import sys
 import tempfile
 
+from scripts.bench._presets import train_command
 from scripts.bench._race import race
-from scripts.reproduce._shared import data
 
 SIDES = {
     "guard.spike (under 1.02)": ["--config.guard.spike=6"],
@@ -17,15 +16,11 @@ SIDES = {
 }
 
 
-def report(preset: str, steps: int, *flags: str) -> None:
-    keys = {"data.eval": "null", "checkpoint.every": "null", "sample": "null", "log.every": 50, "steps": 10**6}
+def report(preset: str, steps: int) -> None:
+    common = ["--config.log.every=50", f"--config.steps={10**6}"]
     with tempfile.TemporaryDirectory() as folder:
-
-        def train(*more: str) -> list[str]:
-            command = [sys.executable, "train.py", f"--config={preset}", f"--workdir={tempfile.mkdtemp(dir=folder)}"]
-            return [*command, *(f"--config.{key}={value}" for key, value in keys.items()), *flags, *more]
-
-        commands = {"plain": train()} | {name: train(*more) for name, more in SIDES.items()}
+        sides = {"plain": []} | SIDES
+        commands = {name: train_command(preset, folder, *common, *flags) for name, flags in sides.items()}
         for name, ratio in race(commands, warm_up=100, steps=steps, parts=4, turn=0.1).items():
             print(f"{preset}, time of a step with {name} / without: {ratio.text(digits=3)}", flush=True)
 
@@ -33,4 +28,4 @@ def report(preset: str, steps: int, *flags: str) -> None:
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     report("digits", 4000)
-    report("shakespeare", 600, f"--config.data.train={data('tinyshakespeare') / 'input.txt'}")
+    report("shakespeare", 600)
