@@ -52,10 +52,10 @@ docs: install
 	$(BIN)/python -m scripts.api_reference
 	$(BIN)/mkdocs build
 
-# Kauldron brings TensorFlow, so it gets an environment of its own, with the same JAX.
+# Kauldron brings TensorFlow, so it gets an environment of its own, with the same JAX and NumPy.
 .venv-kauldron/.installed: constraints.txt
 	$(BIN)/python -m venv $(@D)
-	$(BIN)/python -m pip freeze | grep -E '^(jax|jaxlib)==' | xargs $(@D)/bin/python -m pip install --quiet kauldron==1.4.4
+	$(BIN)/python -m pip freeze | grep -E '^(jax|jaxlib|numpy)==' | xargs $(@D)/bin/python -m pip install --quiet kauldron==1.4.4
 	touch $@
 
 bench: models gpu-compiler
