@@ -121,6 +121,11 @@ class Schedule:
         return self.label if self.scale == 1 else f"{self.scale:.4g} x {self.label}"
 
 
+def is_built_in(value: Value) -> bool:
+    """Returns whether the value is a schedule of one of elf's own kinds."""
+    return isinstance(value, Schedule) and value.label.partition("(")[0] in KINDS
+
+
 def resolve(value: Any, timeline: Timeline) -> Value:
     """Returns a checked value as a number or a Schedule, with its durations converted to the run's steps."""
     if not isinstance(value, Mapping):

@@ -8,6 +8,7 @@ from elf import console
 from elf.diagnostics import changes, overview
 from elf.errors import listing
 from elf.flax_task.task import notes
+from elf.optim import schedules
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
 from elf.trainer import data_summary
@@ -85,5 +86,13 @@ def show_start(job: Job, manifest: Manifest | None, rundir: RunDir, *, has_ended
             what = f"step {manifest.step}" if manifest else "the weights"
             console.say(f"Starting from {what} of {job.config.init.source}.")
     if manifest and manifest.step < job.triggers.stop:
-        changes.show_rate(manifest, job.learner.optimizer.grouping.learning_rate)
+        if not _has_same_schedule(job, manifest):  # Evaluating one compiles programs, which would slow every restart.
+            changes.show_rate(manifest, job.learner.optimizer.grouping.learning_rate)
         changes.show_platform(manifest.run, job.info)
+
+
+def _has_same_schedule(job: Job, manifest: Manifest) -> bool:
+    """Returns whether the config alone decides the learning rate's schedule, and is that of the checkpoint."""
+    rate = job.learner.optimizer.grouping.learning_rate
+    is_from_config = schedules.is_built_in(rate) and not job.config.optimizer.modifiers
+    return is_from_config and job.is_resume and not config_changes(job, manifest)

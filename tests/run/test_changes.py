@@ -171,6 +171,21 @@ def test_a_fork_shows_a_jump_in_the_rate(stopped, tmp_path, capsys):
     assert "The learning rate jumps from 0.1 to 0.5." in capsys.readouterr().out
 
 
+RATE = 0.1
+
+
+def own_schedule(progress):
+    return RATE
+
+
+def test_a_jump_in_the_rate_is_shown_when_only_the_schedules_code_has_changed(tmp_path, capsys, monkeypatch):
+    optimizer = {"learning_rate": {"schedule": f"{__name__}:own_schedule"}}
+    train(tmp_path, 3, optimizer=optimizer)
+    monkeypatch.setitem(globals(), "RATE", 0.5)
+    train(tmp_path, optimizer=optimizer)
+    assert "The learning rate jumps from 0.1 to 0.5." in capsys.readouterr().out
+
+
 class Counting(toys.Linear):
     """With plain SGD, each weight ends as minus the number of times that its example was seen."""
 

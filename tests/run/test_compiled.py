@@ -24,10 +24,19 @@ def folder(tmp_path, monkeypatch):
     compilation_cache.reset_cache()
 
 
-def test_a_restart_compiles_nothing_and_the_callers_settings_come_back(tmp_path, folder):
+SCHEDULED = {
+    "optimizer": {"learning_rate": {"schedule": "cosine", "base": 0.1, "warmup": 1}},
+    "ema": {"decay": {"schedule": "linear", "base": 0.5, "end": 0.9}},
+    "guard": {"spike": 6},
+}
+
+
+@pytest.mark.parametrize("keys", [{}, SCHEDULED], ids=["constant", "scheduled"])
+def test_a_restart_compiles_nothing_and_the_callers_settings_come_back(tmp_path, folder, keys):
     def programs(stop):
+        jax.clear_caches()  # A new process has no programs in memory.
         task, data = toys.Linear(), toys.blobs()
-        runs.train(runs.config(eval={"every": 1}), tmp_path / "run", stop, task, data, data)
+        runs.train(runs.config(eval={"every": 1}, **keys), tmp_path / "run", stop, task, data, data)
         return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
     first, hits = programs(2), []
