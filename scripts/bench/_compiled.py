@@ -8,12 +8,13 @@ from typing import Any
 import jax
 
 from elf.cli.plan import targets
+from elf.cli.plan.memory import Estimate
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
 from elf.diagnostics import hlo, programs
 from elf.rundir.directory import RunDir
-from elf.trainer.build import build
+from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
 
@@ -81,11 +82,22 @@ def measure(traced: jax.stages.Traced, lowered: jax.stages.Lowered, devices: int
 
 def elf_step(keys: dict[str, Any], train_data: Any, *flags: str) -> Step:
     """`keys` must give the size of every axis of the mesh, and JAX must have as many CPU devices."""
+    job = _build(keys, train_data, flags, for_h100s=True)
+    return measure(job.traced_step, job.lowered_step, job.learner.mesh.size, job.learner.abstract_state.params)
+
+
+def estimated_bytes(keys: dict[str, Any], train_data: Any, *flags: str) -> int:
+    """Returns a device's memory as `elf plan` estimates it without a target."""
+    job = _build(keys, train_data, flags, for_h100s=False)
+    return sum(Estimate(job).memory(job.config.accumulation.steps).values())
+
+
+def _build(keys: dict[str, Any], train_data: Any, flags: tuple[str, ...], *, for_h100s: bool) -> Job:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [flag.split("=", 1) for flag in flags]
         values = layers.read(keys | {"data": {"train": None, "eval": None, "cache_dir": folder}}).overridden(overrides)
         config = validate(Config, values.values)
-        devices = config.mesh.data * config.mesh.fsdp * config.mesh.tensor
+        count = config.mesh.data * config.mesh.fsdp * config.mesh.tensor
+        devices = H100.devices(count) if for_h100s else jax.devices()[:count]
         rundir, arguments = RunDir(Path(folder) / "run"), Arguments(train_data=train_data)
-        job = build(config, arguments, rundir, StopSignals(), planned_devices=H100.devices(devices))
-    return measure(job.traced_step, job.lowered_step, devices, job.learner.abstract_state.params)
+        return build(config, arguments, rundir, StopSignals(), planned_devices=devices)

@@ -13,7 +13,7 @@ import numpy as np
 import elf
 from elf.cluster import mesh
 from scripts.bench import _baseline
-from scripts.bench._compiled import H100, Step, elf_step, measure
+from scripts.bench._compiled import H100, Step, elf_step, estimated_bytes, measure
 from scripts.bench._shared import reporting
 
 IDS = {"input_ids": np.random.default_rng(0).integers(2, 32_000, size=(4096, 1024), dtype=np.int32)}
@@ -26,6 +26,10 @@ LARGE = {
     "accumulation": {"steps": 1},
     "mesh": {"data": 1, "fsdp": 64},
 }
+PRESETS = {
+    "gpt2_small": {"extends": "gpt2_small", "mesh": {"data": 8}},
+    "flow_owt": {"extends": "flow_owt", "steps": 95_000, "mesh": {"data": 32}},
+}
 MESHES = {
     "fsdp 64": (),
     "fsdp 128": ("mesh.fsdp=128", "batch_size=256"),
@@ -37,6 +41,11 @@ MESHES = {
 @functools.cache
 def large(*flags: str) -> Step:
     return elf_step(LARGE, IDS, *flags)
+
+
+@functools.cache
+def preset(name: str) -> Step:
+    return elf_step(PRESETS[name], IDS)
 
 
 def baseline(context: int = 4096, *, keeps_products: bool = False) -> Step:
@@ -61,13 +70,22 @@ def waste(step: Step, rows: int, *lengths: int) -> str:
 
 
 def gpt2_small() -> str:
-    step = elf_step({"extends": "gpt2_small", "mesh": {"data": 8}}, IDS)
+    step = preset("gpt2_small")
     return f"{step.reductions():.2f} reductions; {waste(step, 4, 1024)}"
 
 
 def flow_owt() -> str:
-    step = elf_step({"extends": "flow_owt", "steps": 95_000, "mesh": {"data": 32}}, IDS)
+    step = preset("flow_owt")
     return waste(step, 16, 1024, 1036)  # The encoder's length, and the network's with its prefix.
+
+
+def estimates() -> str:
+    ratios = {}
+    for flags in [(), ("task.context=8192",), ("task.remat=dots",), MESHES["fsdp 64 x tensor 4"]]:
+        ratios[" ".join(["7B", *flags])] = estimated_bytes(LARGE, IDS, *flags) / large(*flags).memory_bytes
+    for name, keys in PRESETS.items():
+        ratios[name] = estimated_bytes(keys, IDS) / preset(name).memory_bytes
+    return "; ".join(f"{ratio:.2f} for {name}" for name, ratio in ratios.items())
 
 
 LINES: dict[str, Callable[[], object]] = {
@@ -86,6 +104,7 @@ LINES: dict[str, Callable[[], object]] = {
     },
     "gpt2_small on 8 (one reduction, no waste)": gpt2_small,
     "flow_owt on 32 (no waste)": flow_owt,
+    "A plan's estimate of the memory / the compiler's": estimates,
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """How often a step with accumulation sums gradients between 8 data-parallel devices, counted in the compiled program.
 
 It compiles for CPUs, or for a target of `elf plan` that is given as the argument, such as `v5e`.
+For `h100`, run it in the environment that has the extra `plan`.
 """
 
 import sys
@@ -23,6 +24,8 @@ DEVICES, MICRO_BATCHES = 8, 4
 if __name__ == "__main__":
     mesh.simulate(DEVICES)
     target = targets.find(sys.argv[1]) if sys.argv[1:] else None
+    if target:
+        target.check(DEVICES)
     devices = target.devices(DEVICES) if target else jax.devices()
     work = _works.transformer(2, 4, 256, 128, batch_size=64, accumulation=MICRO_BATCHES, devices=DEVICES)
     config = validate(Config, layers.read(_loops.settings(work)).values)
