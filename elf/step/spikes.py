@@ -1,6 +1,6 @@
 """Finds a step whose loss or gradient norm is far above those of the steps before it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -44,9 +44,9 @@ def judge(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: i
 
     `values` are `[phases, 2]`, and NaN for a phase that did not run.
     """
-    mean, deviation = _level(levels.recent, deviations)
-    is_known = (~jnp.isnan(levels.recent)).sum(-1) >= _FEWEST_STEPS
-    highest = jnp.nanmax(levels.recent, -1)
+    highest, count = _reduce_and_count(levels.recent, jnp.maximum, -np.inf)
+    mean, deviation = _level(levels.recent, highest, deviations)
+    is_known = count >= _FEWEST_STEPS
     is_huge = ((highest > 0) & (values > _EARLY_FACTOR * highest)).all(-1, keepdims=True)
     is_high = jnp.where(is_known, values > mean + deviations * deviation, is_huge)
     is_new_level = is_high.any() & (levels.streak >= most_in_a_row)
@@ -60,14 +60,35 @@ def judge(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: i
     return is_spike, Levels(recent, jnp.where(is_spike, levels.streak + 1, 0))
 
 
-def _level(recent: jax.Array, deviations: float) -> tuple[jax.Array, jax.Array]:
+def _level(recent: jax.Array, highest: jax.Array, deviations: float) -> tuple[jax.Array, jax.Array]:
     """Returns the mean and the deviation. A spike among the first steps, which nothing judged, is cut down first."""
-    highest = jnp.nanmax(recent, -1, keepdims=True)
-    mean, deviation = _moments(jnp.where(recent < highest, recent, jnp.nan))
+    mean, deviation = _moments(jnp.where(recent < highest[..., None], recent, jnp.nan))
     ceiling = mean + deviations * deviation
     return _moments(jnp.where(recent > ceiling[..., None], ceiling[..., None], recent))
 
 
 def _moments(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    mean = jnp.nanmean(values, -1)
-    return mean, jnp.maximum(jnp.nanstd(values, -1), abs(mean) * jnp.array(_LEAST_DEVIATIONS))
+    mean = _nanmean(values)
+    variance = _nanmean(jnp.square(values - mean[..., None]))
+    return mean, jnp.maximum(jnp.sqrt(variance), abs(mean) * jnp.array(_LEAST_DEVIATIONS))
+
+
+def _nanmean(values: jax.Array) -> jax.Array:
+    total, count = _reduce_and_count(values, jnp.add, 0)
+    return total / count
+
+
+def _reduce_and_count(values: jax.Array, combine: Callable[..., Any], identity: float) -> tuple[jax.Array, jax.Array]:
+    """Combines the values that are not NaN along the last axis, and counts them.
+
+    This is one kernel, where `jnp.nanmean` is up to six on a CPU. On so few values, starting them is the whole cost.
+    """
+
+    def merge(left: Any, right: Any) -> Any:
+        return combine(left[0], right[0]), left[1] + right[1]
+
+    is_number = ~jnp.isnan(values)
+    operands = jnp.where(is_number, values, identity), is_number.astype(values.dtype)
+    initial = jnp.array(identity, values.dtype), jnp.array(0, values.dtype)
+    combined, count = jax.lax.reduce(operands, initial, merge, [values.ndim - 1])
+    return combined, count
