@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import elf
+from elf.diagnostics import hlo
 from tests import runs, toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped", "ignore:the loss has diverged")
@@ -79,6 +80,16 @@ def test_a_resume_in_a_run_of_spikes_is_exact(tmp_path):
     for read in (runs.records, runs.skipped):
         assert read(tmp_path / "stopped") == read(tmp_path / "calm")
     assert "a loss of 1" in runs.skipped(tmp_path / "calm")[20]
+
+
+def test_looking_for_spikes_adds_few_kernels_to_a_step(tmp_path):
+    """On a small model, starting them is the guard's whole cost."""
+
+    def kernels(spike):
+        lowered = runs.lowered(runs.config(guard={"spike": spike}), tmp_path, toys.Linear(), DATA)
+        return sum(line.opcode == "fusion" for line in hlo.parse(lowered.compile().as_text(), 1).instructions())
+
+    assert 0 < kernels(6) - kernels(None) <= 24
 
 
 def test_a_spike_in_a_rare_phase_counts(tmp_path):
