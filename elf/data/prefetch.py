@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -27,13 +28,14 @@ class _Channel:
         self.ending: BaseException | None = None  # It is raised after the last item.
         self.changed = threading.Condition()
 
-    def produce(self, source: Iterator[Any]) -> None:
+    def produce(self, source: Iterator[Any], *, enable_x64: bool) -> None:
         try:
-            while self._wait_for_room():
-                item = next(source)
-                with self.changed:
-                    self.items.append(item)
-                    self.changed.notify_all()
+            with jax.enable_x64(enable_x64):  # A new thread does not inherit a `with jax.enable_x64()`.
+                while self._wait_for_room():
+                    item = next(source)
+                    with self.changed:
+                        self.items.append(item)
+                        self.changed.notify_all()
         except BaseException as ending:
             with self.changed:
                 self.ending = self.ending or ending
@@ -64,9 +66,9 @@ class Prefetcher(Generic[T]):
         self._thread: threading.Thread | None = None
         self._shut = weakref.finalize(self, self._channel.shut)
         if size:
+            produce = functools.partial(self._channel.produce, source, enable_x64=jax.config.values["jax_enable_x64"])
             # The thread is a daemon, since a blocked source cannot be interrupted and must not hold up the exit.
-            produce = self._channel.produce
-            self._thread = threading.Thread(target=produce, args=(source,), name="elf-prefetch", daemon=True)
+            self._thread = threading.Thread(target=produce, name="elf-prefetch", daemon=True)
             self._thread.start()
 
     def ready(self, timeout: float | None) -> bool:

@@ -53,6 +53,7 @@ def judge(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: i
     is_spike = is_high.any() & ~is_new_level
 
     counted = jnp.where(is_spike & is_high, mean + _COUNTED_DEVIATIONS * deviation, values)
+    counted = counted.astype(levels.recent.dtype)  # With `jax_enable_x64` it would widen the levels.
     earlier = jnp.where(is_new_level, jnp.nan, levels.recent[..., 1:])
     recent = jnp.concatenate([earlier, counted[..., None]], -1)
     is_left_out = jnp.isnan(values) | (is_spike & (levels.streak > 0))  # A run of spikes counts as one.

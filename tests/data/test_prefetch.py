@@ -97,3 +97,10 @@ def test_none_is_an_item_and_size_0_uses_no_thread(new_threads):
 def test_a_negative_size_is_refused():
     with pytest.raises(elf.ConfigError, match="size: -1"):
         elf.prefetch_to_device([], size=-1)
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_items_keep_their_64_bits_inside_enable_x64(size):
+    with jax.enable_x64():
+        (item,) = elf.prefetch_to_device([np.array([2**40])], size)
+        assert item.tolist() == [2**40]
