@@ -18,9 +18,9 @@ State = tuple[jax.Array, jax.Array]
 def grid(options: Options, sampler: Sampler, key: jax.Array) -> jax.Array:
     """Returns the `sampler.steps + 1` times that the sampler visits, from 0 to 1."""
     if sampler.time_schedule == "uniform":
-        return jnp.linspace(0, 1, sampler.steps + 1)
+        return jnp.linspace(0, 1, sampler.steps + 1, dtype=jnp.float32)
     inner = jnp.sort(draw_times(options, "logit_normal", key, (sampler.steps - 1,)))
-    return jnp.concatenate([jnp.zeros(1), inner, jnp.ones(1)])
+    return jnp.concatenate([jnp.zeros(1), inner, jnp.ones(1)], dtype=jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)

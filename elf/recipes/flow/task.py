@@ -67,7 +67,8 @@ class Flow(Options, elf.Task):
     def init(self, key: jax.Array, batch: Batch) -> dict[str, Any]:
         z = jnp.zeros((1, 1, self._network.latent))
         ones = jnp.ones(1)
-        return dict(self._network.init(key, z, z, ones, ones, method="denoise"))
+        variables = dict(self._network.init(key, z, z, ones, ones, method="denoise"))
+        return jax.tree.map(lambda x: x.astype(jnp.float32), variables)  # `jax_enable_x64` makes some float64.
 
     def loss(self, variables: dict[str, Any], batch: Batch, context: elf.Context) -> elf.Output:
         """Returns the weighted denoising and decoding losses. A row takes one in training, and both in evaluation."""

@@ -230,6 +230,18 @@ def test_an_unconditional_model_is_scored_by_each_sampler(tiny, tmp_path):
         assert record[f"{prefix}samples"].count("\n") == 2
 
 
+@pytest.mark.slow
+def test_each_kind_of_sampler_runs_with_x64_enabled(tiny, tmp_path):
+    samplers = [
+        {"method": "ode", "steps": 2, "time_schedule": "uniform"},
+        {"method": "sde", "steps": 2, "time_schedule": "logit_normal"},
+    ]
+    task = {"name": "flow", **tiny, "max_input_length": 1, "num_samples": 2, "samplers": samplers}
+    with jax.enable_x64():
+        elf.train(runs.config(task=task, steps=1, ema=None), tmp_path, train_data=PAIRS, eval_data=PAIRS[:2])
+    assert len([name for name in runs.records(tmp_path)[-1] if "bleu" in name]) == 2
+
+
 def test_gen_ppl_pools_tokens_and_makes_a_short_text_pay_for_its_ending(tmp_path):
     model = models.write_gpt2(tmp_path / "gpt2")
     task = LanguageModel(pretrained=model)
