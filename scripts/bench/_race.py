@@ -27,11 +27,8 @@ class Ratio:
     rates: tuple[float, float]
 
     def __str__(self) -> str:
-        return self.text(digits=2)
-
-    def text(self, digits: int) -> str:
-        spread = f"{self.parts.min():.{digits}f} to {self.parts.max():.{digits}f}"
-        return f"{self.whole:.{digits}f} ({spread}; {self.rates[0]:.4g} / {self.rates[1]:.4g} steps a second)"
+        spread = f"{self.parts.min():.2f} to {self.parts.max():.2f}"
+        return f"{self.whole:.2f} ({spread}; {self.rates[0]:.4g} / {self.rates[1]:.4g} steps a second)"
 
 
 class Runner:
