@@ -27,8 +27,9 @@ from elf.trainer import mixture
 from elf.trainer.api import run
 from elf.trainer.build import build
 from elf.trainer.config import Config
-from elf.trainer.inputs import Arguments, make_inputs, make_task
+from elf.trainer.inputs import Arguments, make_inputs
 from elf.trainer.restore import restore
+from elf.trainer.tasks import make_task
 
 ROOT = Path(__file__).parents[1]
 

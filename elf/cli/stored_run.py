@@ -21,7 +21,7 @@ from elf.step.initial import Constants, Initializer
 from elf.step.state import TrainState
 from elf.task import Task, Variables
 from elf.trainer.config import Config, TaskConfig
-from elf.trainer.inputs import TaskOptions, checked_task, make_task, with_kept_files
+from elf.trainer.tasks import TaskOptions, checked_task, make_task, with_kept_files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,10 +32,11 @@ from elf.trainer.config import Config
 from elf.trainer.crew import Crew
 from elf.trainer.determinism import Determinism
 from elf.trainer.evaluate import Evaluator
-from elf.trainer.inputs import Arguments, Inputs, Past, make_inputs
+from elf.trainer.inputs import Arguments, Inputs, make_inputs
 from elf.trainer.learner import Learner
 from elf.trainer.norms import Norms
 from elf.trainer.sample import SampleConfig
+from elf.trainer.tasks import Past
 from elf.trainer.triggers import Triggers, make_triggers
 
 T = TypeVar("T")

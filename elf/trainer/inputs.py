@@ -1,30 +1,21 @@
 """A run's task and its data loaders, made from the config or from the arguments of `elf.train`."""
 
-import contextlib
 import dataclasses
-import importlib.metadata
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from flax import nnx
-
-from elf.config.imports import find_function, keywords, typed, with_defaults
-from elf.config.schema import Count, show, validate
-from elf.config.syntax import check_storable, plain
+from elf.config.syntax import check_storable
 from elf.data.bad_examples import BadExamples
 from elf.data.cache.catalog import Part
 from elf.data.loader import DataLoader
 from elf.data.source import ClassNames
-from elf.errors import ConfigError, MachineError, suggest, under, warn
+from elf.errors import ConfigError, MachineError, under, warn
 from elf.task import Task
 from elf.trainer import datasets
-from elf.trainer.config import Config, TaskConfig
+from elf.trainer.config import Config
 from elf.trainer.crew import ALONE, Crew
-from elf.trainer.datasets import FROM_PYTHON, DataPipeline
-
-TaskOptions = dict[str, Any] | None
-"""The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
+from elf.trainer.datasets import FROM_PYTHON
+from elf.trainer.pipeline import DataPipeline
+from elf.trainer.tasks import Past, TaskOptions, checked_task, make_task
 
 
 class Arguments(NamedTuple):
@@ -33,14 +24,6 @@ class Arguments(NamedTuple):
     task: Any = None
     train_data: Any = None
     eval_data: Any = None
-
-
-class Past(NamedTuple):
-    """What a resume knows of its run before it opens the data."""
-
-    config: Mapping[str, Any]
-    read_task_info: Callable[[], dict[str, Any]]
-    task_files: Path | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,38 +97,6 @@ def prepare_part(config: Config, part: Part) -> dict[str, int]:
     return counts | pipeline.prepare_part(sets, part, train=False, with_unsharded=part.number == 0)
 
 
-def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task, TaskOptions]:
-    if config is None:
-        raise ConfigError(
-            "there is no task. Set task.name to a recipe or to module:factory, or pass `task=` to elf.train."
-        )
-    with under("name"):
-        factory = _find_factory(config.name)
-    given = config.model_extra or {}
-    options = with_defaults(factory, given, config.name)
-    is_same_task = past and past.config["task"]["name"] == config.name
-    kept = _kept_options(factory, past.config["task"]) if past and is_same_task else {}
-    with with_kept_files(past and past.task_files):
-        if hasattr(factory, "_implied_options"):  # A pretrained model sets the options that the config leaves out.
-            implied = factory._implied_options(typed(factory, given | kept))
-            options |= {name: value for name, value in implied.items() if name in options and name not in given}
-        _warn_if_overruled(options, kept)
-        options |= kept
-        with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
-            task = checked_task(factory(**typed(factory, options)))
-    return task, plain({"name": config.name, **options})
-
-
-@contextlib.contextmanager
-def with_kept_files(folder: Path | None) -> Iterator[None]:
-    """Lets a task that is made in the block find the files that its run has kept."""
-    token = Task._kept_folder.set(folder or Task._kept_folder.get())
-    try:
-        yield
-    finally:
-        Task._kept_folder.reset(token)
-
-
 def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[Task, TaskOptions]:
     with under("task"):
         if arguments.task is None:
@@ -165,21 +116,6 @@ def _kept_info(config: Config, past: Past | None) -> dict[str, Any] | None:
         return None
 
 
-def _kept_options(factory: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the options that a resume takes from its checkpoint, since they decide what the run is made from."""
-    defaults = getattr(factory, "_kept_on_resume", {})
-    return {name: stored.get(name, default) for name, default in defaults.items() if name in keywords(factory)}
-
-
-def _warn_if_overruled(options: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
-    for name, value in kept.items():
-        if options.get(name) != value:
-            warn(
-                f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
-                "To change it, use a new workdir with init.from set to this one."
-            )
-
-
 def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -> dict[str, Any]:
     stored = config.plain()
     stored["task"] = options or {"name": FROM_PYTHON}
@@ -189,30 +125,3 @@ def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -
         stored["data"]["eval"] = FROM_PYTHON
     check_storable(stored)
     return stored
-
-
-def _find_factory(name: str) -> Callable[..., Any]:
-    if name == FROM_PYTHON:
-        raise ConfigError(
-            "this run's task was passed from Python. Pass it as `task=` again, or name it as module:factory."
-        )
-    if ":" in name:
-        return find_function(name)
-    recipes = importlib.metadata.entry_points(group="elf.recipes")
-    if not recipes:
-        raise ConfigError(
-            f"the recipe {name!r} is found only once elf is installed. Run `make install`, or `pip install -e .`"
-        )
-    if name not in recipes.names:
-        raise ConfigError(f"{name!r} is neither a recipe nor module:factory. {suggest(name, sorted(recipes.names))}")
-    return recipes[name].load()
-
-
-def checked_task(task: Any) -> Task:
-    if not isinstance(task, Task):
-        raise ConfigError(
-            f"expected an instance of elf.Task, such as elf.FlaxTask(model, loss, inputs=...), got {show(task)}."
-        )
-    with under("row_group"):
-        validate(Count, task.row_group)
-    return task

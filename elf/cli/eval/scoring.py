@@ -25,7 +25,8 @@ from elf.step.state import TrainState
 from elf.task import Variables, hook
 from elf.trainer.config import Config
 from elf.trainer.evaluate import Evaluator
-from elf.trainer.inputs import describe_training_data, make_eval_loaders, make_task
+from elf.trainer.inputs import describe_training_data, make_eval_loaders
+from elf.trainer.tasks import make_task
 
 Rows = Mapping[str, Metrics]
 """The scores on one evaluation set, by the name of the weights."""

@@ -29,6 +29,7 @@ from elf.task import Batch, Task, Variables, hook
 from elf.trainer import datasets
 from elf.trainer.config import Config, checked_config
 from elf.trainer.evaluate import one_behind, round_up
+from elf.trainer.pipeline import DataPipeline
 
 WHERE = "where"
 Columns = dict[str, np.ndarray]
@@ -75,7 +76,7 @@ def opened(
         class_names = run.class_names(step)
         # A classifier ignores any labels. To another task they may be an input, numbered as in training.
         source = datasets.open_any(config, data, {} if run.task._class_labels() else class_names)
-        pipeline = datasets.DataPipeline(config, run.task, run.task_options, BadExamples(config.data.max_bad_examples))
+        pipeline = DataPipeline(config, run.task, run.task_options, BadExamples(config.data.max_bad_examples))
         with contextlib.closing(pipeline.prediction_loader(source)) as loader:
             loaded = run.load([weights], step, with_averages=True)
             unit = row_shards(run.mesh) * run.task.row_group

@@ -17,8 +17,9 @@ from elf.rundir.weights import Step
 from elf.step.initial import Constants
 from elf.task import Variables
 from elf.trainer.config import Config
-from elf.trainer.inputs import describe_training_data, make_task
+from elf.trainer.inputs import describe_training_data
 from elf.trainer.sample import SampleRequest
+from elf.trainer.tasks import make_task
 
 
 def from_run(

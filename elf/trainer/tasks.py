@@ -1,0 +1,102 @@
+"""Makes the task that a config names."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from elf.config.imports import find_function, keywords, typed, with_defaults
+from elf.config.schema import Count, show, validate
+from elf.config.syntax import plain
+from elf.errors import ConfigError, suggest, under, warn
+from elf.task import Task
+from elf.trainer.config import TaskConfig
+from elf.trainer.datasets import FROM_PYTHON
+
+TaskOptions = dict[str, Any] | None
+"""The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
+
+
+class Past(NamedTuple):
+    """What a resume knows of its run before it opens the data."""
+
+    config: Mapping[str, Any]
+    read_task_info: Callable[[], dict[str, Any]]
+    task_files: Path | None
+
+
+def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task, TaskOptions]:
+    if config is None:
+        raise ConfigError(
+            "there is no task. Set task.name to a recipe or to module:factory, or pass `task=` to elf.train."
+        )
+    with under("name"):
+        factory = _find_factory(config.name)
+    given = config.model_extra or {}
+    options = with_defaults(factory, given, config.name)
+    is_same_task = past and past.config["task"]["name"] == config.name
+    kept = _kept_options(factory, past.config["task"]) if past and is_same_task else {}
+    with with_kept_files(past and past.task_files):
+        if hasattr(factory, "_implied_options"):  # A pretrained model sets the options that the config leaves out.
+            implied = factory._implied_options(typed(factory, given | kept))
+            options |= {name: value for name, value in implied.items() if name in options and name not in given}
+        _warn_if_overruled(options, kept)
+        options |= kept
+        with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
+            task = checked_task(factory(**typed(factory, options)))
+    return task, plain({"name": config.name, **options})
+
+
+@contextlib.contextmanager
+def with_kept_files(folder: Path | None) -> Iterator[None]:
+    """Lets a task that is made in the block find the files that its run has kept."""
+    token = Task._kept_folder.set(folder or Task._kept_folder.get())
+    try:
+        yield
+    finally:
+        Task._kept_folder.reset(token)
+
+
+def _kept_options(factory: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that a resume takes from its checkpoint, since they decide what the run is made from."""
+    defaults = getattr(factory, "_kept_on_resume", {})
+    return {name: stored.get(name, default) for name, default in defaults.items() if name in keywords(factory)}
+
+
+def _warn_if_overruled(options: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
+    for name, value in kept.items():
+        if options.get(name) != value:
+            warn(
+                f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
+                "To change it, use a new workdir with init.from set to this one."
+            )
+
+
+def _find_factory(name: str) -> Callable[..., Any]:
+    if name == FROM_PYTHON:
+        raise ConfigError(
+            "this run's task was passed from Python. Pass it as `task=` again, or name it as module:factory."
+        )
+    if ":" in name:
+        return find_function(name)
+    recipes = importlib.metadata.entry_points(group="elf.recipes")
+    if not recipes:
+        raise ConfigError(
+            f"the recipe {name!r} is found only once elf is installed. Run `make install`, or `pip install -e .`"
+        )
+    if name not in recipes.names:
+        raise ConfigError(f"{name!r} is neither a recipe nor module:factory. {suggest(name, sorted(recipes.names))}")
+    return recipes[name].load()
+
+
+def checked_task(task: Any) -> Task:
+    if not isinstance(task, Task):
+        raise ConfigError(
+            f"expected an instance of elf.Task, such as elf.FlaxTask(model, loss, inputs=...), got {show(task)}."
+        )
+    with under("row_group"):
+        validate(Count, task.row_group)
+    return task
