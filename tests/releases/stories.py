@@ -7,6 +7,7 @@ midway, and what the same code reached when it resumed that run. The archive of 
 import contextlib
 import json
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax import nnx
+from PIL import Image
 
 import elf
 from tests import runs, toys
@@ -72,6 +74,49 @@ CONFIGS = {
     BRACKETS: BASE,
 }
 CONFIGS["fork"]["init"] = {"from": "runs/kept", "step": 5, "state": "all"}
+OF_0_1 = list(CONFIGS)
+LINE = BASE | {"data": {"train": "line.npz"}, "optimizer": {"name": "sgd", "learning_rate": 0.05}}
+CONFIGS |= {
+    "lora": CONFIGS["lm"] | {"init": {"from": "runs/lm"}, "lora": {"rank": 2}},
+    "mixture": LINE
+    | {
+        "task": {"name": "tests.toys:Fit"},
+        "data": {"train": [{"name": "a", "source": "line.npz"}, {"name": "b", "source": "shards", "weight": 2}]},
+    },
+    "phases": LINE | {"task": {"name": "tests.toys:Game"}, "phases": toys.PHASES},
+    "windows": CONFIGS["lm_tokens"] | {"task": LM | {"packing": "windows"}},
+    "documents": CONFIGS["lm_tokens"] | {"task": LM | {"packing": "documents"}},
+    "frozen_norm": BASE | {"init": {"from": "runs/kept"}, "optimizer": SGD | {"freeze": {"not": {"glob": "head/*"}}}},
+    "queue": LINE | {"task": {"name": "tests.releases.stories:Queue"}},
+    "watched": LINE
+    | {
+        "task": {"name": "tests.toys:Fit"},
+        "data": {"train": "shards[:80%]", "eval": "shards[80%:]"},
+        "eval": {"every": 2},
+        "guard": {"spike": 6},
+        "stop": {"metric": "eval/raw/loss", "mode": "min", "patience": 4},
+    },
+    "images": CONFIGS["classify"]
+    | {"task": {"name": "classify", "model": "mlp", "widths": [4]}, "data": {"train": "photos"}},
+}
+SWEEP = {"metric": "eval/raw/loss", "mode": "min", "vary": {"optimizer.learning_rate": [0.001, 0.1, 0.01]}}
+
+
+class Queue(toys.Fit):
+    """It has constants, a transform, and state that is no statistic."""
+
+    def init(self, key, batch):
+        return super().init(key, batch) | {"queue": {"last": batch["x"][0] * 0}}
+
+    def constants(self):
+        return {"scale": np.float32([1, 2, 1, 0.5])}
+
+    def transform(self, example, rng, *, train):
+        return example | {"x": example["x"] + np.float32(0.1 * rng.normal(size=4))}
+
+    def loss(self, variables, batch, context):
+        scaled = batch | {"x": batch["x"] * variables["constants"]["scale"]}
+        return elf.Output(super().loss(variables, scaled, context).loss, state={"queue": {"last": batch["x"][0]}})
 
 
 class Spectral(nnx.Module):
@@ -93,6 +138,15 @@ def write_inputs():
     lines = [" ".join(words) for words in np.random.default_rng(0).choice(models.WORDS[3:], (120, 6))]
     Path("words.txt").write_text("".join(f"{line}\n" for line in lines))
     Path("rows.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    np.savez("line.npz", **toys.line())
+    Path("shards").mkdir()
+    for shard in range(2):
+        points = zip(*toys.line(40, seed=shard + 1).values(), strict=True)
+        rows = [{"name": f"point {n}", "x": x.tolist(), "y": float(y)} for n, (x, y) in enumerate(points)]
+        Path(f"shards/{shard}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(20, 2, 2, 3), dtype=np.uint8)):
+        Path("photos", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"photos/{'ab'[number % 2]}/{number}.png")
     models.write_t5(Path("t5"))
     # This tokenizer has the usual </s>, but its own end token is another one.
     Path("ending").mkdir()
@@ -125,15 +179,42 @@ def record(name):
     Path(f"expected/{name}.json").write_text(json.dumps(ending))
 
 
+def sweep(workdir):
+    return runs.command("sweep", "--config=trial.yaml", "--sweep=sweep.yaml", f"--workdir={workdir}")
+
+
+class Interrupted(toys.Fit):
+    """While the file `interrupt` is there, it stops the second trial of a sweep midway, as a scheduler would."""
+
+    def evaluate(self, variables, batches, key, step):
+        if Path("interrupt").exists() and Path("runs/sweep/1").exists() and step > 4:
+            signal.raise_signal(signal.SIGTERM)
+        return {}
+
+
+def record_sweep():
+    task = {"name": "tests.releases.stories:Interrupted"}
+    data = {"train": "line.npz[:80%]", "eval": "line.npz[80%:]"}
+    Path("trial.yaml").write_text(json.dumps(LINE | {"task": task, "data": data, "eval": {"task_every": 3}}))
+    Path("sweep.yaml").write_text(json.dumps(SWEEP))
+    Path("interrupt").touch()
+    with contextlib.suppress(elf.Stopped):
+        sweep("runs/sweep")
+    Path("interrupt").unlink()
+    assert sweep(shutil.copytree("runs/sweep", "scratch/sweep")) == 0
+    shutil.copy("scratch/sweep/trials.jsonl", "expected")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_inputs()
         Path("expected").mkdir()
         for name in CONFIGS:
             record(name)
+        record_sweep()
         shutil.rmtree("scratch")
         for note in Path().rglob("commit_success.txt"):
             note.write_text("")  # It holds the path that it was saved at.
-        for lock in Path().rglob(".lock"):
+        for lock in Path().rglob("*.lock"):
             lock.write_text("process 1 on localhost, 00000000")  # It names this machine.
         shutil.make_archive(str(FOLDER / sys.argv[1]), "zip")
