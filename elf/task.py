@@ -90,14 +90,11 @@ class Task(abc.ABC):
     """
 
     info: Mapping[str, Any] = {}
-    """What `describe` returned. It is set before any other call."""
+    """What `describe` returned. It is set before any other call but `cache_key`."""
     roles: Mapping[str, str] = {}
     """Maps a glob to a role, for parameters whose role is guessed wrong. The first match wins."""
     row_group: int = 1
     """How many consecutive rows of a batch stay in one micro-batch. Of K, group j goes to number j mod K."""
-    data_options: Sequence[str] | None = None
-    """The names of the only attributes that `describe` and `prepare` read. Changing any other option then keeps the
-    cache. Set it on the class. A subclass does not inherit it."""
     _kept_on_resume: Mapping[str, Any] = {}
     """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
     _kept_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
@@ -126,6 +123,16 @@ class Task(abc.ABC):
         It is called once for each shard and its result is cached, so it must be deterministic.
         """
         return source
+
+    def cache_key(self) -> Any:
+        """Returns a JSON value that stands for all that `describe` and `prepare` depend on, besides the data.
+
+        Any run with the same value, data and source text of those two methods reuses their results. So put in the
+        options that they read, and a version to raise when a helper, a library or a file of theirs changes.
+
+        With None, the results are reused only by the restarts of the run that made them.
+        """
+        return None
 
     def examples(self, source: Any, *, train: bool) -> Any:
         """Returns a view of the prepared rows, with a length, an index and optionally `where`.

@@ -22,6 +22,9 @@ class Preferences(LanguageModel):
     beta: float = 0.1
     end_token: str = "<|endoftext|>"
 
+    def cache_key(self):
+        return [super().cache_key(), self.context, self.end_token]
+
     def prepare(self, source, *, train):
         """Yields both answers behind their prompt, padded to one length."""
         file = Path(self.tokenizer, "tokenizer.json")

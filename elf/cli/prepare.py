@@ -19,7 +19,9 @@ def main(arguments: Sequence[str]) -> None:
     part = None if values.part is None else _parse_part(values.part)
     config_layers = layers.read(values.config).overridden(values.overrides)
 
+    from elf.data.cache import keys
     from elf.data.cache.catalog import Part
+    from elf.task import hook
     from elf.trainer.config import checked_config
     from elf.trainer.inputs import Arguments, make_inputs, prepare_part
 
@@ -29,6 +31,8 @@ def main(arguments: Sequence[str]) -> None:
                 console.say(f"{name}: part {values.part} is ready, with {console.count_text(count, 'shard')}.")
         else:
             inputs = make_inputs(config, Arguments())
+            if hook(inputs.task, "prepare") and keys.declared_by(inputs.task) is None:
+                console.say("The task has no `cache_key`, so a run will call its `prepare` again.")
             for name, loader in {"train": inputs.train, **inputs.evals}.items():
                 console.say(f"{name}: {len(loader.source):,} examples.")
     console.say(f"What can be cached is in {config.data.cache_root}.")

@@ -9,6 +9,7 @@ from elf.data.source import DamagedShardError, Reject, Source
 from elf.data.streams import Stream
 from elf.errors import ConfigError, RunError, warn
 from elf.storage import retries
+from elf.storage.datafiles import ChangedError
 from elf.task import Batch
 
 T = TypeVar("T")
@@ -93,7 +94,8 @@ def first_readable(read: Callable[[int], T], index: int, size: int, reject: Reje
 
 def describe(error: Exception, source: Source, index: int) -> str:
     """Returns a sentence that names the example and the cause. An error that is not the example's own is raised."""
-    if isinstance(error, RunError | DamagedShardError | MemoryError | Warning) or retries.is_system_error(error):
+    not_its_own = RunError | DamagedShardError | ChangedError | MemoryError | Warning
+    if isinstance(error, not_its_own) or retries.is_system_error(error):
         raise error
     if isinstance(error, BadExampleError):
         return error.problem

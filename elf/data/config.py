@@ -10,7 +10,7 @@ from pydantic import PlainValidator
 
 from elf.config.schema import Natural, Positive, Section, natural_or, show, validate
 from elf.errors import ConfigError, under
-from elf.storage import paths
+from elf.storage import paths, private
 from elf.storage.paths import user_cache
 
 
@@ -119,8 +119,13 @@ class DataConfig(Section):
 
     @property
     def cache_root(self) -> Path:
+        """The cache's folder. If it is local and missing, it is made now, so that nothing else makes it more open."""
+        if not self.cache_dir:
+            return user_cache()
         with under("data.cache_dir"):
-            return paths.parse(self.cache_dir) if self.cache_dir else user_cache()
+            root = paths.parse(self.cache_dir)
+        private.make_folder(paths.on_this_machine(root))
+        return root
 
     @property
     def tfds_root(self) -> Path:

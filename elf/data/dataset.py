@@ -65,9 +65,8 @@ class Dataset:
         return identity._replace(reading=(identity.reading, self.located.bounds, sorted(self.numbering.items())))
 
     @property
-    def described_identity(self) -> Identity | None:
-        """The identity under which `describe` is cached. Only formats that may well hold a corpus have one."""
-        return self.raw_identity if self.located.kind in ("txt", "jsonl", "parquet", "tar", "tokens") else None
+    def is_from_python(self) -> bool:
+        return self.located.kind == "python"
 
     @property
     def files(self) -> Sequence[Any]:
@@ -182,6 +181,11 @@ class Dataset:
                 return self.stored_slot.write(work)
             with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [self.stored_name]):
                 return self.stored_slot.write(work)
+
+    def unstored(self) -> Source:
+        """Returns what `stored` would, for a shard that the cache cannot hold."""
+        rows = tolerant(self._file_rows, self.config.max_bad_examples)
+        return self.stored_slot.without_entry(Work(self.name, rows, rows))
 
     @functools.cached_property
     def _whole(self) -> Source:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from elf.config.imports import find_function, keywords
-from elf.config.schema import show
 from elf.data import shard_names
+from elf.data.cache import keys
 from elf.data.cache.copies import Ranges
 from elf.data.cache.names import Identity
 from elf.data.config import DataConfig
@@ -33,10 +32,7 @@ def from_python(data: Any, name: str, bounds: Bounds = WHOLE) -> Located:
     source = json_types.source_of(data)
     identity = None
     if (key := getattr(data, "cache_key", None)) is not None:
-        try:
-            text = json.dumps(key, sort_keys=True)
-        except (TypeError, ValueError):
-            raise ConfigError(f"the source's cache_key is {show(key)}. Make it a value that JSON can hold.") from None
+        text = keys.as_text(key, "the source's")
         identity = Identity(f"{name} {type(data).__qualname__} {text}", len(source))
     return Located(name, "python", functools.partial(_itself, source), identity, bounds, where=source.where)
 
@@ -101,7 +97,8 @@ def _locate_tfds(text: str, config: DataConfig) -> Located:
     split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
     identity = Identity(f"{config.tfds_root} {text}", split.identity())
     files = [Path(part.filename) for part in split.parts]
-    return Located(text, "tfds", split.read, identity, files=files, where="example {}".format)
+    watched = [] if split.copy else [file for path in files if (file := Place(str(path)).as_file())]
+    return Located(text, "tfds", split.read, identity, files=files, where="example {}".format, watched=watched)
 
 
 def _locate_folder(place: Place, found: Mapping[str, DataFile], classes: tuple[str, ...] | None) -> Located | None:
@@ -113,14 +110,17 @@ def _locate_folder(place: Place, found: Mapping[str, DataFile], classes: tuple[s
     local = _LocalCopy(place.path or copy)
     stamps = sorted((name, *file.stamp) for name, file in found.items())
     files = [f"{local.path}/{name}" for name in found]
+    located = functools.partial(Located, place.address, files=files)
     if is_table:
         identity = Identity(place.address, stamps)
         where: Callable[[int], str] = functools.partial(name_row, place.address)
-        return Located(place.address, "table", lambda: tables.read(local.fetch()), identity, files=files, where=where)
+        watched = [file for name, file in found.items() if file.is_local and name.endswith(".arrow")]
+        return located("table", lambda: tables.read(local.fetch()), identity, where=where, watched=watched)
     folder = folders.arrange(place, found.keys(), classes)
     identity = Identity(place.address, [stamp for stamp in stamps if images.is_image(stamp[0])], folder.classes)
     where = folder.namer(place)
-    return Located(place.address, "images", lambda: folder.read(local.fetch()), identity, files=files, where=where)
+    watched = [found[name] for name, _ in folder.files] if place.path else []
+    return located("images", lambda: folder.read(local.fetch()), identity, where=where, watched=watched)
 
 
 def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located]:
@@ -165,6 +165,7 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
             with_index=with_index,
             where=where,
             is_shard=len(files) > 1,
+            watched=[file] if file.is_local and kind in ("npz", "tar") else [],
         )
 
     return list(map(located, files))

@@ -7,15 +7,20 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from elf.data.cache.names import Identity
 from elf.data.source import Source
 from elf.errors import ConfigError
+from elf.storage.datafiles import DataFile
+from elf.task import Batch
 
 Bounds = tuple[str | None, str | None]
 """The start and the stop of a slice as they were written, such as "100" or "90%"."""
 WHOLE: Bounds = (None, None)
 
 _UNITS = {"txt": "character", "tokens": "token"}
+_CHECKED_FOR_A_ROW = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Located:
     """Names a row without opening the data. For a text file that is not possible."""
     is_shard: bool = False
     is_lenient: bool = False
+    watched: Sequence[DataFile] = ()
+    """Local files that `reader` opens by their paths, so that they cannot check themselves. Images are in row order."""
 
     @property
     def is_text(self) -> bool:
@@ -65,7 +72,15 @@ class Located:
             options["lenient"] = self.is_lenient
         if self.unit != "row" and self.bounds != WHOLE:
             options["choose"] = functools.partial(slice_range, self.bounds, self.unit)
-        return self.reader(**options)
+        if self.kind == "images":
+            return _Watched(self.reader(), self.watched, 1) if self.watched else self.reader()
+        try:
+            source = self.reader(**options)
+        finally:
+            for file in self.watched:
+                file.check_unchanged()
+        is_read_later = self.kind in ("table", "tfds")
+        return _Watched(source, self.watched, _CHECKED_FOR_A_ROW) if self.watched and is_read_later else source
 
     def sliced(self, source: Source) -> Source:
         """Returns the rows of the source that lie within `bounds`. Only a shard may have none."""
@@ -89,6 +104,37 @@ class Shards:
     """The glob or the folder."""
     shards: Sequence[Located]
     bounds: Bounds
+
+
+class _Watched(Source):
+    """Each row checks a few of the files, from the one with its own number on. A batch thus covers very many."""
+
+    def __init__(self, source: Source, files: Sequence[DataFile], files_a_row: int) -> None:
+        self._source = source
+        self._files = files
+        self._files_a_row = min(files_a_row, len(files))
+        self.class_names = source.class_names
+        self.is_sequential = source.is_sequential
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def example(self, index: int) -> Batch:
+        self._check(index)  # Reading a mapped file that has become shorter would kill the process.
+        try:
+            return self._source.example(index)
+        finally:
+            self._check(index)
+
+    def where(self, index: int) -> str:
+        return self._source.where(index)
+
+    def column(self, field: str) -> np.ndarray | None:
+        return self._source.column(field)
+
+    def _check(self, index: int) -> None:
+        for number in range(index * self._files_a_row, (index + 1) * self._files_a_row):
+            self._files[number % len(self._files)].check_unchanged()
 
 
 def slice_range(bounds: Bounds, unit: str, length: int) -> range:

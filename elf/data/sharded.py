@@ -31,6 +31,7 @@ class ShardedDataset:
     """A source of many shards. It has the methods of a `Dataset`, and some that let machines share the work."""
 
     is_jsonl = False  # Only the resume of a run from before shards asks.
+    is_from_python = False
 
     def __init__(self, located: Shards, config: DataConfig, numbering: ClassNames | None = None) -> None:
         self.name = located.name
@@ -49,7 +50,7 @@ class ShardedDataset:
         return self if numbering == self.class_names else ShardedDataset(self._located, self.config, numbering)
 
     @property
-    def described_identity(self) -> Identity:
+    def raw_identity(self) -> Identity:
         return self._identity
 
     @property
@@ -83,9 +84,8 @@ class ShardedDataset:
         own = self._shards[part.number :: part.total]
         unchanged = own
         if self._is_prepared(preparer, train=train):
-            if not preparer.digest:
-                return len(own)
-            records = self._preparing(preparer, train=train).build_part(part)
+            with preparer.timed():
+                records = self._preparing(preparer, train=train).build_part(part)
             unchanged = [shard for shard, record in zip(own, records, strict=True) if record == stages.UNCHANGED]
         if unchanged and not self._first.is_in_place:
             self._storing(unchanged).build_part(Part())
@@ -157,7 +157,7 @@ class ShardedDataset:
         """Returns whether `prepare` has to see each shard. A recipe treats all alike, so the first tells for all."""
         if not hook(preparer.task, "prepare"):
             return False
-        if not (preparer.is_recipe and self._first.is_in_place):
+        if not (preparer.treats_shards_alike and self._first.is_in_place):
             return True
         rows = self._shards[0].raw
         return rows.is_empty() or preparer.task.prepare(rows, train=train) is not rows
@@ -167,10 +167,8 @@ class ShardedDataset:
         shards = self._shards
         if self._first.with_index:
             self._storing(self._all).records()
-        if not preparer.digest:
-            first = preparer.uncached(shards[0], train=train, obstacle=preparer.why_opaque)  # One message is enough.
-            return [first, *(preparer.uncached(shard, train=train) for shard in shards[1:])]
-        results = self._open(self._preparing(preparer, train=train), shards, lambda shard: shard.where_in_raw)
+        with preparer.timed():
+            results = self._open(self._preparing(preparer, train=train), shards, lambda shard: shard.where_in_raw)
         parts: list[Source | None] = []
         for shard, result in zip(shards, results, strict=True):
             if isinstance(result, StoredRows):
@@ -193,7 +191,7 @@ class ShardedDataset:
         """Returns each shard's decoded rows, or its index."""
         results = self._open(self._storing(shards), shards, lambda shard: shard.where_in_file)
         return [
-            result if isinstance(result, StoredRows) else shard.stored
+            result if isinstance(result, StoredRows) else shard.unstored()
             for shard, result in zip(shards, results, strict=True)
         ]
 
@@ -245,10 +243,13 @@ class ShardedDataset:
     def _preparing(self, preparer: Preparer, *, train: bool) -> Catalog:
         uses_workers = self._has_workers and not preparer.task._prepares_on_devices()
         stage = stages.Preparing(self._all[0].file_class_names, uses_workers, preparer, train)
-        return self._catalog(stage, self._shards, [preparer.name_for(shard, train=train) for shard in self._shards])
+        shard_names = preparer.prepared_names([shard.raw_identity for shard in self._shards], train=train)
+        return self._catalog(stage, self._shards, shard_names, preparer.name_for)
 
-    def _catalog(self, stage: Stage, shards: list[Dataset], shard_names: list[str]) -> Catalog:
-        name = names.name_for(self._identity, shard_names)
+    def _catalog(
+        self, stage: Stage, shards: list[Dataset], shard_names: list[str], name_for: Callable[..., str] = names.name_for
+    ) -> Catalog:
+        name = name_for(self._identity, shard_names)
         catalog = Catalog(self.name, name, stage, shards, shard_names, self.config)
         self.leases.append(catalog.lease)
         return catalog

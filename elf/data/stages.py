@@ -1,18 +1,16 @@
 """The three things that are done to each shard: counting its rows, storing them or their index, and preparing them."""
 
 import dataclasses
-from typing import Any
 
-from elf.data.cache import entries, remarks, values
+from elf.data.cache import entries, keys, remarks, values
 from elf.data.cache.building import Record
+from elf.data.cache.encoding import UncacheableError
 from elf.data.cache.entries import Entry
 from elf.data.dataset import Dataset
 from elf.data.preparing import Preparer
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, listing
 
-AS_NEEDED: Record = {"as_needed": True}
-"""The result could not be stored, so the shard is read as it is needed."""
 UNCHANGED: Record = {"unchanged": True}
 """`prepare` gave the shard back as it is."""
 
@@ -23,8 +21,8 @@ class _Stage:
     """The class names of the first shard. All shards must have the same."""
     uses_workers: bool
 
-    def fingerprint(self) -> object:
-        return None
+    def settings(self) -> dict[str, str]:
+        return {}
 
     def _opened(self, shard: Dataset) -> Dataset:
         """Returns a copy to read from, so that what it opens is let go afterwards."""
@@ -71,9 +69,11 @@ class Storing(_Stage):
 
     def build(self, shard: Dataset, name: str) -> Record:
         shard = self._opened(shard)
-        with shard.storing() as work:
-            entry = shard.stored_slot.write_shard(work)
-        return _record_of(entry) if entry else dict(AS_NEEDED)
+        try:
+            with shard.storing() as work:
+                return _record_of(shard.stored_slot.write_shard(work))
+        except UncacheableError as error:
+            return {"not_cached": str(error)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,23 +82,25 @@ class Preparing(_Stage):
     train: bool
     verb = "Preparing"
 
-    def fingerprint(self) -> object:
-        return self.preparer.digest
+    def settings(self) -> dict[str, str]:
+        return keys.user_globals()  # A worker imports the modules anew, so it lacks what the program has set since.
 
     def find(self, shard: Dataset, name: str) -> Record | None:
-        _, entry = self.preparer.find_shard(shard, name)
-        if entry and not entry.index["notes"]["is_reusable"]:
+        entry = entries.find(shard.prepared_slot(name).folder)
+        if entry and entry.index["notes"]["changes"]:
             entry.discard()  # It was made when the shard stood alone, by a `prepare` that changes the task.
             return None
         return _record_of(entry) if entry else None
 
     def build(self, shard: Dataset, name: str) -> Record:
         shard = self._opened(shard)
-        slot, entry = self.preparer.find_shard(shard, name)  # Another machine may have got here first.
-        result: Any = entry or self.preparer.prepare_shard(shard, slot, train=self.train)
-        if isinstance(result, Entry):
-            return _record_of(result)
-        return dict(AS_NEEDED if result is None else UNCHANGED)
+        slot = shard.prepared_slot(name)
+        try:
+            # Another machine may have got here first.
+            entry = entries.find(slot.folder) or self.preparer.prepare_shard(shard, slot, train=self.train)
+        except UncacheableError as error:
+            return {"not_cached": str(error)}
+        return _record_of(entry) if entry else dict(UNCHANGED)
 
 
 def _record_of(entry: Entry) -> Record:

@@ -145,6 +145,8 @@ class RunDir:
         """It has a line for each step that the guard has skipped, with the reason."""
         self.report_file = path / "report.html"
         self.wandb_id_file = path / "wandb-id"
+        self.cache_id_file = path / "cache-id"
+        """It names the run in the data cache, if the task has no `cache_key`."""
         self.lock_file = path / ".lock"
         self.saved_marker = path / ".saved"
         """This empty file says that the run has had a checkpoint. It stays behind if the checkpoints are moved."""

@@ -2,15 +2,20 @@
 
 import contextlib
 import dataclasses
+import datetime
+import functools
 import io
 import os
 import re
+import secrets
 import stat
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from fsspec.archive import AbstractArchiveFileSystem
 
 from elf.errors import ConfigError
@@ -20,8 +25,21 @@ from elf.storage.access import accessing
 _URL = re.compile(r"[\w+-]+(://|::[\w+-]+://)")
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 # Each kind of store has its own word for what changes with a file's content. The surest come first.
-_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "md5", "CRC", "mtime", "LastModified", "last_modified")
+_VERSION_KEYS = (
+    *("generation", "ETag", "etag", "blob_id", "md5", "Content-MD5", "CRC"),
+    *("mtime", "LastModified", "last_modified", "Last-Modified", "created"),
+)
+_NO_VERSION = "unknown "
 _ARCHIVE_LOCK = threading.Lock()
+# A checksum tells a `touch` from an edit, but it takes reading the whole file. So only a few small files get one.
+_MOST_SUMMED_BYTES = 2**26
+_MOST_SUMMED_FILES = 256
+_SUMMED: "weakref.WeakValueDictionary[int, DataFile]" = weakref.WeakValueDictionary()
+_SUMMED_LOCK = threading.Lock()
+
+
+class ChangedError(ConfigError):
+    """A file of the data is no longer the one that the run began with."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +53,8 @@ class DataFile:
     """The fsspec file system that holds it, or None for a local file."""
     key: str = ""
     """The file's name as the client spells it."""
+    is_watched: bool = False
+    """Whether each read makes sure that the file still has this version. The cache's files have checksums instead."""
 
     def __str__(self) -> str:
         return self.address
@@ -52,14 +72,81 @@ class DataFile:
         return self.size, self.version
 
     def read(self, start: int, stop: int) -> bytes:
-        """Returns these bytes, or fewer where the file ends. A missing file raises a FileNotFoundError."""
+        """Returns these bytes, or fewer where the file ends. Unless it is watched, it may raise a FileNotFoundError."""
+        # Cloud Storage can be asked for the very version, which saves a second request.
+        is_pinned = self.is_watched and self.address.startswith("gs://")
+        try:
+            data = self._read(start, stop, **({"generation": self.version} if is_pinned else {}))
+        except FileNotFoundError:
+            if self.is_watched:
+                raise self._changed("replaced or removed" if is_pinned else "removed") from None
+            raise
+        except ConfigError:
+            self.check_unchanged()  # A server refuses a range beyond the end of a file that has become shorter.
+            raise
+        if not is_pinned:
+            self.check_unchanged()  # This comes last, so that it vouches for the bytes that were read.
+        return data
+
+    def check_unchanged(self) -> None:
+        """Raises a ChangedError if the file is watched, and is no longer as it was found."""
+        if not self.is_watched:
+            return
+        size, is_same_version = self._look_locally() if self.is_local else self._look_remotely()
+        if size != self.size or not is_same_version:
+            raise self._changed("cut short" if size < self.size else "changed")
+
+    def _look_locally(self) -> tuple[int, bool]:
+        try:
+            content = self._content
+            status = retries.retrying(self.address, lambda: os.stat(self.address))
+            if not content or status.st_size != self.size:
+                return status.st_size, str(status.st_mtime_ns) == self.version
+            if _dates(status) != content.dates and self._checksum() == content.checksum:
+                content.dates = _dates(status)
+            return status.st_size, _dates(status) == content.dates
+        except FileNotFoundError:
+            raise self._changed("removed") from None
+
+    @functools.cached_property
+    def _content(self) -> "_Content | None":
+        """What a local file held when it was first read. It is None if that would take too long, or comes too late."""
+        with _SUMMED_LOCK:
+            if len(_SUMMED) >= _MOST_SUMMED_FILES:
+                return None
+            if self.size + sum(file.size for file in _SUMMED.values()) > _MOST_SUMMED_BYTES:
+                return None
+            _SUMMED[id(self)] = self
+        checksum = self._checksum()
+        status = retries.retrying(self.address, lambda: os.stat(self.address))
+        return _Content(checksum, _dates(status)) if str(status.st_mtime_ns) == self.version else None
+
+    def _checksum(self) -> int:
+        return google_crc32c.value(self._read(0, self.size))
+
+    def _look_remotely(self) -> tuple[int, bool]:
+        try:
+            with accessing(self.address, passing=FileNotFoundError):
+                info = self.client.info(self.key)
+        except FileNotFoundError:  # For HTTP, fsspec reports any failure like this. The next read will tell.
+            return self.size, True
+        version = _version_in(info)
+        is_comparable = version and not self.version.startswith(_NO_VERSION)
+        return self.size if info.get("size") is None else info["size"], not is_comparable or version == self.version
+
+    def _changed(self, how: str) -> ChangedError:
+        return ChangedError(
+            f"{self} was {how} while the run was reading it. Put it back as it was, and run the same command again."
+        )
+
+    def _read(self, start: int, stop: int, **options: str) -> bytes:
         if self.is_local:
             return retries.retrying(self.address, lambda: _read_locally(self.address, start, stop))
         stop = min(stop, self.size)
         if start >= stop:
             return b""
         with accessing(self.address, passing=FileNotFoundError), self._turn():
-            data: bytes = self.client.cat_file(self.key, start=start, end=stop)
+            data: bytes = self.client.cat_file(self.key, start=start, end=stop, **options)
         if len(data) > stop - start:
             raise ConfigError(f"the server of {self} cannot send a part of a file. Download it, and give that path.")
         return data
@@ -70,10 +157,18 @@ class DataFile:
     def download(self, file: Path) -> None:
         with accessing(self.address), self._turn():
             self.client.get_file(self.key, os.fspath(file))
+        self.check_unchanged()
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """The members of an archive share one open file and its position, so only one thread may read at a time."""
         return _ARCHIVE_LOCK if isinstance(self.client, AbstractArchiveFileSystem) else contextlib.nullcontext()
+
+
+@dataclasses.dataclass
+class _Content:
+    checksum: int
+    dates: tuple[int, ...]
+    """The file's dates and its inode, when it last had that checksum."""
 
 
 class RangeReader(io.RawIOBase):
@@ -175,14 +270,20 @@ class Place:
             return None
 
     def _remote_file(self, address: str, key: str, info: dict[str, Any]) -> DataFile:
+        if info.get("size") is None:  # A web server's listing has only the names.
+            with accessing(address):
+                info = self._client.info(key)
         size = info.get("size")
         if size is None:
-            with accessing(address):
-                size = self._client.size(key)
-        if size is None:
             raise ConfigError(f"the server of {address} does not tell its size. Download it, and give that path.")
-        version = next((info[name] for name in (*_VERSION_KEYS, "created") if info.get(name)), "")
-        return DataFile(address, size, str(version), self._client, key)
+        version = _version_in(info) or _NO_VERSION + secrets.token_hex(8)  # So nothing that was made from it is reused.
+        return DataFile(address, size, version, self._client, key, is_watched=True)
+
+
+def _version_in(info: dict[str, Any]) -> str:
+    version = next((info[name] for name in _VERSION_KEYS if info.get(name)), "")
+    # A store may give a date as a number in a listing, and as an object for one file.
+    return str(version.timestamp() if isinstance(version, datetime.datetime) else version)
 
 
 def _client_of(address: str) -> tuple[Any, str]:
@@ -208,7 +309,11 @@ def _read_locally(path: str, start: int, stop: int) -> bytes:
 
 
 def _local_file(path: str, status: os.stat_result) -> DataFile:
-    return DataFile(path, status.st_size, str(status.st_mtime_ns))
+    return DataFile(path, status.st_size, str(status.st_mtime_ns), is_watched=True)
+
+
+def _dates(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _is_hidden(name: str) -> bool:

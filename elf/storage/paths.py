@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from elf.errors import ConfigError
+from elf.storage import private
 
 PathLike = str | os.PathLike[str]
 
@@ -39,8 +40,10 @@ def local_path(text: PathLike) -> Path:
 
 
 def user_cache() -> Path:
-    """Returns the folder of elf's caches on this machine."""
-    return local_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
+    """Returns the folder of elf's caches on this machine, after making it private."""
+    folder = local_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
+    private.close_unless_shared(folder)
+    return private.make_folder(folder)
 
 
 def follow_links(path: Path) -> Path:

@@ -35,9 +35,8 @@ class Unpacked:
         return self.file.size if self._is_plain else self._temporary[1]
 
     def open(self, mode: str = "r", *, encoding: str | None = None, errors: str | None = None) -> Any:
-        if self._is_plain:
-            return open(self.file.address, mode, _BUFFER_BYTES, encoding, errors)
-        binary = io.BufferedReader(RangeReader(*self._temporary), _BUFFER_BYTES)
+        raw = self.file.reader() if self._is_plain else RangeReader(*self._temporary)
+        binary = io.BufferedReader(raw, _BUFFER_BYTES)
         return binary if "b" in mode else io.TextIOWrapper(binary, encoding, errors)
 
     @property

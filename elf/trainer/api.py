@@ -26,6 +26,7 @@ from elf.trainer.inputs import Arguments
 from elf.trainer.launch import launch
 from elf.trainer.loop import Runtime, finish, loop
 from elf.trainer.record import Record
+from elf.trainer.run_cache import RunCache
 from elf.trainer.wrap_up import wrap_up
 
 
@@ -162,8 +163,9 @@ def _running(
                 config = validate(Config, config_layers.values)
             stack.enter_context(stalls.timed(config.guard.stall_seconds, signals))
             workdir = Workdir(directory, signals, stack)
+            cache = stack.enter_context(RunCache(config.data, workdir.rundir))
             with signals.interruptible():
-                job = build(config, arguments, workdir.rundir, signals, stop_after_step)
+                job = build(config, arguments, workdir.rundir, signals, stop_after_step, cache=cache)
             with out_of_memory.explained(job, out_of_memory.for_training):
                 runtime = launch(job, workdir, signals, stopwatch, stack)
         signals.end_launch()

@@ -35,6 +35,7 @@ from elf.trainer.evaluate import Evaluator
 from elf.trainer.inputs import Arguments, Inputs, make_inputs
 from elf.trainer.learner import Learner
 from elf.trainer.norms import Norms
+from elf.trainer.run_cache import RunCache
 from elf.trainer.sample import SampleConfig
 from elf.trainer.tasks import Past
 from elf.trainer.triggers import Triggers, make_triggers
@@ -120,6 +121,7 @@ def build(
     *,
     planned_devices: Sequence[Any] | None = None,
     replayed: Manifest | None = None,
+    cache: RunCache | None = None,
 ) -> Job:
     """Returns the job, once it is checked against any checkpoint that it starts from. Every host must call this.
 
@@ -136,7 +138,7 @@ def build(
     with hosts.barrier(signals):
         start = replayed or read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)[0]
         past = Past(start.run.config, rundir.read_task_info, rundir.fetch_task_files()) if start and is_resume else None
-    inputs = make_inputs(config, arguments, past, Crew(signals))
+    inputs = make_inputs(config, arguments, past, Crew(signals), cache)
     with hosts.barrier(signals):
         sample = [] if config.data.mixture else fingerprints.training_sample(inputs.train, config.batch_size)
         info = _describe_inputs(config, inputs, sample, mesh)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 
@@ -29,6 +29,14 @@ class Crew:
                 if is_my_turn:
                     result = work()
         return result
+
+    def from_primary(self, work: Callable[[], T]) -> T:
+        """Does the work on the primary host, and returns its result, a JSON value, on all."""
+        if not self.signals:
+            return work()
+        with hosts.barrier(self.signals):
+            result = work() if hosts.is_primary() else None
+        return cast(T, hosts.broadcast(result))
 
     def together(self, work: Callable[[Part], object]) -> None:
         """Lets each host do its own part. A lone host does nothing here, since it will do everything in its turn."""

@@ -15,6 +15,7 @@ from elf.trainer.config import Config
 from elf.trainer.crew import ALONE, Crew
 from elf.trainer.datasets import FROM_PYTHON
 from elf.trainer.pipeline import DataPipeline
+from elf.trainer.run_cache import RunCache
 from elf.trainer.tasks import Past, TaskOptions, checked_task, make_task
 
 
@@ -44,16 +45,19 @@ class Inputs:
             loader.close()
 
 
-def make_inputs(config: Config, arguments: Arguments, past: Past | None = None, crew: Crew = ALONE) -> Inputs:
+def make_inputs(
+    config: Config, arguments: Arguments, past: Past | None = None, crew: Crew = ALONE, cache: RunCache | None = None
+) -> Inputs:
     """Returns the task and the loaders. A resume only warns of labels or an encoding that a new run would refuse."""
     is_resume = past is not None
     task, options = crew.in_turns(lambda: _task_of(config, arguments, past))
     stored_config = _stored_config(config, options, arguments)
-    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples))
+    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples), crew, cache, is_resume)
 
     sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
     crew.together(lambda part: datasets.index_part(sources, part))
-    task.info = crew.in_turns(lambda: _kept_info(config, past) or pipeline.describe(sources))
+    info = crew.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
+    task.info = crew.in_turns(lambda: _kept_info(config, past) or info)
     crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
     train = crew.in_turns(lambda: pipeline.loader(sources, train=True, strict=not is_resume))
     if len(train.source) < config.batch_size:
@@ -88,6 +92,7 @@ def prepare_part(config: Config, part: Part) -> dict[str, int]:
     """Prepares one part of each source's shards, and returns how many those are, by the source's name."""
     task, options = _task_of(config, Arguments(), None)
     pipeline = DataPipeline(config, task, options)
+    pipeline.check_prepares_for_others()
     sources = datasets.open_training_data(config, None)
     datasets.index_part(sources, part)
     task.info = pipeline.describe(sources)

@@ -9,7 +9,6 @@ from elf.config.schema import validate
 from elf.config.syntax import plain
 from elf.data import labels
 from elf.data.bad_examples import BadExamples
-from elf.data.cache import dependencies
 from elf.data.cache.catalog import Part
 from elf.data.cache.names import Identity
 from elf.data.joined import Joined
@@ -18,10 +17,12 @@ from elf.data.preparing import Preparer
 from elf.data.reader import Reader, make_reader
 from elf.data.sharded import ShardedDataset
 from elf.data.source import ClassNames, Source
-from elf.errors import during, under
+from elf.errors import ConfigError, during, under
 from elf.task import Task, hook
 from elf.trainer.config import Config
+from elf.trainer.crew import ALONE, Crew
 from elf.trainer.datasets import Opened
+from elf.trainer.run_cache import RunCache
 
 
 @dataclasses.dataclass
@@ -31,10 +32,25 @@ class DataPipeline:
     options: Mapping[str, Any] | None
     """The task's keys in the config, or None for a task that was passed from Python."""
     bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
-    _empty_properties: frozenset[str] = dataclasses.field(init=False)
+    crew: Crew = ALONE
+    """Every host of it must make its pipeline at the same point."""
+    run_cache: RunCache | None = None
+    is_resume: bool = False
 
     def __post_init__(self) -> None:
-        self._empty_properties = dependencies.empty_properties(self.task)
+        self._preparer = Preparer(self.task, self.options, self.config.data, is_resume=self.is_resume)
+        if hook(self.task, "describe") or hook(self.task, "prepare"):
+            key = self.crew.in_turns(lambda: self._preparer.key)  # It may download a tokenizer.
+            if not key.is_declared:
+                self._preparer.owner = (self.run_cache or RunCache(self.config.data)).open(self.crew)
+
+    def check_prepares_for_others(self) -> None:
+        """Refuses to prepare ahead of a run that could not use the result."""
+        if hook(self.task, "prepare") and not self._preparer.key.is_declared:
+            raise ConfigError(
+                "the task has no `cache_key`, so a run would not reuse what `prepare` makes here. Give it that method, "
+                "and return whatever the rows depend on, such as {'version': 1, 'size': self.size}."
+            )
 
     def describe(self, sources: list[Opened]) -> dict[str, Any]:
         """Returns the task's `info` as it will read back from JSON, so that the task sees the same in every command."""
@@ -48,8 +64,10 @@ class DataPipeline:
             with under("task", "describe()"):
                 return json.loads(json.dumps(validate(dict, plain(info))))
 
-        files = (file for dataset, _ in sources for file in dataset.files)
-        return self._preparer().describe(_described_identity(sources), files, describe)
+        # Arrays are known by a digest of them all, which takes longer than most calls of `describe`.
+        needs_identity = hook(self.task, "prepare") or self._preparer.key.is_declared
+        is_cached = needs_identity or not any(dataset.is_from_python for dataset, _ in sources)
+        return self._preparer.describe(_identity(sources) if is_cached else None, describe)
 
     def prepare_part(
         self, sources: Iterable[Opened], part: Part, *, train: bool, with_unsharded: bool = False
@@ -59,9 +77,9 @@ class DataPipeline:
         for dataset, key in sources:
             with under(key):
                 if isinstance(dataset, ShardedDataset):
-                    counts[dataset.name] = dataset.prepare_part(self._preparer(), part, train=train)
+                    counts[dataset.name] = dataset.prepare_part(self._preparer, part, train=train)
                 elif with_unsharded:
-                    dataset.examples(self._preparer(), train=train)
+                    dataset.examples(self._preparer, train=train)
                     counts[dataset.name] = 1
         return counts
 
@@ -94,13 +112,10 @@ class DataPipeline:
     ) -> Reader:
         seed, limit = self.config.seed, self.bad.limit
         with under(source.key):
-            examples = source.dataset.examples(self._preparer(), train=train)
+            examples = source.dataset.examples(self._preparer, train=train)
             self.bad.add(examples.unreadable)
             name = source.dataset.name
             return make_reader(name, examples, self.task, seed, limit, most, class_labels, train=train, strict=strict)
-
-    def _preparer(self) -> Preparer:
-        return Preparer(self.task, self.options, self.config.data, self._empty_properties)
 
 
 def _joined(sources: list[Opened]) -> Source:
@@ -111,8 +126,11 @@ def _joined(sources: list[Opened]) -> Source:
     return parts[0] if len(parts) == 1 else Joined.of_mixture(parts)
 
 
-def _described_identity(sources: list[Opened]) -> Identity | None:
-    identities = [dataset.described_identity for dataset, _ in sources]
+def _identity(sources: list[Opened]) -> Identity | None:
+    identities = []
+    for dataset, key in sources:
+        with under(key):
+            identities.append(dataset.raw_identity)
     if len(identities) == 1:
         return identities[0]
     return Identity(repr(identities), None) if all(identities) else None

@@ -170,15 +170,18 @@ def _start_moto():
 
 
 def _start_gcs_emulator():
-    """The emulator lacks two things that the JSON API's reference describes, and that the clients count on."""
+    """The emulator lacks a few things that the JSON API's reference describes, and that the clients count on."""
     from gcp_storage_emulator import server
     from gcp_storage_emulator.handlers import objects
 
     def with_generation(download):
         def handler(request, response, storage, *args, **kwargs):
+            stored = storage.objects.get(request.params["bucket_name"], {}).get(request.params["object_id"])
+            if stored and request.query.get("generation", [stored["generation"]]) != [stored["generation"]]:
+                response.status = http.HTTPStatus.NOT_FOUND
+                return
             download(request, response, storage, *args, **kwargs)
             if response.status < 300:
-                stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
                 response["x-goog-generation"] = stored["generation"]
 
         return handler
@@ -201,7 +204,9 @@ def _start_gcs_emulator():
             return super().parsebytes(re.sub(rb"\n(--[0-9a-f]{32}--)\Z", rb"\r\n\1", text))
 
     server.BytesParser = Parser
-    objects.download = with_generation(objects.download)
+    download, objects.download = objects.download, with_generation(objects.download)
+    for _, handlers in server.HANDLERS:
+        handlers.update({method: objects.download for method, handler in handlers.items() if handler is download})
     objects._media_upload = with_condition(objects._media_upload)
     objects._multipart_upload = with_condition(objects._multipart_upload)
     socketserver.TCPServer.request_queue_size = 256

@@ -438,6 +438,12 @@ def large_data_is_read_by_ranges_and_copied_only_once_that_pays(place):
         batches(*remote, 150)
     assert batches(*remote, 150) == expected
 
+    os.environ["XDG_CACHE_HOME"] += "-4"
+    tokens = inputs(f"{place.bucket}/up/tokens.bin").train.source
+    place.path("up/tokens.bin").write_bytes(bytes(12_000_000))
+    with pytest.raises(elf.ConfigError, match=r"tokens.bin was (changed|replaced)"):
+        tokens[0]
+
 
 def mistakes_are_named(place):
     with pytest.raises(elf.ConfigError, match=r"no file or folder '..://bucket/none\.npz'"):

@@ -205,6 +205,9 @@ def test_it_plans_the_manuals_large_model_on_256_devices_that_are_not_here(tmp_p
 
 
 class Counted(toys.Linear):
+    def cache_key(self):
+        return 1
+
     def prepare(self, source, *, train):
         print("preparing")
         return list(source)[::2]

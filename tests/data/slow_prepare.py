@@ -12,12 +12,14 @@ from tests.data.sources import write_shards
 class Logged(toys.Linear):
     """It waits until so many processes are at work. Shards from row $HOLD_FROM on wait for the file `go on`."""
 
-    def __init__(self, waits_for=1, patience=60):
-        self.waits_for, self.patience, self.start = waits_for, patience, 0.0
+    def __init__(self, waits_for=1, patience=60, key=1):
+        self.waits_for, self.patience, self.start, self.key = waits_for, patience, 0.0, key
+
+    def cache_key(self):
+        return self.key
 
     def prepare(self, source, *, train):
         first = int(source[0]["x"][0])
-        # Another program does this, so that nothing here counts as a file or a variable that the rows depend on.
         subprocess.run(
             ["bash", "-c", SCRIPT, "bash", *map(str, (first, os.getpid(), self.waits_for, self.patience))], check=True
         )

@@ -21,6 +21,9 @@ class Given(toys.Linear):
     def __init__(self, examples):
         self.given = examples
 
+    def cache_key(self):
+        return 1
+
     def prepare(self, source, *, train):
         return self.given
 
@@ -38,6 +41,9 @@ def test_the_cache_gives_back_what_went_in(tmp_path_factory, examples):
 class Scaled(toys.Linear):
     def __init__(self, factor):
         self.factor = factor
+
+    def cache_key(self):
+        return self.factor
 
     def prepare(self, source, *, train):
         print("preparing")

@@ -62,6 +62,9 @@ def test_a_run_on_a_damaged_cache_gives_the_same_bits(capsys):
 
 
 class Ragged(toys.Linear):
+    def cache_key(self):
+        return 1
+
     def prepare(self, source, *, train):
         return [{"x": np.arange(1 + row["label"]), "text": str(row["x"])} for row in source]
 
@@ -101,21 +104,6 @@ def test_an_entry_that_the_machine_cannot_read_is_left_as_it_is(fail, number):
     with pytest.warns(elf.ElfWarning, match=f"is not cached .*{os.strerror(number)}"):
         assert column("data.npz", "x", cache_dir="cache") == good
     assert entry() == before
-
-
-class FromFile(toys.Linear):
-    def prepare(self, source, *, train):
-        return [{"x": int(Path("value.txt").read_text())}]
-
-
-@pytest.mark.filterwarnings("ignore:.*is not cached")
-@pytest.mark.parametrize("times", [1, 4, 6, 1000])
-def test_an_error_of_the_machine_never_brings_a_stale_entry_back(fail, times):
-    Path("value.txt").write_text("1")
-    assert column("data.npz", "x", FromFile(), cache_dir="cache") == [1]
-    Path("value.txt").write_text("2")
-    fail(str(next(Path("cache").glob("*/index.json"))), errno.EIO, times)
-    assert column("data.npz", "x", FromFile(), cache_dir="cache") == [2]
 
 
 @pytest.mark.parametrize(

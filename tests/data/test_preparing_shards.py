@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import threading
 import time
 from pathlib import Path
 
@@ -104,6 +103,9 @@ def test_a_prepared_row_is_traced_to_its_file_and_line(task, expected):
 
 
 class OnlyWhereNeeded(toys.Linear):
+    def cache_key(self):
+        return 1
+
     def prepare(self, source, *, train):
         kept = [row for row in source if row["x"][0] != 7]
         return source if len(kept) == len(source) else kept
@@ -125,15 +127,8 @@ class Counting(toys.Linear):
 
 
 def test_a_prepare_that_changes_the_task_is_refused_for_shards():
-    with pytest.raises(elf.ConfigError, match=r"changes the task or a global. It is called once for each shard"):
+    with pytest.raises(elf.ConfigError, match=r"changes its seen. It is called once for each shard"):
         inputs(write_shards("a/{}.jsonl", ROWS, [6, 6]), Counting())
-
-
-def test_a_task_that_cannot_be_compared_prepares_its_shards_at_each_start(capsys):
-    task = Odd()
-    task.lock = threading.Lock()
-    assert column(write_shards("a/{}.jsonl", ROWS, [3, 1]), "x", task) == [[1], [1], [3], [3]]
-    assert capsys.readouterr().out.count("is not reused") == 1
 
 
 class Described(toys.Linear):
@@ -224,7 +219,22 @@ def test_workers_are_not_used_where_they_would_miss_a_global_that_was_set_later(
     task = Scaled(waits_for=2, patience=4)  # The shards must outlast the start of a worker, on a slow machine too.
     assert column(write_corpus(6), "x", task, workers=2) == [[20.0 * n] for n in range(24)]
     assert {pid for _, pid in logged()} == {os.getpid()}
-    assert "on one core, because the task reads a value that it does not have" in capsys.readouterr().out
+    assert f"on one core, because a new process has another value for {__name__}.SCALE" in capsys.readouterr().out
+
+
+class OnlyHere(Logged):
+    def prepare(self, source, *, train):
+        rows = super().prepare(source, train=train)
+        assert os.getpid() == self.home, "not at home"
+        return rows
+
+
+@pytest.mark.slow
+def test_a_shard_that_fails_only_in_a_worker_is_prepared_by_the_main_process(capsys):
+    task = OnlyHere(waits_for=2)
+    task.home = os.getpid()
+    assert column(write_corpus(2), "x", task, workers=2) == [[2.0 * n] for n in range(8)]
+    assert "on one core, because one failed in a new process (AssertionError" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -253,7 +263,7 @@ def test_a_kill_loses_only_the_shards_that_were_being_prepared(victim):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_the_hosts_of_a_run_share_the_work_and_make_the_run_of_one_host(tmp_path, is_shared):
-    settings = config(write_corpus(6), workers=0, cache_dir=None) | {"mesh": {}}
+    settings = config(write_corpus(6), {"key": None}, workers=0, cache_dir=None) | {"mesh": {}}
     own_cache = {} if is_shared else {"XDG_CACHE_HOME": str(tmp_path / "other")}
     pod.assert_ends(pod.train(tmp_path / "run", settings, devices=1, last_env=own_cache), 0, 0)
     by_host = [[first for first, pid in logged() if pid == host] for host in {pid for _, pid in logged()}]

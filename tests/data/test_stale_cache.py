@@ -1,257 +1,288 @@
-"""What `prepare` made is reused exactly as long as it would make the same again."""
+"""What a task has prepared is reused by any run with its `cache_key`, and without one only by the same run."""
 
 import functools
 import importlib
+import linecache
 import os
-import random
-import sqlite3
+import shutil
+import signal
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet
 import pytest
 
 import elf
+from elf.data import preparing
+from elf.recipes.lm import LanguageModel
 from tests import runs, toys
-from tests.data.sources import column, inputs
+from tests.data.sources import column, entries, inputs, write, write_shards
 
-# It returns a list, of which no rows are made again. So only the key and the side files can notice a change.
 EXPERIMENT = """
-import argparse, dataclasses, functools, os, sqlite3, types
-import jax, numpy as np, pyarrow.parquet
 from tests import toys
 
 class Scaled(toys.Linear):
+    def describe(self, source):
+        print("describing")
+        return dict(rows=len(source))
+
     def prepare(self, source, *, train):
         print("preparing")
-        return [dict(x=np.float32(row["x"] * {factor})) for row in source]
+        return [dict(x=row["x"] * {factor}) for row in source]
 
-def make(files=()):
-    task = Scaled()
-    task.files = files
-    {in_factory}
-    return task
-
-{setup}
+{more}
 """
+KEYED = "Scaled.cache_key = lambda self: dict(version={})"
 
 
 @pytest.fixture(autouse=True)
-def in_a_fresh_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def with_data(in_a_fresh_folder, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     np.savez("data.npz", x=np.float32([[1], [2]]))
+    Path("factor.txt").write_text("2")
     yield
-    forget_modules()
+    sys.modules.pop("experiment", None)
 
 
-def forget_modules():
-    for name in ("experiment", "helper"):
-        sys.modules.pop(name, None)
+def write_experiment(factor, more=""):
+    Path("experiment.py").write_text(EXPERIMENT.format(factor=factor, more=more))
+    linecache.clearcache()  # It goes by the date, which may not have moved on yet.
+
+
+def imported(factor, more=""):
+    write_experiment(factor, more)
+    sys.modules.pop("experiment", None)
     importlib.invalidate_caches()
+    return importlib.import_module("experiment").Scaled()
 
 
-def write_experiment(factor, setup="", in_factory=""):
-    Path("experiment.py").write_text(EXPERIMENT.format(factor=factor, setup=setup, in_factory=in_factory))
-    forget_modules()
+def in_a_notebook(factor, more=""):
+    cell = {"__name__": "__main__"}
+    exec(EXPERIMENT.format(factor=factor, more=more), cell)
+    return cell["Scaled"]()
+
+
+@pytest.fixture
+def opened(capsys):
+    """Gives the factor that a new run would see, and how many of the two methods had to run."""
+
+    def opened(task):
+        factor = column("data.npz", "x", task)[0][0]
+        output = capsys.readouterr().out
+        return factor, output.count("describing") + output.count("preparing")
+
+    return opened
+
+
+@pytest.mark.parametrize("make", [imported, in_a_notebook])
+def test_any_run_reuses_the_results_until_the_key_the_data_or_the_text_of_the_methods_changes(opened, make):
+    assert opened(make(2, KEYED.format(1))) == (2, 2)
+    assert opened(make(2, KEYED.format(1) + "\nScaled.loss = lambda *_: 0")) == (2, 0)
+    assert opened(make(2, KEYED.format(2))) == (2, 2)
+    assert opened(make(3, KEYED.format(1))) == (3, 2)
+    np.savez("data.npz", x=np.float32([[5], [2]]))
+    assert opened(make(3, KEYED.format(1))) == (15, 2)
+
+
+def test_code_that_was_edited_after_its_import_does_not_store_rows_for_the_new_text(opened):
+    task = imported(2, KEYED.format(1))
+    write_experiment(3, KEYED.format(1))
+    assert [opened(task), opened(imported(3, KEYED.format(1)))] == [(2, 2), (3, 2)]
+
+
+@pytest.mark.parametrize("key", [lambda: {1, 2}, {1, 2}])
+def test_a_key_that_json_cannot_hold_is_refused(key):
+    task = FromFile()
+    task.cache_key = key
+    with pytest.raises(elf.ConfigError, match=r"the task's cache_key is .* Make it"):
+        inputs("data.npz", task)
+
+
+class OtherLoss(LanguageModel):
+    def loss(self, variables, batch, context):
+        return super().loss(variables, batch, context)
+
+
+class Shortened(LanguageModel):
+    def prepare(self, source, *, train):
+        for row in super().prepare(source, train=train):
+            yield row | {"input_ids": row["input_ids"][: self.context]}
+
+
+def test_a_subclass_shares_a_recipes_rows_unless_it_makes_its_own():
+    glob = write_shards("a/{}.jsonl", [{"text": "some words"}] * 4, [2, 2])
+    counts = []
+    for kind, context in [(LanguageModel, 4), (OtherLoss, 3), (Shortened, 4), (Shortened, 4), (Shortened, 3)]:
+        inputs(glob, kind(tokenizer="bytes", context=context), cache_dir="cache")
+        counts.append(len(entries("cache")))
+    assert counts == [2, 2, 4, 4, 6]
+
+
+class FromFile(toys.Linear):
+    """Nothing that elf can see shows that its rows depend on a file. At the row in `halt.txt`, it is preempted."""
+
+    def prepare(self, source, *, train):
+        print("preparing")
+        if os.path.exists("halt.txt") and source[0]["x"][0] == int(Path("halt.txt").read_text()):
+            signal.raise_signal(signal.SIGTERM)
+        return [{"x": np.float32(row["x"]) * int(Path("factor.txt").read_text())} for row in source]
+
+    def loss(self, variables, batch, context):
+        return elf.Output(batch["x"][:, 0] + 0 * variables["params"]["w"].sum())
+
+
+def config(**keys):
+    return runs.config(**{"data": {"train": "data.npz", "workers": 0}, "batch_size": 2, "log": {"every": 1}} | keys)
 
 
 @pytest.fixture
 def start(capsys):
-    """Gives the factor that a new run would see, and whether `prepare` had to run."""
+    """Trains up to a step, and gives the factor that it saw and how often `prepare` had to run."""
 
-    def start(task=None, files=(), **data):
-        task = task or importlib.import_module("experiment").make(files)
-        return column("data.npz", "x", task, **data)[0][0], "preparing" in capsys.readouterr().out
+    def start(workdir, stop, task=None, **keys):
+        capsys.readouterr()
+        runs.train(config(**keys), workdir, stop, task or FromFile())
+        return runs.records(workdir)[-1]["train/loss"] / 1.5, capsys.readouterr().out.count("preparing\n")
 
     return start
 
 
-def test_a_new_run_trains_on_what_the_edited_factory_prepares():
-    config = runs.config(task={"name": "experiment:make"}, data={"train": "data.npz"}, steps=1, batch_size=2)
-    config["optimizer"] = {"name": "sgd", "learning_rate": 1.0}
-    weights = []
-    for factor in (0.25, -0.5):
-        write_experiment("self.factor", in_factory=f"task.factor = {factor}")
-        weights.append(float(elf.train(config, f"run{factor}").params["w"][0]))
-    assert weights == pytest.approx([-0.375, 0.75])
+def test_without_a_key_only_the_same_run_reuses_the_rows(start):
+    assert [start("run", 1), start("run", 2)] == [(2, 1), (2, 0)]
+    shutil.move("run", "moved")
+    Path("factor.txt").write_text("3")
+    assert [start("run", 1), start("moved", 3)] == [(3, 1), (2, 0)]
+    shutil.rmtree("run")
+    Path("factor.txt").write_text("4")
+    assert start("run", 1) == (4, 1)
 
 
-VALUES = {
-    "constant": ("VALUE", ""),
-    "argparse": ("args.scale", "args = argparse.Namespace(scale=VALUE)"),
-    "argparse passed whole": ("read(args)", "args = argparse.Namespace(scale=VALUE)\nread = lambda a: a.scale"),
-    "dataclass": ("flags.scale", "@dataclasses.dataclass\nclass Flags: scale: int = VALUE\nflags = Flags()"),
-    "nested global": ("TABLE['a'][0]", "TABLE = {'a': [VALUE]}"),
-    "array": ("TABLE[1]", "TABLE = np.array([0, VALUE])"),
-    "function": ("outer()", "inner = lambda: VALUE\nouter = lambda: inner()"),
-    "default": ("scale()", "def scale(by=VALUE): return by"),
-    "closure": ("scale()", "scale = (lambda by: lambda: by)(VALUE)"),
-    "partial": ("scale()", "scale = functools.partial(abs, VALUE)"),
-    "jitted": ("int(scale())", "scale = jax.jit(lambda: VALUE)"),
-    "memoised": ("scale()", "scale = functools.cache(lambda: VALUE)"),
-    "class attribute": ("self.scale", "Scaled.scale = VALUE"),
-    "property": ("self.scale", "Scaled.scale = property(lambda self: VALUE)"),
-    "getattr": ("getattr(self, 'sca' + str('le'))", "Scaled.scale = VALUE"),
-    "other module": ("helper.scale()", "import helper"),
-    "late import": ("scale()", "def scale():\n from helper import scale\n return scale()"),
-    "environment": ("int(os.environ['ELF_TEST_SCALE'])", ""),
-}
+def test_a_run_that_is_preempted_while_it_prepares_keeps_the_finished_shards(start):
+    data = {"train": write_shards("a/{}.jsonl", [{"x": [1]}, {"x": [2]}], [1, 1]), "workers": 0}
+    Path("halt.txt").write_text("2")
+    with pytest.raises(elf.Stopped):
+        start("run", 1, data=data)
+    os.remove("halt.txt")
+    for _ in range(8):  # Other commands come and go while it waits.
+        inputs("data.npz", FromFile())
+    assert start("run", 1, data=data) == (2, 1)
 
 
-@pytest.mark.parametrize(("factor", "setup"), VALUES.values(), ids=VALUES)
-def test_prepare_runs_again_when_any_value_that_it_reads_changes(start, monkeypatch, factor, setup):
-    def start_with(value):
-        if "environ" in factor:
-            monkeypatch.setenv("ELF_TEST_SCALE", value)
-        Path("helper.py").write_text(f"def scale(): return {value}")
-        write_experiment(factor.replace("VALUE", value), setup.replace("VALUE", value))
-        return start()
-
-    assert [start_with(value) for value in "2232"] == [(2, True), (2, False), (3, True), (2, False)]
-
-
-FILES = {
-    "in a list": ("int(open(self.files[0]).read())", ["side/3.txt"]),
-    "by a computed name": ("np.loadtxt('/'.join(['si' + str('de'), str(3) + '.txt']))", []),
-    "opened in C, in a folder of the options": (
-        "pyarrow.parquet.read_table(self.files[0] + '/3.' + str('pq'))[0][0].as_py()",
-        ["side"],
-    ),
-    "opened in C, named in two parts": ("pyarrow.parquet.read_table(os.path.join('side', '3.pq'))[0][0].as_py()", []),
-    "in a database": ("connection().execute('pragma user_version').fetchone()[0]", []),
-}
+def test_a_start_that_failed_leaves_nothing_behind_and_is_prepared_again_once_it_is_mended(start):
+    with pytest.raises(elf.ConfigError, match="not a multiple"):
+        start("runs/new", 1, accumulation={"steps": 3})
+    assert not os.path.exists("runs")
+    Path("factor.txt").write_text("3")
+    assert start("runs/new", 1) == (3, 1)
+    before = runs.files(Path("runs/new"))
+    with pytest.raises(elf.ConfigError, match="not a multiple"):
+        start("runs/new", 2, accumulation={"steps": 3})
+    assert runs.files(Path("runs/new")) == before
+    assert start("runs/new", 2) == (3, 1)
 
 
-def write_side_files(value):
-    """All keep their size and date, as in an image whose dates are all zero."""
-    os.makedirs("side", exist_ok=True)
-    Path("side/3.txt").write_text(str(value))
-    pyarrow.parquet.write_table(pyarrow.table({"factor": [value]}), "side/3.pq")
-    database = sqlite3.connect("side/3")
-    database.execute(f"pragma user_version = {value}")
-    database.close()
-    for path in Path("side").iterdir():
-        os.utime(path, (0, 0))
+def test_a_run_whose_directory_has_no_id_prepares_only_once(start):
+    start("run", 1)
+    os.remove("run/cache-id")
+    assert [start("run", 2), start("run", 3)] == [(2, 1), (2, 0)]
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize(("factor", "files"), FILES.values(), ids=FILES)
-def test_prepare_runs_again_when_a_file_that_it_reads_changes(start, factor, files):
-    write_experiment(factor, "connection = lambda: sqlite3.connect(f'side/{int(3)}')")
-    found = []
-    for value in (2, None, 3, None):
-        if value:
-            write_side_files(value)
-        found.append(start(files=files, cache_dir="."))
-    assert found == [(2, True), (2, False), (3, True), (3, False)]
+def with_attribute(factor):
+    task = imported("self.factor")
+    task.factor = factor
+    return task
 
 
-def test_a_file_that_prepare_wrote_itself_counts_once_it_is_edited(start):
-    setup = "def scale():\n if not os.path.exists('s.txt'): np.savetxt('s.txt', [2])\n return np.loadtxt('s.txt')"
-    write_experiment("scale()", setup)
-    assert [start(), start()] == [(2, True), (2, False)]
-    np.savetxt("s.txt", [3])
-    assert start() == (3, True)
+@pytest.mark.parametrize(
+    "make",
+    [imported, in_a_notebook, lambda factor: imported("FACTOR", f"FACTOR = {factor}"), with_attribute],
+    ids=["method", "cell", "constant", "attribute"],
+)
+def test_a_resume_sees_the_rows_of_an_edited_task(make):
+    runs.train(config(), "run", 1, make(2))
+    with pytest.raises(elf.ConfigError, match="not those that this run was started with"):
+        runs.train(config(), "run", 2, make(3))
 
 
-def test_comments_the_loss_and_values_that_prepare_does_not_read_keep_the_cache(start):
-    write_experiment("args.scale", "args = argparse.Namespace(scale=2, rate=0.1)")
-    assert start() == (2, True)
-    write_experiment("args.scale", "# New.\nargs = argparse.Namespace(scale=2, rate=0.5)\nScaled.loss = lambda *_: 0")
-    assert start() == (2, False)
+def test_the_rows_of_runs_that_have_ended_do_not_pile_up():
+    held = inputs("data.npz", FromFile(), cache_dir="cache")
+    for _ in range(10):
+        inputs("data.npz", FromFile(), cache_dir="cache")
+    assert len(entries("cache")) == len(list(Path("cache").glob("*.run"))) <= 6
+    assert [row["x"] for row in held.train.source] == [2, 4]
 
 
-@pytest.mark.parametrize("model", ["toys.LinenNet()", "toys.nnx_task()"])
-def test_a_task_that_holds_a_flax_model_keeps_its_cache(start, model):
-    write_experiment(2, in_factory=f"task.model = {model}")
-    assert [start(), start()] == [(2, True), (2, False)]
+def test_a_slow_start_names_the_key_if_there_is_none(monkeypatch, capsys):
+    class AtOnce:
+        def __init__(self, seconds, function, arguments):
+            self.start, self.cancel = functools.partial(function, *arguments), lambda: None
+
+    monkeypatch.setattr(preparing.threading, "Timer", AtOnce)
+    for more, is_told in [("", True), (KEYED.format(1), False)]:
+        inputs("data.npz", imported(2, more))
+        assert ("give the task a `cache_key` method" in capsys.readouterr().out) == is_told
 
 
-@pytest.mark.slow
-def test_another_process_reuses_the_cache():
-    write_experiment("len(NAMES)", "NAMES = {'a', 'b', 'c', 'd'}")
-    Path("run.yaml").write_text("{task: {name: 'experiment:make'}, data: {train: data.npz}, steps: 1, batch_size: 1}")
-    flags = ["prepare", "--config=run.yaml"]
-    assert runs.command(*flags) == 0
-    code, output = runs.finish(runs.start("-m", "elf", *flags))
-    assert code == 0 and "preparing" not in output, output
+def test_elf_prepare_does_not_work_for_nothing(capsys):
+    Path("run.yaml").write_text(runs.dump_yaml(config(task={"name": f"{__name__}:FromFile"})))
+    assert runs.command("prepare", "--config=run.yaml", "--part=0/2") == 2
+    output = capsys.readouterr()
+    assert "has no `cache_key`" in output.err and "preparing" not in output.out
+    assert runs.command("prepare", "--config=run.yaml") == 0
+    assert "a run will call its `prepare` again" in capsys.readouterr().out
 
 
-def test_what_cannot_be_compared_is_not_reused(capsys):
-    write_experiment("(self.lock.locked() + 2)")
-    task = importlib.import_module("experiment").make()
-    task.lock = threading.Lock()
-    assert column("data.npz", "x", task) == [[2], [4]]
-    with task.lock:
-        assert column("data.npz", "x", task) == [[3], [6]]
-    assert "is not reused" in capsys.readouterr().out
+class Keyed(toys.Linear):
+    def cache_key(self):
+        return 1
 
 
-class Hidden(toys.Linear):
-    """It reads a library's own state, which no key covers."""
-
-    def prepare(self, source, *, train):
-        factor = sys.getrecursionlimit() % 10
-        for row in source:
-            print("preparing")
-            yield {"x": row["x"] * factor}
-
-
-def test_a_few_rows_are_made_again_to_catch_what_the_key_cannot(capsys):
-    np.savez("data.npz", x=np.ones(100))
-    limit, found = sys.getrecursionlimit(), []
-    try:
-        for factor in (2, 2, 3):
-            sys.setrecursionlimit(5000 + factor)
-            found.append((set(column("data.npz", "x", Hidden())), capsys.readouterr().out.count("preparing") >= 100))
-    finally:
-        sys.setrecursionlimit(limit)
-    assert found == [({2}, True), ({2}, False), ({3}, True)]
-
-
-class Noisy(toys.Linear):
-    def prepare(self, source, *, train):
-        return ({"x": random.random()} for _ in range(20))
-
-
-def test_a_prepare_that_draws_random_numbers_keeps_its_first_result():
-    assert column("data.npz", "x", Noisy()) == column("data.npz", "x", Noisy())
-
-
-class Centred(toys.Linear):
+class Centred(Keyed):
     def prepare(self, source, *, train):
         if train:
             self.mean = np.mean([row["x"] for row in source])
-        return ({"x": row["x"] - getattr(self, "mean", 0)} for row in source)
+        return ({"x": row["x"] - self.mean} for row in source)
 
 
-class CentredAtOnce(Centred):
+class FittedInDescribe(Keyed):
+    def describe(self, source):
+        self.mean = np.mean([row["x"] for row in source])
+        return {}
+
     def prepare(self, source, *, train):
-        return list(super().prepare(source, train=train))
+        return [{"x": row["x"] - self.mean} for row in source]
 
 
-class Numbered(toys.Linear):
+class FittedInInfo(Keyed):
+    def describe(self, source):
+        return {"mean": float(np.mean([row["x"] for row in source]))}
+
+    def prepare(self, source, *, train):
+        return [{"x": row["x"] - self.info["mean"]} for row in source]
+
+
+class FittedInPlace(Keyed):
     def __init__(self):
-        self.numbers = {}
+        self.seen = {}
 
     def prepare(self, source, *, train):
-        return ({"x": self.numbers.setdefault(float(row["x"]), len(self.numbers))} for row in source)
+        for row in source:
+            if train:
+                self.seen[row["x"]] = True
+            yield {"x": row["x"] - np.mean(list(self.seen))}
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(Centred, [4.5]), (CentredAtOnce, [4.5]), (Numbered, [9])])
-def test_evaluation_sees_what_prepare_learned_from_the_training_data(kind, expected):
+@pytest.mark.parametrize("kind", [Centred, FittedInDescribe, FittedInInfo, FittedInPlace])
+def test_evaluation_sees_what_the_task_learned_from_the_training_data(kind):
     np.savez("data.npz", x=np.arange(10.0))
-    for _ in ("cold", "warm"):
-        found = inputs("data.npz", kind(), eval="data.npz[9:]")
-        assert [row["x"] for row in found.evals["eval"].source] == expected
+    for train, mean in [("data.npz", 4.5), ("data.npz", 4.5), ("data.npz[:3]", 1)]:
+        for held_out in (9, 8):
+            found = inputs(train, kind(), eval=str(write(f"{held_out}.npz", [{"x": float(held_out)}])))
+            assert [row["x"] for row in found.evals["eval"].source] == [held_out - mean]
 
 
-class Lazy(toys.Linear):
+class Lazy(Keyed):
     @functools.cached_property
     def factor(self):
         return 2
@@ -261,16 +292,9 @@ class Lazy(toys.Linear):
         return [{"x": row["x"] * self.factor} for row in source]
 
 
-def test_a_cached_property_is_no_change_to_the_task(start):
-    assert [start(Lazy()), start(Lazy())] == [(2, True), (2, False)]
-
-
-def test_what_describe_found_in_a_text_is_kept_until_its_inputs_change(capsys):
-    Path("a.txt").write_text("text\n")
-    found = []
-    for value in (2, 2, 3):
-        describe = "Scaled.describe = lambda self, source: print('describing') or {'size': args.size}"
-        write_experiment(1, f"args = argparse.Namespace(size={value})\n{describe}\ndel Scaled.prepare")
-        task = importlib.import_module("experiment").make()
-        found.append((inputs("a.txt", task).task.info["size"], "describing" in capsys.readouterr().out))
-    assert found == [(2, True), (2, False), (3, True)]
+@pytest.mark.parametrize("model", [toys.LinenNet, toys.nnx_task])
+def test_a_cached_property_or_a_model_is_no_change_to_the_task(opened, model):
+    tasks = [Lazy(), Lazy()]
+    for task in tasks:
+        task.model = model()
+    assert list(map(opened, tasks)) == [(2, 1), (2, 0)]

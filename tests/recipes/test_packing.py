@@ -85,11 +85,11 @@ def test_packed_documents_give_the_loss_of_the_same_documents_scored_alone(optio
 
 
 def test_the_prepared_tokens_are_those_of_their_version(pretrained):
-    """The cache goes by `_prepare_version` alone. If these ids have to change, so has that."""
+    """The cache goes by the version in `cache_key`. If these ids have to change, so has that."""
     write("a.jsonl", [{"text": "Grüße, world!\n"}, {"text": ""}, {"input_ids": [7]}])
     task = LanguageModel(tokenizer=pretrained("distilbert/distilgpt2"), context=11, packing="stream")
     (row,) = inputs("a.jsonl", task).train.source
-    assert row["ids"].dtype == np.uint16 and LanguageModel._prepare_version == 2
+    assert row["ids"].dtype == np.uint16 and LanguageModel().cache_key()["version"] == 2
     assert row["ids"].tolist() == [8642, 9116, 39683, 68, 11, 995, 0, 198, 50256, 50256, 7, 50256]
 
 

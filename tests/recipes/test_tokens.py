@@ -175,11 +175,11 @@ class WithAnotherLoss(LanguageModel):
 
 
 @pytest.mark.parametrize("has_own_tokenizer", [False, True])
-def test_a_subclass_with_another_loss_reuses_its_tokens(tmp_path, capsys, has_own_tokenizer):
+def test_a_subclass_with_another_loss_reuses_its_tokens(tmp_path, has_own_tokenizer):
     tokenizer = write_tokenizer(tmp_path / "own", without=["<eos>"]) if has_own_tokenizer else "characters"
     path = write_rows(tmp_path / "a.jsonl", [{"text": "ab ab"}] * 3)
     cached = []
     for _ in range(2):
         inputs(path, WithAnotherLoss(tokenizer=tokenizer, context=4), cache_dir=str(tmp_path / "cache"))
         cached.append(sorted((tmp_path / "cache").rglob("*")))
-    assert cached[0] == cached[1] != [] and "not reused" not in capsys.readouterr().out
+    assert cached[0] == cached[1] != []

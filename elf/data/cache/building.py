@@ -10,9 +10,13 @@ from typing import Any, NamedTuple, Protocol
 
 from elf import console
 from elf.data import workers
+from elf.errors import ConfigError, RunError, first_line, listing
 
 Record = dict[str, Any]
-"""What a stage gives for one shard, as JSON. One with an entry has its folder's name, `entry`, and its `index`."""
+"""What a stage gives for one shard, as JSON. One with an entry has its folder's name, `entry`, and its `index`.
+
+One that could not be stored has the reason, `not_cached`.
+"""
 
 _HEAD_START_SECONDS = 1.0  # Less work than this is done before a worker could start.
 _LARGE_BYTES = 2**25
@@ -30,8 +34,8 @@ class Stage(Protocol):
 
     def build(self, shard: Any, name: str) -> Record: ...
 
-    def fingerprint(self) -> object:
-        """Returns a value that a worker must give too, or else it would not do the same work."""
+    def settings(self) -> dict[str, str]:
+        """Returns values by name. A worker that has another value for any of them might not do the same work."""
 
 
 class Job(NamedTuple):
@@ -62,12 +66,13 @@ class Builder:
         pool = workers.Pool(self._worker_count, threads_each=self._threads_each)
         try:
             self._start_workers(pool)
-            for number, job in self._take_jobs():
-                with _tokenizer_threads(self._threads_each if self._worker_count else None):
-                    self._finish(number, self._stage.build(job.shard, job.name))
-                self._report_obstacle()
-            with self._changed:
-                self._changed.wait_for(lambda: not self._busy or self._failure)
+            while None in self._records and not self._failure:  # A worker may give a job back.
+                for number, job in self._take_jobs():
+                    with _tokenizer_threads(self._threads_each if self._worker_count else None):
+                        self._finish(number, self._stage.build(job.shard, job.name))
+                    self._report_obstacle()
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._busy or self._queue or self._failure)
         finally:
             self._is_drained.set()
             failure = self._failure  # Ending the workers makes their threads fail too.
@@ -86,22 +91,29 @@ class Builder:
         except workers.UnsendableError as error:
             self._obstacle = f"the task cannot be pickled ({error})"
             return
-        expected = self._stage.fingerprint()
+        expected = self._stage.settings()
         for _ in range(self._worker_count):
             arguments = (pool, function, expected)
             threading.Thread(target=self._drive_worker, args=arguments, name="elf-shards", daemon=True).start()
 
-    def _drive_worker(self, pool: workers.Pool, function: workers.Function, expected: object) -> None:
-        """Hands jobs to a worker until there are none left, if it first gives the `expected` fingerprint."""
+    def _drive_worker(self, pool: workers.Pool, function: workers.Function, expected: dict[str, str]) -> None:
+        """Hands jobs to a worker until there are none left, if it has the `expected` settings."""
         if self._is_drained.wait(0 if self._is_large else _HEAD_START_SECONDS):
             return
         try:
-            fingerprint, _ = pool.call(function, None)
-            if fingerprint != expected:
-                self._obstacle = "the task reads a value that it does not have in a new process"
+            settings, _ = pool.call(function, None)
+            if unequal := [name for name, value in settings.items() if expected.get(name, value) != value]:
+                self._obstacle = f"a new process has another value for {listing(unequal)}"
                 return
             for number, job in self._take_jobs():
-                record, warnings = pool.call(function, job)
+                try:
+                    record, warnings = pool.call(function, job)
+                except (ConfigError, RunError):
+                    raise
+                except Exception as error:  # It may need what only this process has, such as parsed flags.
+                    self._obstacle = f"one failed in a new process ({type(error).__name__}: {first_line(error)})"
+                    self._give_back(number, job)
+                    return
                 self._warnings += warnings
                 self._finish(number, record)
         except workers.UnsendableError as error:
@@ -121,6 +133,12 @@ class Builder:
                 self._busy.add(number)
             yield number, job
 
+    def _give_back(self, number: int, job: Job) -> None:
+        with self._changed:
+            self._queue.appendleft((number, job))
+            self._busy.remove(number)
+            self._changed.notify_all()
+
     def _finish(self, number: int, record: Record) -> None:
         with self._changed:
             self._records[number] = record
@@ -135,9 +153,9 @@ class Builder:
 
 
 def _in_worker(stage: Stage, threads: int, job: Job | None) -> object:
-    """Returns the job's record. Without a job, it returns the stage's fingerprint."""
+    """Returns the job's record. Without a job, it returns the stage's settings."""
     if job is None:
-        return stage.fingerprint()
+        return stage.settings()
     with _tokenizer_threads(threads):
         return stage.build(job.shard, job.name)
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from elf import console
-from elf.data.cache import remarks, side_files, space, values
+from elf.data.cache import remarks, space, values
 from elf.data.cache.building import Builder, Job, Record, Stage
 from elf.data.config import DataConfig
+from elf.errors import warn
 from elf.storage import files
 from elf.storage.access import in_parallel
 
@@ -41,7 +42,8 @@ class Catalog:
         stored = self._stored()
         if not stored:
             stored = _condensed(self._gather(range(len(self._shards))))
-            values.remember(self.file, stored)
+            if not any("not_cached" in record for record in stored["records"]):  # The next start may find room.
+                values.remember(self.file, stored)
         remarks.repeat(stored["warnings"])
         return stored["records"]
 
@@ -52,9 +54,9 @@ class Catalog:
         return [stored["records"][number] for number in numbers] if stored else self._gather(numbers)
 
     def _stored(self) -> Any:
-        """Returns the stored catalog, or None if it is missing, is stale, or lists an entry that is gone."""
+        """Returns the stored catalog, or None if it is missing, or lists an entry that is gone."""
         stored = values.recall(self.file)
-        if not stored or not side_files.are_unchanged(stored["files"]):
+        if not stored:
             return None
         needed = {record["entry"] for record in stored["records"] if "entry" in record}
         if needed and not needed <= files.names_in(self.file.parent):
@@ -72,16 +74,20 @@ class Catalog:
         jobs = [Job(self._shards[number], self._names[number]) for number in missing]
         with space.making_room(config.cache_root, config.max_cache_bytes, [self._name, *self._names]):
             built = Builder(self._stage, jobs, config.cores).run()
+        if reasons := [record["not_cached"] for record in built if "not_cached" in record]:
+            warn(
+                f"{len(reasons):,} of the {len(self._shards):,} shards of {self._source} are not cached in "
+                f"{config.cache_root}, so they are read as they are needed, which is slow. For the first, "
+                f"{reasons[0]}. See data.cache_dir."
+            )
         in_order = iter(built)
         return [next(in_order) if record is None else record for record in found]
 
 
 def _condensed(records: list[Record]) -> dict[str, Any]:
     """Returns the content of a catalog. The shards' notes are much alike, so they are kept only once."""
-    stamps: dict[str, Any] = {}
     warnings: dict[str, None] = {}
     for record in records:
         notes = record["index"].pop("notes") if "index" in record else record.pop("notes", {})
-        stamps |= notes.get("files", {})
         warnings |= dict.fromkeys(notes.get("warnings", ()))
-    return {"records": records, "files": stamps, "warnings": list(warnings)}
+    return {"records": records, "warnings": list(warnings)}

@@ -54,13 +54,11 @@ class Slot:
             return self.without_entry(work)
         return self._opened(entry)
 
-    def write_shard(self, work: Work) -> Entry | None:
-        """Like `write`, but it opens nothing. It returns None for rows that have to be read as they are needed."""
+    def write_shard(self, work: Work) -> Entry:
+        """Like `write`, but it opens nothing. It raises an UncacheableError for rows that cannot be stored."""
         try:
             with files.building_lock(self.folder):
                 return entries.find(self.folder) or self._build(work)
-        except UncacheableError:
-            return None
         except OSError as error:
             _raise_if_from_reading(error)
             problem = f"cannot cache {self.name} in {self.folder.parent}: {error.strerror}. Shards need a cache."

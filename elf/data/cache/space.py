@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from elf import console
-from elf.data.cache import names, side_files, values
+from elf.data.cache import names, owners, values
 from elf.errors import warn
 from elf.storage import locks, paths
 
@@ -67,6 +67,24 @@ def making_room(root: Path, max_bytes: int | None, current: Collection[str]) -> 
         )
 
 
+def evict_ended_runs(root: Path) -> None:
+    """Removes what belongs to runs that have ended. No other run could use it."""
+    root = paths.on_this_machine(root)
+    with contextlib.suppress(OSError):
+        expired = owners.expired(root)
+        if not expired or locks.why_locks_are_local(root):
+            return
+        with locks.exclusive(root / _GUARD):
+            items = _items(root)
+            in_use, _ = _read_leases(root, items.keys())
+            unused = expired.keys() - set(map(names.address_of, in_use))
+            for name, parts in items.items():
+                if names.address_of(name) in unused:
+                    _remove(parts)
+            for address in unused:
+                expired[address].unlink(missing_ok=True)
+
+
 def total_bytes(items: Iterable[Path]) -> int:
     total = 0
     for item in items:
@@ -75,7 +93,6 @@ def total_bytes(items: Iterable[Path]) -> int:
     return total
 
 
-@side_files.unwatched()
 def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
     """Removes what is out of date, and then what has gone unused for longest. Returns the bytes that are left."""
     root = paths.on_this_machine(root)

@@ -73,21 +73,12 @@ class TokenFile(Source):
         first_byte, dtype, _ = self._layout
         offset = first_byte + (self._span.start + start) * dtype.itemsize
         size = (stop - start) * dtype.itemsize
-        data = self._bytes(offset, offset + size)
-        if len(data) < size:
-            raise DamagedShardError(f"{self._ranges.file} was cut short while the run was reading it. Put it back.")
-        return np.frombuffer(data, dtype)
-
-    def _bytes(self, start: int, stop: int) -> bytes:
-        try:
-            return self._ranges.read(start, stop)
-        except FileNotFoundError:
-            raise DamagedShardError(f"{self._ranges.file} was removed while the run was reading it.") from None
+        return np.frombuffer(self._ranges.read(offset, offset + size), dtype)
 
     @functools.cached_property
     def _layout(self) -> _Layout:
         file = self._ranges.file
-        header = self._bytes(0, _HEADER_BYTES)
+        header = self._ranges.read(0, _HEADER_BYTES)
         layout = _npy_layout(file, header) if file.name.lower().endswith(".npy") else _bin_layout(file, header)
         expected = layout.start + layout.tokens * layout.dtype.itemsize
         if file.size != expected:

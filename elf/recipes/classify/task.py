@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+import PIL
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 import elf
@@ -48,7 +49,15 @@ class Classify(elf.Task):
     label_key: str = "label"
     """The field that holds the label."""
 
-    data_options = ("image_size", "classes", "image_key", "label_key")
+    def cache_key(self) -> Any:
+        return {
+            "version": 1,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
+            "pillow": PIL.__version__,  # It decodes and resizes the images.
+            "image_size": self.image_size,
+            "classes": self.classes,
+            "image_key": self.image_key,
+            "label_key": self.label_key,
+        }
 
     def describe(self, source: Any) -> dict[str, Any]:
         self._check_fields(source[0], needs_label=True)

@@ -18,7 +18,7 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.flow.rows import Batch
-from elf.recipes.text import long_text
+from elf.recipes.text import long_text, pretrained
 from elf.recipes.text.tokenizers import Pretrained
 
 _NUM_LOGGED_SAMPLES = 8
@@ -26,18 +26,23 @@ _NUM_LOGGED_SAMPLES = 8
 
 @dataclasses.dataclass(kw_only=True)
 class Flow(Options, elf.Task):
-    data_options = (
-        "max_length",
-        "max_input_length",
-        "pad_token",
-        "encoder",
-        "tokenizer",
-        "max_vocabulary",
-        "cache_latents",
-        "latent_mean",
-        "latent_std",
-        "label_drop_prob",
-    )
+    def cache_key(self) -> Any:
+        key = {
+            "version": 1,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
+            "tokenizer": self._tokenizer.digests,
+            "max_length": self.max_length,
+            "max_input_length": self.max_input_length,
+            "pad_token": self.pad_token,
+            "max_vocabulary": self.max_vocabulary,
+        }
+        if not self.cache_latents:
+            return key
+        return key | {
+            "encoder": self._encoder_digests,
+            "latent_mean": self.latent_mean,
+            "latent_std": self.latent_std,
+            "drops_conditions": bool(self.label_drop_prob),
+        }
 
     def describe(self, source: Any) -> dict[str, Any]:
         prompt = rows.first_condition(source, self._tokenizer)
@@ -203,6 +208,12 @@ class Flow(Options, elf.Task):
     @functools.cached_property
     def _encoder(self) -> dict[str, Any]:
         return t5.load(self.encoder)
+
+    @functools.cached_property
+    def _encoder_digests(self) -> list[str]:
+        t5.settings(self.encoder)  # A model of another kind is refused before its weights are downloaded.
+        files = ("config.json", "model.safetensors")
+        return [pretrained.digest(pretrained.fetch(self.encoder, file, "task.encoder")) for file in files]
 
     @functools.cached_property
     def _scorer(self) -> scores.Scorer | None:

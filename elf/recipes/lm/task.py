@@ -34,9 +34,16 @@ class LanguageModel(Options, elf.Task):
     from `token_losses`.
     """
 
-    data_options = ("_tokenizer_identity", "text_key")
-    _prepare_version = 2  # Raise it with any change to what `describe` or `prepare` gives. The cache goes by it alone.
     _kept_on_resume = {"packing": "windows", "pretrained": None}
+
+    def cache_key(self) -> Any:
+        """No library's version is in it. A corpus takes days to tokenise, and its cache must serve any machine."""
+        return {
+            "version": 2,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
+            "tokenizer": self._tokenizer_identity,
+            "is_pretrained": bool(self.pretrained),  # Only then does a text get the tokenizer's beginning.
+            "text_key": self.text_key,
+        }
 
     def describe(self, source: Any) -> dict[str, Any]:
         if self.tokenizer != "characters":
@@ -241,11 +248,10 @@ class LanguageModel(Options, elf.Task):
         return PretrainedModel(self.tokenizer, "task.tokenizer", self._kept_files)
 
     @functools.cached_property
-    def _tokenizer_identity(self) -> str:
+    def _tokenizer_identity(self) -> object:
         """What the cache knows the tokenizer by. A run's own copy of the files must count as the original does."""
-        if self._base and self._tokenizer_source:
-            return f"pretrained, {self._tokenizer_source.digest()}"
-        return self.tokenizer
+        source = self._tokenizer_source
+        return tokenizers.digests(source.location, source.key) if source else self.tokenizer
 
     @functools.cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:

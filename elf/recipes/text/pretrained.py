@@ -1,8 +1,10 @@
 """Reads a pretrained model's files from a folder or from the Hugging Face hub. It never loads a pickle."""
 
 import contextlib
+import hashlib
 import importlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,15 @@ def is_here(model: str, file: str) -> bool:
 def is_out_of_reach(model: str, file: str) -> bool:
     """Returns whether the hub's cache holds neither this file nor a record that the model lacks it."""
     return not _is_folder(model) and _cached(model, file) is None
+
+
+def digest(path: Path) -> str:
+    """Returns a file's SHA-256. The hub's cache stores a large file under that name, which saves reading it."""
+    stored = path.resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name
+    with stored.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def settings(model: str, kind: str, key: str) -> dict[str, Any]:

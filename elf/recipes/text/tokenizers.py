@@ -1,5 +1,6 @@
 """Converts text to ids and back: by characters, by bytes, or with a Hugging Face tokenizer."""
 
+import concurrent.futures
 import functools
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,9 @@ import numpy as np
 
 import elf
 from elf.recipes.text import end_token, pretrained
+
+# With tokenizer.json, these decide the ids of a text or a chat.
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
 
 
 class Tokenizer(Protocol):
@@ -76,6 +80,17 @@ class Bytes:
         return bytes(list(ids)).decode(errors="replace")
 
 
+def digests(model: str, key: str) -> dict[str, str]:
+    """Returns a digest of each file of a model's tokenizer, by its name. They are the same wherever the files lie."""
+    paths = {"tokenizer.json": pretrained.fetch(model, "tokenizer.json", key)}
+    with concurrent.futures.ThreadPoolExecutor(
+        len(_SETTINGS_FILES)
+    ) as pool:  # Without a network, each has to time out.
+        found = pool.map(functools.partial(pretrained.find, model), _SETTINGS_FILES)
+    paths |= {name: path for name, path in zip(_SETTINGS_FILES, found, strict=True) if path}
+    return {name: pretrained.digest(path) for name, path in paths.items()}
+
+
 class Pretrained:
     def __init__(self, model: str, key: str, *, shows_special: bool = False) -> None:
         """`key` is the option that named the model."""
@@ -92,6 +107,10 @@ class Pretrained:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Pretrained, shows_special=self._shows_special), (self._model, self._key)
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        return digests(self._model, self._key)
 
     @functools.cached_property
     def declared_end(self) -> int | None:

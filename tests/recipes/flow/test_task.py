@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import serialization
 
 import elf
@@ -19,7 +20,7 @@ from elf.recipes.flow.options import Options
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm import LanguageModel
 from tests import runs
-from tests.data.sources import inputs
+from tests.data.sources import inputs, write
 from tests.data.test_text import TABLE
 from tests.recipes.flow import models
 
@@ -292,6 +293,23 @@ def test_a_mistake_in_the_task_is_named_before_any_training(tiny, tmp_path, opti
     assert not (tmp_path / "run").exists()
 
 
+def test_an_encoder_or_a_tokenizer_that_is_edited_in_its_folder_is_not_answered_from_the_cache(tiny, tmp_path):
+    folder = tmp_path / "t5"
+    models.write_t5(folder)
+    data = write(tmp_path / "a.jsonl", [{"text": "a b"}])
+
+    def first_row():
+        return inputs(data, Flow(**tiny | {"encoder": str(folder)}, cache_latents=True)).train.source[0]
+
+    before = first_row()
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    safetensors.numpy.save_file({name: -array for name, array in weights.items()}, folder / "model.safetensors")
+    assert not np.array_equal(first_row()["latents"], before["latents"])
+    text = (folder / "tokenizer.json").read_text()
+    (folder / "tokenizer.json").write_text(text.replace('"a"', '"z"'))
+    assert first_row()["ids"][0] != before["ids"][0]
+
+
 @pytest.mark.parametrize("kind", [Flow, LanguageModel])
 def test_preparing_reads_no_option_that_its_cache_leaves_out(tiny, kind):
     read = set()
@@ -306,7 +324,9 @@ def test_preparing_reads_no_option_that_its_cache_leaves_out(tiny, kind):
     source = as_source([{"input": "a", "text": "b c"}])
     task.info = task.describe(source)
     assert list(task.prepare(source, train=True)) and list(task.prepare(source, train=False))
-    known = set(kind.data_options)
-    if kind is LanguageModel:  # Its cache knows these two by the tokenizer that they name.
-        known = known - {"_tokenizer_identity"} | {"pretrained", "tokenizer"}
-    assert read & {field.name for field in dataclasses.fields(kind)} == known
+    options = {field.name for field in dataclasses.fields(kind)}
+    by_preparing = read & options
+    task = Spy(**{name: getattr(task, name) for name in options})
+    read.clear()
+    task.cache_key()
+    assert read & options == by_preparing

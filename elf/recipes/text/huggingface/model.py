@@ -63,13 +63,6 @@ class PretrainedModel:
     def files_to_keep(self) -> dict[str, Path]:
         return {f"{self._kept_name}/{name}": path for name, path in self.files.items()}
 
-    def digest(self) -> str:
-        """Returns a digest of the small files, which is the same wherever they lie."""
-        digest = hashlib.sha256()
-        for name, path in self.files.items():
-            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        return digest.hexdigest()
-
     def end_ids(self) -> set[int]:
         """Returns the ids at which the model's own configs stop generating."""
         end_ids = set()

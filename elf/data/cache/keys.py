@@ -1,0 +1,163 @@
+"""What the cache knows a task by: its `cache_key` if it has one, and the source text of `describe` and `prepare`."""
+
+import argparse
+import contextlib
+import functools
+import hashlib
+import inspect
+import json
+import linecache
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elf.config.schema import show
+from elf.data.cache import names
+from elf.data.cache.task_changes import attributes
+from elf.errors import ConfigError, during
+from elf.task import Task
+
+_METHODS = ("describe", "prepare")
+
+
+class Key(NamedTuple):
+    digest: str
+    is_declared: bool
+    """Whether the task has a `cache_key`. If not, the digest cannot cover all that the task reads."""
+
+
+def of_task(task: Task, options: Mapping[str, Any] | None) -> Key:
+    """`options` are the task's keys in the config, or None for a task that was made in Python."""
+    declared = declared_by(task)
+    functions = list(_definitions(task))
+    parts: list[object] = [_code_of(function) for function in functions]
+    if declared is not None:
+        parts.append(as_text(declared, "the task's"))
+    if declared is None or _is_key_older_than_methods(task):
+        public = {name: value for name, value in attributes(task, vars(task)).items() if name[0] != "_"}
+        public.pop("info", None)
+        parts += [_plain(options), {name: _plain(value) for name, value in public.items()}]
+    if declared is None:
+        # The constants and the helpers that the methods use are most often in the same file.
+        parts += [_file_text(function) for function in functions if not str(function.__module__).startswith("elf.")]
+    return Key(names.digest(parts), is_declared=declared is not None)
+
+
+def declared_by(task: Task) -> object:
+    """Returns the task's `cache_key`. Like that of a source, it may also be a plain attribute."""
+    with during("calling the task's cache_key"):
+        return task.cache_key() if callable(task.cache_key) else task.cache_key
+
+
+def as_text(cache_key: object, whose: str) -> str:
+    try:
+        return json.dumps(cache_key, sort_keys=True)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{whose} cache_key is {show(cache_key)}. Make it a value that JSON can hold.") from None
+
+
+def user_globals() -> dict[str, str]:
+    """Returns a digest of each global of the user's own modules, by a name such as `module.SCALE`."""
+    digests: dict[str, str] = {}
+    for module_name, module in sys.modules.copy().items():
+        if module_name != "__main__" and _is_users(
+            module_name
+        ):  # A worker gets the values of `__main__` with the task.
+            digests |= {f"{module_name}.{name}": _plain(value) for name, value in _members(module).items()}
+    return digests
+
+
+def _is_users(module_name: str) -> bool:
+    if module_name.partition(".")[0] in ("elf", *sys.stdlib_module_names):
+        return False
+    file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return module_name == "__main__" or (isinstance(file, str) and not re.search("(site|dist)-packages", file))
+
+
+def _members(value: object) -> dict[str, Any]:
+    return {name: member for name, member in dict(getattr(value, "__dict__", {})).items() if name[:2] != "__"}
+
+
+def _is_key_older_than_methods(task: Task) -> bool:
+    """Returns whether a subclass overrides a method and inherits the key, which cannot know what the override reads."""
+    for holder in (task, *type(task).__mro__):
+        if "cache_key" in vars(holder):
+            return False
+        if not vars(holder).keys().isdisjoint(_METHODS):
+            break
+    return True
+
+
+def _definitions(task: Task) -> Iterator[types.FunctionType]:
+    """Yields each definition of the two methods. Those of base classes count too, since `super()` may call them."""
+    for holder in (task, *type(task).__mro__):
+        for name in _METHODS:
+            if holder is not Task and name in vars(holder):
+                method = vars(holder)[name]
+                if isinstance(method, functools.partial | functools.partialmethod):
+                    method = method.func
+                function = inspect.unwrap(getattr(method, "__func__", method))
+                if isinstance(function, types.FunctionType):
+                    yield function
+
+
+def _code_of(function: types.FunctionType) -> object:
+    """Returns a function's source text, or its compiled code if it has no file, or that was edited since the import."""
+    code = function.__code__
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if code in _compiled(_file_text(function)):
+            return inspect.getsource(code)
+    return _without_positions(code), _plain(function.__kwdefaults__)
+
+
+def _file_text(function: types.FunctionType) -> str:
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    return "".join(linecache.getlines(file))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(text: str) -> list[types.CodeType]:
+    """Returns the code of a module, and of each function in it at any depth."""
+    codes = [compile(text, "<task>", "exec", dont_inherit=True)]
+    for code in codes:  # The list grows during the loop.
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return codes
+
+
+def _without_positions(value: object) -> object:
+    """Returns compiled code, or one of its constants, in a form that is the same in any cell and in any process."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, value.co_freevars, list(map(_without_positions, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _plain(value: object) -> str:
+    """Returns a digest of the numbers, texts and arrays in a value. Of a library's object, only the type counts."""
+    try:
+        return names.digest(json.dumps(value, default=_for_json, skipkeys=True))
+    except Exception:  # It may hold itself, or be a proxy that fails when it is looked at.
+        return ""
+
+
+def _for_json(value: Any) -> object:
+    if isinstance(value, np.memmap):
+        return str(value.filename), value.shape
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return str(value.dtype), value.shape, hashlib.sha256(content.data).hexdigest()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value))
+    kind = value if isinstance(value, type) else type(value)
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return _members(value)
+    if _is_users(str(kind.__module__)) and not isinstance(value, Task):  # A run gives a task its `info`.
+        return kind.__name__, _members(value)
+    return type(value).__name__
