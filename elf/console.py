@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from elf.redaction import redacted
+
 _MUTED = threading.Event()
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
@@ -51,7 +53,10 @@ def tolerate_closed_streams() -> None:
 
 
 class _TolerantStream:
-    """Wraps a stream, and redirects it to the null device once its reader or terminal is gone."""
+    """Wraps a stream, and redirects it to the null device once its reader or terminal is gone.
+
+    It also redacts addresses, since a library's traceback may quote one.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -60,7 +65,7 @@ class _TolerantStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt(self._stream.write, text)
+        self._attempt(self._stream.write, redacted(text))
         return len(text)
 
     def flush(self) -> None:

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from elf.redaction import redacted
+
 DURING = "This happened while"
 E = TypeVar("E", bound=BaseException)
 
@@ -17,17 +19,20 @@ class ConfigError(ValueError):
     """
 
     def __init__(self, problem: str, key: object = "") -> None:
-        super().__init__(problem)
-        self.problem = problem
+        self.problem: str = redacted(problem)
+        super().__init__(self.problem)
         self.key = str(key)  # The key is dotted, as in a flag.
         self.origin = ""  # This becomes the file and line that set the key, if they are known.
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.origin, self.key, self.problem) if part)
+        return redacted(": ".join(part for part in (self.origin, self.key, self.problem) if part))
 
 
 class RunError(RuntimeError):
     """Raised when a run fails for a reason that the message gives in full. A command exits with 1."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class MachineError(ConfigError, RunError):
@@ -43,6 +48,9 @@ class Stopped(SystemExit):
 
 class ElfWarning(UserWarning):
     """The category of elf's warnings. Each names something that is allowed, but probably not what was meant."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 def warn(message: str) -> None:
@@ -71,7 +79,7 @@ def during(activity: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"{DURING} {activity}.")
+        error.add_note(f"{DURING} {redacted(activity)}.")
         raise
 
 

@@ -1,9 +1,7 @@
 """Parses a command's flags with absl, and the `--config.a.b=VALUE` overrides beside them."""
 
-import json
 import types
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -11,7 +9,6 @@ from absl import flags
 from elf.config import layers
 from elf.errors import ConfigError, suggest
 from elf.rundir.directory import RunDir
-from elf.storage import files
 
 Overrides = list[tuple[str, str]]
 _OVERRIDE = "config."
@@ -84,16 +81,6 @@ def run_or_config(values: Any) -> tuple[RunDir | None, layers.Layers]:
     rundir = RunDir.open(values.workdir) if values.workdir else None
     config_layers = rundir.read_config() if rundir else layers.read(values.config)
     return rundir, config_layers.overridden(values.overrides)
-
-
-def write_json(out: Path, content: Any) -> None:
-    """Writes the file that --out names. JSON has no NaN or infinity, so such a value becomes null."""
-    strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
-    try:
-        with files.atomic_write(out) as unfinished:
-            unfinished.write_text(json.dumps(strict, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"--out is {out}, which cannot be written: {error.strerror}. Give another file.") from None
 
 
 class _StepParser(flags.ArgumentParser[Any]):

@@ -65,4 +65,4 @@ def show_warning(message: Any, category: Any, filename: str, lineno: int, file: 
     else:
         text = warnings.formatwarning(message, category, filename, lineno, line)
     erase_bar = "\r\033[K" if sys.stderr.isatty() else ""
-    sys.stderr.write(erase_bar + text)
+    console.write(sys.stderr, erase_bar + text)

@@ -5,13 +5,15 @@ import os
 from collections.abc import Sequence
 
 from elf import console
+from elf.cli import outputs
 from elf.cli.flags import Flags
 from elf.errors import ConfigError
-from elf.rundir.directory import RunDir
+from elf.rundir.directory import REPORT_HEAD, RunDir
 from elf.rundir.trials import SweepDir
 from elf.storage import files, paths
 
 USAGE = "Usage: elf report --workdir=runs/a[,runs/b ...] [--out=page.html]"
+_REPORT = outputs.Kind("a report", lambda file: file.read(len(REPORT_HEAD)) == REPORT_HEAD.encode())
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,7 +31,9 @@ def main(arguments: Sequence[str]) -> None:
     is_sweep = len(names) == 1 and files.exists(sweep.definition_file)
     opened = [RunDir(sweep.path)] if is_sweep else [rundir for name in names for rundir in _runs(name.strip())]
     rundirs = list({rundir.path: rundir for rundir in opened}.values())  # A run that is named twice counts once.
-    if not out:
+    if out:
+        outputs.check(out, _REPORT, [] if is_sweep else rundirs)
+    else:
         rundirs[0].check_report_place()
         out = rundirs[0].report_file
 

@@ -1,17 +1,21 @@
 """`module:function` names, and the options that a config gives to such a function."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import os
 import re
 import sys
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from elf.config import trust
+from elf.config.leaves import flag, texts_in
 from elf.config.schema import Integer, Real, show, validate
 from elf.errors import ConfigError, suggest, under
 
@@ -20,18 +24,77 @@ _EMPTY = inspect.Parameter.empty
 _STRICTER_TYPES: dict[Any, Any] = {int: Integer, float: Real}
 
 
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """Where a config's modules are looked for, besides the working directory, and whether they may all be called."""
+
+    folders: tuple[str, ...] = ()
+    """The folders of the user's config files, and any `python_path` that the user gave."""
+    run: Path | None = None
+    """The folder of the run or sweep that stored the config, if one did. `trust` then says what it may call."""
+    stored_folders: tuple[str, ...] = ()
+    """The `python_path` of a stored config."""
+    is_chosen: bool = False
+    """Whether the user gave the stored config as `--config`."""
+    named: frozenset[str] = frozenset()
+    """Each `module:function` that the user has named, which is therefore called whatever it is."""
+
+    def extended(self, folders: Iterable[str] = (), values: Any = None) -> "Code":
+        """Returns it with more of the user's own folders, and with the functions that the user's `values` name."""
+        names = (re.match(rf"\s*(?:python:)?({_NAME}:{_NAME})", text) for _, text in texts_in(values))
+        named = self.named | {match[1] for match in names if match}
+        return dataclasses.replace(self, folders=(*folders, *self.folders), named=named)
+
+
+@dataclasses.dataclass(eq=False)
+class _Use:
+    code: Code
+    values: Mapping[str, Any]
+    stack: contextlib.ExitStack
+    found_in: list[str]
+    """The config's folders from which a module has come."""
+
+
+_USES: list[_Use] = []
+"""The configs that are in use, with the innermost last. Any thread may import for one."""
+
+
 @contextlib.contextmanager
-def working_directory_on_path() -> Iterator[None]:
+def using(code: Code, values: Mapping[str, Any]) -> Iterator[None]:
+    """Makes `find_function` work for this config within the block."""
+    with contextlib.ExitStack() as stack:
+        _USES.append(use := _Use(code, values, stack, []))
+        stack.callback(_USES.remove, use)
+        yield
+
+
+def python_path() -> dict[str, list[str]]:
+    """Returns what a stored config needs beside its values, so that later commands find the same modules."""
+    return {"python_path": _USES[-1].found_in} if _USES and _USES[-1].found_in else {}
+
+
+def working_directory_on_path() -> contextlib.AbstractContextManager[None]:
     """Lets the block import modules from the working directory, which an installed command does not search."""
-    folder = os.getcwd()
-    is_added = folder not in sys.path  # Otherwise `remove` would take the earlier entry, and so reorder the path.
-    if is_added:
-        sys.path.append(folder)
+    return on_path(search_path())
+
+
+def search_path() -> list[str]:
+    """Returns Python's path and the working directory, unless that is inside the run whose stored config is in use."""
+    run = _USES[-1].code.run if _USES else None
+    is_theirs = run and not trust.may_search(os.getcwd(), run, is_chosen=False)
+    return list(sys.path) if is_theirs else [*sys.path, os.getcwd()]
+
+
+@contextlib.contextmanager
+def on_path(folders: Iterable[str]) -> Iterator[None]:
+    # Removing a folder that was there before would take the earlier entry, and so reorder the path.
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(added)
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        if is_added:
+        for folder in added:
             sys.path.remove(folder)
 
 
@@ -39,22 +102,70 @@ def find_function(name: str) -> Callable[..., Any]:
     """Imports and returns the callable that `module:function` names."""
     if not re.fullmatch(f"{_NAME}:{_NAME}", name):
         raise ConfigError(f"{name!r} is not of the form module:function, as in my_package.tasks:make_task.")
-    module, _, attributes = name.partition(":")
-    try:
-        with working_directory_on_path():
-            target: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The user's module exists, and one of its own imports failed.
-        raise ConfigError(f"there is no module {module!r}, installed or in {os.getcwd()}.") from None
+    if not _USES:
+        with using(Code(), {}):
+            return find_function(name)
+    use = _USES[-1]
+    run = None if name in use.code.named else use.code.run
+    module_name, _, attributes = name.partition(":")
+    module = target = _import(name, use, run)
     for attribute in attributes.split("."):
         if not hasattr(target, attribute):
             public = [other for other in dir(target) if not other.startswith("_")]
-            raise ConfigError(f"{module} has no {attribute!r}. {suggest(attribute, public)}")
+            raise ConfigError(f"{module_name} has no {attribute!r}. {suggest(attribute, public)}")
         target = getattr(target, attribute)
     if not callable(target):
         raise ConfigError(f"{name} is {show(target)}, which cannot be called.")
+    if run and not trust.may_call(module, attributes.split("."), run, is_chosen=use.code.is_chosen):
+        raise _untrusted(name, use)
     return target
+
+
+def _import(name: str, use: _Use, run: Path | None) -> Any:
+    """Returns the module of `module:function`. With `run`, it imports only what that run's config may."""
+    code = use.code
+    folders = [os.getcwd(), *code.folders, *code.stored_folders]
+    left_out = []
+    if run:
+        unknown = (os.getcwd(), *code.stored_folders)
+        left_out = [folder for folder in unknown if not trust.may_search(folder, run, is_chosen=code.is_chosen)]
+    searched = [folder for folder in dict.fromkeys(folders) if folder in code.folders or folder not in left_out]
+    wanted = name.partition(":")[0]
+    parts = wanted.split(".")
+    with on_path(searched):
+        for module in (".".join(parts[: count + 1]) for count in range(len(parts))):
+            try:
+                if run and not trust.may_import(module, run):
+                    raise _untrusted(name, use)
+                imported = importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                if error.name != module:
+                    raise  # The user's module exists, and one of its own imports failed.
+                if left_out:
+                    raise _untrusted(name, use) from None
+                raise ConfigError(f"there is no module {wanted!r}, installed or in {' or '.join(searched)}.") from None
+    _keep_folder(imported, use)
+    return imported
+
+
+def _keep_folder(module: Any, use: _Use) -> None:
+    """If the module came from one of the config's folders, that stays on the path, for its imports and for workers."""
+    file = getattr(module, "__file__", None) or ""
+    for folder in (*use.code.folders, *use.code.stored_folders):
+        start = os.path.join(folder, module.__name__.partition(".")[0])
+        if file.startswith((f"{start}.", start + os.sep)) and folder not in use.found_in:
+            use.found_in.append(folder)
+            use.stack.enter_context(on_path([folder]))
+            if folder in use.code.folders:
+                trust.remember(folder)
+
+
+def _untrusted(name: str, use: _Use) -> ConfigError:
+    flags = [flag(key, text) for key, text in texts_in(use.values) if name in text]
+    return ConfigError(
+        f"the config stored in {use.code.run} names {name}, which is not known to be a task or your own code, "
+        f"so it was not called. If you trust the run, name it again: {' '.join(flags) or name}"
+    )
 
 
 def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from elf.config import syntax
-from elf.config.imports import working_directory_on_path
+from elf.config import imports, syntax
+from elf.config.imports import Code
 from elf.config.schema import show
 from elf.config.syntax import parse_json, parse_yaml, plain
 from elf.errors import ConfigError, suggest
@@ -21,6 +21,8 @@ _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 _DEFAULT_NAMES = {"task": None, "optimizer": "adamw"}
+# A config of this name was stored by a run or a sweep, if the other files lie beside it.
+_STORED_BESIDE = {"config.yaml": ("history.jsonl", "task.json"), "best.yaml": ("sweep.json",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Layers:
 
     values: dict[str, Any]
     origins: dict[str, str]
+    code: Code = dataclasses.field(default_factory=Code)
 
     def overridden(self, overrides: Iterable[tuple[str, str]]) -> "Layers":
         """Returns the layers with the flags `--config.KEY=TEXT` applied in order. Each flag changes only its key."""
@@ -44,11 +47,19 @@ class Layers:
         if not all(path):
             raise ConfigError(f"--config.{key} has an empty key. Write it as in --config.optimizer.name=muon.")
         value, _ = parse_yaml(text, f"--config.{key}")
+        if key == "python_path":
+            return dataclasses.replace(self, code=self.code.extended(_folders(value, Path())))
         values = _without_other_length(self.values, {key: value})
         values = _set(values, path, value, key)
         # The key, and all keys below it, no longer come from a file.
         origins = {other: origin for other, origin in self.origins.items() if not f"{other}.".startswith(f"{key}.")}
-        return Layers(values, origins)
+        return Layers(values, origins, self.code.extended(values=value))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Lets the block call the code that the config names, and says where a key at fault was set."""
+        with imports.using(self.code, self.values), self.locating_errors():
+            yield
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:
@@ -67,20 +78,45 @@ def read(config: Any, folder: Path = Path(), seen: tuple[Path, ...] = ()) -> Lay
     """
     if isinstance(config, str | os.PathLike):
         path = _find(os.fspath(config), folder, seen)
+        if path.name in _STORED_BESIDE and all(path.with_name(other).exists() for other in _STORED_BESIDE[path.name]):
+            return read_stored(path, is_chosen=True)
         layer = _translated(read_file(path))
         folder = path.parent
+        folders = [os.path.abspath(folder)]
         seen = (*seen, path.resolve())
     else:
         layer = Layers(_mapping(plain(config), "the config"), {})
+        folders = []
+    with layer.locating_errors():
+        folders += _folders(layer.values.pop("python_path", None), folder)
     parent = layer.values.pop("extends", None)
     if parent is None:
-        return layer
+        return dataclasses.replace(layer, code=Code(tuple(folders)))
     with layer.locating_errors():
         if not isinstance(parent, str):
             raise ConfigError(f"expected a preset's name or a path, got {show(parent)}.", "extends")
         base = read(parent, folder, seen)
     inherited = _without_other_length(base.values, layer.values)
-    return Layers(merge(inherited, layer.values), base.origins | layer.origins)
+    code = base.code.extended(folders, layer.values)
+    return Layers(merge(inherited, layer.values), base.origins | layer.origins, code)
+
+
+def read_stored(path: Path, *, is_chosen: bool = False) -> Layers:
+    """Reads the config of a run, which may be somebody else's. It follows no `extends`, which could name a program."""
+    layer = read_file(path)
+    run = path.parent.resolve()
+    if (run.parent / "sweep.json").exists():  # A trial comes with the rest of its sweep.
+        run = run.parent
+    with layer.locating_errors():
+        folders = _folders(layer.values.pop("python_path", None), path.parent)
+    return dataclasses.replace(layer, code=Code(run=run, stored_folders=tuple(folders), is_chosen=is_chosen))
+
+
+def _folders(python_path: Any, start: Path) -> list[str]:
+    names = [python_path] if isinstance(python_path, str) else python_path or []
+    if not isinstance(names, list) or not all(isinstance(name, str) and "\0" not in name for name in names):
+        raise ConfigError(f"expected a folder or a list of folders, got {show(python_path)}.", "python_path")
+    return [os.path.abspath(start / os.path.expanduser(name)) for name in names]
 
 
 def _find(name: str, folder: Path, seen: tuple[Path, ...]) -> Path:
@@ -103,7 +139,7 @@ def _find(name: str, folder: Path, seen: tuple[Path, ...]) -> Path:
 def read_file(path: Path) -> Layers:
     """Reads one Python, JSON or YAML file, without following `extends`."""
     if path.suffix == ".py":
-        with working_directory_on_path():
+        with imports.on_path([os.getcwd(), os.path.abspath(path.parent)]):
             get_config = runpy.run_path(str(path)).get("get_config")
             if not callable(get_config):
                 raise ConfigError(f"{path} must define get_config(), which returns the config.")

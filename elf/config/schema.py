@@ -9,6 +9,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from elf.errors import ConfigError, suggest
+from elf.redaction import redacted
 
 
 def _not_bool(value: Any) -> Any:
@@ -72,7 +73,7 @@ def show(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     short = reprlib.Repr()
     short.maxstring = short.maxother = 120
-    return short.repr(value)
+    return short.repr(redacted(value))  # Once it is shortened, a password may no longer look like one.
 
 
 def _explain(error: Any, value: Any) -> ConfigError:

@@ -17,6 +17,7 @@ from elf.data.formats import folders, images, json_types, lines, parquet, tables
 from elf.data.located import WHOLE, Bounds, Located, Shards
 from elf.data.source import Columns, Source, name_row
 from elf.errors import ConfigError, suggest
+from elf.redaction import redacted
 from elf.storage import npz, paths, retries, staging, unpacking
 from elf.storage.datafiles import DataFile, Place
 
@@ -56,14 +57,14 @@ def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None
     else:
         found = place.files_below()
         if whole := _locate_folder(place, found, classes):
-            return dataclasses.replace(whole, name=text, bounds=bounds)
+            return dataclasses.replace(whole, name=redacted(text), bounds=bounds)
         files = shard_names.shards_among(where, found, is_folder=True)
     if not files:
         raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
     shards = _locate_files(files, config)
     if len(shards) == 1:
-        return dataclasses.replace(shards[0], name=text, bounds=bounds)
-    return Shards(text, place.address, shards, bounds)
+        return dataclasses.replace(shards[0], name=redacted(text), bounds=bounds)
+    return Shards(redacted(text), place.address, shards, bounds)
 
 
 def _split_slice(text: str) -> tuple[str, Bounds]:
@@ -154,7 +155,7 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
             case _:
                 reader = functools.partial(parquet.Parquet, file)
         return Located(
-            file.address,
+            str(file),
             kind,
             reader,
             identity,

@@ -14,6 +14,7 @@ from elf.cluster import stalls
 from elf.config.schema import show
 from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
+from elf.redaction import redacted
 from elf.task import Batch
 
 FieldPath = tuple[str, ...]
@@ -234,7 +235,7 @@ def _shifted(where: Callable[[int], str], start: int, index: int) -> str:
 
 def name_row(file: object, index: int) -> str:
     """Returns the words that name a row of a file or folder that has no lines."""
-    return f"row {index} of {file}"
+    return f"row {index} of {redacted(str(file))}"
 
 
 def find_part(starts: Sequence[int], index: int) -> tuple[int, int]:

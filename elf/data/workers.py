@@ -25,7 +25,7 @@ import cloudpickle
 
 from elf import console
 from elf.cluster.signals import SIGNALS
-from elf.config.imports import working_directory_on_path
+from elf.config.imports import search_path, working_directory_on_path
 from elf.errors import RunError
 
 _MAIN = f"import {__name__} as workers; workers.main()"
@@ -134,7 +134,7 @@ def _environment(threads: int | None) -> dict[str, str]:
 
     settings = {name.upper(): str(getattr(jax.config, name)) for name in _JAX_OPTIONS}
     settings["JAX_PLATFORMS"] = "cpu"  # The accelerators belong to the run.
-    settings["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in (*sys.path, os.curdir))
+    settings["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in search_path())
     if threads:
         settings["RAYON_NUM_THREADS"] = str(threads)
     return dict(os.environ) | settings

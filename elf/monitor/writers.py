@@ -6,6 +6,7 @@ import importlib.util
 import io
 import os
 import secrets
+import sys
 import textwrap
 import time
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from elf.config.durations import Duration, Interval
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError, MachineError, warn
 from elf.pictures import Picture
+from elf.redaction import redacted
 from elf.selectors import check_selector
 from elf.storage import files
 
@@ -29,9 +31,9 @@ class WandbConfig(Section):
     entity: str | None = None
     """The user or team. By default that of the login."""
     name: str | None = None
-    """By default the workdir's."""
+    """By default $WANDB_NAME, or else the workdir's."""
     tags: list[str] = []
-    """Labels for the run."""
+    """Labels for the run. By default $WANDB_TAGS."""
 
 
 class ProfileConfig(Section):
@@ -54,6 +56,8 @@ class LogConfig(Section):
     """A selector, or true for all. Also logs the norms of those parameters, of their gradients and of their updates."""
     tensorboard: bool = True
     """Also writes TensorBoard events."""
+    report: bool = True
+    """Draws `report.html` when the run ends."""
     wandb: WandbConfig | None = None
     """Also logs to Weights & Biases. It needs the extra `wandb`."""
     profile: ProfileConfig | None = None
@@ -128,12 +132,14 @@ class WandbWriter:
         if not (id_file.exists() and id_file.read_text().strip()):
             id_file.write_text(secrets.token_hex(8) + "\n")
         self._run: Any = None
+        arguments = sys.argv
         try:
+            sys.argv = redacted(arguments)  # wandb sends the command line.
             self._run = wandb.init(
                 project=config.project,
                 entity=config.entity,
-                name=config.name or default_name,
-                tags=config.tags,
+                name=config.name or os.environ.get("WANDB_NAME") or default_name,
+                tags=config.tags or None,  # An empty list would replace the variable's tags, and those set on the site.
                 id=id_file.read_text().strip(),
                 resume="allow",
                 dir=os.environ.get("WANDB_DIR") or folder,
@@ -149,6 +155,8 @@ class WandbWriter:
             # wandb raises the same class for an outage as for a wrong key.
             advice = "Check the key, the entity and the network, or set WANDB_MODE=offline."
             raise MachineError(f"{problem} {advice}", "log.wandb") from None
+        finally:
+            sys.argv = arguments
         self._has_failed = False
         self._step = 0
         self._record: dict[str, Any] = {}

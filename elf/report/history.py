@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elf.redaction import redacted
 from elf.rundir import records, samples
 from elf.rundir.directory import RunDir, image_name
 
@@ -69,7 +70,7 @@ class History:
 
 
 def read(rundir: RunDir, name: str) -> History:
-    config = rundir.read_config().values
+    config = redacted(rundir.read_config().values)
     history = History(name, dict(_flat(config)), workdir=str(rundir))
     history.reasons = {record["step"]: str(record.get("reason")) for record in records.read(rundir.skipped_file)}
     history.phases = [str(phase.get("name")) for phase in _mappings_in(config.get("phases"))]
@@ -92,7 +93,7 @@ def _spread(steps: Iterable[int]) -> list[int]:
 
 
 def _read_sweeps(history: History, rundir: RunDir) -> None:
-    evaluations = rundir.read_evaluations()
+    evaluations = redacted(rundir.read_evaluations())
     scores = list(_scores(evaluations))
     for metric, label, weights, value in scores:
         if weights.startswith(_POSTHOC):

@@ -13,6 +13,7 @@ import jinja2
 from tqdm import tqdm
 
 from elf.errors import ConfigError
+from elf.redaction import redacted
 from elf.report import charts, history, norms, sweep
 from elf.report.charts import Line
 from elf.report.history import Curve, History
@@ -74,11 +75,8 @@ def write(rundirs: Sequence[RunDir], out: Path, of_sweep: sweep.Sweep | None = N
         differences=_config_differences(runs),
     )
     try:
-        with files.accessing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            if os.path.islink(out):  # In somebody else's run, the link could lead to any of this user's files.
-                out.unlink()
-            out.write_bytes(page.encode(errors="backslashreplace"))
+        with files.atomic_write(out) as unfinished:
+            unfinished.write_bytes(page.encode(errors="backslashreplace"))
     except OSError as error:
         raise ConfigError(f"cannot write {out}: {error.strerror}. Give another --out.") from None
 
@@ -88,6 +86,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("elf.report", ""),
         autoescape=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else redacted(value),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

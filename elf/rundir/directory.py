@@ -203,8 +203,8 @@ class RunDir:
         return suggest(given, names) if names else ""
 
     def read_config(self) -> layers.Layers:
-        """Returns the stored config. It follows no `extends`, which could name a Python file."""
-        return layers.read_file(files.local_copy(self.config_file))
+        """Returns the stored config."""
+        return layers.read_stored(files.local_copy(self.config_file))
 
     def read_task_info(self) -> dict[str, Any]:
         """Returns what the task's `describe` gave."""
@@ -226,8 +226,8 @@ class RunDir:
         digest = hashlib.sha256(json.dumps([data, list(metrics)]).encode()).hexdigest()[:8]
         stored = self.store_images(self.evaluations / digest, step, metrics)
         record = records.make(step, stored) | {"data": data}
-        self.evaluations.mkdir(exist_ok=True)
-        (self.evaluations / f"{step}-{digest}.json").write_text(json.dumps(record) + "\n")
+        with files.atomic_write(self.evaluations / f"{step}-{digest}.json") as unfinished:
+            unfinished.write_text(json.dumps(record) + "\n")
         return [self.path / stored[name]["image"] for name, value in metrics.items() if isinstance(value, Picture)]
 
     def store_images(self, folder: Path, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -236,8 +236,8 @@ class RunDir:
         for name, value in metrics.items():
             if isinstance(value, Picture):
                 file = folder / image_name(step, name)
-                folder.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(value.png)
+                with files.atomic_write(file) as unfinished:
+                    unfinished.write_bytes(value.png)
                 stored[name] = {"image": file.relative_to(self.path).as_posix()}
         return stored
 

@@ -1,8 +1,10 @@
 """Variables as one file of named arrays: `.safetensors` or `.npz`."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import safetensors.numpy
@@ -13,6 +15,7 @@ from elf.storage import files, npz
 from elf.task import Variables
 
 SUFFIXES = (".safetensors", ".npz")
+_LARGEST_HEADER = 10**8  # This is the limit of the safetensors format.
 
 
 def named(variables: Variables) -> dict[str, np.ndarray]:
@@ -25,12 +28,23 @@ def named(variables: Variables) -> dict[str, np.ndarray]:
 
 
 def write(path: Path, arrays: Mapping[str, np.ndarray], notes: dict[str, str]) -> None:
-    """Writes the file atomically. Only a `.safetensors` file keeps the notes."""
+    """Writes the file atomically. An `.npz` file has the notes as the archive's comment."""
     try:
         with files.atomic_write(path) as unfinished:
             _write(unfinished, arrays, notes)
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"cannot write {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def is_export(file: IO[bytes]) -> bool:
+    """Returns whether `elf export` wrote this file. Its notes then say which weights and step it holds."""
+    start = file.read(8)
+    if start.startswith(b"PK\3\4"):
+        notes = json.loads(zipfile.ZipFile(file).comment)
+    else:
+        header = file.read(min(int.from_bytes(start, "little"), _LARGEST_HEADER))
+        notes = json.loads(header)["__metadata__"]
+    return set(notes) == {"weights", "step"}
 
 
 def read(path: Path) -> Mapping[str, np.ndarray]:
@@ -45,7 +59,7 @@ def read(path: Path) -> Mapping[str, np.ndarray]:
 
 def _write(path: Path, arrays: Mapping[str, np.ndarray], notes: dict[str, str]) -> None:
     if path.suffix.lower() == ".npz":
-        npz.write(path, arrays)
+        npz.write(path, arrays, json.dumps(notes).encode())
     else:
         safetensors.numpy.save_file(dict(arrays), path, notes)
         path.chmod(path.parent.parent.stat().st_mode & 0o644)  # The library lets only the owner read it.

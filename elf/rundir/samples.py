@@ -11,6 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from elf import pictures
 from elf.errors import warn
 from elf.pictures import Picture
+from elf.storage import files
 
 Samples = list[str] | Picture
 
@@ -27,8 +28,8 @@ def write(folder: Path, name: str, samples: Samples) -> Path:
     else:
         suffix, content = "json", json.dumps(samples, indent=0).encode()
     path = folder / f"{name.replace(':', '-')}.{suffix}"
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    with files.atomic_write(path) as unfinished:
+        unfinished.write_bytes(content)
     return path
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from elf.errors import ConfigError, listing
+from elf.redaction import redacted
 from elf.rundir.directory import SWEEP_DEFINITION, RunDir
 from elf.storage import files, locks
 
@@ -78,7 +79,7 @@ class SweepDir:
 
     def write(self, file: Path, text: str) -> None:
         with files.writing(file), files.atomic_write(file) as unfinished:
-            unfinished.write_text(text, encoding="utf-8")
+            unfinished.write_text(redacted(text), encoding="utf-8")
 
     def claim(self, number: int) -> locks.Lock | None:
         """Returns the lock on a trial, or None if another worker has it. A worker that dies gives it up."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from elf.cluster import hosts
 from elf.cluster.signals import StopSignals
+from elf.config import imports
 from elf.config.syntax import dump_yaml
 from elf.errors import ConfigError, RunError, warn
 from elf.rundir import ownership
@@ -79,7 +80,7 @@ class Workdir:
             if replace or not self.rundir.task_file.exists():
                 files.replace_text(self.local.task_file, json.dumps(task_info, indent=2) + "\n")
             if replace or not self.rundir.config_file.exists():
-                files.replace_text(self.local.config_file, dump_yaml(config))
+                files.replace_text(self.local.config_file, dump_yaml({**config, **imports.python_path()}))
         self.push()
 
     def keep_task_files(self, sources: Mapping[str, Path], *, replace: bool) -> None:

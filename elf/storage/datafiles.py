@@ -19,6 +19,7 @@ import google_crc32c
 from fsspec.archive import AbstractArchiveFileSystem
 
 from elf.errors import ConfigError
+from elf.redaction import redacted
 from elf.storage import paths, retries
 from elf.storage.access import accessing
 
@@ -57,11 +58,14 @@ class DataFile:
     """Whether each read makes sure that the file still has this version. The cache's files have checksums instead."""
 
     def __str__(self) -> str:
-        return self.address
+        return redacted(self.address)
 
     @property
     def name(self) -> str:
-        return (self.key or self.address).rpartition("/")[2]
+        path = self.key or self.address
+        if path.startswith(("http://", "https://")) and "." in (bare := path.partition("?")[0]).rpartition("/")[2]:
+            path = bare  # A signature follows the name.
+        return path.rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
@@ -230,7 +234,7 @@ class Place:
             self.address = os.fspath(self.path)
 
     def __str__(self) -> str:
-        return self.address
+        return redacted(self.address)
 
     def exists(self) -> bool:
         return retries.exists(self.path) if self.path else self._info() is not None

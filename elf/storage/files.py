@@ -54,10 +54,14 @@ def replace_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a local file to write. It takes the place of `path` once the block has ended well."""
+    """Yields a local file to write. It takes the place of `path` once the block has ended well.
+
+    It replaces a link, and does not write through it.
+    """
     with accessing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=None if is_remote(path) else path.parent) as folder:
+        # The folder is hidden, so that no source takes in a file that is half written.
+        with tempfile.TemporaryDirectory(prefix=".tmp", dir=None if is_remote(path) else path.parent) as folder:
             unfinished = Path(folder, path.name)
             yield unfinished
             if is_remote(path):

@@ -50,9 +50,10 @@ def read(path: Path) -> dict[str, np.ndarray]:
     return _with_archive(path, arrays)
 
 
-def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def write(path: Path, arrays: Mapping[str, np.ndarray], comment: bytes = b"") -> None:
     """Writes the arrays. `numpy.savez` would take an array named `file` for its own argument."""
     with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = comment
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -25,7 +25,7 @@ class Unpacked:
         self._codec = CODECS.get(os.path.splitext(file.name)[1].lower())
 
     def __str__(self) -> str:
-        return self.file.address
+        return str(self.file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.file,)

@@ -11,7 +11,7 @@ from elf import console
 from elf.cluster import hosts, stalls
 from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
-from elf.config import layers
+from elf.config import imports, layers
 from elf.config.schema import validate
 from elf.errors import Stopped
 from elf.monitor.timing import Stopwatch
@@ -158,6 +158,7 @@ def _running(
     """Yields a run that is ready for the loop, and saves it after the block. The user may hold a shared state."""
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(imports.using(config_layers.code, config_layers.values))
         with config_layers.locating_errors():
             with hosts.barrier(signals):
                 config = validate(Config, config_layers.values)
@@ -180,4 +181,4 @@ def _running(
                 finish(job, runtime, is_state_shared=is_state_shared)
                 if error and (saved := workdir.rundir.checkpoints.steps()):
                     console.say(f"The run is saved at step {saved[-1]}.")
-        wrap_up(runtime)
+        wrap_up(runtime, config.log)

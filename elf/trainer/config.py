@@ -165,5 +165,5 @@ class Config(Section):
 @contextlib.contextmanager
 def checked_config(layers: Layers) -> Iterator[Config]:
     """Yields the validated config. An error about a key, here or in the block, says where that key was set."""
-    with layers.locating_errors():
+    with layers.in_use():
         yield validate(Config, layers.values)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from elf.config.leaves import check_not_redacted
 from elf.data.cache.catalog import Part
 from elf.data.dataset import Dataset
 from elf.data.joined import all_classes
@@ -87,6 +88,7 @@ def _open(config: Config, key: str, text: str | None, argument: str, numbering: 
             raise ConfigError(
                 f"this run's data was passed from Python. Pass `{argument}=` to elf.train again, or name a source."
             )
+        check_not_redacted(text, key)
         located = locate(text, config.data, numbering.get("label"))
     if isinstance(located, Shards):
         return Opened(ShardedDataset(located, config.data, numbering), key)

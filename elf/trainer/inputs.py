@@ -9,6 +9,7 @@ from elf.data.cache.catalog import Part
 from elf.data.loader import DataLoader
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, MachineError, under, warn
+from elf.redaction import redacted
 from elf.task import Task
 from elf.trainer import datasets
 from elf.trainer.config import Config
@@ -129,4 +130,4 @@ def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -
     if arguments.eval_data is not None:
         stored["data"]["eval"] = FROM_PYTHON
     check_storable(stored)
-    return stored
+    return redacted(stored)

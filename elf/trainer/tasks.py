@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from elf.config.imports import find_function, keywords, typed, with_defaults
+from elf.config.leaves import check_not_redacted
 from elf.config.schema import Count, show, validate
 from elf.config.syntax import plain
 from elf.errors import ConfigError, suggest, under, warn
@@ -36,6 +37,7 @@ def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task
     with under("name"):
         factory = _find_factory(config.name)
     given = config.model_extra or {}
+    check_not_redacted(given, "task")
     options = with_defaults(factory, given, config.name)
     is_same_task = past and past.config["task"]["name"] == config.name
     kept = _kept_options(factory, past.config["task"]) if past and is_same_task else {}

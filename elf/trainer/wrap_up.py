@@ -3,10 +3,11 @@
 from elf import console
 from elf.cluster import hosts
 from elf.errors import warn
+from elf.monitor.writers import LogConfig
 from elf.trainer.loop import Runtime
 
 
-def wrap_up(runtime: Runtime) -> None:
+def wrap_up(runtime: Runtime, config: LogConfig) -> None:
     """Prints the summary and writes the report."""
     rundir, recorder = runtime.workdir.rundir, runtime.recorder
     step = runtime.dispatcher.step
@@ -22,7 +23,7 @@ def wrap_up(runtime: Runtime) -> None:
             rundir.checkpoints.at(step) if step else None,
             runtime.early_stopping.reason_to_end,
         )
-    if hosts.is_primary() and (has_trained or not rundir.report_file.exists()):
+    if config.report and hosts.is_primary() and (has_trained or not rundir.report_file.exists()):
         try:
             _write_report(runtime)
         except Exception as error:

@@ -23,6 +23,7 @@ _KEY = "~/.ssh/google_compute_engine"
 _SSH_OPTIONS = ("-oConnectTimeout=15", "-oServerAliveInterval=30")
 # A VM in one of these states never comes back.
 _DEAD_NODE_STATES = ("PREEMPTED", "TERMINATED")
+_ALPHA_FLAGS = ("--autocheckpoint-enabled", "--provisioning-model", "--max-run-duration")
 
 
 class Reply(NamedTuple):
@@ -56,6 +57,7 @@ class Tpu:
         self._options = options
         self._place = {"zone": options.zone, "project": options.project}
         self._environment = dict(os.environ)
+        self._is_alpha = any(flag.startswith(_ALPHA_FLAGS) for flag in options.extra)
 
     def prepare(self) -> None:
         """Refuses now what would otherwise fail only after the wait in the queue."""
@@ -92,6 +94,8 @@ class Tpu:
         try:
             state = json.loads(reply.output)["state"]
             problem = state.get("failedData", {}).get("error", {}).get("message", "")
+            if state["state"] in (UNKNOWN, "STATE_UNSPECIFIED"):
+                return State(UNKNOWN, f"Google gives its state as {state['state']}.")
             return State(state["state"], problem, state.get("stateInitiator") == "USER")
         except (ValueError, KeyError):
             return State(UNKNOWN, f"gcloud's answer has no state: {reply.output[:200]!r}")
@@ -102,7 +106,11 @@ class Tpu:
         return any(self._run(command).output.decode().strip() in _DEAD_NODE_STATES for command in commands)
 
     def create(self) -> Reply:
-        return self._run(self.create_command())
+        reply = self._run(self.create_command())
+        if reply.code == 2 and self._options.extra and not self._is_alpha:  # The alpha command takes more flags.
+            self._is_alpha = True
+            reply = self._run(self.create_command())
+        return reply
 
     def delete(self) -> Reply:
         return self._run(self.delete_command())
@@ -122,13 +130,12 @@ class Tpu:
             flags = [f"--node-count={options.slices}", f"--node-prefix={self.name}"]
         flags += [f"--accelerator-type={options.accelerator_type}", f"--runtime-version={options.runtime_version}"]
         flags += options.extra
-        is_alpha = "--autocheckpoint-enabled" in options.extra  # Only gcloud's alpha command has that flag.
         if options.spot:
             flags.append("--spot")
-        if options.spot and is_alpha:
+        if options.spot and self._is_alpha and not any(flag.startswith("--provisioning-model") for flag in flags):
             flags.append("--provisioning-model=SPOT")  # That command would ask for STANDARD, which contradicts --spot.
         command = self._command("queued-resources", "create", self.name, *flags)
-        if is_alpha:
+        if self._is_alpha:
             command.insert(1, "alpha")
         return command
 

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from scripts.tpu import bundle
+from scripts.tpu import bundle, inputs
 from scripts.tpu.console import Refusal, say
 from scripts.tpu.gcloud import Tpu
 from scripts.tpu.options import Options, parse
@@ -20,12 +20,15 @@ def main(arguments: list[str]) -> int:
     try:
         options = parse(arguments)
         tpu = Tpu(options)
+        project = bundle.files_to_ship(Path.cwd())
+        inputs.check(options, set(project))
         if options.dry_run:
-            _print_one_turn(options, tpu)
+            _print_one_turn(options, tpu, project)
             return 0
         tpu.prepare()
         with tempfile.TemporaryDirectory(prefix="elf-") as folder:
-            archive = bundle.pack(options, Path(folder))
+            bundle.show(project)
+            archive = bundle.pack(options, project, Path(folder))
             return Supervisor(options, tpu, archive).run()
     except Refusal as refusal:
         say(f"error: {refusal}")
@@ -36,7 +39,7 @@ def main(arguments: list[str]) -> int:
         return 130
 
 
-def _print_one_turn(options: Options, tpu: Tpu) -> None:
+def _print_one_turn(options: Options, tpu: Tpu, project: list[str]) -> None:
     workers = Workers(tpu, options.train)
     commands = [tpu.create_command()]
     commands += [tpu.copy_command(node, Path(bundle.NAME)) for node in tpu.nodes]
@@ -48,3 +51,4 @@ def _print_one_turn(options: Options, tpu: Tpu) -> None:
         print(shlex.join(command))
     for name, text in bundle.scripts(options).items():
         print(f"\n# {name}:\n{text}", end="")
+    print("\n# project/:", *(f"# {shlex.quote(name)}" for name in project), sep="\n")

@@ -27,7 +27,10 @@ The run does not need this script to stay alive: the same command finds it again
   --project=PROJECT        By default gcloud's.
   --slices=N               1 by default.
   --spot                   Asks for Spot VMs.
-  --extra=OPTION           Another option for `queued-resources create`. It may be repeated.
+  --extra=OPTION           Another option for `queued-resources create`. It may be repeated. One that only gcloud's
+                           alpha command has, such as --provisioning-model=flex-start, goes to that.
+  --on_workers=PATH        Says that the workers have this path without it being shipped: it is a share that they
+                           mount, or --install makes it. It may be repeated.
   --env=NAME               Gives the workers this variable of yours, such as WANDB_API_KEY, without printing it.
                            It may be repeated.
   --install=COMMAND        Runs in ~/elf-run on each worker, beside elf/ and project/, and must make venv/bin/python.
@@ -35,7 +38,7 @@ The run does not need this script to stay alive: the same command finds it again
   --keep                   Leaves the TPU there at the end.
   --max_restarts=N         100 by default.
   --poll_seconds=N         30 by default.
-  --dry_run                Prints the commands of one whole turn.
+  --dry_run                Prints the commands of one whole turn, and the project's files that would be shipped.
 """
 
 # A TPU VM's own Python is too old, so uv fetches one.
@@ -48,6 +51,12 @@ python3 -m uv pip install --quiet --python=venv/bin/python --constraint=elf/cons
 if [ -f project/requirements.txt ]; then
   python3 -m uv pip install --quiet --python=venv/bin/python --requirement=project/requirements.txt
 fi"""
+
+WORKDIR_PROBLEM = (
+    "and a TPU's disk is deleted with it. Use gs://, s3:// or a mounted share's absolute path. "
+    "If this is such a share, add --on_workers with its path."
+)
+_SYSTEM_FOLDERS = ("", "Users", "dev", "etc", "home", "opt", "private", "root", "run", "tmp", "usr", "var")
 
 _RUNTIME_VERSIONS = {
     "v2": "tpu-ubuntu2204-base",
@@ -72,6 +81,7 @@ class Options:
     slices: int = 1
     spot: bool = False
     extra: list[str] = dataclasses.field(default_factory=list)
+    on_workers: list[str] = dataclasses.field(default_factory=list)
     env: list[str] = dataclasses.field(default_factory=list)
     install: str = _INSTALL
     keep: bool = False
@@ -82,6 +92,27 @@ class Options:
     @property
     def is_check(self) -> bool:
         return "--check" in self.train or "--check=true" in self.train
+
+    @property
+    def train_flags(self) -> list[tuple[str, str]]:
+        """The name and the value of each flag in `train`."""
+        flags = []
+        for word, following in zip(self.train, [*self.train[1:], ""]):  # noqa: B905 (Python 3.9 has no `strict`.)
+            name, has_value, value = word.removeprefix("--").partition("=")
+            if word.startswith("--"):
+                flags.append((name, value if has_value else following))
+        return flags
+
+    def flag(self, name: str) -> str:
+        return dict(self.train_flags).get(name, "")
+
+    def is_on_workers(self, path: str) -> bool:
+        return any(f"{os.path.normpath(path)}/".startswith(f"{os.path.normpath(other)}/") for other in self.on_workers)
+
+
+def is_on_own_disk(path: str) -> bool:
+    """Returns whether an absolute path is in one of the system's own folders. Any other may be a mounted share."""
+    return f"{os.path.normpath(path)}/".split("/")[1] in _SYSTEM_FOLDERS
 
 
 def parse(arguments: list[str]) -> Options:
@@ -118,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(f"--{name}")
     for name in ("slices", "max_restarts", "poll_seconds"):
         parser.add_argument(f"--{name}", type=_whole_number)
-    for name in ("extra", "env"):
+    for name in ("extra", "on_workers", "env"):
         parser.add_argument(f"--{name}", action="append")
     for name in ("spot", "keep", "dry_run"):
         parser.add_argument(f"--{name}", action="store_true")
@@ -148,20 +179,10 @@ def _check_variables(names: list[str]) -> None:
 
 
 def _check_workdir(options: Options) -> None:
-    workdir = ""
-    for place, flag in enumerate(options.train):
-        if flag.startswith("--workdir="):
-            workdir = flag.partition("=")[2]
-        elif place and options.train[place - 1] == "--workdir":
-            workdir = flag
+    workdir = options.flag("workdir")
     if workdir.startswith("s3://") and not any(name.startswith("AWS_") for name in options.env):
         say("warning: the workers get no keys for S3. Add --env=AWS_ACCESS_KEY_ID --env=AWS_SECRET_ACCESS_KEY.")
     if workdir.startswith(("gs://", "s3://")):
         return
-    problem = (
-        f"--workdir is {workdir!r}, and a TPU's disk is deleted with it. "
-        "Use gs://, s3:// or a mounted share's absolute path."
-    )
-    if not workdir.startswith("/") and not options.dry_run:
-        raise Refusal(problem)
-    say(f"warning: {problem}")
+    if not workdir.startswith("/") or (is_on_own_disk(workdir) and not options.is_on_workers(workdir)):
+        raise Refusal(f"--workdir is {workdir!r}, {WORKDIR_PROBLEM}")

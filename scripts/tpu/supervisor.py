@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _STOPPED = 75
 _TRIES = 5
+_PATIENT_TRIES = 60  # At the default pace that is over half an hour, for a repair or an outage to pass.
 _INSTALL_TRIES = 3
 _POLLS_BEFORE_KILL = 10  # The other workers get this long to end by themselves after one has failed.
 
@@ -231,7 +232,7 @@ class Supervisor:
         return survey
 
     def _retrying(self, action: Callable[[], T], *, is_patient: bool = False) -> T:
-        """Returns what an action over ssh gives. A patient one outlasts any repair or outage, unless it is stopped."""
+        """Returns what an action over ssh gives. A patient one waits for a repair or an outage to pass."""
         failures = 0
         while True:
             try:
@@ -243,7 +244,7 @@ class Supervisor:
             if self._tpu.has_dead_node():
                 self._may_be_live = False
                 raise _TpuLost(f"{self._tpu.name} was preempted.")
-            if failures >= _TRIES and (self._signals.is_stopping or not is_patient):
+            if self._gives_up(failures, is_patient=is_patient):
                 self._may_be_live = True  # Nobody can tell.
                 raise Failure(f"ssh to {self._tpu.name} keeps failing. Fix that, and run this again.\n{problem}")
             if failures == 1:
@@ -251,6 +252,9 @@ class Supervisor:
             if failures == _TRIES:
                 self._say_still_waiting()
             self._pause()
+
+    def _gives_up(self, failures: int, *, is_patient: bool) -> bool:
+        return failures >= (_PATIENT_TRIES if is_patient and not self._signals.is_stopping else _TRIES)
 
     def _check_not_lost(self) -> None:
         state = self._state()
@@ -261,11 +265,11 @@ class Supervisor:
             raise _TpuLost(f"{self._tpu.name} was preempted.")
 
     def _state(self) -> State:
-        """Returns the TPU's state. Once Google has answered, its silence is taken for an outage and waited out."""
+        """Returns the TPU's state. Once Google has answered, its silence is taken for an outage at first."""
         failures = 0
         while (state := self._tpu.state()).name == UNKNOWN:
             failures += 1
-            if failures >= _TRIES and (self._signals.is_stopping or not self._has_heard_from_google):
+            if self._gives_up(failures, is_patient=self._has_heard_from_google):
                 raise Failure(f"gcloud keeps failing. Fix that, and run this again.\n{state.problem}")
             if failures == 1:
                 say(f"gcloud failed, and is tried again.\n{state.problem}")

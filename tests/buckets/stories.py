@@ -107,7 +107,10 @@ def a_killed_run_resumes(place):
 
     elf.train(config | {"init": {"from": run}, "steps": 1}, place.folder / "warm")
     assert runs.command("eval", f"--workdir={run}", "--config.data.eval=" + data["train"]) == 0
-    assert runs.command("export", f"--workdir={run}", f"--out={place.bucket}/out/w.safetensors") == 0
+    for _ in ("it is new", "it replaces its own"):
+        assert runs.command("export", f"--workdir={run}", f"--out={place.bucket}/out/w.safetensors") == 0
+    for out in (f"{run}/checkpoints/12/w.npz", data["train"]):
+        assert runs.command("export", f"--workdir={run}", f"--out={out}") == 2
     exported = safetensors.numpy.load_file(place.get("out/w.safetensors"))
     assert runs.bits(exported["head/kernel"]) == runs.bits(elf.load(run)["params"]["head"]["kernel"])
 

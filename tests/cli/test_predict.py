@@ -89,10 +89,10 @@ def test_an_unreadable_example_is_named_and_no_stand_in_takes_its_row(classifier
     for number in range(20):
         save_photo(tmp_path / f"new/{number}.png", 20)
     (tmp_path / "new/7.png").write_bytes(b"broken")
-    (out := tmp_path / "a.parquet").write_text("earlier")
+    pq.write_table(pa.table({"where": ["earlier"]}), out := tmp_path / "a.parquet")
     flags = [f"--workdir={classifier}", f"--data={tmp_path}/new", f"--out={out}"]
     assert runs.command("predict", *flags) == 2
-    assert "7.png" in capsys.readouterr().err and out.read_text() == "earlier"
+    assert "7.png" in capsys.readouterr().err and pq.read_table(out)["where"].to_pylist() == ["earlier"]
     assert runs.command("predict", *flags, "--config.data.max_bad_examples=1") == 0
     assert re.search(r"warning: .*7\.png.* It is left out", capsys.readouterr().err)
     assert set(pq.read_table(out)["where"].to_pylist()) == {f"{tmp_path}/new/{n}.png" for n in range(20) if n != 7}

@@ -34,6 +34,7 @@ def test_arguments_arrive_intact_at_the_run_and_at_the_question_of_a_restart(tmp
     own = ["--python", python]
     if launcher == TPU:
         own = ["--poll_seconds=0", f"--install=mkdir -p venv/bin && cp '{python}' venv/bin/python"]
+        own.append(f"--on_workers={tmp_path}")
     flags = [*AWKWARD, f"--workdir={tmp_path}/run"]
     _, output = launch(launcher, *own, "--", *flags, cwd="project")
     for name in ("trained0", "asked"):

@@ -6,10 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 
 import elf
+from scripts.tpu import bundle, options, supervisor
+from scripts.tpu.main import main
 from tests import runs
 from tests.cluster import pod
 from tests.launch import gcloud
@@ -33,6 +37,7 @@ def on_tpu(tmp_path, cloud, launcher):
 
     def start(run, *flags, train=(), **options):
         own = ["--poll_seconds=0", "--spot", "--zone=z", install_flag(fake_python(tmp_path, run)), *flags]
+        own.append(f"--on_workers={tmp_path}/run")
         command = [launcher, *own, "--", f"--workdir={tmp_path}/run", *train]
         processes.append(runs.start_program(*command, cwd="project", **options))
         return processes[-1]
@@ -246,9 +251,96 @@ def test_the_default_install_has_the_extras_of_the_presets_and_an_s3_workdir_is_
     assert set(extras.split(",")) == {"tpu", "text", "flow", "s3", "wandb"}
 
 
-def test_a_workdir_that_would_be_deleted_with_the_tpu_is_refused(cloud):
-    code, output = launch(TPU, "--", "--config=digits", "--workdir", "runs/a")
+@pytest.mark.parametrize("workdir", ["runs/a", "~/run", "/home/me/run", "/tmp/run", "/mnt/../tmp/run"])
+def test_a_workdir_that_would_be_deleted_with_the_tpu_is_refused(cloud, workdir):
+    code, output = launch(TPU, "--", "--config=digits", "--workdir", workdir)
     assert code == 2 and "Use gs://" in output and not list(cloud.iterdir())
+
+
+def test_a_workdir_where_the_workers_have_mounted_nothing_is_refused_there(tmp_path, cloud, on_tpu):
+    code, output = runs.finish(on_tpu("", train=["--workdir=/no-such-share/run"]))
+    assert (code, calls(cloud), starts(tmp_path)) == (2, ["create", "delete"], []), output
+    assert "nothing is mounted at /no-such-share/run" in output
+
+
+def write_files(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_secrets_runs_and_what_a_nested_repository_ignores_are_not_shipped(cloud, monkeypatch, capfd, has_git):
+    monkeypatch.chdir("project")
+    monkeypatch.setattr(bundle, "_ELF", cloud)
+    shipped = ["data/keys.jsonl", "lib/code.py", "secrets.py", "task.py"]
+    private = [".env", "deep/.env.local", "prod.env", "id_rsa", "deep/a.pem", "credentials.json", "runs/a/log"]
+    private += ["out/history.jsonl", "out/config.yaml", "lib/big.bin", "lib/.env"]
+    key = {"account.json": '{"private_key": "-----BEGIN PRIVATE KEY-----"}'}
+    write_files(dict.fromkeys(shipped + private, "") | key | {"lib/.gitignore": "*.bin"})
+    for folder in ["lib", "."][: 1 + has_git]:
+        subprocess.check_call(["git", "init", "--quiet", folder])
+    project = bundle.files_to_ship(Path.cwd())
+    with tarfile.open(bundle.pack(options.Options([]), project, cloud.parent)) as archive:
+        assert [name for name in archive.getnames() if name.startswith("project/")] == [f"project/{n}" for n in shipped]
+    bundle.show(project)
+    assert ", ".join(shipped) in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "missing"),
+    [
+        (["--config=fine.yaml"], None),
+        (["--config=block.yaml"], "big/a.jsonl"),
+        (["--config=block.yaml", "--config.data.train=gs://bucket/a.jsonl"], None),
+        (["--config=child.json"], "big/a.jsonl"),
+        (["--config=code.py"], "big/a.jsonl"),
+        (["--config=../outside.yaml"], "../outside.yaml"),
+        (["--config=fine.yaml", "--config.data.eval={a: 'big/*.jsonl[:10%]'}"], "big/a.jsonl"),
+        (["--config=fine.yaml", "--config.data.eval", "link.jsonl"], "link.jsonl"),
+        (["--config=fine.yaml", "--config.data.eval=absent.jsonl"], "absent.jsonl"),
+        (["--config=fine.yaml", "--config.data.eval=~/a.jsonl"], "~/a.jsonl"),
+        (["--config=fine.yaml", "--config.data.eval=/mnt/share/a.jsonl"], None),
+        (["--config=sft"], "data/chats.jsonl"),
+        (["--config=digits", "--config.init.from=runs/base"], "runs/base/weights"),
+    ],
+)
+def test_a_local_file_that_the_workers_would_lack_is_refused_before_the_tpu(cloud, monkeypatch, capfd, flags, missing):
+    monkeypatch.chdir("project")
+    configs = {
+        "fine.yaml": "task: {pretrained: org/model}\ndata:\n  train: a.jsonl[:90%]  # eval: big\n  eval: null",
+        "block.yaml": "data:\n  train:\n    - name: a\n      source: a.jsonl\n    - {name: b, source: big}\nsteps: 1",
+        "child.json": '{"extends": "block.yaml", "data": {"eval": "a.jsonl"}}',
+        "code.py": 'def get_config() -> dict:\n    return {"task": {"name": "a:b"}, "data": {"train": "big/a.jsonl"}}',
+    }
+    write_files(configs | dict.fromkeys(["a.jsonl", "big/a.jsonl", "runs/base/weights", "../outside.yaml"], ""))
+    Path(".gitignore").write_text("big/")
+    Path("link.jsonl").symlink_to("big/a.jsonl")
+    subprocess.check_call(["git", "init", "--quiet"])
+    train = ["--", "--workdir=gs://bucket/run", *flags]
+    assert main(["--dry_run", *train]) == (2 if missing else 0)
+    if missing:
+        refusal = capfd.readouterr().err
+        assert f"would not have {missing}." in refusal
+        assert main(["--dry_run", re.search(r"--on_workers=.*(?=\.\n)", refusal)[0], *train]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "text"), [("unreachable", "1"), ("offline", ""), ("state", "UNKNOWN")])
+def test_the_wait_for_google_or_a_worker_ends_and_leaves_a_live_run_alone(
+    tmp_path, cloud, launcher, on_tpu, file, text
+):
+    code_file = launcher.parent / "tpu/supervisor.py"
+    code_file.write_text(code_file.read_text().replace(f"TRIES = {supervisor._PATIENT_TRIES}", "TRIES = 7"))
+    try:
+        process = on_tpu("idle")
+        wait_until_live(tmp_path, process)
+    finally:
+        shutil.copy(supervisor.__file__, code_file)
+    gcloud.write(cloud / file, text)
+    code, output = runs.finish(process)
+    assert (code, calls(cloud)) == (1, ["create"]) and is_live(cloud), output
+    assert "keeps failing" in output and output.endswith(f"\n  {DELETE}\n")
 
 
 @pytest.mark.slow
@@ -256,6 +348,12 @@ def test_an_extra_option_may_ask_for_autocheckpoint_and_an_unknown_one_exits_wit
     code, output = runs.finish(on_tpu("", "--extra=--unknown"))
     assert (code, calls(cloud)) == (2, []) and "is not deleted" not in output
     assert runs.finish(on_tpu("", "--extra=--autocheckpoint-enabled"))[0] == 0
+
+
+def test_flex_start_goes_to_gclouds_alpha_command(cloud, capsys):
+    flags = ["--extra=--provisioning-model=flex-start", "--extra=--max-run-duration=4h"]
+    assert main(["--dry_run", *flags, "--", "--workdir=gs://bucket/run"]) == 0
+    assert re.match("gcloud alpha .* create .* --provisioning-model=flex-start --max-run-d", capsys.readouterr().out)
 
 
 @pytest.mark.skipif(not shutil.which("ssh-agent"), reason="OpenSSH is not installed")
@@ -282,7 +380,7 @@ def test_a_preempted_tpu_is_made_again_and_its_run_ends_as_a_calm_one(tmp_path, 
     (tmp_path / "hold").touch()
     python = program("python", f'HOLD={tmp_path}/hold exec {shlex.quote(sys.executable)} "$@" {joining}')
     variables = [f"--env={name}" for name in os.environ if name.startswith(("JAX_", "XLA_", "XDG_CACHE"))]
-    own = ["--poll_seconds=1", "--spot", "--zone=z", install_flag(python), *variables]
+    own = ["--poll_seconds=1", "--spot", "--zone=z", install_flag(python), f"--on_workers={tmp_path}", *variables]
     process = runs.start_program(TPU, *own, "--", "--config=my config.json", f"--workdir={tmp_path}/run", cwd="project")
     try:
         wait_for(lambda: runs.saved(tmp_path / "run"), process)

@@ -65,7 +65,7 @@ class Checks:
         with hosts.barrier(self._signals):
             if isinstance(config_layers, Exception):
                 raise config_layers
-        with config_layers.locating_errors():
+        with config_layers.in_use():
             config = self._validate(config_layers)
             job = self._read_batch(config, workdir)
             with out_of_memory.explained(job, out_of_memory.for_training):

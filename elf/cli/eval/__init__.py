@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from elf import console
 from elf.cli.flags import Flags, run_or_config
+from elf.redaction import redacted
 from elf.rundir.directory import warning_if_unwritable
 
 USAGE = """Usage: elf eval --workdir=runs/a [--weights=raw,ema,posthoc:0.07] [--step=best] [--config.data.eval=SOURCE]
@@ -31,5 +32,5 @@ def main(arguments: Sequence[str]) -> None:
         console.say(text)
     if rundir:
         with warning_if_unwritable("the scores"):
-            for image in rundir.add_evaluation(step, config.data.eval_sources, metrics):
+            for image in rundir.add_evaluation(step, redacted(config.data.eval_sources), metrics):
                 console.say(f"Wrote {image}.")

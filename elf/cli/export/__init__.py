@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from elf import console
+from elf.cli import outputs
 from elf.cli.flags import Flags
 from elf.errors import ConfigError, suggest
-from elf.rundir.directory import StepDir
+from elf.rundir.directory import RunDir, StepDir
 from elf.storage import paths
 
 USAGE = """Usage: elf export --workdir=runs/a --out=model.safetensors [--weights=posthoc:0.07] [--step=best]
@@ -20,7 +21,9 @@ def main(arguments: Sequence[str]) -> None:
     flags.text("out", "The .safetensors or .npz file to write, or with --format the folder.", required=True)
     flags.text("format", "For an lm: huggingface gives a folder that transformers loads, and peft a LoRA adapter.")
     flags.weights_and_step()
-    values = flags.parse(arguments, takes_overrides=False)
+    values = flags.parse(arguments)
+    if values.overrides and not values.format:
+        raise ConfigError(f"without --format no config is read, so --config.{values.overrides[0][0]} would do nothing.")
     if values.format not in (None, *_FOLDER_FORMATS):
         hint = suggest(values.format, _FOLDER_FORMATS)
         raise ConfigError(f"--format is {values.format!r}. {hint} For one file, leave it out.")
@@ -32,10 +35,11 @@ def main(arguments: Sequence[str]) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # Orbax starts a backend, and a live run may hold the accelerators.
     out = paths.parse(values.out)
+    rundir = RunDir.open(values.workdir) if values.format else RunDir(paths.parse(values.workdir))
     if values.format:
         from elf.cli.export import folders
 
-        name, step = folders.export(values.workdir, values.format, out, values.weights, values.step)
+        name, step = folders.export(rundir, values.format, out, values.weights, values.step, values.overrides)
         console.say(f"Wrote the weights {name} of step {step} to {out}, in the format {values.format}.")
         return
 
@@ -47,6 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     if out.suffix.lower() not in export.SUFFIXES:
         suffixes = " or ".join(export.SUFFIXES)
         raise ConfigError(f"--out is {values.out!r}. It must end in {suffixes}. For a folder, give --format.")
+    outputs.check(out, outputs.Kind("an export", export.is_export), [rundir])
     name, step, variables = weights.read_step(values.workdir, values.step, read)
     arrays = export.named(variables)
     export.write(out, arrays, notes={"weights": name, "step": str(step)})

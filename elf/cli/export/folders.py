@@ -1,15 +1,20 @@
 """Exports a language model as a folder for transformers or for peft."""
 
+import contextlib
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from elf import adapters
+from elf.cli import outputs
+from elf.cli.flags import Overrides
 from elf.cli.stored_run import stored_task
 from elf.config.schema import validate
 from elf.errors import ConfigError, listing
 from elf.recipes.lm import LanguageModel
+from elf.redaction import redacted
 from elf.rundir import export as arrays_file
 from elf.rundir import weights
 from elf.rundir.directory import RunDir, StepDir
@@ -19,15 +24,23 @@ from elf.trainer.config import TaskConfig
 
 _RECORD = "elf_export.json"
 """It says where the export came from, and lists its files. A later export replaces those and no others."""
+_UNFINISHED = ".unfinished"
 
 
-def export(workdir: str, form: str, out: Path, name: str | None, step: weights.Step) -> tuple[str, int]:
+def export(
+    rundir: RunDir, form: str, out: Path, name: str | None, step: weights.Step, overrides: Overrides
+) -> tuple[str, int]:
     """Writes the folder, and returns the name and the step of the weights."""
     replaced = _earlier_export(out)
+    outputs.check(out, None, [rundir])
 
     def read(folder: StepDir) -> tuple[str, int, Mapping[str, Any]]:
         manifest = read_manifest(folder)
-        task, _ = stored_task(validate(TaskConfig, manifest.run.config["task"]), folder.rundir)
+        config = dataclasses.replace(rundir.read_config(), values=manifest.run.config).overridden(overrides)
+        if redacted(config.values) != redacted(manifest.run.config):
+            raise ConfigError("an export is the run's own model, so a --config flag can only give a value of it again.")
+        with config.in_use():
+            task, _ = stored_task(validate(TaskConfig, config.values["task"]), folder.rundir)
         if not isinstance(task, LanguageModel):
             problem = f"--format={form} is for the recipe lm, and this run's task is a {type(task).__name__}."
             raise ConfigError(f"{problem} Leave it out, to get one file of arrays.")
@@ -41,7 +54,7 @@ def export(workdir: str, form: str, out: Path, name: str | None, step: weights.S
         frozen = {key.removeprefix("raw/params/") for key in manifest.frozen.names} if manifest.frozen else set()
         return resolved, manifest.step, task._peft_files(params, frozen)
 
-    name, number, contents = weights.read_step(RunDir.open(workdir).path, step, read)
+    name, number, contents = weights.read_step(rundir.path, step, read)
     _write(out, contents, replaced, {"format": form, "weights": name, "step": number})
     return name, number
 
@@ -59,7 +72,7 @@ def _check_is_adapter(manifest: Manifest) -> None:
 
 def _earlier_export(out: Path) -> list[str]:
     """Returns the files of the export that is in the folder. It refuses a folder that holds anything but one."""
-    if out.suffix.lower() in arrays_file.SUFFIXES or out.is_file():
+    if out.suffix.lower() in arrays_file.SUFFIXES or (files.exists(out) and not out.is_dir()):
         raise ConfigError(f"--out is {out}, but with --format it must be a folder.")
     present = {name for name in files.names_in(out) if not name.startswith(".")}
     if not present:
@@ -72,18 +85,28 @@ def _earlier_export(out: Path) -> list[str]:
 
 
 def _write(out: Path, contents: Mapping[str, Any], replaced: list[str], origin: Mapping[str, Any]) -> None:
-    """The config goes first and comes last, so that a kill leaves no folder that loads a mix of two exports."""
+    """Writes all files aside, and only then swaps them in. So a failure leaves the earlier export whole."""
     if foreign := sorted(files.names_in(out).intersection(contents).difference(replaced)):
         raise ConfigError(f"{out} holds {listing(foreign, 3)}, which elf did not export. Give --out a new folder.")
     record = json.dumps({**origin, "files": list(contents)}, indent=2).encode()
+    contents = {_RECORD: record, **contents}
+    aside = out / _UNFINISHED
     try:
-        for name in reversed(replaced):
-            (out / name).unlink()
-        for name, content in {_RECORD: record, **contents}.items():
+        for name, content in contents.items():
             if isinstance(content, bytes):
-                with files.atomic_write(out / name) as unfinished:
+                with files.atomic_write(aside / name) as unfinished:
                     unfinished.write_bytes(content)
             else:
-                arrays_file.write(out / name, content, notes={"format": "pt"})  # transformers asks for this note.
+                arrays_file.write(aside / name, content, notes={"format": "pt"})  # transformers asks for this note.
+        # The config goes first and comes last, so that a kill leaves no folder that loads a mix of two exports.
+        with files.accessing(out):
+            for name in reversed(replaced):
+                (out / name).unlink()
+            for name in contents:
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                (aside / name).rename(out / name)
     except OSError as error:
         raise ConfigError(f"cannot write {out}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError), files.accessing(aside, passing=FileNotFoundError):
+            files.remove_tree(aside)

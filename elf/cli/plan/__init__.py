@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elf import console
-from elf.cli.flags import Flags, write_json
+from elf.cli import outputs
+from elf.cli.flags import Flags
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.errors import ConfigError
@@ -15,6 +16,7 @@ from elf.rundir.directory import RunDir
 from elf.storage import files, paths
 
 USAGE = "Usage: elf plan --config=gpt2_small [--target=h100] [--devices=256] [--out=plan.json] [--config.a.b=VALUE ...]"
+_PLAN = outputs.json_kind("a plan", ["memory_bytes", "flops", "sent_bytes"])
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,6 +31,9 @@ def main(arguments: Sequence[str]) -> None:
     out = paths.parse(values.out) if values.out else None
     device_bytes = _parse_bytes(values.device_memory) if values.device_memory else None
     config_layers = layers.read(values.config).overridden(values.overrides)
+    if out:
+        runs = [RunDir(paths.parse(values.workdir))] if values.workdir else []
+        outputs.check(out, _PLAN, runs, [config_layers.values])
 
     from elf.cli.plan import costs, summary, targets
     from elf.cluster import mesh
@@ -57,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     console.say("\n".join(summary.lines(job)))
     figures = costs.show(job, target, device_bytes or (target.memory_bytes if target else None))
     if out:
-        write_json(out, dataclasses.asdict(figures))
+        outputs.write_json(out, dataclasses.asdict(figures))
 
 
 def _parse_bytes(text: str) -> int:

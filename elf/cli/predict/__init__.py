@@ -1,9 +1,9 @@
 """`elf predict`."""
 
-import os
 from collections.abc import Sequence
 
 from elf import console
+from elf.cli import outputs
 from elf.cli.flags import Flags
 from elf.errors import ConfigError
 from elf.rundir.directory import RunDir
@@ -28,11 +28,11 @@ def main(arguments: Sequence[str]) -> None:
     from elf.cli.predict import parquet_file, predictor
     from elf.trainer.config import checked_config
 
+    kind = outputs.Kind("a file of predictions", parquet_file.holds_predictions)
+    outputs.check(out, kind, [rundir], [{"--data": values.data}, config_layers.values])
     with (
         checked_config(config_layers) as config,
         predictor.opened(config, rundir, values.data, None, values.weights, values.step) as predictions,
     ):
-        if os.path.realpath(out) in map(os.path.realpath, predictions.source_files):
-            raise ConfigError(f"--out is {values.out!r}, which --data reads. Give another file.")
         rows = parquet_file.write(out, predictions.batches, predictions.class_names)
     console.say(f"Wrote {console.count_text(rows, 'row')} to {out}, from the weights {predictions.origin}.")

@@ -4,11 +4,13 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from elf.cli.predict.predictor import WHERE
 from elf.data.source import ClassNames
 from elf.errors import ConfigError
 from elf.storage import files
@@ -31,6 +33,10 @@ def write(path: Path, batches: Iterable[Mapping[str, np.ndarray]], class_names: 
     except OSError as error:
         raise ConfigError(f"--out is {path}, which cannot be written: {error}. Give another file.") from None
     return rows
+
+
+def holds_predictions(file: IO[bytes]) -> bool:
+    return pq.read_schema(file).names[:1] == [WHERE]
 
 
 def _column(array: np.ndarray) -> pa.Array:

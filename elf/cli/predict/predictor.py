@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from elf.data.bad_examples import BadExamples
 from elf.data.feed import Feed
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, during
+from elf.redaction import redacted
 from elf.rundir.directory import RunDir
 from elf.rundir.weights import Step
 from elf.step.loss import Objective, eval_context, task_variables, without_sources
@@ -41,7 +42,6 @@ class Predictions:
     origin: str
     """Says which weights these are, as in `ema of step 600`."""
     class_names: ClassNames
-    source_files: Collection[PathLike]
 
 
 def predict(
@@ -84,7 +84,7 @@ def opened(
             feed = Feed(loader, batch_size, run.mesh, config.data.prefetch)
             with contextlib.closing(_batches(config, run, loaded, feed)) as batches:
                 origin = f"{next(iter(loaded.weights))} of step {loaded.manifest.step}"
-                yield Predictions(batches, origin, class_names, source.dataset.files)
+                yield Predictions(batches, origin, class_names)
 
 
 def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) -> Generator[Columns, None, None]:
@@ -104,7 +104,7 @@ def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) 
         for (first, end), on_device in one_behind(started):
             columns, mask = jax.device_get(on_device)
             rows = np.flatnonzero(mask)
-            where = np.array([source.where(int(first + row)) for row in rows], str)
+            where = np.array([redacted(source.where(int(first + row))) for row in rows], str)
             yield {WHERE: where} | {name: column[rows] for name, column in columns.items()}
             bar.update(int(end - first))
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,11 +84,11 @@ def replay(workdir: PathLike, step: int, *, task: Task | None = None, train_data
     return examine(RunDir.open(workdir), step, Arguments(task, train_data)).to_dict()
 
 
-def examine(rundir: RunDir, step: int, arguments: Arguments) -> Examination:
+def examine(rundir: RunDir, step: int, arguments: Arguments, overrides: Sequence[tuple[str, str]] = ()) -> Examination:
     with under("step"):
         step = validate(Count, step)
     with contextlib.ExitStack() as stack, debugging.unchecked():
-        rebuilt = Rebuilder(rundir, arguments, stack).before(step)
+        rebuilt = Rebuilder(rundir, arguments, overrides, stack).before(step)
         job, dispatcher = rebuilt.job, rebuilt.dispatcher
         learner = job.learner
         usual = dispatcher.measure(job.feed.chunk_of_step(step - 1)) if step > 1 else None

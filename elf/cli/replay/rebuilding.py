@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from elf.cluster import malloc
 from elf.cluster.mesh import MeshConfig, make_mesh
 from elf.cluster.sharding import row_shards
 from elf.cluster.signals import StopSignals
+from elf.config import imports
 from elf.config.layers import Layers
 from elf.diagnostics import changes
 from elf.errors import ConfigError, warn
 from elf.meters import MetricAccumulator
 from elf.monitor.timing import Stopwatch
+from elf.redaction import redacted
 from elf.rundir import faults, starts
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest, StoredArray, read_manifest
@@ -50,12 +52,16 @@ class Rebuilt:
 
 
 class Rebuilder:
-    def __init__(self, rundir: RunDir, arguments: Arguments, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, rundir: RunDir, arguments: Arguments, overrides: Sequence[tuple[str, str]], stack: contextlib.ExitStack
+    ) -> None:
         """`stack` closes the loaders."""
         self._rundir = rundir
         self._arguments = arguments
         self._stack = stack
-        self._starts = starts.read(rundir)
+        self._starts = starts.read(rundir, overrides)
+        self._code = Layers({}, {}, rundir.read_config().code).overridden(overrides).code
+        stack.enter_context(imports.using(self._code, self._starts[-1].config))
         self._jobs: list[tuple[Mapping[str, Any], Job, Any]] = []
         self._reference: Manifest | None = None
         """The checkpoint nearest to the step. It says what the task and the data were."""
@@ -123,7 +129,7 @@ class Rebuilder:
         values = start.config | {"mesh": _mesh_for_this_machine(start.config)}
         if values.get("init") and values["init"]["state"] == "all":  # Its source may have moved on since.
             values["init"] = values["init"] | {"step": self._starts[0].step}
-        with checked_config(Layers(values, {})) as config:
+        with checked_config(Layers(values, {}, self._code)) as config:
             job = build(config, self._arguments, self._rundir, StopSignals(), replayed=self._reference)
         self._stack.enter_context(contextlib.closing(job.inputs))
         if job.learner.platform == "cpu":
@@ -138,7 +144,7 @@ class Rebuilder:
             return
         then, now = reference.run, job.info
         changed = ["training data"] if changes.has_other_data(then, now) else []
-        if then.config["task"] == json.loads(json.dumps(now.config["task"])):
+        if redacted(then.config["task"]) == json.loads(json.dumps(now.config["task"])):
 
             def probe() -> list[float] | None:
                 is_there = dispatcher.step == reference.step and not changed

@@ -12,6 +12,7 @@ from pydantic import Field, PlainValidator
 from elf.config import layers
 from elf.config.schema import Count, Real, show, validate
 from elf.errors import ConfigError, under
+from elf.redaction import redacted
 from elf.rundir.best import BestConfig
 from elf.rundir.trials import value_text
 
@@ -34,6 +35,8 @@ def _check_choices(choices: Any) -> None:
     if isinstance(choices, list) and choices:
         if len({json.dumps(value, sort_keys=True) for value in choices}) < len(choices):
             raise ConfigError(f"{show(choices)} has a value twice. Remove one.")
+        if len({json.dumps(redacted(value), sort_keys=True) for value in choices}) < len(choices):
+            raise ConfigError("two addresses differ only in a login or a signed query, which a sweep does not store.")
         return
     if not isinstance(choices, Mapping) or list(choices) not in (["range"], ["log"]):
         raise ConfigError(f"{show(choices)} is not valid. {_KINDS}")
@@ -67,6 +70,13 @@ class SweepConfig(BestConfig):
         """Returns a key's whole list, or the ends of its range."""
         choices = self.vary[key]
         return choices if isinstance(choices, list) else next(iter(choices.values()))
+
+    def with_secrets(self, stored: Values) -> Values:
+        """Returns a stored trial's values as the sweep's file has them, with the secrets of their addresses."""
+        return {
+            key: next((choice for choice in self.extremes(key) if choice != value == redacted(choice)), value)
+            for key, value in stored.items()
+        }
 
     def combinations(self) -> Iterator[Values]:
         return (dict(zip(self.vary, each, strict=True)) for each in itertools.product(*map(self.extremes, self.vary)))

@@ -27,7 +27,7 @@ def propose(sweep: SweepConfig, trials: Sequence[Trial], seed: int) -> Values:
     for trial in trials:
         params = {
             key: sweep.vary[key].index(value) if isinstance(sweep.vary[key], list) else value
-            for key, value in trial.values.items()
+            for key, value in sweep.with_secrets(trial.values).items()
         }
         state, score = _outcome(sweep, trial)
         study.add_trial(optuna.create_trial(state=state, value=score, params=params, distributions=distributions))

@@ -6,9 +6,9 @@ It reads its request from stdin, and ends as soon as that is closed, since its w
 import contextlib
 import dataclasses
 import itertools
-import json
 import math
 import os
+import pickle
 import sys
 import tempfile
 import threading
@@ -44,8 +44,7 @@ _ALONE = Rendezvous("localhost:1", 1, 0)  # Under srun, each worker runs trials 
 class Request(NamedTuple):
     workdir: str
     sweep: dict[str, Any]
-    config: dict[str, Any]
-    origins: dict[str, str]
+    config: Layers
     number: int | None
     """The trial to run, or None to check the sweep."""
 
@@ -95,7 +94,7 @@ def run(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, sign
     """Runs or resumes a trial, and returns it with its result."""
     rundir = folder.run(trial.trial)
     is_pruned = False
-    trial_config = with_values(config, trial.values)
+    trial_config = with_values(config, sweep.with_secrets(trial.values))
     with iterating(trial_config, rundir.path, Arguments(), signals, _ALONE, yields_records=sweep.prune) as (job, run):
         own = list(_scores(rundir, sweep.metric).values())
         for record in run:
@@ -128,7 +127,7 @@ def failed(folder: SweepDir, trial: Trial, error: str) -> Trial:
 
 
 def _serve(request: Request, signals: StopSignals) -> None:
-    sweep, config = validate(SweepConfig, request.sweep), Layers(request.config, request.origins)
+    sweep, config = validate(SweepConfig, request.sweep), request.config
     if request.number is None:
         with signals.interruptible():
             check(sweep, config)
@@ -154,7 +153,7 @@ def _exit_with_the_worker() -> None:
 def main() -> int:
     console.tolerate_closed_streams()
     warnings.showwarning = show_warning
-    request = Request(*json.loads(sys.stdin.readline()))
+    request = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_the_worker, daemon=True).start()
     signals = ProcessStopSignals()
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from elf.cluster.signals import StopSignals
 from elf.config.layers import Layers
 from elf.diagnostics.changes import differences
 from elf.errors import ConfigError, Stopped, listing
+from elf.redaction import redacted
 from elf.rundir.trials import SweepDir, Trial
 from elf.storage.locks import Lock
 
@@ -57,7 +59,7 @@ class Worker:
         stored = self._folder.read_definition()
         if not stored:
             return False
-        changed = differences(stored, definition)
+        changed = differences(redacted(stored), redacted(definition))
         is_before_any_result = not any(trial.state for trial in self._folder.read_trials())
         allowed = {"sweep.trials", "sweep.prune", *(["sweep.metric", "sweep.mode"] if is_before_any_result else [])}
         if refused := [f"{key} was {json.dumps(old)}" for key, (old, _) in changed.items() if key not in allowed]:
@@ -96,15 +98,13 @@ class Worker:
 
     def _spawn(self, number: int | None) -> int:
         """Returns the process's exit code. It raises if the worker has to end too."""
-        request = trial.Request(
-            str(self._folder.path), self._sweep.plain(), self._config.values, self._config.origins, number
-        )
+        request = trial.Request(str(self._folder.path), self._sweep.plain(), self._config, number)
         with subprocess.Popen(
             [sys.executable, "-P", "-m", trial.__name__], stdin=subprocess.PIPE, bufsize=0
         ) as process:
             assert process.stdin
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(json.dumps(request).encode() + b"\n")
+                process.stdin.write(pickle.dumps(request))
             is_told = False
             while process.poll() is None:
                 if self._signals.is_requested and not is_told:
