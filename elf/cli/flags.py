@@ -35,7 +35,8 @@ class Flags:
         self.text("config", f"{kinds} --config.a.b=VALUE then sets one key; VALUE is read as YAML.", required=True)
 
     def weights_and_step(
-        self, meaning: str = "raw, ema, ema2, ... or posthoc:0.07. By default ema, if there is one."
+        self,
+        meaning: str = "raw, ema, ema2, ... or posthoc:0.07. By default ema, or those that made --step=best the best.",
     ) -> None:
         self.text("weights", meaning)
         serializer = flags.ArgumentSerializer[Any]()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from elf import console
 from elf.cluster.signals import ProcessStopSignals, StopSignals
-from elf.errors import ConfigError, ElfWarning, RunError, activities, suggest
+from elf.errors import ConfigError, ElfWarning, RunError, activities, first_line, suggest
 
 COMMANDS = {
     "train": "Runs a config, or resumes it.",
@@ -56,6 +56,12 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             return 1 if isinstance(error, RunError) else 2
         except KeyboardInterrupt:
             return 130
+        except Exception as error:
+            if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+                raise
+            advice = "Try a smaller model or batch, or a machine with more memory."
+            print(f"elf: error: there is not enough memory ({first_line(error)}). {advice}", file=sys.stderr)
+            return 1
     return 0
 
 

@@ -9,7 +9,6 @@ requeued job or a new pod still has. Asking twice about the same restart does no
 """
 
 import json
-import os
 import signal
 import sys
 import time
@@ -30,7 +29,7 @@ _WAIT_SECONDS = (1, 5, 15, 40, 60, 60, 60, 60)  # Five minutes in all, for a fil
 class Restart(NamedTuple):
     number: int
     steps: int
-    """How many steps of training the newest checkpoint held at that time."""
+    """The step of the newest checkpoint at that time. A run that has failed saves no newer one."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -71,7 +70,7 @@ def _objection(number: int, train_flags: Sequence[str]) -> str | None:
 def _lack_of_progress(rundir: RunDir, number: int) -> str | None:
     """Notes this restart. Returns an objection if the two before it left no newer checkpoint."""
     notes_file = rundir.restarts_file
-    steps = _saved_progress(rundir)
+    steps = max(rundir.checkpoints.steps(), default=0)
     # Notes with this number or a higher one are from an earlier launch, or from asking twice.
     last_two = [restart for restart in _read_notes(notes_file) if restart.number < number][-2:]
     with files.atomic_write(notes_file) as unfinished:
@@ -79,29 +78,9 @@ def _lack_of_progress(rundir: RunDir, number: int) -> str | None:
     if len(last_two) < 2 or steps > min(restart.steps for restart in last_two):
         return None
     return (
-        f"two restarts in a row made no progress: its checkpoints still hold {steps} steps of training. "
+        f"two restarts in a row made no progress: its checkpoints still end at step {steps}. "
         "Fix the error in the log, and launch it again. If it was only interrupted, lower checkpoint.every_minutes."
     )
-
-
-def _saved_progress(rundir: RunDir) -> int:
-    """Returns how many steps of training the newest checkpoint holds, or 0 if there is none.
-
-    Skipped steps do not count. A run whose loss is no longer finite skips one more at each restart, and saves that.
-    """
-    steps = rundir.checkpoints.steps()
-    if not steps:
-        return 0
-    newest = rundir.checkpoints.at(steps[-1])
-    if not newest.has_manifest():
-        return newest.step
-
-    from elf.rundir import faults, manifest  # These import JAX, which takes a while.
-
-    try:
-        return newest.step - manifest.read_manifest(newest).accumulator.skipped
-    except faults.Damaged:  # The restart sets it aside, and resumes from the one before.
-        return newest.step
 
 
 def _read_notes(file: Path) -> list[Restart]:
@@ -116,6 +95,5 @@ def _say(message: str) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["JAX_PLATFORMS"] = "cpu"  # The accelerators belong to the run.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback.
     sys.exit(main(sys.argv[1:]))

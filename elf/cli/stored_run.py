@@ -16,7 +16,7 @@ from elf.data.spec import ElementSpec
 from elf.errors import ConfigError, listing, under
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
-from elf.rundir.weights import Step, read_step, read_variables, resolve_name
+from elf.rundir.weights import Step, default_name, read_step, read_variables, resolve_name
 from elf.step.initial import Constants, Initializer
 from elf.step.state import TrainState
 from elf.task import Task, Variables
@@ -51,6 +51,7 @@ class StoredRun:
 
     def load(self, names: Sequence[str | None], step: Step, *, with_averages: bool) -> LoadedWeights:
         """Puts these weights on the devices, all from one checkpoint. A loss needs the averages for `context.ema`."""
+        names = [name or default_name(self._rundir.path, step) for name in names]
 
         def read(folder: StepDir) -> LoadedWeights:
             manifest = read_manifest(folder)

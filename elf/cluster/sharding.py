@@ -84,6 +84,14 @@ def abstract(tree: trees.Tree, sharding: NamedSharding) -> trees.Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
+def to_host(tree: trees.Tree) -> trees.Tree:
+    """Returns the arrays as NumPy's, or raises the error of the program that was to make them.
+
+    On a CPU, reading an array that could not be allocated waits for ever. Only `block_until_ready` raises.
+    """
+    return jax.device_get(jax.block_until_ready(tree))
+
+
 def place(array: Any, sharding: NamedSharding) -> jax.Array:
     """Puts an array that every host has in full on the devices. No host waits for another."""
     if isinstance(array, jax.Array) and (array.sharding == sharding or not array.is_fully_addressable):

@@ -62,7 +62,7 @@ def _mixes_rows(
     def losses(*, train: bool) -> np.ndarray:
         row_losses = functools.partial(_row_losses, objective, phase, train=train)
         program = precision.program(row_losses, replicated.mesh, out_shardings=replicated)
-        return np.asarray(program(state, constants, batch, orders), np.float64)
+        return np.asarray(program(state, constants, batch, orders).block_until_ready(), np.float64)
 
     if not jax.tree.leaves(state.model_state):
         in_training = losses(train=True)

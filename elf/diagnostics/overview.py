@@ -72,7 +72,7 @@ def describe_groups(grouping: Grouping, params: trees.Tree) -> list[dict[str, An
 def describe_length(timeline: Timeline, batch_size: int) -> str:
     steps = timeline.total_steps
     seen = steps * batch_size
-    length = f"{steps:,} steps of {batch_size:,} examples, {seen:,} in all"
+    length = f"{steps:,} {'step' if steps == 1 else 'steps'} of {batch_size:,} examples, {seen:,} in all"
     if not timeline.steps_per_epoch:
         return f"{length}."
     examples = int(timeline.steps_per_epoch * batch_size)

@@ -2,81 +2,115 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterable
+from typing import NamedTuple
 
 _BLOCK = 50
 """The lowest loss so far is a mean over so many steps. A mild rise must also last this long to count."""
 _SUDDEN = 3
 """A hundredfold rise must last so many steps."""
+_LATEST = 5
+"""So many steps tell where the loss is now."""
 _START_EXAMPLES = 32
 _SMALLEST_SCALE = 1e-4
+_SMALLEST_RISE = 0.1
+"""A small loss that has not fallen may only have had an easy first batch, so its rise is measured against this."""
+
+
+class _Levels(NamedTuple):
+    high: float
+    """A loss above this counts if it lasts."""
+    tenfold: float
+    """A run must not end above this."""
+    hundredfold: float
+    """A loss above this counts almost at once."""
 
 
 @dataclasses.dataclass
 class Divergence:
-    """The detector's state. It takes one step at a time and checkpoints store it, so a stop changes no verdict."""
+    """The detector's state. It takes one step at a time and checkpoints store it, so a stop changes no verdict.
+
+    A loss that `may_rebound` can lose what it has gained, as a critic's does when its generator improves.
+    """
 
     start: float | None = None
     """The highest loss on the first few examples."""
     examples: int = 0
     """How many examples `start` covers."""
     lowest: float | None = None
+    most_negative: float = 0.0
     block_total: float = 0.0
     block_steps: int = 0
     rise_step: int | None = None
-    """The first of the latest steps, which have all been above the `level`."""
+    """The first of the latest steps, which have all been high."""
     high_steps: int = 0
     very_high_steps: int = 0
     diverged_at: int | None = None
     """It is None again once the loss has recovered."""
     latest: float | None = None
+    latest_losses: list[float] = dataclasses.field(default_factory=list)
 
-    @property
-    def first_bad_step(self) -> int | None:
-        """The step from which the loss is high, even if that is too recent for a verdict."""
-        return self.diverged_at or (self.rise_step if self.high_steps >= _SUDDEN else None)
-
-    def add(self, first_step: int, losses: Iterable[float], batch_size: int, *, may_rebound: bool = False) -> None:
-        """Takes the losses of consecutive steps. That of a skipped step is NaN.
-
-        A loss that `may_rebound` can lose what it has gained, as a critic's does when its generator improves.
-        """
-        level, very_high = self._levels(may_rebound)
+    def add(self, first_step: int, losses: Iterable[float], batch_size: int, *, may_rebound: bool) -> None:
+        """Takes the losses of consecutive steps. That of a skipped step is NaN."""
+        levels = self._levels(may_rebound)
         for step, loss in enumerate(losses, first_step):
             if math.isnan(loss):
                 continue
             self.latest = loss
+            if loss < self.most_negative:
+                self.most_negative = loss
+                levels = self._levels(may_rebound)
             if self.examples < _START_EXAMPLES:
                 self.start = loss if self.start is None else max(self.start, loss)
                 self.examples += batch_size
-                level, very_high = self._levels(may_rebound)
+                levels = self._levels(may_rebound)
                 continue
-            if loss > level:
-                self._count_high(step, is_very_high=loss > very_high)
+            self.latest_losses.append(loss)
+            del self.latest_losses[:-_LATEST]
+            if loss > levels.high:
+                self._count_high(step, is_very_high=loss > levels.hundredfold)
             elif self.high_steps:
                 self.rise_step = None
                 self.high_steps = self.very_high_steps = 0
             self.block_total += loss
             self.block_steps += 1
             if self.block_steps == _BLOCK:
-                self._end_block(level)
-                level, very_high = self._levels(may_rebound)
+                self._end_block(levels)
+                levels = self._levels(may_rebound)
+
+    def bad_since(self, *, may_rebound: bool, steps: int = _LATEST) -> int | None:
+        """Returns the step at which the loss rose, if weights like the present ones would be a failure.
+
+        That is so if it has diverged and is still high, or if it was tenfold in each of the latest `steps`.
+        """
+        levels = self._levels(may_rebound)
+        if self.diverged_at and self._is_high(levels):
+            return self.diverged_at
+        latest = self.latest_losses[-steps:]
+        return self.rise_step if len(latest) == steps and min(latest) > levels.tenfold else None
 
     def describe(self) -> str:
         has_fallen = self.start is not None and self.lowest is not None and self.lowest < self.start
         fall = f", had come down to {self.lowest:.3g}," if has_fallen else ""
         return f"it began at {self.start:.3g}{fall} and has risen to {self.latest:.3g}"
 
-    def _levels(self, may_rebound: bool) -> tuple[float, float]:
-        """Returns the loss that counts if it lasts, and the one that counts almost at once."""
+    def _levels(self, may_rebound: bool) -> _Levels:
         if self.start is None:
-            return math.inf, math.inf
+            return _Levels(math.inf, math.inf, math.inf)
         gain = 0.0 if self.lowest is None else self.start - self.lowest
-        # A loss that starts at zero or below it says nothing about its own scale.
-        scale = max(abs(self.start), gain, _SMALLEST_SCALE if self.start > 0 else 1.0)
-        has_learned = gain > scale / 2 and not may_rebound
-        level = self.start - gain / 2 if has_learned else self.start + 10 * scale
-        return level, self.start + 100 * scale
+        # Only a positive loss has a scale of its own, and a share of it that can be gained.
+        is_positive = self.start > 0 and not self.most_negative
+        if is_positive and not may_rebound and gain > max(self.start, _SMALLEST_SCALE) / 2:
+            return _Levels(self.start - gain / 2, 11 * self.start, 101 * self.start)
+        least = _SMALLEST_RISE if is_positive and not may_rebound else 1.0
+        scale = max(abs(self.start), gain, -self.most_negative, least)
+        hundredfold = self.start + 100 * scale
+        tenfold = hundredfold if may_rebound else self.start + 10 * scale
+        return _Levels(tenfold, tenfold, hundredfold)
+
+    def _is_high(self, levels: _Levels) -> bool:
+        return bool(self.latest_losses) and statistics.median(self.latest_losses) > levels.high
 
     def _count_high(self, step: int, *, is_very_high: bool) -> None:
         self.rise_step = self.rise_step or step
@@ -85,10 +119,10 @@ class Divergence:
         if self.high_steps >= _BLOCK or self.very_high_steps >= _SUDDEN:
             self.diverged_at = self.diverged_at or self.rise_step
 
-    def _end_block(self, level: float) -> None:
+    def _end_block(self, levels: _Levels) -> None:
         mean = self.block_total / self.block_steps
         self.block_total = 0.0
         self.block_steps = 0
         self.lowest = mean if self.lowest is None else min(self.lowest, mean)
-        if mean <= level and not self.high_steps:
+        if not (self.high_steps or self._is_high(levels)):
             self.diverged_at = None

@@ -46,9 +46,8 @@ class Progress:
         steps_made = step - self._first_step
         is_finished = bool(reason_to_end) or step >= self._total_steps
         verb = "Finished" if is_finished else "Stopped"
-        lines = [
-            f"{verb} at step {step}/{self._total_steps}: {steps_made} steps in {duration}, {skipped} skipped in all."
-        ]
+        made = console.count_text(steps_made, "step")
+        lines = [f"{verb} at step {step}/{self._total_steps}: {made} in {duration}, {skipped} skipped in all."]
         if reason_to_end and step < self._total_steps:
             lines.append(f"  {reason_to_end}")
         if last_record["step"] == step:

@@ -54,8 +54,7 @@ class _Chart(NamedTuple):
 def write_sweep(folder: SweepDir, out: Path) -> None:
     """Writes the page about a sweep, with the curves of its best trials."""
     found = sweep.read(folder)
-    best = [trial for trial in found.trials if trial.score is not None][: len(_COLOURS)]
-    write([folder.run(trial.trial) for trial in best], out, found)
+    write(found.runs[: len(_COLOURS)], out, found)
 
 
 def write(rundirs: Sequence[RunDir], out: Path, of_sweep: sweep.Sweep | None = None) -> None:

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from elf.errors import ConfigError
 from elf.report import charts
-from elf.rundir.trials import SweepDir, Trial, ranked, value_text
+from elf.rundir.directory import RunDir
+from elf.rundir.trials import SweepDir, Trial, place_of, ranked, value_text
 
 COLOURS = {"finished": "#2563eb", "pruned": "#8a8f98", "failed": charts.SKIP}
 
@@ -23,6 +24,8 @@ class Sweep(NamedTuple):
     header: list[str]
     rows: list[list[Any]]
     plots: list[Plot]
+    runs: list[RunDir]
+    """The runs of the trials that have a score, the best first. Those that were deleted are left out."""
 
 
 def read(folder: SweepDir) -> Sweep:
@@ -39,12 +42,15 @@ def read(folder: SweepDir) -> Sweep:
         )
     header = ["trial", "state", "step", *varied, definition["metric"]]
     plots = [_plot(key, choices, trials) for key, choices in varied.items()]
-    return Sweep(folder.path.name, definition["metric"], trials, header, rows, plots)
+    runs = [folder.run(trial.trial) for trial in trials if trial.score is not None and folder.has_run(trial.trial)]
+    if not runs:
+        raise ConfigError(f"the runs of the trials in {folder.path} are gone. Run the sweep again, to train the best.")
+    return Sweep(folder.path.name, definition["metric"], trials, header, rows, plots, runs)
 
 
 def _plot(key: str, choices: Any, trials: list[Trial]) -> Plot:
     is_list = isinstance(choices, list)
-    places = [choices.index(trial.values[key]) + 1 if is_list else trial.values[key] for trial in trials]
+    places = [place_of(trial.values[key], choices) + 1 if is_list else trial.values[key] for trial in trials]
     points = [charts.Point(x, trial.score, COLOURS[str(trial.state)]) for x, trial in zip(places, trials, strict=True)]
     svg = charts.scatter(points, is_log="log" in choices and not is_list, categories=len(choices) if is_list else 0)
     return Plot(key, list(map(value_text, choices)) if is_list else [], svg)

@@ -22,6 +22,18 @@ class BestConfig(Section):
     mode: Literal["max", "min"]
     """Whether more or less is better."""
 
+    @property
+    def weights(self) -> str:
+        """The weights that the metric is measured with."""
+        prefix, *rest = self.metric.split("/")
+        return rest[0] if prefix.startswith("eval") and len(rest) > 1 else "raw"
+
+
+def goal_of(run: RunInfo) -> BestConfig | None:
+    """Returns what decides which checkpoint of a stored run is the best."""
+    section = run.config["checkpoint"]["best"] or run.config.get("stop")
+    return BestConfig(metric=section["metric"], mode=section["mode"]) if section else None
+
 
 def score(record: Mapping[str, Any], config: BestConfig) -> float | None:
     """Returns the metric so that higher is better, or None where the record has no finite number."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from elf.cluster.sharding import bytes_on_device
+from elf.cluster.sharding import bytes_on_device, to_host
 
 _USABLE_MEMORY_SHARE = 0.9
 
@@ -26,7 +26,7 @@ def make(arrays: Mapping[str, Any], step_bytes: int) -> dict[str, Any]:
 
 def move_to_host(copy: dict[str, Any]) -> None:
     """Replaces the arrays in place, so that the devices get their memory back."""
-    copy.update(jax.device_get(copy))
+    copy.update(to_host(copy))
 
 
 def free_bytes(device: Any) -> float:

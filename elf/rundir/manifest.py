@@ -130,6 +130,8 @@ class Manifest(ArrayManifest):
     accumulator: MetricAccumulator
     divergence: Mapping[str, Any]
     """The state of the detector of a diverging loss."""
+    health: Mapping[str, Any] | None = None
+    """The recent skipped steps, and why the run has failed, if it has."""
     probe: Sequence[float] | None = None
     """The loss and the gradient's norm of this state, on the batch of its last step. Each phase has such a pair."""
     levels: Mapping[str, Any] | None = None
@@ -178,6 +180,7 @@ def read_manifest(folder: StepDir) -> Manifest:
         run=_run_from_json(metadata),
         accumulator=_accumulator_from_json(metadata["tally"]),
         divergence=metadata.get("divergence", {}),
+        health=metadata.get("health"),
         probe=metadata.get("probe"),
         levels=metadata.get("levels"),
         patience=metadata.get("patience"),
@@ -233,6 +236,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "deterministic": run.is_deterministic,
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
+        "health": manifest.health,
         "probe": manifest.probe,
         "levels": manifest.levels,
         "patience": manifest.patience,

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -30,7 +31,11 @@ class CheckpointConfig(Section):
     keep_every: Interval | None = None
     """Also saves at this interval, and keeps those for good."""
     best: BestConfig | None = None
-    """Also saves when an evaluation improves this metric, and keeps the best."""
+    """Also saves when an evaluation improves this metric, and keeps the best. By default it is that of `stop`."""
+
+
+class NotFiniteError(RunError):
+    """A save was refused, because of the values that it would have stored."""
 
 
 class Saver:
@@ -70,7 +75,7 @@ class Saver:
         self._milestone_interval = timeline.interval(config.keep_every) if config.keep_every else None
         self._scoreboard = scoreboard
         self._check_owner = check_owner
-        self._first_bad_step = 0
+        self._steps_to_go_back_to: Collection[int] = ()
         self._kept_for_good: set[int] = set()
         self._has_failed = False
         self._orbax = writer.make(rundir, before_commit=upload_logs)
@@ -86,9 +91,9 @@ class Saver:
                 self._scoreboard.attach(step)
         return is_best
 
-    def keep_last_before(self, first_bad_step: int | None) -> None:
-        """Keeps the newest checkpoint before this step, until this is called with another step or with None."""
-        self._first_bad_step = first_bad_step or 0
+    def keep_newest_up_to(self, steps: Collection[int]) -> None:
+        """Keeps the newest checkpoint up to each of these steps, until this is called with others."""
+        self._steps_to_go_back_to = steps
 
     def save(self, manifest: Manifest, arrays: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
         """Enqueues a checkpoint, and returns once it has its own copy of the arrays. The `frozen` ones never change."""
@@ -122,7 +127,7 @@ class Saver:
         self.wait()
         if not self._has_failed and hosts.is_primary():
             with self._saving(self._rundir.checkpoints.at(self.step)):
-                self._remove_old(self._scoreboard.steps_to_keep())
+                self._remove_old(self._scoreboard.steps_to_keep(), self._steps_to_go_back_to)
 
     def close(self) -> None:
         self._thread.shutdown(wait=not self._commits)
@@ -168,7 +173,9 @@ class Saver:
         else:
             with self._explaining(folder):
                 copy = checkpoint._replace(arrays=copies.make(checkpoint.arrays, self._step_bytes))
-        self._commits.append(self._thread.submit(self._commit, folder, copy, self._scoreboard.steps_to_keep()))
+        # What to keep is settled now, so that it does not depend on how long the save takes.
+        remove_old = functools.partial(self._remove_old, self._scoreboard.steps_to_keep(), self._steps_to_go_back_to)
+        self._commits.append(self._thread.submit(self._commit, folder, copy, remove_old))
         self._thread.submit(malloc.release_unused)  # The host's copy is dropped by then.
 
     def _start_write(self, folder: StepDir, checkpoint: Checkpoint) -> None:
@@ -177,10 +184,12 @@ class Saver:
             prefixes = ("raw/params/", "optimizer/")
             learned = {name: array for name, array in checkpoint.arrays.items() if name.startswith(prefixes)}
             if bad := not_finite(learned):
-                raise ValueError(f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate")
+                raise FloatingPointError(
+                    f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate"
+                )
             self._orbax.save(for_orbax.path(folder.path), args=checkpoints.save_arguments(checkpoint))
 
-    def _commit(self, folder: StepDir, unwritten: Checkpoint | None, best_steps: set[int]) -> None:
+    def _commit(self, folder: StepDir, unwritten: Checkpoint | None, remove_old: Callable[[], None]) -> None:
         if self._has_failed:
             return
         if unwritten:
@@ -196,15 +205,15 @@ class Saver:
                 checkpoints.check_opens(folder)
                 if folder == self._rundir.checkpoints.at(folder.step):
                     self._rundir.mark_saved()
-                    self._remove_old(best_steps)
+                    remove_old()
 
-    def _remove_old(self, best_steps: set[int]) -> None:
+    def _remove_old(self, best_steps: set[int], steps_to_go_back_to: Collection[int]) -> None:
         if not self._keep:
             return
         steps = self._rundir.checkpoints.steps()
-        last_good = [step for step in steps if step < self._first_bad_step][-1:]
+        nearest = [max((step for step in steps if step <= limit), default=0) for limit in steps_to_go_back_to]
         for step in steps[: -self._keep]:
-            if step not in {*best_steps, *last_good, *self._kept_for_good} and self._may_remove(step):
+            if step not in {*best_steps, *nearest, *self._kept_for_good} and self._may_remove(step):
                 self._check_owner()
                 self._rundir.checkpoints.at(step).remove()
 
@@ -249,4 +258,5 @@ class Saver:
                 earlier = [step for step in self._rundir.checkpoints.steps() if step < folder.step]
             kept = f" The checkpoint of step {earlier[-1]} is kept." if earlier else ""
             cause = retries.explain(error).rstrip(".")
-            raise RunError(f"Saving {folder} failed: {cause}.{kept} Fix that, and run again to resume.") from None
+            kind = NotFiniteError if isinstance(error, FloatingPointError) else RunError
+            raise kind(f"Saving {folder} failed: {cause}.{kept} Fix that, and run again to resume.") from None

@@ -28,7 +28,7 @@ class InitConfig(Section):
     step: Annotated[Any, natural_or("best", "a step's number")] | None = None
     """Of a run: a number, or `best`. By default the newest."""
     weights: str | None = None
-    """Of a run: `raw`, `ema`, ... By default `ema` if it keeps one."""
+    """Of a run: `raw`, `ema`, ... By default `ema` if it keeps one, and for the best step those with its score."""
     skip: selectors.Selector | None = None
     """Parameters, on either side, that are not copied. It sees the names after `rename`."""
     rename: dict[str, str] = {}

@@ -8,7 +8,7 @@ from elf import adapters, trees
 from elf.adapters import Adapted
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.rundir import checkpoints, faults, posthoc
-from elf.rundir.best import BestConfig, Scoreboard
+from elf.rundir.best import Scoreboard, goal_of
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
 from elf.storage import files, paths
@@ -26,9 +26,17 @@ def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: S
     `weights` is `"raw"`, an average such as `"ema"` or `"ema2"`, or a post-hoc average such as `"posthoc:0.07"`.
     The default is `"ema"` if the run keeps one, and otherwise `"raw"`. LoRA's adapters are merged in.
 
-    `step` is the number of a saved step, `"best"` for the one that `checkpoint.best` keeps, or None for the newest.
+    `step` is the number of a saved step, or None for the newest. `"best"` is the one that `checkpoint.best` or `stop`
+    keeps, and the default `weights` are then those that had the best score.
     """
+    weights = weights or default_name(workdir, step)
     return read_step(workdir, step, lambda folder: read_variables(folder, read_manifest(folder), weights))
+
+
+def default_name(workdir: paths.PathLike, step: Step) -> str | None:
+    """Returns the weights that `step` implies. Only the best step implies any: those that had its score."""
+    goal = read_step(workdir, None, lambda folder: goal_of(read_manifest(folder).run)) if step == "best" else None
+    return goal.weights if goal else None
 
 
 def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T]) -> T:
@@ -42,17 +50,17 @@ def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T])
         for newer, cause in damaged.items():
             warn(f"{rundir.checkpoints.at(newer)} is damaged, so an earlier checkpoint is read: {cause}.")
         return result  # type: ignore[return-value]
-    number = _best_step(rundir) if step == "best" else step
+    number = best_step(rundir) if step == "best" else step
     folder = rundir.checkpoints.at(number)
     try:
         return read(folder)
     except faults.Damaged as damage:
         if number in rundir.checkpoints.steps():
             raise ConfigError(f"{folder} is damaged: {damage}. Choose another step.") from None
-    if step == "best":  # A live run has just replaced it with a better one.
+    if step == "best" and best_step(rundir) != number:  # A live run has just replaced it with a better one.
         return read_step(rundir.path, step, read)
     saved = listing(rundir.checkpoints.steps()[::-1], 20)
-    raise ConfigError(f"{workdir} has no checkpoint of step {step!r}. It has {saved}.", "step")
+    raise ConfigError(f"{workdir} has no checkpoint of step {number!r}. It has {saved}.", "step")
 
 
 def resolve_name(weights: str | None, manifest: Manifest) -> str:
@@ -108,16 +116,20 @@ def _why_no_checkpoint(rundir: RunDir, given: str) -> str:
     return f"there is no run directory {given}. {rundir.suggest_neighbour(given, rundir.checkpoints.path)}".strip()
 
 
-def _best_step(rundir: RunDir) -> int:
+def best_step(rundir: RunDir) -> int:
+    """Returns the step with the best score, in a run that has a checkpoint."""
     manifest, _ = checkpoints.read_newest(rundir, read_manifest)
     assert manifest
-    section = manifest.run.config["checkpoint"]["best"]
-    if not section:
-        raise ConfigError(f"the run in {rundir} has no checkpoint.best, so no step is best. Give a number.", "step")
-    step = Scoreboard(rundir, BestConfig(**section), manifest.run).best_step()
+    goal = goal_of(manifest.run)
+    if not goal:
+        problem = f"the run in {rundir} has no checkpoint.best and no stop, so no step is best. Give a number."
+        raise ConfigError(problem, "step")
+    step = Scoreboard(rundir, goal, manifest.run).best_step()
+    count = manifest.patience or {}
+    counted = count.get("best_step") if (count.get("metric"), count.get("mode")) == (goal.metric, goal.mode) else None
+    if counted and counted not in rundir.checkpoints.steps() and (step or 0) <= manifest.step:
+        return int(counted)  # Its checkpoint is gone, and a worse one must not pass for it.
     if step is None:
-        problem = (
-            f"no saved step in {rundir} has a finite {section['metric']} on the run's present evaluation data yet."
-        )
+        problem = f"no saved step in {rundir} has a finite {goal.metric} on the run's present evaluation data yet."
         raise ConfigError(problem, "step")
     return step

@@ -5,18 +5,17 @@ import dataclasses
 from elf import trees
 from elf.cluster import hosts
 from elf.cluster.signals import StopSignals
-from elf.errors import warn
 from elf.meters import Metrics
-from elf.monitor.divergence import Divergence
 from elf.monitor.timing import Stopwatch
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
 from elf.rundir.saver import Saver
 from elf.step.state import average_names, variables
-from elf.trainer import mixture, skips, state_arrays
+from elf.trainer import mixture, state_arrays
 from elf.trainer.build import Job
-from elf.trainer.dispatch import Dispatcher, Span
+from elf.trainer.dispatch import Dispatcher
 from elf.trainer.early_stopping import EarlyStopping
+from elf.trainer.health import Health
 from elf.trainer.recorder import Recorder
 
 _FEWEST_STEPS_BETWEEN_PROBES = 100
@@ -31,7 +30,7 @@ class Checkpointer:
         saver: Saver,
         dispatcher: Dispatcher,
         recorder: Recorder,
-        divergence: Divergence,
+        health: Health,
         early_stopping: EarlyStopping,
         signals: StopSignals,
         stopwatch: Stopwatch,
@@ -41,7 +40,7 @@ class Checkpointer:
         self._saver = saver
         self._dispatcher = dispatcher
         self._recorder = recorder
-        self._divergence = divergence
+        self._health = health
         self._early_stopping = early_stopping
         self._signals = signals
         self._stopwatch = stopwatch
@@ -55,14 +54,14 @@ class Checkpointer:
         return is_overdue or self._job.triggers.saves(dispatcher.step) or dispatcher.step == dispatcher.first_step
 
     def add_scores(self, metrics: Metrics) -> bool:
-        """Takes in the present step's metrics, and returns whether they are the best so far.
+        """Takes in the present step's metrics, and returns whether they are the best so far, by any watched metric.
 
         The primary host decides, since a task's own score might differ between hosts.
         """
         step = self._dispatcher.step
-        if not (self._job.config.checkpoint.best and self._job.triggers.needs_state(step)):
+        if not (self._job.config.best and self._job.triggers.needs_state(step)):
             return False
-        return hosts.broadcast(self._saver.add_scores(step, metrics))
+        return hosts.broadcast(self._saver.add_scores(step, metrics)) or step == self._early_stopping.best_step
 
     def save(self, *, is_due: bool, is_last: bool) -> None:
         """Saves any snapshot that is due, and a checkpoint if one is due."""
@@ -82,27 +81,22 @@ class Checkpointer:
         """Raises if a save in the background has failed."""
         self._saver.check()
 
-    def watch_loss(self, span: Span) -> None:
-        """Warns of a loss that has diverged. The last checkpoint before that is then kept."""
-        divergence = self._divergence
-        is_first_span = span.first_step == self._dispatcher.first_step + 1
-        already_reported = None if is_first_span else divergence.diverged_at  # Each process says so once.
-        config = self._job.config
-        divergence.add(span.first_step, span.losses.tolist(), config.batch_size, may_rebound=bool(config.phases))
-        if not divergence.diverged_at or divergence.diverged_at == already_reported:
-            return
-        saved_steps = [*self._rundir.checkpoints.steps(), self._saver.step]
-        earlier = [step for step in saved_steps if 0 < step < divergence.diverged_at]
-        kept = f" The checkpoint of step {max(earlier)} is kept." if earlier else ""
-        command = skips.replay_command(self._rundir, divergence.diverged_at)
-        warn(
-            f"the loss has diverged since step {divergence.diverged_at}: {divergence.describe()}.{kept} "
-            f"Try a lower learning rate, or look at that step: {command}"
-        )
+    def saved_steps(self) -> list[int]:
+        """Waits for all saves, and returns the steps that have a checkpoint."""
+        self._saver.wait()
+        return self._rundir.checkpoints.steps()
+
+    def _steps_to_go_back_to(self) -> list[int]:
+        """Returns the best step of `stop`, and the last steps before a rise of the loss."""
+        steps = [self._early_stopping.best_step or 0]
+        if self._health.first_bad_step:
+            # The first of these has the last good weights. The second has those to replay the rise with.
+            steps += [self._health.first_bad_step - 2, self._health.first_bad_step - 1]
+        return steps
 
     def _save_snapshot_if_due(self) -> None:
         step = self._dispatcher.step
-        self._saver.keep_last_before(self._divergence.first_bad_step)
+        self._saver.keep_newest_up_to(self._steps_to_go_back_to())
         if step in self._job.triggers.snapshot and step > self._saver.snapshot_step:
             with self._stopwatch.timing("saving"):
                 self._saver.save_snapshot(step, state_arrays.to_snapshot(self._dispatcher.state))
@@ -131,7 +125,8 @@ class Checkpointer:
             parameters=state_arrays.stored_parameters(self._job.learner.optimizer.grouping),
             run=self._job.info,
             accumulator=self._recorder.accumulator,
-            divergence=dataclasses.asdict(self._divergence),
+            divergence=dataclasses.asdict(self._health.divergence),
+            health=self._health.stored(),
             probe=probe,
             levels=levels.to_json() if levels else None,
             patience=self._early_stopping.stored(),

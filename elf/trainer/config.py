@@ -19,6 +19,7 @@ from elf.monitor.writers import LogConfig
 from elf.optim import schedules
 from elf.optim.config import OptimizerConfig
 from elf.optim.phases import PhaseConfig, check_phases
+from elf.rundir.best import BestConfig
 from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
 from elf.step.ema import EmaConfig, ema_names
@@ -89,7 +90,7 @@ class Config(Section):
     """Trains low-rank adapters, and freezes the rest."""
     eval: EvalConfig = EvalConfig()
     stop: StopConfig | None = None
-    """Ends the run early. It then counts as finished."""
+    """Ends the run early. It then counts as finished, and the checkpoint of its best evaluation is kept."""
     sample: SampleConfig | None = SampleConfig()
     """null draws none, not even at the end."""
     log: LogConfig = LogConfig()
@@ -105,6 +106,11 @@ class Config(Section):
     @property
     def phase_names(self) -> tuple[str, ...]:
         return tuple(phase.name for phase in self.phases or ())
+
+    @property
+    def best(self) -> BestConfig | None:
+        """What decides which checkpoint is the best."""
+        return self.checkpoint.best or self.stop
 
     @property
     def watched_metrics(self) -> dict[str, str]:

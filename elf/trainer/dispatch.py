@@ -85,7 +85,7 @@ class Dispatcher:
         norms: Norms | None = None,
     ) -> None:
         """`program` is the compiled step."""
-        self.first_step = int(state.step)
+        self.first_step = int(sharding.to_host(state.step))
         self.step = self.first_step
         """How many steps have been dispatched, including those of earlier processes."""
         self.has_failed = False
@@ -117,7 +117,7 @@ class Dispatcher:
     @property
     def guard_state(self) -> GuardState:
         """The guard's state after `step` steps, on the host. Reading it waits for the devices."""
-        return jax.device_get(self._carry.guard)
+        return sharding.to_host(self._carry.guard)
 
     @property
     def last_batch(self) -> Batch:
@@ -164,7 +164,7 @@ class Dispatcher:
         while len(self._in_flight) > (1 if self._has_collected and not wait else 0):
             rows, chunk_start, started_at, *on_device = self._in_flight[0]
             with self._running(chunk_start + rows.start, chunk_start + rows.stop):
-                statistics, hyperparameters, norms, agreement = jax.device_get(on_device)
+                statistics, hyperparameters, norms, agreement = sharding.to_host(on_device)
             self._in_flight.popleft()
             self._has_collected = True
             self._propose_length(len(rows), started_at)
@@ -210,7 +210,7 @@ class Dispatcher:
             after, (statistics, _) = self._run(halted, chunk, range(row, row + 1))
             if not is_small:
                 self._carry = Carry(after.state, guard_state)
-            return jax.tree.map(operator.itemgetter(row), jax.device_get(statistics))
+            return jax.tree.map(operator.itemgetter(row), sharding.to_host(statistics))
 
     def _run(self, carry: Carry, chunk: Chunk, rows: range) -> Any:
         bounds = np.array([rows.start, rows.stop], np.int32)

@@ -37,13 +37,20 @@ class EarlyStopping:
             self._count = _Count(**stored)
 
     @property
+    def best_step(self) -> int | None:
+        return self._count.best_step if self._count else None
+
+    @property
     def reason_to_end(self) -> str | None:
-        """A sentence that says why the run is over, or None while it goes on."""
+        """A text that says why the run is over, or None while it goes on."""
         count = self._count
         if not (self._config and count) or count.misses < self._config.patience:
             return None
-        since = f"since step {count.best_step}" if count.best_step is not None else "from a value that is not finite"
-        return f"It ends early, since {count.metric} has not improved {since}. To go on, raise stop.patience."
+        since = "from a value that is not finite."
+        if count.best_step is not None:
+            flags = f"--step={count.best_step} --weights={self._config.weights}"
+            since = f"since step {count.best_step}. To use those weights in place of the last ones, give {flags}."
+        return f"It ends early, since {count.metric} has not improved {since} To go on, raise stop.patience."
 
     def add(self, step: int, scores: Mapping[str, Any]) -> None:
         """Counts an evaluation, if it has the metric. A value that is not finite is no improvement."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from elf import meters
 from elf.cluster import hosts, stalls
-from elf.cluster.sharding import replicated, row_shards
+from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
@@ -142,7 +142,7 @@ class Evaluator:
     def _totals(self, state: TrainState, weights: Mapping[str, Variables], prefix: str) -> dict[str, Meters]:
         totals: dict[str, Meters] = {name: {} for name in weights}
         for on_device in one_behind(self._batch_sums(state, weights, prefix)):
-            sums = jax.device_get(on_device)
+            sums = to_host(on_device)
             totals = {name: meters.add(totals[name], sums[name]) for name in weights}
         return totals
 
@@ -166,7 +166,7 @@ class Evaluator:
             else:
                 with jax.set_mesh(self._mesh), self._precision.context():
                     sums = self._eval_step(**inputs, bounds=bounds)
-        if debugging.raises_on_nan() and not np.isfinite(jax.device_get(sums["loss"].total)):
+        if debugging.raises_on_nan() and not np.isfinite(to_host(sums["loss"].total)):
             with jax.set_mesh(self._mesh), self._precision.context(), jax.disable_jit(False), debugging.unchecked():
                 origin = not_finite.find(lambda given: self._eval_step(**given, bounds=bounds)["loss"], inputs)
             raise not_finite.as_error(origin, f"the loss of {prefix} is not finite, from its example {bounds[0]} on.")
@@ -181,7 +181,7 @@ class Evaluator:
         with stalls.waiting(f"a batch of {prefix}"):
             batches = feed.last_batch_padded_twice(kept_rows)
         results = [self._run(prefix, state, weights, batch, bounds) for batch in batches]
-        usual, other = (float(result["loss"].compute()) for result in jax.device_get(results))
+        usual, other = (float(result["loss"].compute()) for result in to_host(results))
         if abs(usual - other) > 1e-5 * max(abs(usual), abs(other), 1e-3):
             warn(
                 "the loss of a row depends on the other rows, so the padding of the last batch changes the scores in "

@@ -22,10 +22,11 @@ from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.task import tasks_within
-from elf.trainer import announce, resume
+from elf.trainer import announce, out_of_memory, resume
 from elf.trainer.build import Job, starting_from, with_code_fingerprints
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
+from elf.trainer.health import Health
 from elf.trainer.loop import Runtime
 from elf.trainer.recorder import Recorder
 from elf.trainer.restore import Restored, read_initial_weights, restore
@@ -41,6 +42,7 @@ def launch(
     def closed_later(part: Any) -> Any:
         return stack.enter_context(contextlib.closing(part))
 
+    out_of_memory.check_state_fits(job)
     if job.learner.platform == "cpu":
         malloc.keep_large_blocks()
 
@@ -74,7 +76,7 @@ def launch(
             records.drop_after(workdir.local.skipped_file, newest_saved_step)
             if config.log.tensorboard:
                 writers.append(closed_later(TensorBoardWriter(workdir.local.tensorboard, metrics_log.last["step"] + 1)))
-        scoreboard = Scoreboard(rundir, config.checkpoint.best if hosts.is_primary() else None, job.info)
+        scoreboard = Scoreboard(rundir, config.best if hosts.is_primary() else None, job.info)
         scoreboard.attach_logged()
     closed_later(job.inputs)
     chunks = closed_later(job.feed.chunks(steps))
@@ -132,10 +134,11 @@ def launch(
     )
     closed_later(saver)
     divergence = resume.continued_divergence(job, start.manifest, differences)
-    checkpointer = Checkpointer(
-        job, rundir, saver, dispatcher, recorder, divergence, early_stopping, signals, stopwatch
+    health = Health(job, workdir.given, start.manifest, divergence, differences.by_key())
+    checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, health, early_stopping, signals, stopwatch)
+    return Runtime(
+        workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress, early_stopping, health
     )
-    return Runtime(workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress, early_stopping)
 
 
 def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_step: int, *, has_ended: bool) -> None:

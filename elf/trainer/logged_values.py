@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from elf import pictures
@@ -19,6 +20,7 @@ def checked(source: str, values: Any) -> Metrics:
         raise ConfigError(f"{source} must give a dict, not {show(values)}.")
     metrics: Metrics = {}
     for name, value in values.items():
+        jax.block_until_ready(value)  # On a CPU, reading an array that could not be allocated would wait for ever.
         plain = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(plain, list | tuple) and all(isinstance(line, str) for line in plain):
             plain = "\n".join(plain)

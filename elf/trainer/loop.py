@@ -20,6 +20,7 @@ from elf.trainer.build import Job
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
 from elf.trainer.early_stopping import EarlyStopping
+from elf.trainer.health import Health
 from elf.trainer.record import Additions, Record
 from elf.trainer.recorder import Recorder
 from elf.trainer.skips import Skip
@@ -38,6 +39,7 @@ class Runtime:
     profiler: Profiler
     progress: Progress
     early_stopping: EarlyStopping
+    health: Health
 
 
 def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Record, None, None]:
@@ -53,12 +55,15 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
             is_save_due = checkpointer.is_due()
             needs_state = is_save_due or triggers.needs_state(step) or (yields_records and step in triggers.log)
             collect(job, runtime, wait=needs_state or is_debugged)
+        _check_health(runtime)
 
         scores = evaluate(job, runtime) if recorder.awaits_evaluation(step) else {}
         metrics = recorder.log(step, scores, dispatcher.steps_done)
         runtime.profiler.update(step)
         is_last = step >= triggers.stop or bool(runtime.early_stopping.reason_to_end)
         is_best = checkpointer.add_scores(metrics)
+        if step >= job.timeline.total_steps or runtime.early_stopping.reason_to_end:
+            runtime.health.end(step, recorder.accumulator.streak)
 
         # The save follows the user's turn, so that a kill cannot lose what that adds to the logs.
         additions = Additions()
@@ -70,6 +75,7 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
             recorder.end_record(additions.values)
         checkpointer.save(is_due=is_save_due or is_best, is_last=is_last)
 
+        _check_health(runtime)
         runtime.signals.check()
         checkpointer.check()
         if is_last:
@@ -95,12 +101,13 @@ def collect(job: Job, runtime: Runtime, *, wait: bool) -> None:
     """Takes in the results of finished steps. Without `wait`, the newest span is left to keep the devices busy."""
     for span in runtime.dispatcher.collect(wait=wait):
         runtime.recorder.add(span)
-        runtime.checkpointer.watch_loss(span)
+        runtime.health.add(span)
         skipped = list(skips.in_span(job, span))
         for skip in skipped:
             _report_skip(job, runtime, skip)
         if runtime.dispatcher.has_halted(span):
-            raise _halted_error(job, runtime, skipped[-1])
+            runtime.health.halt(skipped[-1])
+            _check_health(runtime)
 
 
 def evaluate(job: Job, runtime: Runtime) -> Metrics:
@@ -182,11 +189,6 @@ def _report_skip(job: Job, runtime: Runtime, skip: Skip) -> None:
     warn(message)
 
 
-def _halted_error(job: Job, runtime: Runtime, last: Skip) -> Exception:
-    error = RunError(
-        f"Stopped at step {last.step}: more than guard.max_skipped ({job.config.guard.max_skipped}) steps in a "
-        f"row had a loss or gradient that is not finite, or no weight. In the last one, {last.reason}. "
-        f"The last good state is saved in {runtime.workdir.rundir}. "
-        f"Lower the learning rate, or look for the cause: {skips.replay_command(runtime.workdir.given, last.step)}"
-    )
-    return on_all_hosts(error)
+def _check_health(runtime: Runtime) -> None:
+    if runtime.health.has_failed:
+        raise runtime.health.error(runtime.checkpointer.saved_steps())

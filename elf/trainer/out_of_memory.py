@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import jax
+import psutil
 
 from elf.cluster.sharding import bytes_on_device, row_shards
 from elf.console import bytes_text
@@ -33,6 +34,19 @@ def explained(job: Job, advice: Callable[[Job], str]) -> Iterator[None]:
         explanation = OutOfMemory(f"a device ran out of memory ({cause}). {advice(job)}")
         explanation.__notes__ = list(getattr(error, "__notes__", ()))
         raise explanation from error
+
+
+def check_state_fits(job: Job) -> None:
+    """Raises at once if the state alone is too large. On a CPU, the system might kill the process without a word."""
+    needed, available = bytes_on_device(job.learner.abstract_state), job.device_bytes
+    if job.learner.platform == "cpu":
+        available = psutil.virtual_memory().total + psutil.swap_memory().total
+    if available and needed > available:
+        raise OutOfMemory(
+            f"the model is too large for the memory: its weights, their averages and the optimizer's state take "
+            f"{bytes_text(needed)} on each device, which has {bytes_text(available)}. Try a smaller model, "
+            "more devices with a larger mesh.fsdp, `ema: null`, or lora."
+        )
 
 
 def for_training(job: Job) -> str:

@@ -82,7 +82,8 @@ def continued_guard(job: Job, manifest: Manifest | None) -> GuardState:
     levels = None
     if manifest.levels and (job.is_resume or _loss_and_data(manifest.run) == _loss_and_data(job.info)):
         levels = Levels.from_json(manifest.levels)
-    return guard.initial_state(manifest.accumulator.streak, levels)
+    not_finite_steps = manifest.health["not_finite_steps"] if manifest.health else ()
+    return guard.initial_state(manifest.accumulator.streak, levels, not_finite_steps)
 
 
 def continued_early_stopping(job: Job, manifest: Manifest | None, rundir: RunDir) -> EarlyStopping:

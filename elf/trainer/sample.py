@@ -60,7 +60,7 @@ class SampleRequest:
         with during("sampling"), precision.context():
             key = keys.derive(jax.random.key(self.seed), keys.Use.SAMPLE)
             drawn = task.sample(variables, key, **self.checked_keywords(task))
-        return _checked(drawn)
+        return _checked(jax.block_until_ready(drawn))
 
 
 def _checked(drawn: Any) -> Samples:

@@ -36,7 +36,8 @@ def final_record(
         rows["y"][:POISONED_ROWS] = POISON
     model = linen.Sequential([linen.Dense(64), linen.relu, linen.Dense(64), linen.relu, linen.Dense(1)])
     task = elf.FlaxTask(model, lambda outputs, batch: (outputs[:, 0] - batch["y"]) ** 2, inputs="x")
-    config = {"seed": seed, "steps": 4000, "batch_size": 128, "guard": {"spike": spike}, "ema": None}
+    guard = {"spike": spike, "divergence": False}
+    config = {"seed": seed, "steps": 4000, "batch_size": 128, "guard": guard, "ema": None}
     config["optimizer"] = {"learning_rate": {"schedule": "cosine", "base": 3e-3, "warmup": "5%"}, "clip": clip}
     workdir = folder / f"{seed}-{bool(clip)}-{is_poisoned}-{spike}"
     with elf.iterate(config, workdir, task=task, train_data=rows, eval_data=regression(20_000, 99)) as run:

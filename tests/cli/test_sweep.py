@@ -1,12 +1,15 @@
 """Each trial is a process of its own, so all but the refusals are slow."""
 
+import errno
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import elf
@@ -31,6 +34,8 @@ class Fragile(toys.Fit):
             os.abort()
         if self.fault == "<raise>":
             raise KeyError("<mine>")
+        if Path("full").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
         if (hold := Path("hold")).exists() and any(Path().glob("s/*/checkpoints/10")):
             hold.rename("held")
             time.sleep(600)
@@ -76,6 +81,99 @@ def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_b
     assert runs.command("eval", "--workdir=s") == 2 and "holds a sweep. Name one of its" in capfd.readouterr().err
     assert runs.command(*flags(CONFIG | {"steps": 30}, vary={"task.fault": ["none"]})) == 2
     assert "holds another sweep, in which sweep.vary.task.fault was" in capfd.readouterr().err
+
+
+class Drifting(toys.Linear):
+    """Training raises `w` by the learning rate at each step, and the evaluation is best where it is 1."""
+
+    def __init__(self, tag=None, scale: float = 1):
+        super().__init__()
+        self.scale = scale
+
+    def prepare(self, source, *, train):
+        return [{"x": row["x"] * np.float32(self.scale)} for row in source]
+
+    def loss(self, variables, batch, context):
+        w = variables["params"]["w"][0]
+        return elf.Output(jnp.full(len(batch["x"]), -w if context.train else (w - 1) ** 2))
+
+
+DRIFTING = CONFIG | {"task": {"name": f"{__name__}:Drifting"}, "eval": {"every": 4}}
+DRIFTING |= {"optimizer": {"name": "sgd", "learning_rate": 0.1, "momentum": 0, "clip": None}}
+
+
+def exit_code(arguments):
+    try:
+        return runs.command(*arguments)
+    except SystemExit as exited:
+        return exited.code
+
+
+@pytest.mark.slow
+def test_trials_that_stop_early_are_ranked_by_the_checkpoint_that_they_keep(capfd):
+    config = DRIFTING | {"stop": SWEEP | {"patience": 2}}
+    assert runs.command(*flags(config, vary={"optimizer.learning_rate": [0.25, 0.11]})) == 0
+    assert {trial["values"]["optimizer.learning_rate"]: trial["step"] for trial in trials()} == {0.25: 4, 0.11: 8}
+    assert runs.checked("s/best.yaml").optimizer.learning_rate == 0.25
+    assert "--step=4 --weights=raw" in capfd.readouterr().out
+    for trial in trials():
+        w = elf.load(Path("s", trial["workdir"]), step="best")["params"]["w"][0]
+        assert trial["score"] == pytest.approx((w - 1) ** 2, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_an_outage_fails_no_trial_and_other_evaluation_data_is_refused(capfd):
+    np.savez("train.npz", **toys.line())
+    np.savez("eval.npz", **toys.line(seed=1))
+    config, vary = CONFIG | {"data": {"train": "train.npz", "eval": "eval.npz"}}, {"seed": [1, 2]}
+    assert runs.command(*flags(config, vary=vary, trials=1)) == 0
+    arguments = flags(config, vary=vary, trials=2)
+    capfd.readouterr()
+
+    np.savez("eval.npz", **toys.line(seed=2))
+    assert exit_code(arguments) == 2 and "is not what trial 0 was scored on" in capfd.readouterr().err
+    Path("eval.npz").unlink()
+    assert exit_code(arguments) == 2
+    np.savez("eval.npz", **toys.line(seed=1))
+    Path("full").touch()
+    assert exit_code(arguments) == 1 and "The best is" not in capfd.readouterr().out
+    Path("full").unlink()
+    assert exit_code(arguments) == 0 and [trial["state"] for trial in trials()] == ["finished"] * 2
+
+
+@pytest.mark.slow
+def test_a_grid_tells_equal_values_apart_and_a_task_may_prepare_the_same_data_otherwise():
+    arguments = flags(DRIFTING, vary={"task.tag": [1, 1.0, True]})
+    assert runs.command(*arguments) == 0
+    assert sorted(repr(trial["values"]["task.tag"]) for trial in trials()) == ["1", "1.0", "True"]
+    assert runs.command(*flags(DRIFTING, vary={"task.tag": [1.0, 1, True]})) == 2
+    shutil.rmtree("s")
+    assert runs.command(*flags(DRIFTING, vary={"task.scale": [1, 2]})) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default::elf.ElfWarning")
+def test_whatever_is_deleted_each_listed_value_is_what_its_trial_trained_with(capfd):
+    arguments = flags(vary={"optimizer.learning_rate": {"log": [1e-3, 1e-1]}}, trials=2)
+    assert runs.command(*arguments) == 0
+    first = trials()
+    Path("s/states/0.json").write_text("[]")
+    assert runs.command(*arguments) == 2 and "0.json is damaged" in capfd.readouterr().err
+    Path("s/states/0.json").unlink()
+    assert runs.command(*arguments) == 0 and trials() == first
+
+    shutil.rmtree("s/0")
+    shutil.rmtree("s/1")
+    assert runs.command(*arguments) == 0 and trials() == first
+    (best,) = (trial for trial in first if Path("s", trial["workdir"]).exists())
+    assert best["score"] == min(trial["score"] for trial in first)
+
+    Path(f"s/states/{best['trial']}.json").unlink()
+    Path("s/trials.jsonl").unlink()
+    assert runs.command(*arguments) == 0 and "its run is moved to" in capfd.readouterr().err
+    again = trials()[best["trial"]]
+    trained = runs.checked(f"s/{again['workdir']}/config.yaml").optimizer.learning_rate
+    assert again["values"]["optimizer.learning_rate"] == trained
 
 
 @pytest.mark.slow
@@ -135,6 +233,7 @@ def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
             "This is with batch_size=9, accumulation.steps=2.",
         ),
         ({"vary": {"seed": [1]}, "metric": "eval/ema/loss"}, "no evaluation gives the sweep's metric"),
+        ({"vary": {"eval.max_examples": [8, 16]}}, "the trials would be scored on different data"),
     ],
 )
 def test_every_key_and_value_is_checked_before_the_first_trial(capfd, sweep, message):
@@ -152,6 +251,8 @@ def test_every_key_and_value_is_checked_before_the_first_trial(capfd, sweep, mes
         ({"vary": {"seed": {"range": [3, 1]}}, "trials": 2}, "vary.seed.range: [3, 1] is not valid"),
         ({"vary": {"seed": {"log": [0, 1]}}, "trials": 2}, "must start above 0"),
         ({"vary": {"seed": {"range": [1, 3]}}}, "trials: a sweep over a range needs a number of trials"),
+        ({"vary": {key: list(range(101)) for key in ("seed", "task.width")}}, "the grid has 10,201 combinations"),
+        ({"vary": {"task.width": [1], "task": [{}]}}, "vary.task: it would replace the value of task.width"),
         ({"vary": {"seed": [1]}, "trails": 2}, "Did you mean 'trials'?"),
     ],
 )

@@ -20,7 +20,7 @@ def test_only_a_newer_committed_checkpoint_is_progress_and_a_new_launch_counts_a
     assert [ask(number)[0] for number in (1, 2, 2)] == [0, 0, 0]
     (tmp_path / "run/checkpoints/20.orbax-checkpoint-tmp").mkdir()
     code, output = ask(3)
-    assert code == 2 and "still hold 10 steps" in output
+    assert code == 2 and "still end at step 10" in output
     assert ask(1)[0] == 0
 
 
@@ -42,7 +42,7 @@ def test_a_workdir_that_cannot_be_read_for_a_while_is_waited_for(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::elf.errors.ElfWarning")
-def test_checkpoints_of_steps_that_were_all_skipped_are_no_progress(tmp_path):
+def test_a_run_that_has_failed_makes_no_progress_and_is_given_up(tmp_path):
     config = runs.config(extends="digits", steps=100, optimizer={"name": "sgd", "learning_rate": 1e30})
     config |= {"task": {"model": "mlp", "widths": [8]}, "guard": {"max_skipped": 1}}
     (tmp_path / "a.yaml").write_text(runs.dump_yaml(config))
@@ -51,7 +51,7 @@ def test_checkpoints_of_steps_that_were_all_skipped_are_no_progress(tmp_path):
         assert runs.command("train", "--config=a.yaml", "--workdir=run") == 1
         newest.add(runs.saved("run")[-1])
         answers.append(ask(number)[0])
-    assert len(newest) == 3 and answers == [0, 0, 2]
+    assert len(newest) == 1 and answers == [0, 0, 2]
 
 
 def run_manifest(folder, run):

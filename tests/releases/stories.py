@@ -158,7 +158,8 @@ def weights(workdir):
     """Returns the raw and averaged weights by name, and those of the kinds that only some runs have."""
     kinds = {"raw": elf.load(workdir, weights="raw"), "ema": elf.load(workdir)}
     if Path(workdir).name == "kept":
-        kinds |= {"posthoc": elf.load(workdir, weights="posthoc:0.1"), "best": elf.load(workdir, step="best")}
+        kinds["posthoc"] = elf.load(workdir, weights="posthoc:0.1")
+        kinds["best"] = elf.load(workdir, weights="ema", step="best")
     leaves = jax.tree.leaves_with_path(kinds)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): array for path, array in leaves}
 

@@ -44,6 +44,30 @@ def test_the_run_ends_with_all_that_a_last_step_has_and_then_counts_as_finished(
     assert train(tmp_path, stop=STOP | {"patience": 4}).step == 24
 
 
+def test_stop_alone_keeps_the_best_step_and_best_gives_the_weights_that_had_the_score(tmp_path):
+    run = tmp_path / "run"
+    train(run, checkpoint={"every": 1, "keep": 1})
+    assert runs.saved(run) == [8, 14]
+    raw, average = (elf.load(run, step=8, weights=name)["params"]["w"] for name in ("raw", "ema"))
+    assert runs.bits(elf.load(run, step="best")) == runs.bits(raw) != runs.bits(average)
+    assert runs.bits(elf.load(run, step="best", weights="ema")) == runs.bits(average)
+    assert runs.command("export", f"--workdir={run}", "--step=best", f"--out={tmp_path}/best.npz") == 0
+    assert runs.bits(np.load(tmp_path / "best.npz")["w"]) == runs.bits(raw)
+    config = runs.config(init={"from": str(run), "step": "best"}, optimizer={"learning_rate": 0})
+    started = elf.train(config, tmp_path / "next", task=toys.Fit(), train_data=toys.line())
+    assert runs.bits(started.params) == runs.bits(raw)
+
+    shutil.rmtree(run / "checkpoints/8")
+    with pytest.raises(elf.ConfigError, match="no checkpoint of step 8"):
+        elf.load(run, step="best")
+
+
+def test_stop_and_best_on_different_metrics_each_keep_their_step(tmp_path):
+    train(tmp_path, checkpoint={"every": None, "keep": 1, "best": {"metric": "eval/ema/loss", "mode": "max"}})
+    assert runs.saved(tmp_path) == [5, 8, 14]
+    assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=5, weights="ema"))
+
+
 def test_patience_that_runs_out_on_the_last_step_is_no_early_end(tmp_path, capsys):
     assert train(tmp_path, steps=14).step == 14
     assert "ends early" not in capsys.readouterr().out

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -46,3 +48,33 @@ def test_the_command_gives_the_advice_without_a_traceback(tmp_path, capsys):
     assert runs.command("train", f"--config={tmp_path}/a.yaml", f"--workdir={tmp_path}/run") == 1
     errors = capsys.readouterr().err
     assert "Try accumulation.steps=2" in errors and "Traceback" not in errors
+
+
+class Huge(toys.Linear):
+    def init(self, key, batch):
+        return {"params": {"w": jnp.zeros(4), "table": jax.random.normal(key, (2**23, 2**23))}}
+
+
+def test_a_state_that_cannot_fit_is_refused_and_one_that_fails_to_be_made_does_not_hang(tmp_path, monkeypatch):
+    with pytest.raises(elf.RunError, match="the model is too large for the memory"):
+        elf.train(runs.config(), tmp_path, task=Huge(), train_data=toys.blobs())
+    monkeypatch.setattr("psutil.swap_memory", lambda: types.SimpleNamespace(total=2**62))
+    with pytest.raises(elf.RunError, match="a device ran out of memory"):
+        elf.train(runs.config(), tmp_path, task=Huge(), train_data=toys.blobs())
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"name": "lm", "layers": 10**9},
+        {"name": "lm", "pretrained": "./model"},
+        {"name": "flow", "depth": 10**9},
+        {"name": "classify", "model": "resnet", "depth": 10**9},
+    ],
+)
+def test_a_model_of_a_billion_layers_is_refused_before_it_is_traced(tmp_path, monkeypatch, task):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1000000000}')
+    with pytest.raises(elf.ConfigError, match="layers would take too much memory"):
+        runs.task_of(runs.config(task=task))

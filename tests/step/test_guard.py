@@ -84,11 +84,11 @@ def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore:step .* was skipped")
-def test_bad_steps_that_are_not_in_a_row_never_stop_the_run(tmp_path):
-    config = runs.config(steps=20, guard={"max_skipped": 1})
+def test_a_few_bad_steps_that_are_not_in_a_row_do_not_stop_the_run(tmp_path):
+    config = runs.config(steps=8, guard={"max_skipped": 1})
     elf.train(config, tmp_path, task=spoiled(lambda step: step % 2 == 0, "nan input"), train_data=toys.blobs())
     (record,) = runs.records(tmp_path)
-    assert record["train/skipped"] == 10
+    assert record["train/skipped"] == 4
     assert np.isfinite(record["train/loss"])
 
 

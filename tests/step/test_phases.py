@@ -259,4 +259,4 @@ def test_the_best_checkpoint_may_follow_a_phase_that_some_records_lack(tmp_path,
     config = runs.config(steps=6, phases=phases, log={"every": 1}, checkpoint=checkpoint)
     elf.train(config, tmp_path, task=toys.Game(), train_data=toys.line())
     _, step = min((record[metric], record["step"]) for record in runs.records(tmp_path) if metric in record)
-    assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=step))
+    assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=step, weights="raw"))

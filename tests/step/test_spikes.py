@@ -8,7 +8,7 @@ import elf
 from elf.diagnostics import hlo
 from tests import runs, toys
 
-pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped", "ignore:the loss has diverged")
+pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped")
 DATA = {"x": np.random.default_rng(0).normal(1, 0.1, size=(400, 2)).astype(np.float32)}
 
 
@@ -28,7 +28,7 @@ class Scripted(toys.Linear):
 
 def train(workdir, task, stop=None, steps=120, **guard):
     optimizer = {"name": "sgd", "learning_rate": 1e-7}
-    config = runs.config(steps=steps, guard={"spike": 6} | guard, optimizer=optimizer)
+    config = runs.config(steps=steps, guard={"spike": 6, "divergence": False} | guard, optimizer=optimizer)
     return runs.train(config, workdir, stop, task, DATA)
 
 
@@ -40,6 +40,8 @@ def train(workdir, task, stop=None, steps=120, **guard):
         (Scripted(loss={30: 1e6, 31: 2, 33: 2}), [30, 31, 33]),
         (Scripted(loss={2: 1e6, 20: 2}), [20]),
         (Scripted(loss={2: 1e6, 4: 1e6, 6: 9}, gradient={2: 1e6, 4: 1e6, 6: 9}), [2, 4]),
+        (Scripted(loss={1: 1e4, 3: 1e5, 5: 1e4, 8: 1e4, 12: 5e3, 40: 3}), [12, 40]),
+        (Scripted(loss={1: 1e6, 4: 5e3}, gradient={1: 1e6, 4: 5e3}), [4]),
         (Scripted(loss={30: 0.1}), []),
         (Scripted(loss=dict.fromkeys(range(50, 121), 10)), list(range(50, 60))),
         (Scripted(loss=dict.fromkeys(range(50, 121), 10) | {90: 30}), [*range(50, 60), 90]),
@@ -51,6 +53,8 @@ def train(workdir, task, stop=None, steps=120, **guard):
         "one hides no other",
         "nor one at the start",
         "early",
+        "nor many at the start",
+        "nor the first step",
         "low",
         "new level",
         "and on",
@@ -66,6 +70,8 @@ def test_spikes_are_skipped_and_counted(tmp_path, task, skipped):
 def test_rare_spikes_are_skipped_for_ever_and_frequent_ones_become_the_level(tmp_path):
     train(tmp_path / "rare", Scripted(loss=dict.fromkeys(range(20, 401, 20), 3)), steps=400)
     assert list(runs.skipped(tmp_path / "rare")) == list(range(20, 401, 20))
+    train(tmp_path / "many", Scripted(loss=dict.fromkeys(range(20, 401, 5), 100)), steps=400)
+    assert list(runs.skipped(tmp_path / "many")) == list(range(20, 401, 5))
     train(tmp_path / "frequent", Scripted(loss=dict.fromkeys(range(20, 401, 2), 3)), steps=400)
     assert max(runs.skipped(tmp_path / "frequent")) < 100
 

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
             step, metrics = scoring.score(config, rundir, names or config.evaluated_weights, values.step)
         else:
             step, metrics = 0, scoring.score_start(config)
-    for text in scoring.tables(step, metrics, config.checkpoint.best):
+    for text in scoring.tables(step, metrics, config.best):
         console.say(text)
     if rundir:
         with warning_if_unwritable("the scores"):

@@ -36,6 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")  # Orbax starts a backend, and a live run may hold the accelerators.
     out = paths.parse(values.out)
     rundir = RunDir.open(values.workdir) if values.format else RunDir(paths.parse(values.workdir))
+    values.weights = values.weights or weights.default_name(values.workdir, values.step)
     if values.format:
         from elf.cli.export import folders
 

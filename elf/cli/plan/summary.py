@@ -58,7 +58,7 @@ def _disk_lines(job: Job) -> Iterator[str]:
     config, triggers, state = job.config.checkpoint, job.triggers, job.learner.abstract_state
     newest = min(config.keep or job.timeline.total_steps, triggers.save.count())
     being_written = 1  # An old checkpoint is removed only once the next one is safe.
-    best = 1 if config.best else 0
+    best = 1 if job.config.best else 0
     milestones = triggers.milestone.count() - 1  # The last step is already among the newest.
     count = newest + being_written + best + milestones
     grouping = job.learner.optimizer.grouping

@@ -13,7 +13,7 @@ import numpy as np
 from elf import console, trees
 from elf.cli.stored_run import LoadedWeights, StoredRun
 from elf.cluster import stalls
-from elf.cluster.sharding import replicated, row_shards
+from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
 from elf.config.schema import show
 from elf.data.bad_examples import BadExamples
@@ -102,7 +102,7 @@ def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) 
     with feed.eval_batches() as batches, console.bar(total=len(source), unit=" examples", delay=1) as bar:
         started = (start(*batch) for batch in stalls.each_waited_for(batches, "a batch of the data"))
         for (first, end), on_device in one_behind(started):
-            columns, mask = jax.device_get(on_device)
+            columns, mask = to_host(on_device)
             rows = np.flatnonzero(mask)
             where = np.array([redacted(source.where(int(first + row))) for row in rows], str)
             yield {WHERE: where} | {name: column[rows] for name, column in columns.items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from elf import console, trees
 from elf.cli.replay.rebuilding import Rebuilder, Rebuilt, advance
-from elf.cluster.sharding import replicated
+from elf.cluster.sharding import replicated, to_host
 from elf.config.schema import Count, validate
 from elf.diagnostics import changes
 from elf.diagnostics.not_finite import Origin
@@ -142,7 +142,7 @@ def _unreduced_losses(job: Job, carry: Carry, batch: Batch, step: int) -> tuple[
 
     with learner.context():
         program = job.config.arithmetic.program(meters_of, learner.mesh, out_shardings=replicated(learner.mesh))
-        by_phase = jax.device_get(program(carry, learner.constants.arrays, batch))
+        by_phase = to_host(program(carry, learner.constants.arrays, batch))
     results = zip(learner.phases, by_phase, strict=True)
     phase, (_, unreduced) = min(
         results, key=lambda result: (np.isfinite(result[1][0].total), step % result[0].every > 0)

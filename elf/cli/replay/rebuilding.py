@@ -164,7 +164,7 @@ class Rebuilder:
         """Returns the manifest and the arrays that the run saved here, for its next start to go on from."""
         grouping = job.learner.optimizer.grouping
         arrays = state_arrays.to_arrays(dispatcher.state, grouping)
-        streak, levels = dispatcher.guard_state
+        streak, levels, _ = dispatcher.guard_state
         manifest = Manifest(
             step=dispatcher.step,
             arrays={name: StoredArray(array.shape, str(array.dtype), 0) for name, array in arrays.items()},

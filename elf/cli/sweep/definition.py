@@ -14,10 +14,11 @@ from elf.config.schema import Count, Real, show, validate
 from elf.errors import ConfigError, under
 from elf.redaction import redacted
 from elf.rundir.best import BestConfig
-from elf.rundir.trials import value_text
+from elf.rundir.trials import exact_text, value_text
 
 Values = dict[str, Any]
 """One trial's value for each varied key."""
+_MOST_TRIALS = 10_000
 _KINDS = "Give a list of values, {range: [a, b]} or {log: [a, b]}."
 
 
@@ -28,12 +29,17 @@ def _check_varied(given: Any) -> dict[str, Any]:
     for key, choices in varied.items():
         with under(key):
             _check_choices(choices)
+    for earlier, later in itertools.combinations(varied, 2):
+        if earlier.startswith(f"{later}."):
+            raise ConfigError(f"it would replace the value of {earlier}. Put it before that key.", later)
+        if {earlier, later} == {"steps", "epochs"}:
+            raise ConfigError(f"it would replace the value of {earlier}. Vary only one of them.", later)
     return varied
 
 
 def _check_choices(choices: Any) -> None:
     if isinstance(choices, list) and choices:
-        if len({json.dumps(value, sort_keys=True) for value in choices}) < len(choices):
+        if len(set(map(exact_text, choices))) < len(choices):
             raise ConfigError(f"{show(choices)} has a value twice. Remove one.")
         if len({json.dumps(redacted(value), sort_keys=True) for value in choices}) < len(choices):
             raise ConfigError("two addresses differ only in a login or a signed query, which a sweep does not store.")
@@ -51,7 +57,7 @@ def _check_choices(choices: Any) -> None:
 class SweepConfig(BestConfig):
     vary: Annotated[Any, PlainValidator(_check_varied)]
     """By dotted key: a list of values, `{range: [a, b]}` or `{log: [a, b]}`."""
-    trials: Annotated[Count, Field(le=10_000)] | None = None
+    trials: Annotated[Count, Field(le=_MOST_TRIALS)] | None = None
     """How many to run. If all keys have lists, the default is every combination."""
     prune: bool = False
     """Stops poor trials early."""
@@ -90,6 +96,9 @@ class SweepConfig(BestConfig):
     def _check_count(self) -> Self:
         if not (self.trials or self.grid_size):
             raise ConfigError("a sweep over a range needs a number of trials, such as 16.", "trials")
+        if self.trial_count > _MOST_TRIALS:
+            problem = f"the grid has {self.grid_size:,} combinations, and a sweep has at most {_MOST_TRIALS:,} trials."
+            raise ConfigError(f"{problem} Say how many to try, or shorten the lists.", "trials")
         return self
 
 

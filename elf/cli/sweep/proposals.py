@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from elf.cli.sweep.definition import SweepConfig, Values
-from elf.rundir.trials import Trial
+from elf.rundir.trials import Trial, place_of
 
 _RANDOM_TRIALS = 6
 _KEPT_ONE_IN = 3
@@ -26,7 +26,7 @@ def propose(sweep: SweepConfig, trials: Sequence[Trial], seed: int) -> Values:
     study = _study(sweep, sampler=_sampler(sweep, seed + len(trials)))
     for trial in trials:
         params = {
-            key: sweep.vary[key].index(value) if isinstance(sweep.vary[key], list) else value
+            key: place_of(value, sweep.vary[key]) if isinstance(sweep.vary[key], list) else value
             for key, value in sweep.with_secrets(trial.values).items()
         }
         state, score = _outcome(sweep, trial)

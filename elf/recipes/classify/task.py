@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 import elf
 from elf.recipes.classify import augment, examples, models
+from elf.recipes.depth import Depth
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 _WIDTHS = {"mlp": (256, 256), "cnn": (32, 64, 128), "resnet": (64, 128, 256, 512)}
@@ -24,7 +25,7 @@ class Classify(elf.Task):
     """The network."""
     widths: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     """Of the hidden layers (mlp), the convolutions and then the dense layer (cnn), or the stages (resnet)."""
-    depth: PositiveInt = 2
+    depth: Depth = 2
     """Blocks in each stage of a ResNet."""
     dropout: Share = 0.0
     """The share of units that are dropped before each dense layer but an MLP's first; a CNN's first gets half."""

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 import elf
+from elf.recipes.depth import Depth
 from elf.recipes.text.remat import Remat
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -53,7 +54,7 @@ class Options:
 
     model: Literal["ELF-B", "ELF-M", "ELF-L"] = "ELF-B"
     """The network's size."""
-    depth: PositiveInt | None = None
+    depth: Depth | None = None
     """Blocks, in place of the size's."""
     width: PositiveInt | None = None
     """In place of the size's."""

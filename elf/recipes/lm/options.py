@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt
 
 import elf
+from elf.recipes.depth import Depth
 from elf.recipes.lm.packing import Packing
 from elf.recipes.text.huggingface.model import PretrainedModel
 from elf.recipes.text.remat import Remat
@@ -62,7 +63,7 @@ class Options(_RemembersKeywords):
     packing: Packing = "windows"
     """How tokens become examples: at random offsets, one after the other, or as whole documents that do not attend to
     each other. With `pretrained` it is `documents` by default."""
-    layers: PositiveInt = 4
+    layers: Depth = 4
     """The number of blocks."""
     heads: PositiveInt = 4
     """Attention heads in a block."""

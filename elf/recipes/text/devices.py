@@ -25,6 +25,7 @@ def spread(rows: np.ndarray, like: Any) -> Any:
 
 def collected(array: jax.Array) -> np.ndarray:
     """Returns the whole array on every host."""
+    array.block_until_ready()  # On a CPU, reading an array that could not be allocated would wait for ever.
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import elf
+from elf.recipes.depth import MOST_LAYERS
 from elf.recipes.text.rope import DEFAULT_BASE, RopeScaling
 from elf.recipes.text.transformer import Bias, Shape
 
@@ -93,7 +94,7 @@ class Reader:
         return Shape(
             vocabulary=self._count("vocab_size"),
             context=self._count("n_positions"),
-            layers=self._count("n_layer"),
+            layers=self._layers("n_layer"),
             heads=heads,
             kv_heads=heads,
             width=width,
@@ -114,7 +115,7 @@ class Reader:
         return Shape(
             vocabulary=self._count("vocab_size"),
             context=self._count("max_position_embeddings"),
-            layers=self._count("num_hidden_layers"),
+            layers=self._layers("num_hidden_layers"),
             heads=heads,
             kv_heads=self._count("num_key_value_heads", heads),
             width=width,
@@ -165,6 +166,12 @@ class Reader:
         if type(value) is not int or value < 1:
             self._reject_value(name, value, "a positive integer")
         return value
+
+    def _layers(self, name: str) -> int:
+        layers = self._count(name)
+        if layers > MOST_LAYERS:
+            self._reject_value(name, layers, f"at most {MOST_LAYERS:,}, since more layers would take too much memory")
+        return layers
 
     def _positive(self, value: Any, name: str) -> float:
         if type(value) not in (int, float) or not value > 0:
