@@ -1,7 +1,9 @@
 """Names for the leaves of any pytree: a leaf's path, joined by `/`."""
 
 import ast
+import collections
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -17,6 +19,10 @@ Path = tuple[str | int, ...]
 
 UNNAMED = jax.tree_util.GetAttrKey("weight_itself")
 """A node's child that has this key adds nothing to a name."""
+
+_MEMBER_KEY = re.compile(r"(\w+\([\w, ]+\))\.(\w+)")
+_NAMED_TUPLES: dict[str, Any] = {}
+"""The classes of the named tuples that `members` has taken apart, by their signatures."""
 
 
 def name_of(path: Iterable[object]) -> str:
@@ -67,14 +73,30 @@ def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
 
 
 def nest(items: Iterable[tuple[Iterable[Any], Any]]) -> dict[Any, Any]:
-    """Returns nested dicts that hold each value at its path."""
+    """Returns nested dicts that hold each value at its path. The keys that `members` gives make a named tuple."""
     root: dict[Any, Any] = {}
+    is_nested = False
     for (*parents, last), value in items:
         node = root
         for key in parents:
             node = node.setdefault(key, {})
+            is_nested = True
         node[last] = value
-    return root
+    return _with_named_tuples(root) if is_nested else root
+
+
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def members(named_tuple: Any) -> dict[str, Any]:
+    """Returns the members that are not None, under keys such as `Graph(nodes, edges).nodes`.
+
+    A key says all that `nest` needs to make the tuple again, even after it has been stored in a file.
+    """
+    signature = _signature(type(named_tuple))
+    _NAMED_TUPLES[signature] = type(named_tuple)
+    return {f"{signature}.{name}": value for name, value in named_tuple._asdict().items() if value is not None}
 
 
 def literal_keys(tree: Tree) -> list[str]:
@@ -139,6 +161,33 @@ def row_count(batch: Tree) -> int:
 
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def _with_named_tuples(node: Any) -> Any:
+    if type(node) is not dict or not node:
+        return node
+    children = {key: _with_named_tuples(child) for key, child in node.items()}
+    member = _MEMBER_KEY.fullmatch(str(next(iter(node))))
+    if not member:
+        return children
+    signature = member[1]
+    if signature not in _NAMED_TUPLES:
+        _NAMED_TUPLES[signature] = _find_named_tuple(signature)
+    kind = _NAMED_TUPLES[signature]
+    return kind._make(children.get(f"{signature}.{name}") for name in kind._fields)
+
+
+def _find_named_tuple(signature: str) -> type:
+    """Returns the program's own class with this signature, or a new one if it has none."""
+    for kind in tuple.__subclasses__():
+        if hasattr(kind, "_make") and _signature(kind) == signature:
+            return kind
+    name, _, fields = signature.removesuffix(")").partition("(")
+    return collections.namedtuple(name, fields)
+
+
+def _signature(kind: Any) -> str:
+    return f"{kind.__name__}({', '.join(kind._fields)})"
 
 
 def _dtype(leaf: Any) -> Any:

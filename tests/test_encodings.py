@@ -88,7 +88,7 @@ def test_a_run_that_began_on_garbled_text_goes_on_with_it(tmp_path):
     """elf 0.1 began such runs. Here the garbled text is first given as UTF-8, which a new run accepts."""
     legacy, path = f"{RUSSIAN} Ѓ\n".encode("cp1251") * 4, tmp_path / "a.txt"
     task = {"name": "lm", "context": 4, "layers": 1, "heads": 1, "width": 4}
-    config = runs.config(task=task, data={"train": str(path), "eval": f"{path}[:40]"})
+    config = runs.config(task=task, data={"train": str(path), "eval": {"train": f"{path}[:40]"}})
     path.write_text(legacy.decode("cp1252", "replace"), "utf-8")
     runs.train(config, tmp_path / "run", 2)
     path.write_bytes(legacy)

@@ -46,6 +46,7 @@ class Tolerant(Source):
         self.is_one_text = source.is_one_text
         self.is_tokens = source.is_tokens
         self.is_sequential = source.is_sequential
+        self.is_in_memory = source.is_in_memory
         self.rejected: dict[int, str] = {}
         """Why each row that was passed over could not be read."""
         self._limit = limit

@@ -89,6 +89,8 @@ class DataConfig(Section):
     """What loads and transforms examples. Processes pay off where `transform` is plain Python."""
     max_bad_examples: Natural = 0
     """How many unreadable examples are masked out and named, before the run stops."""
+    rgb_fields: list[str] = ["image"]
+    """The fields whose images become RGB bytes, or `*` for all. Others keep their stored values, as a mask must."""
     prefetch: Natural = 2
     """How many chunks of batches wait on the devices. 0 loads them in the loop's own thread."""
 

@@ -5,24 +5,27 @@ Each host reads only the rows that its own devices take.
 
 import contextlib
 import copy
+import functools
 import math
 import operator
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding
 
 from elf import trees
 from elf.cluster.sharding import rows_sharding
-from elf.data import gaps
+from elf.data import gaps, narrowing
 from elf.data.loader import DataLoader, without_marks
 from elf.data.prefetch import Prefetcher
 from elf.data.sampler import Samples
+from elf.data.source import Columns, FieldPath, fields
 from elf.data.spec import ElementSpec
-from elf.errors import during
+from elf.errors import ConfigError, during, warn
 from elf.task import ROW_SOURCES, Batch
 
 _ALIGNMENT_BYTES = 64
@@ -59,11 +62,36 @@ class Feed:
         self.spec = ElementSpec.of(without_marks(batch))
         """What the task sees. The batches on the devices may also mark each row's source."""
         gaps.refuse(loader, self.spec)
-        self.first_batch = self._put(self.spec.typed(batch))
+        self._first_columns = self.spec.columns_of(batch)
+        self._fields_read: Callable[[], set[FieldPath]] = set
+        self._is_strict = True
+        self._settled: set[FieldPath] = set()
+        """The fields that need no more checks: the program does not read them, or they have had their warning."""
+        self.first_batch = self._put(self.spec.typed(self._first_columns))
         self._marked_spec = self.spec.with_column(ROW_SOURCES, np.int32) if ROW_SOURCES in batch else self.spec
         # The size is part of the compiled program, so it depends on the bytes alone, and never on timing.
         batch_bytes = max(1, self.spec.row_bytes * batch_size)
         self._chunk_size = int(np.clip(_CHUNK_BYTES // batch_bytes, 1, _CHUNK_STEPS))
+
+    def check_against(self, trace: Callable[[], Any], batch: Batch, *, inputs_after: int = 0, strict: bool) -> None:
+        """Refuses wrong values in the fields that a program reads: now where they are known, and else when they come.
+
+        `trace` returns the program's jaxpr, and is called only if a field is in doubt. The program's last inputs are
+        the arrays of `batch`, and then `inputs_after` others. Without `strict`, a warning replaces the refusal.
+        """
+        self._fields_read = functools.cache(functools.partial(_fields_read, trace, list(fields(batch)), inputs_after))
+        self._is_strict = strict
+        for field, problem in self.loader.unmatched_classes.items():
+            if (field,) in self.spec.columns:
+                self._report((field,), problem)
+            else:  # The task has dropped or renamed the field, so elf cannot tell whether the numbers matter.
+                warn(problem)
+        self._check_values(self._first_columns, by_range=True)
+        self._first_columns = {}
+        for reader in self.loader.readers:
+            source = reader.source
+            if isinstance(source, Columns) and source.is_in_memory and not reader.transform:
+                self._check_values(fields(source.columns))
 
     def with_loader(self, loader: DataLoader) -> "Feed":
         """Returns the same feed for a loader that has the same sources, in another order."""
@@ -98,7 +126,7 @@ class Feed:
         other = np.where(self._local_rows < kept_rows, usual, 0)
         # One read serves both, so that a source with random values gives them the same real rows.
         distinct, repeats = np.unique([usual, other], return_inverse=True)
-        batch = self._marked_spec.typed(self.loader.read(Samples.at(distinct)))
+        batch = self._marked_spec.typed(self._checked(self.loader.read(Samples.at(distinct))))
         return [self._put(jax.tree.map(operator.itemgetter(rows), batch)) for rows in repeats.reshape(2, -1)]
 
     def _chunks(self, steps: range) -> Iterator[Chunk]:
@@ -126,9 +154,10 @@ class Feed:
                         if batch is None:
                             continue
                         with during(f"checking the batch of step {steps[count] + 1}"):
-                            columns = self._marked_spec.columns_of(batch)
-                        for path, column in columns.items():
-                            buffers[path][count] = column
+                            columns = self._checked(batch)
+                        with np.errstate(over="ignore"):
+                            for path, column in columns.items():
+                                buffers[path][count] = column
                         count += 1
                 except Exception as error:
                     failure = error  # The good batches before it are delivered first.
@@ -146,10 +175,47 @@ class Feed:
             for number, batch in enumerate(batches):
                 start = number * self.batch_size
                 end = min(start + self.batch_size, len(self.loader.source))
-                yield EvalBatch(np.array([start, end], np.int32), self._put(self._marked_spec.typed(batch)))
+                typed = self._marked_spec.typed(self._checked(batch))
+                yield EvalBatch(np.array([start, end], np.int32), self._put(typed))
+
+    def _checked(self, batch: Batch) -> dict[FieldPath, np.ndarray]:
+        """Returns the batch's columns for the devices, after checking their shapes, types and values."""
+        columns = self._marked_spec.columns_of(batch)
+        self._check_values(columns)
+        return columns
+
+    def _check_values(self, columns: dict[FieldPath, np.ndarray], *, by_range: bool = False) -> None:
+        for path, (_, dtype) in self.spec.columns.items():
+            column: Any = columns.get(path)
+            is_cast = isinstance(column, np.ndarray) and column.dtype not in (dtype, object)
+            if (
+                is_cast
+                and path not in self._settled
+                and (problem := narrowing.problem(path, column, dtype, by_range=by_range))
+            ):
+                self._report(path, problem)
+
+    def _report(self, path: FieldPath, problem: str) -> None:
+        if path in self._fields_read():
+            if self._is_strict:
+                raise ConfigError(problem)
+            warn(problem)
+        self._settled.add(path)
 
     def _put(self, local_batch: Batch) -> Batch:
         return _device_put(local_batch, self._batch_sharding, (self.batch_size,))
+
+
+def _fields_read(trace: Callable[[], Any], paths: list[FieldPath], inputs_after: int) -> set[FieldPath]:
+    """Returns those of a batch's fields on which any result of the program depends."""
+    try:
+        jaxpr = trace().jaxpr
+    except jax.errors.JAXTypeError:  # A loss that is being debugged without jit may be impossible to trace.
+        return set(paths)
+    _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    numbers = jax.tree.leaves(trees.nest((path, number) for number, path in enumerate(paths)))
+    end = len(is_used) - inputs_after
+    return {paths[number] for number, used in zip(numbers, is_used[end - len(paths) : end], strict=True) if used}
 
 
 def _local_rows(sharding: NamedSharding, batch_size: int) -> np.ndarray:

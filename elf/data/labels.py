@@ -41,21 +41,36 @@ def renumbered(source: Source, training: ClassNames) -> Source:
     return _Renumbered(source, numbers, class_names)
 
 
-def check_names(source: Source, name: str, training: ClassNames, *, strict: bool) -> None:
-    """Warns if a renumbered source has a class that the training data lacks. With `strict`, that is an error."""
+def check_names(source: Source, name: str, training: ClassNames, *, strict: bool) -> dict[str, str]:
+    """Warns if a renumbered source has a class that the training data lacks. With `strict`, that is an error.
+
+    It returns a message for each field that has no class in common with the training data. The feed refuses such a
+    field if the loss reads it.
+    """
+    unmatched = {}
     for field, names in source.class_names.items():
         known = training.get(field, names)
         if not set(names) & set(known):
             if not (_are_numerals(names) or _are_numerals(known)):
-                warn(
+                unmatched[field] = (
                     f"the classes of {field!r} in {name} ({listing(names)}) share no name with those of the training "
-                    f"data ({listing(known)}), so they are matched by number. Give them the same names."
+                    f"data ({listing(known)}), so their numbers may stand for other things. Give them the same names."
                 )
         elif unknown := _used_beyond(source, field, len(known)):
             problem = f"{name} has a class {unknown[0]!r} that the training data lacks."
             if strict:
                 raise ConfigError(f"{problem} {suggest(unknown[0], known)}")
             warn(f"{problem} Such classes are numbered from {len(known)} on.")
+    return unmatched
+
+
+def of_predictions(training: ClassNames, class_labels: tuple[str, int] | None) -> ClassNames:
+    """Returns the class names by the columns of `predict`. A classifier's `label` has those of the field it learned."""
+    if not class_labels:
+        return training
+    field, _ = class_labels
+    others = {name: classes for name, classes in training.items() if name != "label"}
+    return others | {"label": training[field]} if field in training else others
 
 
 def _number_table(names: tuple[str, ...], known: tuple[str, ...], merged: tuple[str, ...]) -> np.ndarray:
@@ -108,6 +123,7 @@ class _Renumbered(Source):
         self._numbers = numbers
         self.class_names = class_names
         self.is_sequential = source.is_sequential
+        self.is_in_memory = source.is_in_memory
 
     def __len__(self) -> int:
         return len(self._source)

@@ -6,12 +6,14 @@ import functools
 import math
 import operator
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import psutil
 
-from elf.data import fingerprint, joined, workers
+from elf import console
+from elf.data import fingerprint, generators, joined, workers
 from elf.data.bad_examples import BadExamples, tolerant
 from elf.data.cache.space import Lease
 from elf.data.config import DataConfig
@@ -20,12 +22,16 @@ from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
 from elf.data.sampler import Sampler, Samples
 from elf.data.source import NUMBER_KINDS, FieldPath, Source, fields, map_fields
 from elf.data.spec import numeric
-from elf.errors import ConfigError, during, listing
+from elf.errors import ConfigError, during, first_line, listing
 from elf.task import ROW_SOURCES, Batch
 from elf.trees import nest
 
+T = TypeVar("T")
+
 # So many positions are sampled at once. For one small batch, the shuffle would cost more than reading the rows.
 _SAMPLED_AT_ONCE = 16384
+_MOST_STEPS_AHEAD = 4096  # A mixture keeps only some thousands of steps at hand.
+_SHARE_FOR_COPIES = 1 / 8  # Processes that nobody asked for may take this much of the free memory for the data.
 
 
 class Order(Protocol):
@@ -58,6 +64,15 @@ class _Mixer:
         return Read(batch, problems=tuple(problem for read in reads for problem in read.problems))
 
 
+@dataclasses.dataclass
+class _GlobalGenerators:
+    """Whether the task or the source uses a global random generator. The copies of a loader share it."""
+
+    are_used: bool = False
+    pool: workers.Pool | None = None
+    """The processes that take over from the threads in that case. None of them starts before it is needed."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataLoader:
     readers: tuple[Reader, ...]
@@ -70,6 +85,9 @@ class DataLoader:
     threads: int = 0
     pool: workers.Pool | None = None
     """The worker processes, one for each thread. Without them, the threads do the work themselves."""
+    global_generators: _GlobalGenerators = dataclasses.field(default_factory=_GlobalGenerators)
+    unmatched_classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """A message for each field whose classes have no name in common with the training data's."""
     bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
     leases: Sequence[Lease] = ()
     offset: int = 0
@@ -95,10 +113,8 @@ class DataLoader:
         if not self.names:
             return [self]
         seed = self.readers[0].seed
-        return [
-            DataLoader(readers=(reader,), sampler=Sampler(len(reader.source), seed), bad=self.bad)
-            for reader in self.readers
-        ]
+        shared: dict[str, Any] = {"bad": self.bad, "global_generators": self.global_generators}
+        return [DataLoader(readers=(r,), sampler=Sampler(len(r.source), seed), **shared) for r in self.readers]
 
     def training_batches(
         self, steps: range, batch_size: int, rows: np.ndarray, patience: float | None = None
@@ -107,10 +123,10 @@ class DataLoader:
 
         If a worker needs more than `patience` seconds for a batch, a None comes before that batch.
         """
-        block_steps = max(1, _SAMPLED_AT_ONCE // batch_size)
-        in_worker = self._in_worker
+        in_worker = self._in_worker()
 
         def worker(steps: range) -> Iterator[Read]:
+            block_steps = max(1, min(_SAMPLED_AT_ONCE // batch_size, _MOST_STEPS_AHEAD // steps.step))
             for start in range(0, len(steps), block_steps):
                 block = steps[start : start + block_steps]
                 positions = self.offset + np.array(block, np.int64)[:, None] * batch_size + rows
@@ -127,7 +143,7 @@ class DataLoader:
         Without `rows`, the last batch is short, and unreadable examples are left out. With them, it is padded with
         real examples, which give finite losses.
         """
-        in_worker = self._in_worker
+        in_worker = self._in_worker()
 
         def worker(starts: range) -> Iterator[Read]:
             for start in starts:
@@ -152,37 +168,53 @@ class DataLoader:
             return self.read(Samples(sources, turns % sizes[sources], turns))
         loader = dataclasses.replace(self, threads=0, pool=None, offset=0)  # Workers would read ahead.
         if self.train:
-            return next(loader.training_batches(range(1), batch_size, rows))
-        return next(loader.ordered_batches(batch_size, rows))
+            return self._watched(lambda: next(loader.training_batches(range(1), batch_size, rows)))
+        return self._watched(lambda: next(loader.ordered_batches(batch_size, rows)))
 
     def read(self, samples: Samples) -> Batch:
         """Returns these examples as one batch, from this very thread."""
-        read = self._mixer(samples)
+        read = self._watched(lambda: self._mixer()(samples))
         self.bad.add(read.problems)
         return read.batch
 
     def close(self) -> None:
         """Ends the worker processes, and lets the cache evict this data."""
-        if self.pool:
-            self.pool.close()
+        for pool in (self.pool, self.global_generators.pool):
+            if pool:
+                pool.close()
         for lease in self.leases:
             lease.close()
 
-    @functools.cached_property
+    def _watched(self, read: Callable[[], T]) -> T:
+        """Returns what `read` gives. If it turns out to use a global generator, it reads again with that seeded."""
+        if self.global_generators.are_used or not any(reader.may_run_user_code for reader in self.readers):
+            return read()
+        result, self.global_generators.are_used = generators.watched(read)
+        return read() if self.global_generators.are_used else result
+
     def _mixer(self) -> _Mixer:
-        if not self.seeds:
-            return _Mixer(self.readers, self.shared_fields)
-        pairs = zip(self.readers, self.seeds, strict=False)
-        seeded = tuple(dataclasses.replace(reader, seed=seed) for reader, seed in pairs)
-        return _Mixer(seeded, self.shared_fields)
+        are_used = self.global_generators.are_used
+        seeds = self.seeds or [reader.seed for reader in self.readers]
+        readers = (
+            dataclasses.replace(reader, seed=seed, seeds_globals=are_used and reader.may_run_user_code)
+            for reader, seed in zip(self.readers, seeds, strict=False)
+        )
+        return _Mixer(tuple(readers), self.shared_fields)
+
+    def _in_worker(self) -> Callable[[Samples], Read]:
+        needs_processes = self.pool or (self.threads and self.global_generators.are_used)
+        return self._in_processes if needs_processes else self._mixer()
 
     @functools.cached_property
-    def _in_worker(self) -> Callable[[Samples], Read]:
-        return _InProcesses(self.pool, self._mixer) if self.pool else self._mixer
+    def _in_processes(self) -> Callable[[Samples], Read]:
+        if self.pool:
+            return _InProcesses(self.pool, self._mixer())
+        assert self.global_generators.pool
+        return _InProcessesIfPossible(self.global_generators.pool, self._mixer(), self.threads)
 
     def _threads(self, rows: int) -> int:
         """Returns how many threads read batches of this many rows. With 0, the caller reads them itself."""
-        if self.pool:
+        if self.pool or self.global_generators.are_used:
             return self.threads
         if self.threads and any(reader.has_latency for reader in self.readers):
             return max(self.threads, math.ceil(REQUESTS_AT_ONCE / rows), 2)
@@ -203,13 +235,13 @@ class DataLoader:
 class _InProcesses:
     """Reads in worker processes. The first batch is also read here, to be sure that they give the same."""
 
-    def __init__(self, pool: workers.Pool, mixer: _Mixer) -> None:
+    def __init__(self, pool: workers.Pool, mixer: _Mixer, most_bytes: float = math.inf) -> None:
         self._pool = pool
         self._mixer = mixer
         self._lock = threading.Lock()
         self._is_compared = False
         with _sending():
-            self._function = workers.Function(mixer)
+            self._function = workers.Function(mixer, most_bytes)
 
     def __call__(self, samples: Samples) -> Read:
         with _sending():
@@ -235,6 +267,38 @@ class _InProcesses:
             )
 
 
+class _InProcessesIfPossible:
+    """Reads in worker processes if the first batch shows that they can do the work, and otherwise in this one.
+
+    Both give the same examples, since threads take turns at the global generators. Processes are only faster.
+    """
+
+    def __init__(self, pool: workers.Pool, mixer: _Mixer, count: int) -> None:
+        self._pool = pool
+        self._mixer = mixer
+        self._most_bytes = psutil.virtual_memory().available * _SHARE_FOR_COPIES / count
+        self._lock = threading.Lock()
+        self._read: Callable[[Samples], Read] | None = None
+
+    def __call__(self, samples: Samples) -> Read:
+        with self._lock:
+            if not self._read:
+                self._read, first = self._choose(samples)
+                return first
+        return self._read(samples)
+
+    def _choose(self, samples: Samples) -> tuple[Callable[[Samples], Read], Read]:
+        try:
+            in_processes = _InProcesses(self._pool, self._mixer, self._most_bytes)
+            return in_processes, in_processes(samples)
+        except Exception as error:
+            first = self._mixer(samples)  # If the data itself is at fault, this raises too.
+            self._pool.close()
+            cause = first_line(error).removeprefix("data.worker_kind: ").partition(". ")[0]
+            console.say(f"The examples use a global random generator, and load one at a time, because {cause}.")
+            return self._mixer, first
+
+
 @contextlib.contextmanager
 def _sending() -> Iterator[None]:
     try:
@@ -255,6 +319,7 @@ def make_loader(
         names=tuple(names),
         threads=config.threads,
         pool=workers.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,
+        global_generators=_GlobalGenerators(pool=workers.Pool(config.threads)),
         bad=bad,
         leases=leases,
     )

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from elf.config.imports import find_function, keywords
-from elf.data import shard_names
+from elf.data import leaks, shard_names
 from elf.data.cache import keys
 from elf.data.cache.copies import Ranges
 from elf.data.cache.names import Identity
 from elf.data.config import DataConfig
 from elf.data.formats import folders, images, json_types, lines, parquet, tables, tar, tokens
+from elf.data.leaks import Origin
 from elf.data.located import WHOLE, Bounds, Located, Shards
 from elf.data.source import Columns, Source, name_row
 from elf.errors import ConfigError, suggest
@@ -38,8 +39,19 @@ def from_python(data: Any, name: str, bounds: Bounds = WHOLE) -> Located:
     return Located(name, "python", functools.partial(_itself, source), identity, bounds, where=source.where)
 
 
-def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None) -> Located | Shards:
-    """Finds the data that a source string names. `classes` are the training data's, for a folder of images."""
+def locate(
+    text: str,
+    config: DataConfig,
+    classes: tuple[str, ...] | None = None,
+    rgb_fields: Collection[str] = ("image",),
+    *,
+    is_new_training_data: bool = False,
+) -> Located | Shards:
+    """Finds the data that a source string names.
+
+    `classes` are the training data's, for a folder of images. Images in `rgb_fields` are turned into RGB bytes. With
+    `is_new_training_data`, a folder is refused if it holds several splits, or if data in it would be left out.
+    """
     if text.startswith("tfds:"):
         return _locate_tfds(text, config)
     where, bounds = _split_slice(text)
@@ -48,20 +60,22 @@ def locate(text: str, config: DataConfig, classes: tuple[str, ...] | None = None
         for name, parameter in keywords(function).items():
             if parameter.default is parameter.empty:
                 raise ConfigError(f"{where} is called with no arguments, but it needs {name!r}. Give that a default.")
-        return from_python(function(), text, bounds)
+        return dataclasses.replace(from_python(function(), text, bounds), origins=[Origin(where)])
     place = Place(where)
     if not place.exists():
-        files = _glob(where, place)
+        files = _glob(where, place, strict=is_new_training_data)
     elif file := place.as_file():
         files = [file] if shard_names.kind_of(file.name) else []
     else:
         found = place.files_below()
-        if whole := _locate_folder(place, found, classes):
+        if is_new_training_data:
+            _check_training_folder(where.rstrip("/"), found)
+        if whole := _locate_folder(place, found, classes, rgb_fields):
             return dataclasses.replace(whole, name=redacted(text), bounds=bounds)
-        files = shard_names.shards_among(where, found, is_folder=True)
+        files = shard_names.shards_among(where, found, strict=is_new_training_data)
     if not files:
         raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
-    shards = _locate_files(files, config)
+    shards = _locate_files(files, config, rgb_fields)
     if len(shards) == 1:
         return dataclasses.replace(shards[0], name=redacted(text), bounds=bounds)
     return Shards(redacted(text), place.address, shards, bounds)
@@ -75,14 +89,14 @@ def _split_slice(text: str) -> tuple[str, Bounds]:
     return text, WHOLE
 
 
-def _glob(where: str, place: Place) -> list[DataFile]:
+def _glob(where: str, place: Place, *, strict: bool) -> list[DataFile]:
     found = shard_names.matching(where) if shard_names.is_glob(where) else {}
     if not found:
         what = "no file matches" if "*" in where or "{" in where else "there is no file or folder"
         raise ConfigError(f"{what} {where!r}. {_hint(place)}")
     if all(map(images.is_image, found)):
         raise ConfigError(f"{where!r} matches images. Give their folder, without a glob.")
-    return shard_names.shards_among(where, found, is_folder=False)
+    return shard_names.shards_among(where, found, strict=strict)
 
 
 def _hint(place: Place) -> str:
@@ -98,41 +112,77 @@ def _locate_tfds(text: str, config: DataConfig) -> Located:
     split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
     identity = Identity(f"{config.tfds_root} {text}", split.identity())
     files = [Path(part.filename) for part in split.parts]
+    origins = [Origin(str(part.filename), rows=tfds.rows_of(part)) for part in split.parts]
     watched = [] if split.copy else [file for path in files if (file := Place(str(path)).as_file())]
-    return Located(text, "tfds", split.read, identity, files=files, where="example {}".format, watched=watched)
+    where = "example {}".format
+    return Located(text, "tfds", split.read, identity, files=files, origins=origins, where=where, watched=watched)
 
 
-def _locate_folder(place: Place, found: Mapping[str, DataFile], classes: tuple[str, ...] | None) -> Located | None:
+def _check_training_folder(where: str, found: Collection[str]) -> None:
+    if _is_table(found):
+        return
+    if shard_names.is_image_folder(found):
+        image_names = list(filter(images.is_image, found))
+        leaks.refuse_split_folders(where, image_names)
+        folders.refuse_loose_images(where, image_names)
+    else:
+        leaks.refuse_split_files(where, list(filter(shard_names.is_shard, found)))
+
+
+def _is_table(found: Collection[str]) -> bool:
+    return "dataset_dict.json" in found or tables.is_table(found)
+
+
+def _locate_folder(
+    place: Place, found: Mapping[str, DataFile], classes: tuple[str, ...] | None, rgb_fields: Collection[str]
+) -> Located | None:
     """Returns the saved table or the images in a folder, or None if it holds neither."""
-    is_table = "dataset_dict.json" in found or tables.is_table(found)
+    is_table = _is_table(found)
     if not (is_table or shard_names.is_image_folder(found)):
         return None
     copy = None if place.path else staging.Copy(place.address, found)
     local = _LocalCopy(place.path or copy)
     stamps = sorted((name, *file.stamp) for name, file in found.items())
     files = [f"{local.path}/{name}" for name in found]
-    located = functools.partial(Located, place.address, files=files)
     if is_table:
-        identity = Identity(place.address, stamps)
-        where: Callable[[int], str] = functools.partial(name_row, place.address)
-        watched = [file for name, file in found.items() if file.is_local and name.endswith(".arrow")]
-        return located("table", lambda: tables.read(local.fetch()), identity, where=where, watched=watched)
+        return Located(
+            place.address,
+            "table",
+            lambda: tables.read(local.fetch(), rgb_fields),
+            Identity(place.address, stamps, rgb_fields),
+            files=files,
+            # The first file stands for the whole table, since a slice counts across all of them.
+            origins=[_origin(found[name]) for name in sorted(found) if name.endswith(".arrow")][:1],
+            where=functools.partial(name_row, place.address),
+            watched=[file for name, file in found.items() if file.is_local and name.endswith(".arrow")],
+        )
     folder = folders.arrange(place, found.keys(), classes)
     identity = Identity(place.address, [stamp for stamp in stamps if images.is_image(stamp[0])], folder.classes)
-    where = folder.namer(place)
-    watched = [found[name] for name, _ in folder.files] if place.path else []
-    return located("images", lambda: folder.read(local.fetch()), identity, where=where, watched=watched)
+    return Located(
+        place.address,
+        "images",
+        lambda: folder.read(local.fetch()),
+        identity,
+        files=files,
+        origins=[_origin(found[name]) for name, _ in folder.files],
+        where=folder.namer(place),
+        watched=[found[name] for name, _ in folder.files] if place.path else [],
+    )
 
 
-def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located]:
+def _origin(file: DataFile) -> Origin:
+    return Origin(file.address, file.stamp if file.is_local else file.size)  # A store's listing may lack the version.
+
+
+def _locate_files(files: Sequence[DataFile], config: DataConfig, rgb_fields: Collection[str]) -> list[Located]:
     """Returns files of one format. Only the first is opened, and only if it is Parquet."""
     kind = shard_names.kind_of(files[0].name)
     assert kind
-    image_fields = parquet.Parquet(files[0]).image_fields if kind == "parquet" else []
+    image_features = parquet.Parquet(files[0]).image_features if kind == "parquet" else {}
     limit = config.max_cache_bytes
 
     def located(file: DataFile) -> Located:
-        identity = Identity(file.address, file.stamp)
+        identity = Identity(file.address, file.stamp, rgb_fields if kind == "tar" or image_features else None)
         where: Any = functools.partial(name_row, file.address)
         reader: Any
         with_index: Any = None
@@ -148,10 +198,10 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
                 reader = functools.partial(tokens.TokenFile, Ranges(file, limit))
             case "tar":
                 reader = functools.partial(tar.index, file)
-                with_index = functools.partial(tar.Tar, Ranges(file, limit))
-            case "parquet" if image_fields:
+                with_index = functools.partial(tar.Tar, Ranges(file, limit), rgb_fields)
+            case "parquet" if image_features:
                 reader = functools.partial(parquet.ImageIndex, file)
-                with_index = functools.partial(parquet.WithImages, Ranges(file, limit), image_fields)
+                with_index = functools.partial(parquet.WithImages, Ranges(file, limit), image_features, rgb_fields)
             case _:
                 reader = functools.partial(parquet.Parquet, file)
         return Located(
@@ -160,6 +210,7 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig) -> list[Located
             reader,
             identity,
             files=[file.address],
+            origins=[_origin(file)] if file.size else [],
             size=file.size,
             is_remote=not file.is_local,
             is_compressed=file.name.lower().endswith(tuple(unpacking.CODECS)),

@@ -35,6 +35,8 @@ class Located:
     bounds: Bounds = WHOLE
     files: Sequence[Any] = ()
     """The paths of the local files that `identity` covers. Remote ones may be there only after `read`."""
+    origins: Sequence[Any] = ()
+    """The `leaks.Origin` of each file that the rows come from. A folder of images has one for each row."""
     size: int = 0
     """The bytes of a single file."""
     is_remote: bool = False

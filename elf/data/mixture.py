@@ -5,6 +5,7 @@ is ever more than about one example from its exact share. The sums are integers,
 Changing any of this changes every mixture, and breaks the resume of stored ones.
 """
 
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ _ONE = 2**32  # What is owed is counted in this many parts of an example.
 # A source whose weight has gone to 0 gets what it is still owed only if another would otherwise be far ahead.
 _HANDICAP = _ONE * 9 // 10
 _BLOCK_STEPS = 256
+_BLOCKS_KEPT = 64  # The loader's threads ask for steps that lie a few thousand apart.
 
 Weights = Callable[[np.ndarray], np.ndarray]
 """Takes steps, counted from 0, and gives `[steps, sources]`."""
@@ -41,6 +43,13 @@ def seed_for(run_seed: int, name: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{run_seed} {name}".encode()).digest()[:4]) % 2**31
 
 
+class _State(NamedTuple):
+    """How many examples each source has given, and what it is owed. The sources are the last axis."""
+
+    counts: np.ndarray
+    owed: np.ndarray
+
+
 class MixtureSampler:
     """Gives the examples of `steps`, and of the one step before them. Any thread may use it."""
 
@@ -60,10 +69,11 @@ class MixtureSampler:
         self._batch_size = batch_size
         self._seed = seed
         self._lock = threading.Lock()
-        # Row i has the state after steps.start - 1 + i steps. The arrays grow as later steps are asked for.
-        self._counts = np.array([[p.count - p.last for p in start], [p.count for p in start]], np.int64)
-        self._owed = np.array([[p.owed for p in start]] * 2, np.int64)
-        self._known = 2
+        self._counts_a_step_earlier = np.array([p.count - p.last for p in start], np.int64)
+        first = _State(np.array([p.count for p in start], np.int64), np.array([p.owed for p in start], np.int64))
+        # Only the state at the start of each block is kept for good. Any other step is computed from one of those.
+        self._block_starts = [first]
+        self._block = functools.lru_cache(_BLOCKS_KEPT)(self._compute_block)
 
     @property
     def first_step(self) -> int:
@@ -72,18 +82,17 @@ class MixtureSampler:
 
     def progress(self, step: int) -> list[Progress]:
         """Returns each source's progress once so many steps are done."""
-        row = self._row_of(step)
-        counts = self._counts[row]
-        last = counts - self._counts[row - 1]
-        sources = zip(self._seeds, counts.tolist(), last.tolist(), self._owed[row].tolist(), strict=True)
+        counts, owed = self._state_after(step)
+        last = counts - self._state_after(step - 1).counts
+        sources = zip(self._seeds, counts.tolist(), last.tolist(), owed.tolist(), strict=True)
         return [Progress(*source) for source in sources]
 
     def sample(self, positions: np.ndarray) -> Samples:
         steps, rows = np.divmod(positions, self._batch_size)
         distinct, inverse = np.unique(steps, return_inverse=True)
-        self._row_of(int(distinct[-1]) + 1)  # This extends the arrays through the last of these steps.
-        before = self._counts[distinct - self._steps.start + 1]
-        given = self._counts[distinct - self._steps.start + 2] - before
+        pairs = [(self._state_after(step).counts, self._state_after(step + 1).counts) for step in distinct.tolist()]
+        before, after = np.stack(pairs, 1)
+        given = after - before
         ends = given.cumsum(1)
         # The places of a step are those of the first source, then of the second, and so on.
         inverse = inverse.reshape(positions.shape)
@@ -104,33 +113,33 @@ class MixtureSampler:
         keys = hashed(hashed(np.full(len(steps), self._seed + 2, np.uint64)) + steps.astype(np.uint64))
         return np.argsort(hashed(keys[:, None] + rows), axis=1, kind="stable")
 
-    def _row_of(self, step: int) -> int:
-        """Returns the row of the arrays that has the state after so many steps, and computes it if need be."""
-        row = step - self._steps.start + 1
-        assert 0 < row <= len(self._steps) + 1
-        if row >= self._known:
-            with self._lock:
-                while row >= self._known:
-                    self._extend()
-        return row
+    def _state_after(self, step: int) -> _State:
+        """Returns the state once so many steps are done."""
+        done = step - self._steps.start
+        assert -1 <= done <= len(self._steps)
+        if done == -1:
+            return self._block_starts[0]._replace(counts=self._counts_a_step_earlier)
+        if done == 0:
+            return self._block_starts[0]
+        number, row = divmod(done - 1, _BLOCK_STEPS)
+        with self._lock:
+            while number >= len(self._block_starts):
+                counts, owed = self._block(len(self._block_starts) - 1)
+                self._block_starts.append(_State(counts[-1].copy(), owed[-1].copy()))
+            counts, owed = self._block(number)
+        return _State(counts[row], owed[row])
 
-    def _extend(self) -> None:
-        """Computes the rows of the next block of steps."""
-        first = self._steps.start + self._known - 2
-        steps = np.arange(first, min(first + _BLOCK_STEPS, self._steps.stop))
-        known, wanted = self._known, self._known + len(steps)
-        if wanted > len(self._counts):
-            self._counts = np.resize(self._counts, (2 * wanted, len(self._sizes)))
-            self._owed = np.resize(self._owed, self._counts.shape)
-        owed = self._owed[known - 1].tolist()
+    def _compute_block(self, number: int) -> _State:
+        """Returns the state after each step of a block."""
+        steps = np.array(self._steps[number * _BLOCK_STEPS :][:_BLOCK_STEPS], np.int64)
+        start = self._block_starts[number]
+        owed = start.owed.tolist()
         all_given, all_owed = [], []
         for shares in _shares(self._weights(steps), self._batch_size).tolist():
             given, owed = _deal(owed, shares, self._batch_size)
             all_given.append(given)
             all_owed.append(owed)
-        self._counts[known:wanted] = self._counts[known - 1] + np.cumsum(all_given, 0)
-        self._owed[known:wanted] = all_owed
-        self._known = wanted
+        return _State(start.counts + np.cumsum(all_given, 0), np.array(all_owed, np.int64))
 
 
 def _shares(weights: np.ndarray, batch_size: int) -> np.ndarray:

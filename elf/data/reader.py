@@ -1,6 +1,7 @@
 """Reads chosen examples of one source, transforms them, and stacks them. Threads and worker processes both use it."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elf.data import bad_examples, labels, views
+from elf.data import bad_examples, generators, labels, views
 from elf.data.dataset import Examples
 from elf.data.source import Columns, Gaps, Source, as_example, collate, map_fields
 from elf.errors import ConfigError, RunError, during
@@ -41,18 +42,28 @@ class Reader:
     check: labels.BatchCheck | None = None
     """Sees each batch, for what could not be checked before the run."""
     first_gaps: Gaps = dataclasses.field(default_factory=dict)
+    seeds_globals: bool = False
+    """Whether each example gets the global random generators to itself, seeded by its position."""
 
     @property
     def is_quick(self) -> bool:
         """Whether a batch takes so little work that more workers would gain nothing."""
         return self.source.is_quick and not (self.transform or self.has_latency)
 
+    @property
+    def may_run_user_code(self) -> bool:
+        source = self.source
+        is_plain_data = source.is_quick or (source.is_in_memory and not isinstance(source, views.View))
+        return bool(self.transform) or not is_plain_data
+
     def read(self, indices: np.ndarray, positions: np.ndarray) -> Read:
-        if self.transform or self.has_latency or (self.max_bad and not isinstance(self.source, Columns)):
+        may_be_bad = self.max_bad and not isinstance(self.source, Columns)
+        if self.transform or self.has_latency or self.seeds_globals or may_be_bad:
             each = _requests().map if self.has_latency else map
             examples, problems = zip(*each(self._readable, indices.tolist(), positions.tolist()), strict=True)
             is_bad = np.array([bool(found) for found in problems])
-            result = Read(collate(examples), is_bad, tuple(problem for found in problems for problem in found))
+            batch = collate(examples, lambda row: self.source.where(int(indices[row])))
+            result = Read(batch, is_bad, tuple(problem for found in problems for problem in found))
         else:
             result = Read(self.source.take(indices))
         if self.check:
@@ -73,12 +84,21 @@ class Reader:
         return bad_examples.first_readable(read, index, len(self.source), reject), problems
 
     def _example(self, index: int, position: int) -> Batch:
-        example = self.source.example(index)
-        if not self.transform:
-            return example
-        rng = np.random.default_rng([self.seed, int(self.train), position])
-        with during(f"transforming example {index}"):
-            return as_example(self.transform(map_fields(_copy, example), rng, train=self.train))
+        entropy = [self.seed, int(self.train), position]
+        fetched = self.source.example(index) if self.has_latency else None  # Requests must not wait for each other.
+        with self._global_generators(entropy):
+            example = self.source.example(index) if fetched is None else fetched
+            if not self.transform:
+                return example
+            rng = np.random.default_rng(entropy)
+            with during(f"transforming example {index}"):
+                return as_example(self.transform(map_fields(_copy, example), rng, train=self.train))
+
+    def _global_generators(self, entropy: list[int]) -> contextlib.AbstractContextManager[None]:
+        if not self.seeds_globals:
+            return contextlib.nullcontext()
+        (seed,) = np.random.SeedSequence([*entropy, 1]).generate_state(1, np.uint64).tolist()
+        return generators.seeded(seed)
 
 
 def make_reader(

@@ -25,6 +25,7 @@ _KINDS = {
 _COMPRESSED_KINDS = {".jsonl": "jsonl", ".json": "jsonl", ".txt": "txt"}  # C4 and Dolma name JSON lines .json.gz.
 _SUFFIXES = re.compile(rf"(.*?)(\.\w+)?({'|'.join(map(re.escape, CODECS))})?", re.DOTALL)
 _STRAY = re.compile(r"(.*/)?(_.*|.*\.(crc|md|json|ya?ml)|(readme|licen[cs]e|notice)(\.txt|\.rst)?)", re.IGNORECASE)
+_PACKED_ENDING = re.compile(r"\.(7z|br|bz2|gz|lz4|xz|zip|zstd?)$", re.IGNORECASE)
 _MAGIC = re.compile(r"[*?\[{]")
 _MOST_ALTERNATIVES = 10**6
 
@@ -33,6 +34,10 @@ def kind_of(name: str) -> str | None:
     """Returns the format of a file with this name, or None if elf does not read it."""
     _, suffix, codec = _parts(name)
     return (_COMPRESSED_KINDS if codec else _KINDS).get(suffix)
+
+
+def is_shard(name: str) -> bool:
+    return bool(kind_of(name)) and not _is_stray(name)
 
 
 def is_glob(text: str) -> bool:
@@ -83,8 +88,11 @@ def is_image_folder(names: Collection[str]) -> bool:
     return len(classes) > 1 or len(image_names) > len(shards)
 
 
-def shards_among(source: str, files: Mapping[str, DataFile], *, is_folder: bool) -> list[DataFile]:
-    """Returns the shards in the order of their names. It warns of other files, unless they are the usual strays."""
+def shards_among(source: str, files: Mapping[str, DataFile], *, strict: bool) -> list[DataFile]:
+    """Returns the shards in the order of their names. It warns of other files, unless they are the usual strays.
+
+    With `strict`, a shard that would be left out because it is packed is an error.
+    """
     by_kind = collections.defaultdict(list)
     for name in sorted(files, key=lambda name: unicodedata.normalize("NFC", name)):
         if not _is_stray(name):
@@ -102,11 +110,11 @@ def shards_among(source: str, files: Mapping[str, DataFile], *, is_folder: bool)
     if not by_kind:
         return []
     (names,) = by_kind.values()
+    if strict:
+        _refuse_packed_shards(source, names, others)
     if others:
         warn(f"{source}: left out files that are not shards like {names[0]}: {listing(others)}.")
     _refuse_duplicates(source, names)
-    if is_folder:
-        _warn_of_splits(source, names)
     return [files[name] for name in names]
 
 
@@ -130,8 +138,13 @@ def _refuse_duplicates(source: str, names: list[str]) -> None:
             raise ConfigError(f"{source} has both {other} and {name}, so their rows would count twice. Use a glob.")
 
 
-def _warn_of_splits(source: str, names: list[str]) -> None:
-    words = {name: set(re.findall("[a-z]+", name.lower())) for name in names}
-    held_out = [name for name in names if words[name] & {"test", "val", "valid", "validation"}]
-    if held_out and any("train" in found for found in words.values()):
-        warn(f"{source} is read as one source, with {listing(held_out, 3)} in it. For one split, use a glob.")
+def _refuse_packed_shards(source: str, names: list[str], others: list[str]) -> None:
+    shards = {_parts(name)[:2] for name in names}
+    suffixes = {suffix for _, suffix in shards}
+    for other in others:
+        stem, suffix, _ = _parts(_PACKED_ENDING.sub("", other))
+        if suffix in suffixes and (stem, suffix) not in shards:
+            raise ConfigError(
+                f"{source} has {other}, which elf cannot read, so its rows would be missing. Unpack it, "
+                f"or leave it out with a glob, as in *{''.join(_parts(names[0])[1:])}."
+            )

@@ -17,7 +17,7 @@ from elf.data.cache.reading import StoredRows
 from elf.data.config import DataConfig
 from elf.data.dataset import Dataset, Examples
 from elf.data.joined import Joined
-from elf.data.located import WHOLE, Shards, slice_range
+from elf.data.located import WHOLE, Located, Shards, slice_range
 from elf.data.preparing import Preparer
 from elf.data.source import ClassNames, Gaps, Source
 from elf.errors import ConfigError
@@ -56,6 +56,11 @@ class ShardedDataset:
     @property
     def files(self) -> Sequence[Any]:
         return [file for shard in self._located.shards for file in shard.files]
+
+    @property
+    def pieces(self) -> list[Located]:
+        """The shards that the slice reaches, each with its own share of it."""
+        return [shard.located for shard in self._shards]
 
     @functools.cached_property
     def class_names(self) -> ClassNames:

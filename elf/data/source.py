@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from elf import console
+from elf import console, trees
 from elf.cluster import stalls
 from elf.config.schema import show
+from elf.data.columns import LazyArray, as_column, of_table
 from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
 from elf.redaction import redacted
 from elf.task import Batch
 
 FieldPath = tuple[str, ...]
-"""The keys that lead to a field through an example's nested mappings."""
+"""The keys that lead to a field through an example's nested mappings and named tuples."""
 Gaps = dict[FieldPath, int]
 """By field: the first row that has no numbers there, although other rows do."""
 ClassNames = Mapping[str, tuple[str, ...]]
@@ -122,7 +123,7 @@ class Source(abc.ABC):
         return self.where(index), None
 
     def take(self, indices: np.ndarray) -> Batch:
-        return collate([self.example(index) for index in indices.tolist()])
+        return collate([self.example(index) for index in indices.tolist()], lambda row: self.where(int(indices[row])))
 
     def part(self, rows: range) -> "Source":
         return _Part(self, rows)
@@ -189,8 +190,6 @@ class Rows(Source):
 class Columns(Source):
     """A dict of arrays, from which a whole batch is taken at once. A column of unequal rows is a sequence."""
 
-    is_in_memory = True
-
     def __init__(
         self, columns: Batch, class_names: ClassNames | None = None, where: Callable[[int], str] | None = None
     ) -> None:
@@ -202,6 +201,7 @@ class Columns(Source):
         self.is_even = all(map(_is_even, flat.values()))
         """Whether every column is one array, so that all of its rows have the same shape."""
         self.is_quick = self.is_even
+        self.is_in_memory = not any(isinstance(column, LazyArray | np.memmap) for column in flat.values())
 
     def __len__(self) -> int:
         return self._length
@@ -214,12 +214,22 @@ class Columns(Source):
 
     def column(self, field: str) -> np.ndarray | None:
         column = self.columns.get(field)
+        if isinstance(column, LazyArray):
+            column = column[:]
         return column if _is_even(column) else None
 
     def take(self, indices: np.ndarray) -> Batch:
-        if not self.is_even:
-            return super().take(indices)
-        return map_fields(lambda column: column[indices], self.columns)
+        if self.is_even:
+            return map_fields(lambda column: column[indices], self.columns)
+        return trees.nest((path, self._taken(path, column, indices)) for path, column in fields(self.columns).items())
+
+    def _taken(self, path: FieldPath, column: Any, indices: np.ndarray) -> Any:
+        if _is_even(column):
+            return column[indices]
+        if isinstance(column, LazyArray) and (rows := column.take(indices)) is not None:
+            return rows
+        values = [column[index] for index in indices.tolist()]
+        return _stack("/".join(path), values, lambda row: self.where(int(indices[row])))
 
     def part(self, rows: range) -> Source:
         if not self.is_even:
@@ -245,14 +255,14 @@ def find_part(starts: Sequence[int], index: int) -> tuple[int, int]:
 
 
 def as_source(data: Any) -> Source:
-    """Returns a source for a dict of arrays, or for any object with `__len__` and a `__getitem__` that gives dicts."""
+    """Returns a source for a table, a dict of arrays, or anything with `__len__` and a `__getitem__` of dicts."""
     if isinstance(data, Source):
         return data
-    if isinstance(data, Mapping):
-        return Columns(map_fields(_as_column, data))
+    if (columns := of_table(data)) is not None:
+        return Columns(map_fields(as_column, columns))
     if isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise ConfigError(
-            f"expected a dict of arrays, or an object with __len__ and __getitem__, got {show(data)}. "
+            f"expected a dict of arrays, a table, or an object with __len__ and __getitem__, got {show(data)}. "
             "An iterator cannot be resumed exactly, and a source string belongs in the config."
         )
     return Rows(range(len(data)), data.__getitem__)
@@ -278,42 +288,56 @@ def as_array(value: Any) -> Any:
 
 
 def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Batch:
-    """Applies a function to each field. Only mappings nest: a list is one value, as in Hugging Face's tables."""
-    return {
-        key: map_fields(function, value) if isinstance(value, Mapping) else function(value)
-        for key, value in example.items()
-    }
+    """Applies a function to each field. Mappings and named tuples nest, and a list is one value."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return map_fields(function, value)
+        if trees.is_named_tuple(value):
+            return value._make(None if member is None else mapped(member) for member in value)
+        return function(value)
+
+    return {key: mapped(value) for key, value in example.items()}
 
 
 def fields(example: Mapping[str, Any]) -> dict[FieldPath, Any]:
-    """Returns a flat dict of the fields, in which each key is the path through the nested mappings."""
+    """Returns a flat dict of the fields by their paths. `trees.nest` makes the example from it again."""
     flat: dict[FieldPath, Any] = {}
     for key, value in example.items():
-        if isinstance(value, Mapping):
-            for path, leaf in fields(value).items():
+        if isinstance(value, Mapping) or trees.is_named_tuple(value):
+            inner = value if isinstance(value, Mapping) else trees.members(value)
+            for path, leaf in fields(inner).items():
                 flat[(str(key), *path)] = leaf
         else:
             flat[(str(key),)] = value
     return flat
 
 
-def collate(examples: Sequence[Mapping[str, Any]]) -> Batch:
-    """Stacks examples into a batch."""
+def collate(examples: Sequence[Mapping[str, Any]], where: Callable[[int], str] = "row {} of a batch".format) -> Batch:
+    """Stacks examples into a batch. `where` names one by its place among them."""
     keys = examples[0].keys()
-    for example in examples:
+    for row, example in enumerate(examples):
         if example.keys() != keys:
             raise ConfigError(
-                f"examples must have the same keys, but one has {list(keys)} and another {list(example)}."
+                f"examples must have the same keys, but {where(0)} has {list(keys)} and {where(row)} has "
+                f"{list(example)}. Correct the data, or give all the same keys in the task's `prepare` or `transform`."
             )
-    batch = {}
-    for key, first in examples[0].items():
-        values = [example[key] for example in examples]
-        batch[key] = collate(values) if isinstance(first, Mapping) else _stack(key, values)
-    return batch
+    return {key: _stack(key, [example[key] for example in examples], where) for key in keys}
 
 
-def _stack(key: str, values: list[Any]) -> np.ndarray:
-    arrays = [np.asarray(value) for value in values]
+def _stack(key: str, values: list[Any], where: Callable[[int], str]) -> Any:
+    if isinstance(values[0], Mapping):
+        return collate(values, where)
+    if all(map(trees.is_named_tuple, values)):
+        stacked = collate([trees.members(value) for value in values], where)
+        return trees.nest(((key, member), column) for member, column in stacked.items()).get(key, {})
+    try:
+        arrays = [np.asarray(value) for value in values]
+    except ValueError:
+        raise ConfigError(
+            f"{key!r} is a list or a tuple whose items differ in shape. "
+            "Make it one array, a dict or a named tuple, in the task's `prepare` or `transform`."
+        ) from None
     shapes = {array.shape for array in arrays}
     if len(shapes) > 1:
         raise ConfigError(
@@ -339,13 +363,6 @@ def _common_length(columns: Mapping[FieldPath, Any]) -> int:
 
 def _is_even(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.dtype != object
-
-
-def _as_column(values: Any) -> Any:
-    try:
-        return np.asarray(values)
-    except ValueError:  # The rows have unequal lengths. The task's `transform` may still give them one shape.
-        return list(values)
 
 
 def _plain_text(value: Any) -> Any:

@@ -5,6 +5,8 @@ time, over a socket. So its death is an error in that thread, and it ends as soo
 """
 
 import contextlib
+import io
+import math
 import os
 import pickle
 import queue
@@ -46,12 +48,25 @@ class _Reply(NamedTuple):
 class Function:
     """A function, with all that it refers to, in the form in which workers receive it."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], most_bytes: float = math.inf) -> None:
+        file = _LimitedFile(most_bytes)
         try:
             with _unimportable_modules_by_value():
-                self.pickled: bytes = cloudpickle.dumps(function)
+                cloudpickle.dump(function, file)
+            self.pickled = file.getvalue()
         except Exception as error:
             raise UnsendableError(f"{type(error).__name__}: {error}") from None
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, most_bytes: float) -> None:
+        super().__init__()
+        self._most_bytes = most_bytes
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most_bytes:
+            raise MemoryError("it is too large for each worker to have a copy")
+        return super().write(data)
 
 
 class Pool:

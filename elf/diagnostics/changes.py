@@ -198,6 +198,8 @@ def of_transform(then: RunInfo, now: RunInfo, loader: DataLoader) -> list[Change
         return []
     if old and new and _first_source(then) != _first_source(now):  # It was tried on other examples.
         return []
+    if loader.global_generators.are_used and not then.checks_values:  # The run began without seeding them.
+        return []
     if fingerprints.of_transform(loader) != new:
         message = (
             "the task's `transform` gives other values each time that it is called, so the resume is not exact. "

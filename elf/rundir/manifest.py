@@ -104,6 +104,8 @@ class RunInfo:
     constants: ValuesFingerprint | None = None
     is_deterministic: bool = True
     """Whether the step gives the same bits each time. On a GPU it may not."""
+    checks_values: bool = True
+    """Whether wrong values in a field that the loss reads are refused. A run that began without that is warned."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -234,6 +236,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "loss": run.loss,
         "constants": run.constants,
         "deterministic": run.is_deterministic,
+        "checks_values": run.checks_values,
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
         "health": manifest.health,
@@ -263,6 +266,7 @@ def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
         loss=metadata.get("loss"),
         constants=metadata.get("constants"),
         is_deterministic=metadata.get("deterministic", upgrade.was_deterministic(metadata)),
+        checks_values=metadata.get("checks_values", False),
     )
 
 

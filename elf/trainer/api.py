@@ -44,8 +44,8 @@ def train(
     has a checkpoint, the run resumes from it. Without a `workdir`, the run goes to a new temporary folder.
 
     `task` is an `elf.Task`, which takes the place of the config's `task`. `train_data` and `eval_data` take the place
-    of `data.train` and `data.eval`. Each is a dict of arrays, or anything with `__len__` and `__getitem__` that gives
-    dicts.
+    of `data.train` and `data.eval`. Each is a dict of arrays, a table, or anything with `__len__` and `__getitem__`
+    that gives dicts. `eval_data` may also map names to such data.
 
     A stop signal, such as Ctrl-C, saves the run and raises `elf.Stopped`.
     """

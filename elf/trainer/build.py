@@ -160,6 +160,8 @@ def build(
             feed = Feed(dataclasses.replace(inputs.train, offset=offset), config.batch_size, mesh, config.data.prefetch)
         element_spec = json.loads(json.dumps(feed.spec.to_json()))  # It is compared with one that was read from JSON.
         info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
+        if start and is_resume:
+            info = dataclasses.replace(info, checks_values=start.run.checks_values)
         data_changes = []
         if start and is_resume and not replayed:
             data_changes = changes.check_resume(start.run, info, task, inputs.train, is_jsonl=inputs.is_jsonl)
@@ -167,6 +169,7 @@ def build(
 
         stored_roles = {name: parameter.role for name, parameter in start.parameters.items()} if start else {}
         learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles)
+        feed.check_against(lambda: learner.traced_loss, feed.first_batch, strict=info.checks_values)
         learner.warn_of_rounding()
         if start:
             check_fit(start, learner, is_resume=is_resume)
@@ -181,6 +184,7 @@ def build(
         evaluator = Evaluator(
             config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
         )
+        evaluator.check_values(strict=info.checks_values)
         _check_watched_metrics(config, evaluator, triggers)
 
     job = Job(

@@ -1,15 +1,18 @@
 """Opens the sources that a config names."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from elf.config.leaves import check_not_redacted
+from elf.config.schema import validate
+from elf.data import columns, leaks
 from elf.data.cache.catalog import Part
+from elf.data.config import DataConfig, SourceConfig
 from elf.data.dataset import Dataset
 from elf.data.joined import all_classes
 from elf.data.locate import from_python, locate
-from elf.data.located import Shards
+from elf.data.located import Located, Shards
 from elf.data.sharded import ShardedDataset
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, under
@@ -28,7 +31,7 @@ class Opened(NamedTuple):
 def open_training_data(config: Config, train_data: Any, *, lenient: bool = False) -> list[Opened]:
     """Returns the sources. Those of a mixture number their classes alike, in the order in which they come.
 
-    With `lenient`, a text file in a legacy encoding is a warning, and not an error.
+    With `lenient`, a text file in a legacy encoding is a warning, and a folder may hold several splits.
     """
     texts = {f"data.train.{number}.source": source.source for number, source in enumerate(config.data.mixture)}
     if train_data is None:
@@ -53,9 +56,14 @@ def class_names(sources: list[Opened]) -> ClassNames:
 
 
 def open_eval_data(
-    config: Config, eval_data: Any, numbering: ClassNames, *, lenient: bool = False
+    config: Config, eval_data: Any, numbering: ClassNames, *, training: Sequence[Opened] = (), lenient: bool = False
 ) -> dict[str, Opened]:
-    """Returns the evaluation sets by the prefix of their metrics. `numbering` is the training data's class names."""
+    """Returns the evaluation sets by the prefix of their metrics. `numbering` is the class names of `training`."""
+    if _are_named_sets(eval_data, training):
+        return {
+            f"eval_{_checked_name(name)}": _open_argument(config, data, f"eval_data.{name}", numbering)
+            for name, data in eval_data.items()
+        }
     if eval_data is not None:
         return {"eval": _open_argument(config, eval_data, "eval_data", numbering)}
     sets = {}
@@ -63,6 +71,33 @@ def open_eval_data(
         prefix, key = (f"eval_{name}", f"data.eval.{name}") if name else ("eval", "data.eval")
         sets[prefix] = _open(config, key, text, "eval_data", numbering, lenient=lenient)
     return sets
+
+
+def refuse_leaks(
+    config: Config, sources: Sequence[Opened], sets: Mapping[str, Opened], before: Mapping[str, Any] | None
+) -> None:
+    """Refuses an evaluation set that shares rows with the training data, unless the config says that it is meant.
+
+    `before` is the stored `data` section of a run that resumes. The sources that it already had are left alone.
+    """
+    then = DataConfig.model_construct(**{key: (before or {}).get(key) for key in ("train", "eval")})
+    trained_before = [source.source for source in then.mixture] or [then.train]
+    weights = [source.weight for source in config.data.mixture] or [1]
+    texts = [source.dataset.name for source in sources]
+    for prefix, (evaluated, key) in sets.items():
+        if evaluated.name in texts or prefix.startswith("eval_train"):
+            continue
+        for (trained, _), weight in zip(sources, weights, strict=True):
+            is_unchanged = trained.name in trained_before and evaluated.name in then.eval_sources.values()
+            if is_unchanged or weight == 0:
+                continue
+            with under(key):
+                if shared := leaks.shared_rows(_pieces(trained), _pieces(evaluated)):
+                    raise ConfigError(
+                        f"{evaluated.name} is trained on: it shares {shared} with the training source {trained.name}. "
+                        "Keep the two apart, with a narrower glob or with slices such as [:90%] and [90%:]. To score "
+                        "training data, give the set a name that starts with train, as in data.eval: {train: SOURCE}."
+                    )
 
 
 def open_any(config: Config, data: Any, numbering: ClassNames) -> Opened:
@@ -89,10 +124,44 @@ def _open(config: Config, key: str, text: str | None, argument: str, numbering: 
                 f"this run's data was passed from Python. Pass `{argument}=` to elf.train again, or name a source."
             )
         check_not_redacted(text, key)
-        located = locate(text, config.data, numbering.get("label"))
+        is_new = argument == "train_data" and not lenient
+        located = locate(text, config.data, numbering.get("label"), _rgb_fields(config), is_new_training_data=is_new)
     if isinstance(located, Shards):
         return Opened(ShardedDataset(located, config.data, numbering), key)
     return Opened(Dataset(located.leniently() if lenient else located, config.data, numbering), key)
+
+
+def _rgb_fields(config: Config) -> tuple[str, ...]:
+    """Returns the fields whose images become RGB. One that the task's option `image_key` names is among them."""
+    fields = set(config.data.rgb_fields)
+    if image_key := getattr(config.task, "image_key", None):
+        fields.add(str(image_key))
+    return tuple(sorted(fields))
+
+
+def _pieces(dataset: Dataset | ShardedDataset) -> list[Located]:
+    return [dataset.located] if isinstance(dataset, Dataset) else dataset.pieces
+
+
+def _are_named_sets(data: Any, training: Sequence[Opened]) -> bool:
+    """Returns whether a mapping holds whole data sets, and not the columns of one."""
+    if not (isinstance(data, Mapping) and data and all(map(_may_be_a_data_set, data.values()))):
+        return False
+    # A data set whose fields are all nested looks the same. It has the keys of the training examples.
+    return not any(data.keys() & dataset.raw[0].keys() for dataset, _ in training[:1])
+
+
+def _may_be_a_data_set(value: Any) -> bool:
+    if isinstance(value, str) or columns.of_table(value) is not None:
+        return True
+    if isinstance(value, Sequence):
+        return len(value) > 0 and isinstance(value[0], Mapping)
+    return not (hasattr(value, "dtype") or hasattr(value, "__array__"))
+
+
+def _checked_name(name: object) -> str:
+    with under("eval_data"):
+        return validate(SourceConfig, {"name": name, "source": FROM_PYTHON}).name
 
 
 def _open_argument(config: Config, data: Any, argument: str, numbering: ClassNames) -> Opened:

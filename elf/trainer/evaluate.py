@@ -78,6 +78,14 @@ class Evaluator:
                 self._traced[prefix] = traced
                 self._has_effects |= bool(traced.jaxpr.effects)
 
+    def check_values(self, *, strict: bool) -> None:
+        """Refuses wrong values in a field that the loss reads. Without `strict`, it warns of them."""
+        for prefix, traced in self._traced.items():
+            feed = self._feeds[prefix]
+            jaxpr = functools.partial(getattr, traced, "jaxpr")
+            with during(f"checking the data of {prefix}"):
+                feed.check_against(jaxpr, feed.batch_shapes(), inputs_after=1, strict=strict)
+
     def metric_names(self, weight_names: list[str]) -> list[str]:
         """Returns the names of the metrics that come from the loss."""
         return [

@@ -57,6 +57,12 @@ def make_inputs(
 
     sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
     crew.together(lambda part: datasets.index_part(sources, part))
+    class_names = datasets.class_names(sources)
+    sets = crew.in_turns(
+        lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources, lenient=is_resume)
+    )
+    crew.together(lambda part: datasets.index_part(sets.values(), part))
+    crew.in_turns(lambda: datasets.refuse_leaks(config, sources, sets, past.config["data"] if past else None))
     info = crew.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
     task.info = crew.in_turns(lambda: _kept_info(config, past) or info)
     crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
@@ -67,9 +73,6 @@ def make_inputs(
             "so each batch repeats some."
         )
 
-    class_names = datasets.class_names(sources)
-    sets = crew.in_turns(lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, lenient=is_resume))
-    crew.together(lambda part: datasets.index_part(sets.values(), part))
     crew.together(lambda part: pipeline.prepare_part(sets.values(), part, train=False))
     evals = crew.in_turns(lambda: pipeline.eval_loaders(sets, class_names, strict=not is_resume))
     return Inputs(task, train, evals, stored_config, class_names, sources[0].dataset.is_jsonl)

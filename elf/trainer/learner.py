@@ -98,6 +98,13 @@ class Learner:
             control_flow=self._control_flow(),
         )
 
+    @functools.cached_property
+    def traced_loss(self) -> Any:
+        """The jaxpr of each phase's loss on one micro-batch. Its last inputs are the arrays of the batch."""
+        loss = functools.partial(self.objective.trial, rows=self._config.micro_batch_size)
+        with self.context(), jax.disable_jit(False):
+            return jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
+
     def warn_of_rounding(self) -> None:
         """Names the variables and the inputs that lose something in the run's types. It computes on the devices."""
         self.initializer.warn_if_narrowed()
@@ -250,9 +257,7 @@ class Learner:
     def _control_flow(self) -> control_flow.ControlFlow:
         if debugging.is_eager():
             return control_flow.EAGER
-        loss = functools.partial(self.objective.trial, rows=self._config.micro_batch_size)
-        with self.context():
-            forward = jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
+        forward = self.traced_loss
         # The backward pass takes about twice the FLOPs of the forward one.
         flops = 3 * programs.count_flops(forward).total() * self._config.accumulation.steps
         has_rare_phase = any(phase.every > 1 for phase in self.phases)

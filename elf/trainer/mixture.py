@@ -14,6 +14,7 @@ from elf.rundir.manifest import Manifest, RunInfo
 from elf.trainer.config import Config
 
 _MOST_STEPS_SUMMED = 2**20
+_STEPS_AT_ONCE = 2**12
 
 
 def continued(
@@ -52,10 +53,13 @@ def epoch_metrics(loader: DataLoader, step: int) -> dict[str, float]:
 
 def expected_counts(config: Config, timeline: Timeline, steps: range) -> np.ndarray:
     """Returns how many examples each source gives in these steps, to within two. A very long run's are estimated."""
-    summed = np.array(steps[:: 1 + len(steps) // _MOST_STEPS_SUMMED], np.int64)
-    weights = _weights(config, timeline)(summed)
-    shares = weights / weights.sum(1, keepdims=True)
-    return shares.sum(0) * config.batch_size * len(steps) / max(len(summed), 1)
+    summed = steps[:: 1 + len(steps) // _MOST_STEPS_SUMMED]
+    weights_at = _weights(config, timeline)
+    shares = np.zeros(len(config.data.mixture))
+    for start in range(0, len(summed), _STEPS_AT_ONCE):
+        weights = weights_at(np.array(summed[start : start + _STEPS_AT_ONCE], np.int64))
+        shares += (weights / weights.sum(1, keepdims=True)).sum(0)
+    return shares * config.batch_size * len(steps) / max(len(summed), 1)
 
 
 def _weights(config: Config, timeline: Timeline) -> Weights:

@@ -96,11 +96,15 @@ class DataPipeline:
     def eval_loaders(self, sets: Mapping[str, Opened], numbering: ClassNames, *, strict: bool) -> dict[str, DataLoader]:
         # Another task may ignore the labels, or evaluate on new classes on purpose.
         is_error = strict and self.task._class_labels() is not None
-        for dataset, key in sets.values():
+        loaders = {}
+        for prefix, (dataset, key) in sets.items():
+            unmatched = {}
             with under(key):
                 if numbering and dataset.class_names:
-                    labels.check_names(dataset.raw, dataset.name, numbering, strict=is_error)
-        return {prefix: self.loader([source], train=False, strict=strict) for prefix, source in sets.items()}
+                    unmatched = labels.check_names(dataset.raw, dataset.name, numbering, strict=is_error)
+            loader = self.loader([sets[prefix]], train=False, strict=strict)
+            loaders[prefix] = dataclasses.replace(loader, unmatched_classes=unmatched)
+        return loaders
 
     def prediction_loader(self, source: Opened) -> DataLoader:
         """Returns a loader of all the examples, which need no valid labels."""

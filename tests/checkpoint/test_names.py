@@ -10,7 +10,7 @@ from tests import runs, toys
 
 CONFIG = runs.config(
     task={"name": "tests.toys:Fit"},
-    data={"train": "python:tests.toys:line", "eval": "python:tests.toys:line[:8]"},
+    data={"train": "python:tests.toys:line[8:]", "eval": "python:tests.toys:line[:8]"},
     steps=6,
     ema={"posthoc_every": 1},
     eval={"every": 2},

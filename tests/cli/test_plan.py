@@ -215,6 +215,7 @@ class Counted(toys.Linear):
 
 def test_prepare_leaves_a_run_nothing_to_prepare(plan):
     np.savez("a.npz", x=np.ones((80, 2)))
-    config = TOY | {"task": {"name": "tests.cli.test_plan:Counted"}, "data": {"train": "a.npz", "eval": "a.npz[:6]"}}
+    np.savez("b.npz", x=np.ones((6, 2)))
+    config = TOY | {"task": {"name": "tests.cli.test_plan:Counted"}, "data": {"train": "a.npz", "eval": "b.npz"}}
     assert "preparing\npreparing\ntrain: 40 examples.\neval: 3 examples." in plan(config, command="prepare")
     assert "preparing" not in plan(config, "--workdir=a", command="train")

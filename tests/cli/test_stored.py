@@ -35,7 +35,7 @@ class Painter(elf.Task):
 
 
 def config(task):
-    data = {"train": "python:tests.toys:blobs", "eval": "python:tests.toys:blobs[:21]"}
+    data = {"train": "python:tests.toys:blobs[21:]", "eval": "python:tests.toys:blobs[:21]"}
     checkpoint = {"every": 3, "best": {"metric": "eval/ema/loss", "mode": "max"}}
     return runs.config(task={"name": task}, data=data, steps=9, eval={"every": 3}, checkpoint=checkpoint)
 

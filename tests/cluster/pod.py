@@ -17,6 +17,10 @@ from tests import runs, toys
 from tests.checkpoint import failing_reads
 
 
+def held_out():
+    return {name: column[:37] for name, column in data().items()}
+
+
 class Net(linen.Module):
     @linen.compact
     def __call__(self, x, train):
@@ -69,7 +73,7 @@ def data():
 def config(**keys):
     return {
         "task": {"name": "tests.cluster.pod:Task"},
-        "data": {"train": "python:tests.cluster.pod:data", "eval": "python:tests.cluster.pod:data[:37]"},
+        "data": {"train": "python:tests.cluster.pod:data", "eval": "python:tests.cluster.pod:held_out"},
         "steps": 24,
         "batch_size": 16,
         "accumulation": {"steps": 2},

@@ -1,15 +1,20 @@
 """Parquet, compressed text, tar shards, token files and images without classes."""
 
+import bz2
 import datetime
 import gzip
+import io
 import json
+import lzma
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import elf
 from elf.recipes.lm.task import LanguageModel
@@ -49,10 +54,11 @@ def test_images_from_datasets_and_webdataset(name):
 def test_classify_trains_on_them(name, options):
     task = {"name": "classify", "model": "mlp", "widths": [4], **options}
     elf.train(
-        runs.config(task=task, data={"train": f"{REAL}/{name}", "eval": f"{REAL}/{name}[1:]"}, batch_size=2), "run"
+        runs.config(task=task, data={"train": f"{REAL}/{name}", "eval": {"train": f"{REAL}/{name}[1:]"}}, batch_size=2),
+        "run",
     )
     assert json.loads(Path("run/task.json").read_text())["classes"] == 2
-    assert runs.records("run")[-1]["eval/examples"] == (2 if "0" in name else 5)
+    assert runs.records("run")[-1]["eval_train/examples"] == (2 if "0" in name else 5)
 
 
 def write_photos(path, contents, names=("a", "b"), **options):
@@ -103,6 +109,112 @@ def test_a_tar_may_be_in_any_order_with_clutter_and_a_bad_member_is_named():
     assert len(source) == 2 and source[0] == {"text": "B", "label": 1}
     with pytest.raises(elf.ConfigError, match=r"cannot read a.cls in .*a.tar"):
         source[1]
+
+
+def test_members_are_unpacked_and_only_webdatasets_own_names_are_dropped():
+    members = {
+        "__a.json.gz": gzip.compress(b'{"x": 1}'),
+        "__a.txt.xz": lzma.compress(b"A"),
+        "__a.cls.bz2": bz2.compress(b"2"),
+        "__a.mask.png.zst": pyarrow.compress(png(7, size=1), "zstd", asbytes=True),
+        "__b/c.txt.gz": b"not gzip",
+        "__index__/d.txt": b"",
+    }
+    write_tar("a.tar", members)
+    source = inputs("a.tar").train.source
+    np.testing.assert_equal(source[0], {"x": 1, "text": "A", "label": 2, "mask": [[[7, 7, 7]]]})
+    assert len(source) == 2
+    with pytest.raises(elf.ConfigError, match=r"cannot read __b/c.txt.gz in"):
+        source[1]
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"shot7.2.png": png(0), "shot7.2.cls": b"0"}, "shot7.2.png .* has a dot"),
+        ({"shot7.cls": b"0"}, "shot7 .* no 'image'"),
+    ],
+)
+def test_a_row_without_an_image_is_named(odd, message):
+    usual = {f"{n}.{suffix}": content for n in range(7) for suffix, content in (("png", png(n)), ("cls", b"1"))}
+    write_tar("a.tar", usual | odd)
+    with pytest.raises(elf.ConfigError, match=message):
+        elf.train(runs.config(task={"name": "classify"}, data={"train": "a.tar"}), "run")
+
+
+def encoded(array, kind="png", palette=None):
+    image, file = Image.fromarray(array), io.BytesIO()
+    if palette:
+        image.putpalette(palette)
+    image.save(file, kind)
+    return file.getvalue()
+
+
+MASK = np.uint8([[0, 1], [2, 3]])
+STORED = {"mask": MASK, "depth": MASK + np.uint16(1000), "range": MASK / np.float32(8), "valid": MASK > 1}
+PICTURES = {
+    "image": encoded(MASK, palette=[9] * 12),
+    "mask": encoded(MASK, palette=[9] * 12),
+    "depth": encoded(STORED["depth"]),
+    "range": encoded(STORED["range"], "tiff"),
+    "valid": encoded(STORED["valid"]),
+}
+
+
+def write_pictures(kind, features, row):
+    if kind == "tar":
+        write_tar("a.tar", {f"0.{field}.png": image["bytes"] for field, image in row.items()})
+        return "a.tar"
+    table = pyarrow.Table.from_pylist([row], metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    if kind == "parquet":
+        pyarrow.parquet.write_table(table, "a.parquet")
+        return "a.parquet"
+    os.mkdir("table")
+    with pyarrow.ipc.new_stream("table/data.arrow", table.schema) as stream:
+        stream.write_table(table)
+    Path("table/state.json").write_text(json.dumps({"_data_files": [{"filename": "data.arrow"}]}))
+    Path("table/dataset_info.json").write_text(json.dumps({"features": features}))
+    return "table"
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet", "table"])
+def test_only_the_field_image_becomes_rgb_and_others_keep_their_values(kind):
+    row = {field: {"bytes": content, "path": None} for field, content in PICTURES.items()}
+    path = write_pictures(kind, {field: {"_type": "Image"} for field in row}, row)
+    rgb = np.full((2, 2, 3), 9, np.uint8)
+    for _ in ("cold", "warm"):
+        assert runs.bits(inputs(path).train.source[0]) == runs.bits(STORED | {"image": rgb})
+    assert runs.bits(inputs(path, rgb_fields=["mask"]).train.source[0]) == runs.bits(
+        STORED | {"image": MASK, "mask": rgb}
+    )
+    task = {"name": "classify", "image_key": "mask", "label_key": "valid", "classes": 4}
+    assert (
+        runs.inputs(runs.config(task=task, batch_size=1, data={"train": path})).train.source[0]["mask"].shape
+        == rgb.shape
+    )
+
+
+@pytest.mark.parametrize("kind", ["parquet", "table"])
+def test_images_in_lists_and_structs_are_decoded(kind):
+    image, feature = {"bytes": PICTURES["mask"], "path": None}, {"_type": "Image"}
+    features = {"masks": {"_type": "List", "feature": feature}, "view": {"mask": feature, "id": {"_type": "Value"}}}
+    path = write_pictures(kind, features, {"masks": [image, image], "view": {"mask": image, "id": 3}})
+    np.testing.assert_equal(inputs(path).train.source[0], {"masks": [MASK, MASK], "view": {"mask": MASK, "id": 3}})
+
+
+def test_zstd_with_a_long_window_is_read_or_says_what_it_needs(monkeypatch):
+    content = b'{"x": 1}\n' * 3
+    frame = b"\x28\xb5\x2f\xfd\x00\xa8" + (len(content) * 8 + 1).to_bytes(3, "little") + content  # The window is 2 GiB.
+    for name in ("a", "b"):
+        Path(f"{name}.jsonl.zst").write_bytes(pyarrow.compress(b'{"x": 0}\n', "zstd", asbytes=True) + frame)
+    Path("cut.jsonl.zst").write_bytes(frame[:-2])
+    if shutil.which("zstd"):
+        assert column("a.jsonl.zst", "x") == [0, 1, 1, 1]
+        with pytest.raises(elf.ConfigError, match="cut short"):
+            inputs("cut.jsonl.zst")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(elf.ConfigError, match="window of over 128 MiB"):
+        inputs("b.jsonl.zst")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

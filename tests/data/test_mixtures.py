@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import tracemalloc
 from fractions import Fraction
 from pathlib import Path
 
@@ -46,6 +47,20 @@ def mixture(weights, sizes=(5, 9, 20), folder=Path()):
         np.savez(folder / f"{number}.npz", id=ids, x=ids[:, None] / 100)
         sources.append({"name": f"s{number}", "source": str(folder / f"{number}.npz"), "weight": weight})
     return sources
+
+
+def test_the_memory_of_a_mixture_does_not_grow_with_its_steps():
+    def peak(steps):
+        config = runs.config(data={"train": mixture([1, 2, 3] * 4, [8] * 12)}, steps=steps)
+        tracemalloc.start()
+        try:
+            runs.mixture_leg(config, toys.Linear(), None, 1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    short = peak(10_000)
+    assert peak(1_000_000) < short + 2**20
 
 
 def assert_whole_epochs(batches, sizes):

@@ -132,11 +132,16 @@ def test_a_folder_with_both_images_and_other_data_is_read_as_what_it_mostly_is(n
         assert ("image" in inputs("a").train.source[0]) == is_images
 
 
-def test_a_folder_with_training_and_test_files_gets_a_warning():
-    write("data/train-0.parquet", ROWS)
-    write("data/test-0.parquet", ROWS)
-    with pytest.warns(elf.ElfWarning, match=r"read as one source, with test-0.parquet in it"):
+def test_training_data_is_not_left_out_for_being_packed_or_for_lying_beside_a_folder():
+    write("data/0.jsonl", ROWS)
+    Path("data/1.jsonl.xz").touch()
+    with pytest.raises(elf.ConfigError, match=r"has 1.jsonl.xz, which elf cannot read.* as in \*.jsonl"):
         inputs("data")
+    Path("photos/old").mkdir(parents=True)
+    for name in ("1.png", "2.png", "old/3.png"):
+        Path("photos", name).write_bytes(png(0))
+    with pytest.raises(elf.ConfigError, match="2 images outside any class folder"):
+        inputs("photos")
 
 
 def test_braces_name_shards_and_folders_that_exist_are_no_patterns():

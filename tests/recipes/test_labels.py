@@ -5,11 +5,12 @@ import shutil
 
 import numpy as np
 import pyarrow
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
 import elf
-from tests import runs
+from tests import runs, toys
 from tests.data.sources import inputs
 
 TASK = {"name": "classify", "model": "mlp", "widths": [8]}
@@ -107,5 +108,37 @@ def test_a_class_that_the_training_data_lacks_is_named(tmp_path):
         elf.train(runs.config(task=TASK, data={"train": train, "eval": some}), tmp_path / "run")
     with pytest.warns(elf.ElfWarning, match="class 'bees' .* numbered from 2 on"):
         assert inputs(train, eval=some).evals["eval"].source[0]["label"] == 2
-    with pytest.warns(elf.ElfWarning, match="share no name .* matched by number"):
-        inputs(train, eval=save_table(tmp_path / "none", ["Ameise", "Biene"]))
+
+
+class IgnoringLabels(toys.Linear):
+    def transform(self, example, rng, *, train):
+        return {"x": np.float32(example["image"]).ravel(), "label": example["label"]}
+
+
+class UsingLabels(IgnoringLabels):
+    def loss(self, variables, batch, context):
+        return elf.Output(super().loss(variables, batch, context).loss * batch["label"])
+
+
+def test_classes_with_no_name_in_common_are_refused_if_the_loss_reads_them(tmp_path):
+    data = {
+        "train": save_table(tmp_path / "a", ["ant", "bee"]),
+        "eval": save_table(tmp_path / "b", ["Biene", "Ameise"]),
+    }
+    for task in (None, UsingLabels()):
+        with pytest.raises(elf.ConfigError, match=r"\(Biene, Ameise\) share no name"):
+            elf.train(runs.config(task=TASK | {"image_size": 1}, data=data), tmp_path / "run", task=task)
+    elf.train(runs.config(data=data), tmp_path / "run", task=IgnoringLabels())
+
+
+def test_predictions_get_the_class_names_of_label_key(tmp_path):
+    names = {"label": ["insect", "mammal"], "fine": list(SHADES)}
+    features = {field: {"_type": "ClassLabel", "names": classes} for field, classes in names.items()}
+    rows = [{"image": [float(n % 3)], "label": n % 3 // 2, "fine": n % 3} for n in range(9)]
+    table = pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    source, run, out = tmp_path / "a.parquet", tmp_path / "run", tmp_path / "out.parquet"
+    pyarrow.parquet.write_table(table, source)
+    elf.train(runs.config(task=TASK | {"label_key": "fine"}, data={"train": str(source)}), run)
+    assert json.loads((run / "task.json").read_text())["class_names"] == names["fine"]
+    assert runs.command("predict", f"--workdir={run}", f"--data={source}", f"--out={out}") == 0
+    assert inputs(out).train.source.classes == tuple(SHADES)

@@ -48,6 +48,7 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
         total_steps = manifest.run.total_steps or config.steps or manifest.step
         objective = Objective(run.task, config.arithmetic.dtype, total_steps, phases=config.phase_names)
         evaluator = Evaluator(config, objective, _abstract(loaded.state), constants, loaders, signals)
+        evaluator.check_values(strict=manifest.run.checks_values)
         return manifest.step, _metrics(evaluator, loaded.state, loaded.weights)
 
 
@@ -71,6 +72,7 @@ def score_start(config: Config) -> Metrics:
         dtype = config.arithmetic.dtype
         objective = Objective(task, dtype, config.steps or 1, phases=config.phase_names)
         evaluator = Evaluator(config, objective, _abstract(state), Constants(task, dtype, mesh), loaders, signals)
+        evaluator.check_values(strict=True)
         return _metrics(evaluator, state, {"raw": start})
 
 

@@ -16,6 +16,7 @@ from elf.cluster import stalls
 from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
 from elf.config.schema import show
+from elf.data import labels
 from elf.data.bad_examples import BadExamples
 from elf.data.feed import Feed
 from elf.data.source import ClassNames
@@ -84,7 +85,7 @@ def opened(
             feed = Feed(loader, batch_size, run.mesh, config.data.prefetch)
             with contextlib.closing(_batches(config, run, loaded, feed)) as batches:
                 origin = f"{next(iter(loaded.weights))} of step {loaded.manifest.step}"
-                yield Predictions(batches, origin, class_names)
+                yield Predictions(batches, origin, labels.of_predictions(class_names, run.task._class_labels()))
 
 
 def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) -> Generator[Columns, None, None]:
@@ -94,6 +95,13 @@ def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) 
     step = config.arithmetic.program(predict_step, run.mesh, out_shardings=replicated(run.mesh))
     (weights,) = loaded.weights.values()
     constants = run.constants().arrays
+
+    def trace() -> Any:
+        with jax.set_mesh(run.mesh):
+            bounds = np.zeros(2, np.int32)
+            return jax.make_jaxpr(predict_step)(loaded.state, weights, constants, feed.batch_shapes(), bounds)
+
+    feed.check_against(trace, feed.batch_shapes(), inputs_after=1, strict=manifest.run.checks_values)
 
     def start(bounds: np.ndarray, batch: Batch) -> Any:
         with jax.set_mesh(run.mesh), during("predicting"):

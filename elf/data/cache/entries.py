@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from elf import console
-from elf.data import joined
+from elf.data import generators, joined
 from elf.data.bad_examples import Tolerant
 from elf.data.cache import blocks, encoding, values
 from elf.data.cache.encoding import ColumnInfo, UncacheableError
@@ -209,7 +209,9 @@ def _rows(work: Work) -> Generator[_Row, None, None]:
             yield [traced(examples, source, index) for index in range(start, stop)]
 
     gains_nothing = isinstance(examples, Columns) or examples.is_sequential
-    threads = 0 if gains_nothing else work.threads
+    threads = 0 if gains_nothing or not len(examples) else work.threads
+    if threads and generators.watched(lambda: examples.example(0))[1]:  # Threads would race on a global generator.
+        threads = 0
     starts = range(0, len(examples), _BLOCK_EXAMPLES)
     with contextlib.closing(parallel_ordered(worker, starts, threads)) as batches:
         for batch in batches:

@@ -1,9 +1,12 @@
 """What Hugging Face's saved tables and Parquet files share: Arrow's values, and the description of features."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from elf.data.formats import images
 from elf.data.source import ClassNames
+from elf.errors import ConfigError
+from elf.task import Batch
 
 
 def class_names(features: Mapping[str, Any]) -> ClassNames:
@@ -16,6 +19,44 @@ def class_names(features: Mapping[str, Any]) -> ClassNames:
             if names and isinstance(names, list) and all(isinstance(name, str) for name in names):
                 found[field] = tuple(names)
     return found
+
+
+def is_image(feature: Any) -> bool:
+    return isinstance(feature, dict) and feature.get("_type") == "Image"
+
+
+def has_images(feature: Any) -> bool:
+    """Returns whether a feature is an image that `datasets` would decode, or holds one at any depth."""
+    if is_image(feature):
+        return bool(feature.get("decode", True))
+    inner = feature.values() if isinstance(feature, dict) else feature if isinstance(feature, list) else ()
+    return any(map(has_images, inner))
+
+
+def with_images(row: Batch, features: Mapping[str, Any], rgb_fields: Collection[str], where: str) -> Batch:
+    """Returns the row with the images decoded in the fields that `features` describes."""
+
+    def decoded(value: Any, feature: Any, field: str) -> Any:
+        if value is None or not has_images(feature):
+            return value
+        if is_image(feature):
+            return images.decode(
+                image_bytes(value, field, where), f"in {where}", as_rgb=images.is_rgb(field, rgb_fields)
+            )
+        if isinstance(value, dict):
+            if "_type" in feature:  # A Sequence of a dict is stored as a dict of lists.
+                feature = {key: [member] for key, member in feature["feature"].items()}
+            return {key: decoded(item, feature.get(key), key) for key, item in value.items()}
+        item_feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        return [decoded(item, item_feature, field) for item in value]
+
+    return row | {field: decoded(row[field], feature, field) for field, feature in features.items() if field in row}
+
+
+def image_bytes(image: Any, field: str, where: str) -> bytes:
+    if not (image and image.get("bytes")):
+        raise ConfigError(f"{where} has no bytes in {field!r}, only {image!r}. Write the file with its images in it.")
+    return image["bytes"]
 
 
 def to_python(value: Any) -> Any:

@@ -63,6 +63,16 @@ def arrange(root: object, names: Collection[str], classes: tuple[str, ...] | Non
     return ImageFolder(tuple(labels), [(found[name], labels.get(name.partition("/")[0])) for name in order])
 
 
+def refuse_loose_images(root: object, image_names: Collection[str]) -> None:
+    """Refuses a folder whose images lie mostly beside its class folders. Only the few inside those would be read."""
+    inside = [name for name in image_names if "/" in name]
+    if 0 < len(inside) < len(image_names) / 2:
+        raise ConfigError(
+            f"{root} has {len(image_names) - len(inside):,} images outside any class folder, which would be left out "
+            f"for the sake of {listing(sorted(inside), 3)}. Put each image in a class folder, or none."
+        )
+
+
 def _labels(root: object, found: Mapping[str, str], classes: tuple[str, ...] | None) -> dict[str, int]:
     folder_classes = sorted({name.partition("/")[0] for name in found})
     labels = {name: label for label, name in enumerate(classes or folder_classes)}

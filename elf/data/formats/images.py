@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Collection
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -15,17 +16,32 @@ def is_image(name: str) -> bool:
     return bool(_SUFFIXES.fullmatch(name))
 
 
-def decode(content: bytes, where: str) -> np.ndarray:
-    """Returns the pixels as `[height, width, 3]` in uint8. `where` names the image in a message."""
+def is_rgb(field: str, rgb_fields: Collection[str]) -> bool:
+    return field in rgb_fields or "*" in rgb_fields
+
+
+def decode(content: bytes, where: str, *, as_rgb: bool = True) -> np.ndarray:
+    """Returns the pixels as `[height, width, 3]` in uint8, or without `as_rgb` as the values that the file stores.
+
+    `where` names the image in a message.
+    """
     try:
         with Image.open(io.BytesIO(content)) as opened:
-            return np.asarray(_as_viewed(opened))
+            return np.asarray(_as_viewed(opened)) if as_rgb else _as_stored(opened)
     except UnidentifiedImageError:
         raise ConfigError(
             f"cannot read the image {where} (Pillow does not know its format). Fix or remove it."
         ) from None
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"cannot read the image {where} ({error}). Fix or remove it.") from None
+
+
+def _as_stored(opened: Image.Image) -> np.ndarray:
+    """Returns the upright image with its own channels and type. That of a palette has the colours' numbers."""
+    pixels = np.asarray(ImageOps.exif_transpose(opened))
+    if pixels.dtype == bool:  # Pillow stores true as the byte 255, which is no valid boolean to NumPy or JAX.
+        return pixels.view(np.uint8) > 0
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
 def _as_viewed(opened: Image.Image) -> Image.Image:

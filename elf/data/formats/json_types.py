@@ -28,6 +28,8 @@ def source_of(data: Any) -> Source:
 class _ListSource(Rows):
     """A list of dicts. A field's promotion is looked up when a batch first holds only integers or booleans in it."""
 
+    is_in_memory = True
+
     def __init__(self, rows: Sequence[Any]) -> None:
         super().__init__(range(len(rows)), rows.__getitem__)
         self._rows = rows

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,13 @@ class Parquet(Source):
             self._names: list[str] = self._metadata.schema.to_arrow_schema().names
             features = _features(self._metadata)
             self.class_names = {field: names for field, names in arrow.class_names(features).items() if field in self}
-        self.image_fields = [field for field in self._names if _is_image(features.get(field))]
+        self.image_features = {
+            field: feature
+            for field, feature in features.items()
+            if field in self and (arrow.is_image(feature) or arrow.has_images(feature))
+        }
+        """The description of each column that is an image, or that holds images in a list or a struct."""
+        self.image_fields = [field for field, feature in self.image_features.items() if arrow.is_image(feature)]
         sizes = (self._metadata.row_group(number).num_rows for number in range(self._metadata.num_row_groups))
         self._starts = [0, *itertools.accumulate(sizes)]
 
@@ -172,39 +178,41 @@ class ImageIndex(Source):
 class WithImages(Source):
     """The rows of an `ImageIndex`, with each image read from the file and decoded."""
 
-    def __init__(self, ranges: Ranges, image_fields: Collection[str], index: Source) -> None:
+    def __init__(self, ranges: Ranges, features: Mapping[str, Any], rgb_fields: Collection[str], index: Source) -> None:
+        """`features` are the file's `image_features`."""
         self._ranges = ranges
-        self._image_fields = image_fields
+        self._features = features
+        self._rgb_fields = rgb_fields
         self._index = index
         self.class_names: ClassNames = index.class_names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._ranges, self._image_fields, self._index)
+        return type(self), (self._ranges, self._features, self._rgb_fields, self._index)
 
     def __len__(self) -> int:
         return len(self._index)
 
     def example(self, index: int) -> Batch:
         row = self._index.example(index)
-        for field in self._image_fields:
-            start, size = row[field].tolist()
-            content = self._unpacked(index, field) if start == _NOT_VERBATIM else self._ranges.read(start, start + size)
-            row[field] = images.decode(content, f"in {self.where(index)}")
+        where = self.where(index)
+        for field, feature in self._features.items():
+            if arrow.is_image(feature):
+                content = self._content(index, field, *row[field].tolist())
+                row[field] = images.decode(content, f"in {where}", as_rgb=images.is_rgb(field, self._rgb_fields))
+            else:  # Images in a list or a struct are in the index itself.
+                row = arrow.with_images(row, {field: feature}, self._rgb_fields, where)
         return row
 
     def where(self, index: int) -> str:
         return name_row(self._ranges.file, index)
 
     def column(self, field: str) -> np.ndarray | None:
-        return None if field in self._image_fields else self._index.column(field)
+        return None if field in self._features else self._index.column(field)
 
-    def _unpacked(self, index: int, field: str) -> bytes:
-        image = _opened(self._ranges).example(index)[field]
-        if not (image and image["bytes"]):
-            raise ConfigError(
-                f"{self.where(index)} has no bytes in {field!r}, only {image!r}. Write the file with its images in it."
-            )
-        return image["bytes"]
+    def _content(self, index: int, field: str, start: int, size: int) -> bytes:
+        if start == _NOT_VERBATIM:
+            return arrow.image_bytes(_opened(self._ranges).example(index)[field], field, self.where(index))
+        return self._ranges.read(start, start + size)
 
 
 @functools.lru_cache(maxsize=4)
@@ -217,10 +225,6 @@ def _features(metadata: Any) -> dict[str, Any]:
     """Returns what Hugging Face's `datasets` says of each column, if it wrote the file."""
     text = (metadata.schema.to_arrow_schema().metadata or {}).get(b"huggingface", b"{}")
     return json.loads(text).get("info", {}).get("features") or {}
-
-
-def _is_image(feature: Any) -> bool:
-    return isinstance(feature, dict) and feature.get("_type") == "Image"
 
 
 def _to_python(column: Any) -> list[Any]:

@@ -22,29 +22,31 @@ def is_table(names: Collection[str]) -> bool:
     return "state.json" in names and any(name == "dataset_info.json" or name.endswith(".arrow") for name in beside)
 
 
-def read(folder: Path) -> Source:
+def read(folder: Path, rgb_fields: Collection[str]) -> Source:
     """Returns the table in this folder, which may also hold a dict of just one."""
     if not retries.exists(folder / "dataset_dict.json"):
-        return Table(folder)
+        return Table(folder, rgb_fields)
     inner = retries.retrying(folder, lambda: sorted(folder.iterdir()))
     splits = [path for path in inner if path.is_dir() and is_table(os.listdir(path))]
     if len(splits) != 1:
         raise ConfigError(f"{folder} holds {len(splits)} tables. Name one of them: {listing(splits)}.")
-    return Table(splits[0])
+    return Table(splits[0], rgb_fields)
 
 
 class Table(Source):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rgb_fields: Collection[str]) -> None:
         self._folder = folder
+        self._rgb_fields = rgb_fields
         self._batches = []
         for name in _read(folder / "state.json", _file_names):
             self._batches += _read(folder / name, _record_batches)
         self._validated: set[int] = set()
         self.class_names = _read(folder / "dataset_info.json", _class_names)
+        self._image_features = _read(folder / "dataset_info.json", _image_features)
         self._starts = [0, *itertools.accumulate(map(len, self._batches))]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._folder,)
+        return type(self), (self._folder, self._rgb_fields)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -57,9 +59,10 @@ class Table(Source):
                 batch.validate(full=True)
                 self._validated.add(number)
             columns = zip(batch.schema.names, batch.columns, strict=True)
-            return {name: arrow.to_python(column[row]) for name, column in columns}
+            example = {name: arrow.to_python(column[row]) for name, column in columns}
         except ValueError as error:
             raise ConfigError(f"cannot read {self.where(index)} ({error}). {_SAVE_AGAIN}") from None
+        return arrow.with_images(example, self._image_features, self._rgb_fields, self.where(index))
 
     def where(self, index: int) -> str:
         return name_row(self._folder, index)
@@ -86,3 +89,8 @@ def _record_batches(file: Path) -> list[Any]:
 
 def _class_names(file: Path) -> ClassNames:
     return arrow.class_names(json.loads(file.read_bytes())["features"])
+
+
+def _image_features(file: Path) -> dict[str, Any]:
+    features = json.loads(file.read_bytes())["features"]
+    return {field: feature for field, feature in features.items() if arrow.has_images(feature)}

@@ -1,10 +1,13 @@
 """WebDataset shards: tar files in which the members with one base name make a row. They are read in place."""
 
+import collections
 import io
 import json
+import os
+import re
 import tarfile
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,13 +16,14 @@ from elf.data.cache.copies import Ranges
 from elf.data.formats import images
 from elf.data.source import Rows, Source
 from elf.errors import ConfigError
-from elf.storage import npz
+from elf.storage import npz, unpacking
 from elf.storage.datafiles import DataFile
 from elf.task import Batch
 
 _REMOTE_BUFFER_BYTES = 2**23
 _NEAR_BYTES = 2**14  # Members that are no further apart than this are read in one go.
 _NO_LABEL = np.iinfo(np.int64).min
+_METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 def index(file: DataFile) -> Source:
@@ -35,8 +39,12 @@ def index(file: DataFile) -> Source:
         if suffix == "cls" and is_int64:
             labels[base] = int(content)
 
+    counts = collections.Counter(_split(name)[1] for members in spans.values() for name in members)
+    usual_suffixes = {suffix for suffix, count in counts.items() if 2 * count >= len(spans)}
+
     def row(base: str) -> Batch:
         members = spans[base]
+        _check_dots(file, members, usual_suffixes)
         places = np.array(list(members.values()), np.int64)
         return {"names": "\0".join(members), "spans": places, "label": labels.get(base, _NO_LABEL)}
 
@@ -46,8 +54,9 @@ def index(file: DataFile) -> Source:
 
 
 class Tar(Source):
-    def __init__(self, ranges: Ranges, index: Source) -> None:
+    def __init__(self, ranges: Ranges, rgb_fields: Collection[str], index: Source) -> None:
         self._ranges = ranges
+        self._rgb_fields = rgb_fields
         self._index = index
 
     def __len__(self) -> int:
@@ -58,14 +67,18 @@ class Tar(Source):
         names = members["names"].split("\0")
         row: Batch = {}
         from_json: Batch = {}
-        for name, content in sorted(zip(names, self._contents(members["spans"]), strict=True)):
-            _, suffix = _split(name)
-            value = _decode(suffix, content, f"{name} in {self._ranges.file}")
+        for name, stored in sorted(zip(names, self._contents(members["spans"]), strict=True)):
+            where = f"{name} in {self._ranges.file}"
+            suffix, content = _unpacked(_split(name)[1], stored, where)
+            field = suffix if _field(suffix) in row else _field(suffix)
+            if images.is_image(f".{suffix}"):
+                value = images.decode(content, where, as_rgb=images.is_rgb(field, self._rgb_fields))
+            else:
+                value = _decode(suffix, content, where)
             if suffix == "json" and isinstance(value, dict):
                 from_json = value
             else:
-                field = _field(suffix)
-                row[suffix if field in row else field] = value
+                row[field] = value
         return from_json | row
 
     def where(self, index: int) -> str:
@@ -115,8 +128,22 @@ def _members(file: DataFile) -> Iterator[tuple[str, tuple[int, int], bytes]]:
 
 def _is_data(name: str) -> bool:
     """Returns whether a member belongs to a row. WebDataset's own `__index__` and macOS's hidden files do not."""
-    parts = name.split("/")
-    return "." in parts[-1] and not parts[-1].startswith(".") and not parts[0].startswith("__")
+    last = name.rpartition("/")[2]
+    return "." in last and not last.startswith(".") and not _METADATA.match(name)
+
+
+def _check_dots(file: DataFile, names: Collection[str], usual_suffixes: set[str]) -> None:
+    """Refuses a row such as `shot7.2.png` and `shot7.2.cls`. All of its fields would be named after the `2`."""
+    if not usual_suffixes.isdisjoint(_split(name)[1] for name in names):
+        return
+    usual_fields = set(map(_field, usual_suffixes))
+    for name in names:
+        base, suffix = _split(name)
+        if suffix.endswith(tuple(f".{usual}" for usual in usual_suffixes)) and _field(suffix) not in usual_fields:
+            raise ConfigError(
+                f"{name} in {file} has a dot in its base name. WebDataset ends that at the first dot, so the row "
+                f"{base} lacks the fields of the others. Write the file again, with _ in place of that dot."
+            )
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -136,9 +163,21 @@ def _field(suffix: str) -> str:
     return {"cls": "label", "txt": "text"}.get(suffix, suffix)
 
 
+def _unpacked(suffix: str, content: bytes, where: str) -> tuple[str, bytes]:
+    """Returns the suffix and the content without any compression: `json.gz` is read as `json`."""
+    inner, last = os.path.splitext(suffix)
+    codec = unpacking.MEMBER_CODECS.get(last)
+    if not codec:
+        return suffix, content
+    plain = io.BytesIO()
+    try:
+        unpacking.unpack(lambda: io.BytesIO(content), codec, plain, where)
+    except OSError as error:
+        raise ConfigError(f"cannot read {where} ({str(error).strip()}). Fix or remove it.") from None
+    return inner, plain.getvalue()
+
+
 def _decode(suffix: str, content: bytes, where: str) -> Any:
-    if images.is_image(f".{suffix}"):
-        return images.decode(content, where)
     try:
         match suffix.rpartition(".")[2]:
             case "cls":

@@ -82,6 +82,11 @@ class Split:
         return source
 
 
+def rows_of(part: Any) -> range:
+    """Returns the rows of its file that a file instruction takes. A negative `take` means all the rest."""
+    return range(part.skip, part.examples_in_shard if part.take < 0 else part.skip + part.take)
+
+
 def _class_names(features: Any) -> ClassNames:
     """Returns the names of each ClassLabel field, or of each field that is a sequence of them."""
     if not hasattr(features, "items"):

@@ -24,10 +24,17 @@ def check_present(example: dict[str, Any], key: str, option: str) -> None:
         raise elf.ConfigError(f"the examples have no {key!r}, only {list(example)}. Set task.{option}.")
 
 
+def field_of(source: Any, index: int, example: dict[str, Any], key: str) -> np.ndarray:
+    """Returns a field of the source's example at this index. The first example may have what a later one lacks."""
+    if key not in example:
+        raise elf.ConfigError(f"{source.where(index)} has no {key!r}, only {list(example)}. Correct or remove it.")
+    return np.asarray(example[key])
+
+
 def sample(source: Any, key: str) -> list[np.ndarray]:
     """Returns some of the source's images, evenly spaced over it."""
     indices = np.linspace(0, len(source) - 1, min(len(source), _SAMPLE_SIZE))
-    return [np.asarray(source[int(index)][key]) for index in indices]
+    return [field_of(source, index, source[index], key) for index in indices.astype(int).tolist()]
 
 
 def pixel_statistics(images: list[np.ndarray]) -> dict[str, float]:
@@ -47,7 +54,7 @@ def count_classes(source: Any, key: str) -> int:
         return width
     labels = source.column(key)
     if labels is None:
-        values = (np.asarray(example[key]) for example in source)
+        values = (field_of(source, index, example, key) for index, example in source.numbered())
         labels = np.array([value.item() for value in values if value.size == 1 and value.dtype.kind in "biuf"])
     return int(labels[np.isfinite(labels)].max(initial=0)) + 1
 
@@ -65,7 +72,7 @@ class Resized:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         example = self.source[index]
-        image = np.atleast_3d(example[self.key])
+        image = np.atleast_3d(field_of(self.source, index, example, self.key))
         if image.dtype != np.uint8:
             image = image.astype(np.float32)
         planes = [ImageOps.fit(Image.fromarray(plane), (self.size, self.size)) for plane in np.moveaxis(image, -1, 0)]

@@ -63,7 +63,7 @@ class Classify(elf.Task):
     def describe(self, source: Any) -> dict[str, Any]:
         self._check_fields(source[0], needs_label=True)
         images = examples.sample(source, self.image_key)
-        names = source.classes if self.label_key == "label" else None
+        names = source.class_names.get(self.label_key)
         classes = self.classes or len(names or ()) or examples.count_classes(source, self.label_key)
         return {"classes": classes, "class_names": names, **examples.pixel_statistics(images)}
 

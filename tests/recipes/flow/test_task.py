@@ -53,7 +53,8 @@ def translator(tiny, tmp_path_factory):
         "cache_latents": True,
         "max_vocabulary": 7,
     }
-    data = {"train": f"{folder}/pairs.jsonl", "eval": f"{folder}/pairs.jsonl[:10]"}
+    (folder / "copy.jsonl").write_bytes((folder / "pairs.jsonl").read_bytes())
+    data = {"train": f"{folder}/pairs.jsonl", "eval": f"{folder}/copy.jsonl[:10]"}
     config = runs.config(task=task, data=data, steps=400, batch_size=32, optimizer={"learning_rate": 0.01})
     elf.train(config | {"eval": {"every": None, "weights": ["ema"]}}, folder / "run")
     return folder / "run"
