@@ -99,8 +99,6 @@ class Task(abc.ABC):
     """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
     _kept_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
     """While the task of a stored run is being made, this is a local folder with the run's `_files_to_keep`."""
-    _corrections_seen: Sequence[str] = ()
-    """What `_step_corrections` reports. A task adds to it while it is traced."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array, batch: Batch) -> Variables:
@@ -200,21 +198,6 @@ class Task(abc.ABC):
     def _prepares_on_devices(self) -> bool:
         """Returns whether `prepare` needs the accelerators, which worker processes do not have."""
         return False
-
-    def _step_corrections(self) -> list[str]:
-        """Returns a sentence for each way in which this task trains differently than it did in elf 0.1.
-
-        It is called after `init` and `loss` were traced. A run that elf 0.1 saved shows each as a warning.
-        """
-        sentences = [sentence for task in tasks_within(self) for sentence in task._corrections_seen]
-        return list(dict.fromkeys(sentences))
-
-    def _data_corrections(self) -> list[str]:
-        """Returns a sentence for each reason why `prepare` may give other examples than it did in elf 0.1.
-
-        If there is any, a run that elf 0.1 saved resumes on the changed examples with a warning.
-        """
-        return ["elf 0.1 could reuse a stale cache of the task's `prepare`."] if hook(self, "prepare") else []
 
 
 def tasks_within(task: Task) -> list[Task]:

@@ -21,7 +21,6 @@ from elf.cluster.signals import StopSignals
 from elf.config import layers, syntax
 from elf.config.schema import validate
 from elf.data.sampler import shuffled
-from elf.diagnostics.fingerprints import of_mixture
 from elf.rundir.directory import RunDir
 from elf.trainer import mixture
 from elf.trainer.api import run
@@ -75,8 +74,9 @@ def mixture_leg(config, task, checkpoint, stop):
     """
     config = checked(config)
     found = make_inputs(config, Arguments(task))
-    info = types.SimpleNamespace(config=found.stored_config, data=of_mixture(task, found.train, config.batch_size))
-    loader = mixture.continued(found.train, config, config.timeline(0), info, checkpoint, is_resume=True)
+    info = types.SimpleNamespace(config=found.stored_config, data=found.train.names)
+    continued = checkpoint.run.data if checkpoint else ()
+    loader = mixture.continued(found.train, config, config.timeline(0), checkpoint, continued, is_resume=True)
     stored = json.loads(json.dumps(mixture.stored_progress(loader, stop)))
     return loader, types.SimpleNamespace(step=stop, run=info, mixture=stored)
 
@@ -113,9 +113,10 @@ def order(places, size, seed):
     return shuffled(np.asarray(places), size, seed)
 
 
-def train(config, workdir, stop, task=None, train_data=None, eval_data=None):
+def train(config, workdir, stop, task=None, train_data=None, eval_data=None, accept_changes=False):
     """`elf.train` with the command line's --stop_after_step."""
-    return run(layers.read(config), workdir, Arguments(task, train_data, eval_data), StopSignals(), stop)
+    arguments = Arguments(task, train_data, eval_data, accept_changes)
+    return run(layers.read(config), workdir, arguments, StopSignals(), stop)
 
 
 def command(*arguments):

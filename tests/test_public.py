@@ -34,7 +34,10 @@ PINNED = runs.ROOT / "tests/public.txt"
 # The digests keep a released line from being deleted here and in public.txt together.
 CHANGED = {"The run: deterministic = false": "`deterministic: false`"}
 """Each released line that no longer holds, and words of its upgrade step."""
-RELEASES = {"0.1.txt": "1a5f07c119dcc76da651b975097dddb1035034476e7b6cb2397832df9332d598"}
+RELEASES = {
+    "0.1.txt": "1a5f07c119dcc76da651b975097dddb1035034476e7b6cb2397832df9332d598",
+    "0.2.txt": "38eb19f8da0a4968d42271514974f77eaa5c071480534c1a93d3a262bacc3e23",
+}
 MADE_BY_ELF = (elf.ConfigError, elf.ElfWarning, elf.RunError, elf.Stopped, elf.Context, elf.TrainState, elf.Task)
 
 

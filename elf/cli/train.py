@@ -11,16 +11,17 @@ from elf.errors import ConfigError
 USAGE = "Usage: elf train --config=digits --workdir=runs/a [--config.optimizer.name=muon ...]"
 
 
-def main(arguments: Sequence[str], signals: StopSignals) -> None:
+def main(words: Sequence[str], signals: StopSignals) -> None:
     flags = Flags(USAGE)
     flags.config()
     flags.text("workdir", "The run's directory. If it has a checkpoint, the run resumes.", required=True)
     flags.number("stop_after_step", "Saves after this step and exits. Schedules stay those of the whole run.", least=1)
+    flags.switch("accept_changes", "Resumes although the task or the data has changed, and keeps that checkpoint.")
     flags.text("coordinator", "HOST:PORT of process 0, where no scheduler tells it.")
     flags.number("num_processes", "How many processes join the coordinator.")
     flags.number("process_id", "Which of them this is, from 0.")
     flags.switch("check", "Tries the hosts with a few steps and a save in a scratch folder. It exits with 0 or 1.")
-    values = flags.parse(arguments)
+    values = flags.parse(words)
     rendezvous = _rendezvous(values.coordinator, values.num_processes, values.process_id)
     if values.check:
         from elf.cli.check import messages, supervisor
@@ -34,7 +35,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> None:
     from elf.trainer.api import run
     from elf.trainer.inputs import Arguments
 
-    run(config_layers, values.workdir, Arguments(), signals, values.stop_after_step, rendezvous)
+    arguments = Arguments(accept_changes=values.accept_changes)
+    run(config_layers, values.workdir, arguments, signals, values.stop_after_step, rendezvous)
 
 
 def _rendezvous(coordinator: str | None, num_processes: int | None, process_id: int | None) -> Rendezvous | None:

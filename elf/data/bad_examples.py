@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from elf.data.source import DamagedShardError, Reject, Source
+from elf.data.source import Content, DamagedShardError, Reject, Source
 from elf.data.streams import Stream
 from elf.errors import ConfigError, RunError, warn
 from elf.storage import retries
@@ -66,6 +66,9 @@ class Tolerant(Source):
     def reject(self, index: int, error: Exception) -> None:
         self.rejected[index] = describe(error, self.source, index)
         check_count(len(self.rejected), self._limit, self.rejected[index])
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self.source.contents(rows)
 
     def where(self, index: int) -> str:
         return self.source.where(index)

@@ -1,16 +1,24 @@
 """Digests that tell whether data is the same as before. Checkpoints store them, so their values must not change."""
 
+import collections
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from elf.data.source import Columns, Source, fields
-from elf.data.views import View
 
-_MOST_VIEWED_ROWS = 2**15
-_TOKENS_AT_ONCE = 2**22
+_MOST_COST = 2**29
+
+
+class Fields(NamedTuple):
+    digests: dict[str, str]
+    basis: str | None
+    """It stands for how the source is stored. Only digests of the same basis can be compared."""
+    is_whole: bool
+    """Whether they cover every value."""
 
 
 def of_examples(examples: Iterable[Mapping[str, Any]]) -> str:
@@ -22,55 +30,29 @@ def of_examples(examples: Iterable[Mapping[str, Any]]) -> str:
     return digest.hexdigest()[:32]
 
 
-def roughly(examples: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Returns a fingerprint that can be compared between machines that round floats differently.
-
-    `sizes` has the sum of the absolute values of each float field in each example. `rest` is a digest of the others.
-    """
-    sizes = []
-    exact_rows = []
-    for example in examples:
-        row = {"/".join(path): value for path, value in sorted(fields(example).items())}
-        exact_row = {}
-        for name, value in row.items():
-            if _is_float(value):
-                sizes.append(float(np.abs(np.nan_to_num(value)).sum(dtype=float)))
-            else:
-                exact_row[name] = value
-        exact_rows.append(exact_row)
-    return {"rest": of_examples(exact_rows), "sizes": sizes}
+def of_fields(source: Source) -> Fields:
+    """Returns a digest of each field over all examples. It leaves out what would take too long at each start."""
+    contents = source.contents(range(len(source))) or []
+    is_whole = bool(contents) and sum(content.cost for content in contents) <= _MOST_COST
+    if not is_whole:
+        contents = [content for content in contents if not content.cost]
+    by_field = collections.defaultdict(list)
+    for content in contents:
+        for name, checksum in content.checksums().items():
+            by_field[name].append(checksum)
+    # Shards that change places are still comparable. Shards that are cut elsewhere are not.
+    layout = sorted((content.kind, content.rows) for content in contents)
+    digests = {name: _short_digest(checksums) for name, checksums in by_field.items()}
+    return Fields(digests, _short_digest(layout) if contents else None, is_whole)
 
 
-def of_whole(source: Source, most_bytes: float = float("inf")) -> str | None:
-    """Returns a digest of every example, or None unless the source is arrays of at most `most_bytes` in all."""
-    if isinstance(source, View) and source.is_quick and source.is_in_memory and len(source) <= _MOST_VIEWED_ROWS:
-        is_small = len(source) * sum(value.nbytes for value in source[0].values()) <= most_bytes
-        return of_examples([source.take(np.arange(len(source)))]) if is_small else None
-    if not (isinstance(source, Columns) and source.is_even):
-        return None
-    if sum(column.nbytes for column in fields(source.columns).values()) > most_bytes:
-        return None
-    return of_examples([source.columns])
+def of_whole(source: Source) -> str | None:
+    """Returns a strong digest of every example, or None unless the source is arrays."""
+    return of_examples([source.columns]) if isinstance(source, Columns) and source.is_even else None
 
 
-def of_rows_behind(source: Source, most_bytes: float) -> str | None:
-    """Returns a digest of the rows that a view is made from, if those are arrays or tokens, and small enough."""
-    if not (isinstance(source, View) and source.is_in_memory):
-        return None
-    if not hasattr(source.view, "_streams"):
-        return of_whole(source.rows, most_bytes)
-    streams = [*source.view._streams, *source.view._marks]
-    if sum(stream[:1].itemsize * len(stream) for stream in streams) > most_bytes:
-        return None
-    digest = hashlib.sha256()
-    for stream in streams:
-        for start in range(0, len(stream), _TOKENS_AT_ONCE):
-            digest.update(stream[start : start + _TOKENS_AT_ONCE].astype("<u4").data)
-    return digest.hexdigest()[:32]
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _update(digest: Any, value: Any) -> None:

@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import NUMBER_KINDS, ClassNames, FieldPath, Reject, Source, as_array, collate, fields, find_part
+from elf.data.source import (
+    NUMBER_KINDS,
+    ClassNames,
+    Content,
+    FieldPath,
+    Reject,
+    Source,
+    as_array,
+    collate,
+    fields,
+    find_part,
+)
 from elf.data.streams import Stream
 from elf.task import Batch
 from elf.trees import nest
@@ -53,6 +64,15 @@ class Joined(Source):
     def example(self, index: int) -> Batch:
         number, row = find_part(self._starts, index)
         return cast(self._parts[number].example(row), self._dtypes)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        found = []
+        for part, (start, stop) in zip(self._parts, itertools.pairwise(self._starts), strict=True):
+            if own := range(max(rows.start, start) - start, min(rows.stop, stop) - start):
+                if (contents := part.contents(own)) is None:
+                    return None
+                found += contents
+        return found
 
     def where(self, index: int) -> str:
         number, row = find_part(self._starts, index)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import ClassNames, Columns, Source
+from elf.data.source import ClassNames, Columns, Content, Source
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.task import Batch
 
@@ -130,6 +130,9 @@ class _Renumbered(Source):
 
     def example(self, index: int) -> Batch:
         return _renumber(self._source.example(index), self._numbers)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self._source.contents(rows)
 
     def where(self, index: int) -> str:
         return self._source.where(index)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from elf.data.cache.names import Identity
-from elf.data.source import Source
+from elf.data.source import Content, Source
 from elf.errors import ConfigError
 from elf.storage.datafiles import DataFile
 from elf.task import Batch
@@ -127,6 +127,9 @@ class _Watched(Source):
             return self._source.example(index)
         finally:
             self._check(index)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self._source.contents(rows)
 
     def where(self, index: int) -> str:
         return self._source.where(index)

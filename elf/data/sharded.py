@@ -30,7 +30,6 @@ _OPEN_AT_ONCE = 8
 class ShardedDataset:
     """A source of many shards. It has the methods of a `Dataset`, and some that let machines share the work."""
 
-    is_jsonl = False  # Only the resume of a run from before shards asks.
     is_from_python = False
 
     def __init__(self, located: Shards, config: DataConfig, numbering: ClassNames | None = None) -> None:

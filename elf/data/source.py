@@ -5,17 +5,19 @@ import bisect
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from elf import console, trees
 from elf.cluster import stalls
 from elf.config.schema import show
+from elf.data import checksums
 from elf.data.columns import LazyArray, as_column, of_table
 from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
 from elf.redaction import redacted
+from elf.storage.datafiles import DataFile
 from elf.task import Batch
 
 FieldPath = tuple[str, ...]
@@ -35,6 +37,24 @@ _LAST_READ = threading.local()
 
 class DamagedShardError(ConfigError):
     """A whole file is at fault, and not just the row that was asked for."""
+
+
+class Content(NamedTuple):
+    """A part of a source, of which every value can be checked."""
+
+    kind: str
+    """How it is stored. Checksums of different kinds cannot be compared."""
+    rows: int
+    cost: float
+    """How many bytes of a file could be read in the time that `checksums` takes."""
+    checksums: Callable[[], Mapping[str, object]]
+    """Returns a value that stands for each field, by its name."""
+
+    @classmethod
+    def of_file(cls, file: DataFile) -> "Content":
+        return cls(
+            "file", 0, checksums.cost_of_file(file), lambda: {"file": checksums.of_bytes(file.read, range(file.size))}
+        )
 
 
 class Source(abc.ABC):
@@ -63,6 +83,10 @@ class Source(abc.ABC):
 
     def column(self, field: str) -> np.ndarray | None:
         """Returns one field of all rows as an array, or None if that would take reading every example."""
+        return None
+
+    def contents(self, rows: range) -> list[Content] | None:
+        """Returns parts that cover these rows, for a resume to compare. It is None if they would have to be decoded."""
         return None
 
     def __getitem__(self, index: int) -> Batch:
@@ -154,6 +178,9 @@ class _Part(Source):
         column = self._whole.column(field)
         return None if column is None else column[self._rows.start : self._rows.stop]
 
+    def contents(self, rows: range) -> list[Content] | None:
+        return self._whole.contents(self._rows[rows.start : rows.stop])
+
     def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
         start = self._rows.start
         wanted = self._rows if rows is None else self._rows[rows.start : rows.stop]
@@ -217,6 +244,14 @@ class Columns(Source):
         if isinstance(column, LazyArray):
             column = column[:]
         return column if _is_even(column) else None
+
+    def contents(self, rows: range) -> list[Content] | None:
+        columns = {"/".join(path): column for path, column in fields(self.columns).items()}
+        if any(isinstance(column, LazyArray) for column in columns.values()):
+            return None
+        selected = {name: column[rows.start : rows.stop] for name, column in columns.items()}
+        cost = sum(map(checksums.cost_of_column, selected.values()))
+        return [Content("arrays", len(rows), cost, lambda: map_fields(checksums.of_values, selected))]
 
     def take(self, indices: np.ndarray) -> Batch:
         if self.is_even:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import Source, as_source
+from elf.data.source import Content, Source, as_source
 from elf.errors import ConfigError, during
 from elf.task import Batch, Task, hook
 
@@ -31,6 +31,9 @@ class View(Source):
         if self.is_quick:  # The recipes' views fill a batch's arrays themselves, which is much faster.
             return self.view._batch(indices)
         return self._examples.take(indices)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self.rows.contents(range(len(self.rows)))  # Any example may be made from any row.
 
     def where(self, index: int) -> str:
         return str(self.view.where(index)) if hasattr(self.view, "where") else super().where(index)

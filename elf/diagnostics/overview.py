@@ -69,14 +69,15 @@ def describe_groups(grouping: Grouping, params: trees.Tree) -> list[dict[str, An
     return groups
 
 
-def describe_length(timeline: Timeline, batch_size: int) -> str:
+def describe_length(timeline: Timeline, batch_size: int, offset: int) -> str:
+    """`offset` is how many more examples a fork has seen than its own batch size gives."""
     steps = timeline.total_steps
-    seen = steps * batch_size
+    seen = steps * batch_size + offset
     length = f"{steps:,} {'step' if steps == 1 else 'steps'} of {batch_size:,} examples, {seen:,} in all"
     if not timeline.steps_per_epoch:
         return f"{length}."
     examples = int(timeline.steps_per_epoch * batch_size)
-    epochs = float(steps / timeline.steps_per_epoch)
+    epochs = seen / examples
     return f"{length}: {epochs:.3g} epochs of {examples:,}."
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from elf.config.durations import Timeline
 from elf.config.schema import Section
 from elf.errors import warn
-from elf.rundir import faults, records
+from elf.rundir import faults, records, upgrade
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.storage import retries
@@ -135,13 +135,13 @@ class Scoreboard:
             if step in logged:
                 self._entries[step] = _Entry(_finite_numbers(logged[step]), self._stored_digests(manifest.run))
                 self._only_in_log.append(step)
-            elif not manifest.run.version and _was_evaluated(manifest):
+            elif upgrade.lacks_scores(manifest.run.version) and _was_evaluated(manifest):
                 self._lost.add(step)
                 warn(f"{log.name} has lost the scores of step {step}. That checkpoint may be the best, and is kept.")
 
     def _stored_digests(self, stored: RunInfo) -> Mapping[str, str]:
         """elf 0.1 stored no digests, so its evaluation sets are known only by the config that named them."""
-        if stored.version:
+        if not upgrade.lacks_scores(stored.version):
             return _digests(stored)
         if _eval_settings(stored) == _eval_settings(self._run):
             return _digests(self._run)
@@ -169,7 +169,7 @@ def _was_evaluated(manifest: Manifest) -> bool:
     if not config["checkpoint"]["best"] or manifest.accumulator.is_pending(step):
         return False
     last = run.total_steps or config["steps"] or step
-    timeline = Timeline(last, Fraction(run.data["examples"], config["batch_size"]))
+    timeline = Timeline(last, Fraction(run.examples, config["batch_size"]))
     intervals = [timeline.interval(every) for every in (config["eval"]["every"], config["eval"]["task_every"]) if every]
     return step == last or any(step % interval == 0 for interval in intervals)
 

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 
 from elf.errors import ConfigError, listing
 from elf.rundir import faults, manifest, writer
-from elf.rundir.checksums import checksums
+from elf.rundir.checksums import checksums, checksums_like
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.faults import Damaged, Gather
 from elf.rundir.manifest import ArrayManifest, StoredArray
@@ -77,8 +77,9 @@ def _read_verified(
         return faults.reading(folder.path, "arrays", lambda: _restore(folder.arrays, wanted, shardings))
 
     arrays = faults.read_on_all_hosts(folder.path, gather, restore, same_files=False)
-    sums = checksums(arrays)  # Orbax does not notice a flipped bit.
-    wrong_here = [name for name in wanted if sums[name] != wanted[name].checksum]
+    stored = {name: array.checksum for name, array in wanted.items()}
+    sums = checksums_like(arrays, stored)  # Orbax does not notice a flipped bit.
+    wrong_here = [name for name in wanted if sums[name] != stored[name]]
     if wrong := next(filter(None, gather(wrong_here)), None):
         raise Damaged(f"the checksum is wrong for {listing(wrong, 3)}")
     return arrays

@@ -16,7 +16,7 @@ from typing import Any, Self
 from elf.config import layers
 from elf.errors import ConfigError, suggest, warn
 from elf.pictures import Picture
-from elf.rundir import records
+from elf.rundir import records, upgrade
 from elf.storage import files, paths, retries
 
 SWEEP_DEFINITION = "sweep.json"
@@ -204,7 +204,8 @@ class RunDir:
 
     def read_config(self) -> layers.Layers:
         """Returns the stored config."""
-        return layers.read_stored(files.local_copy(self.config_file))
+        stored = layers.read_stored(files.local_copy(self.config_file))
+        return dataclasses.replace(stored, values=upgrade.config_of_old_run(stored.values))
 
     def read_task_info(self) -> dict[str, Any]:
         """Returns what the task's `describe` gave."""

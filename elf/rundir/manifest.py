@@ -1,14 +1,14 @@
 """The manifest of a checkpoint: every field that is stored beside the arrays, and its JSON.
 
-docs/run-directory.md describes the format. A new field must be optional. A change that an older elf would misread needs
-a new FORMAT, and a way to read the old one.
+docs/run-directory.md describes the format. A change that an older elf would misread needs a new FORMAT, and
+upgrade.py then reads the old one.
 """
 
 import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -19,56 +19,32 @@ from elf.rundir import faults, records, upgrade
 from elf.rundir.directory import StepDir
 from elf.rundir.faults import Damaged
 
-FORMAT = 2
-"""The newest format. Only a checkpoint with frozen parameters needs it, so all others are written as format 1."""
+FORMAT = 3
 
 
-class DataFingerprint(TypedDict):
-    """The training data. `sample` and `rough` cover one batch at most, as in elf 0.1. The `wide` ones cover 32 rows."""
+class Fingerprint(TypedDict):
+    """What tells one source of examples from another."""
 
+    digest: str
+    """A name for its content. An evaluation set keeps its name while it stays the same to rounding."""
     examples: int
-    whole: str | None
-    """A digest of every example, for arrays that are small enough to be read at each start."""
-    rows: NotRequired[str]
-    """The same for the prepared rows, where the examples are a task's view of those."""
+    fields: dict[str, str]
+    """A digest of each field over all examples. It is empty if they are too many to read."""
+    basis: str | None
+    """How those were computed, which depends on how the source is stored. Only equal ways can be compared."""
+    is_whole: bool
+    """Whether they cover every value."""
     sample: str
-    rough: NotRequired[dict[str, Any]]
-    """The sample in a form that rounding hardly changes. Only a task with `prepare` has it."""
-    wide_sample: NotRequired[str]
-    wide_rough: NotRequired[dict[str, Any]]
-    offset: NotRequired[int]
-    """How many more examples a fork has seen than its own batch size would give."""
-    sources: NotRequired[dict[str, "DataFingerprint"]]
-    """Each source of a mixture, by its name. The other fields then say only how many examples there are in all."""
-
-
-class EvalSetFingerprint(TypedDict):
-    digest: str
-    """The number of examples, a dash, and a digest of their content."""
-    covered: NotRequired[int | None]
-    """How many examples that digest covers, or None for all. That depends on how they are stored."""
-    sample: NotRequired[str]
-    """A digest of a few examples, which does not."""
-    rough: NotRequired[dict[str, Any]]
-
-
-class ValuesFingerprint(TypedDict):
-    digest: str
-    sketch: list[list[float]]
-    """A few numbers for each array, which rounding hardly changes."""
-
-
-class LossFingerprint(TypedDict):
-    digest: str
-    """A digest of the model and the loss, as traced on `rows` rows in `precision`."""
-    rows: int
-    precision: str
+    """A digest of `sampled` examples, which does not depend on that."""
+    sampled: int
+    sizes: dict[str, float]
+    """A sum for each field of computed numbers, which rounding hardly changes."""
 
 
 class StoredArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    checksum: int
+    checksum: str | int
 
 
 class FrozenArrays(NamedTuple):
@@ -89,23 +65,34 @@ class StoredParameter(NamedTuple):
 class RunInfo:
     """The config, the data and the code of a run. A resume compares the stored one with its own."""
 
-    version: str | None
-    """It is None for elf 0.1, which stored no `transform`, `eval_sets`, `loss` or `constants` either."""
+    version: str
     platform: dict[str, str]
+    libraries: dict[str, str]
+    """The version of each library that the run has imported, and the kind of processor."""
     config: dict[str, Any]
     class_names: Mapping[str, tuple[str, ...]]
-    data: DataFingerprint
-    transform: ValuesFingerprint | None
-    eval_sets: Mapping[str, EvalSetFingerprint]
+    data: Mapping[str, Fingerprint]
+    """The training sources by their names. A lone one has the empty name."""
+    eval_sets: Mapping[str, Fingerprint]
     """The evaluation sets, by the prefix of their metrics."""
+    offset: int = 0
+    """How many more examples a fork has seen than its own batch size would give."""
     element_spec: list[Any] | None = None
     total_steps: int | None = None
-    loss: LossFingerprint | None = None
-    constants: ValuesFingerprint | None = None
+    constants: str | None = None
+    """A digest of the task's constants, if that is known."""
+    described: str | None = None
+    """A digest of what the task's `describe` gave, if that is known. The run's own `info` may be older."""
+    kept_steps: Sequence[int] = ()
+    """The checkpoints from before each accepted change, which are kept for good."""
     is_deterministic: bool = True
     """Whether the step gives the same bits each time. On a GPU it may not."""
     checks_values: bool = True
     """Whether wrong values in a field that the loss reads are refused. A run that began without that is warned."""
+
+    @property
+    def examples(self) -> int:
+        return sum(source["examples"] for source in self.data.values())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,7 +137,7 @@ class Manifest(ArrayManifest):
 
 def to_json(manifest: ArrayManifest) -> dict[str, Any]:
     content: dict[str, Any] = {
-        "format": 2 if manifest.frozen else 1,
+        "format": FORMAT,
         "step": manifest.step,
         "arrays": {name: array._asdict() for name, array in manifest.arrays.items()},
         "facts": _metadata_to_json(manifest) if isinstance(manifest, Manifest) else {},
@@ -170,18 +157,18 @@ def read_array_manifest(folder: StepDir) -> ArrayManifest:
 def read_manifest(folder: StepDir) -> Manifest:
     """Returns a checkpoint's manifest, or raises Damaged."""
     content = _read_verified(folder)
-    metadata = content["facts"]
+    metadata = upgrade.facts(content["facts"], content["format"])
     return Manifest(
         step=content["step"],
         arrays=_arrays_from_json(content["arrays"]),
         frozen=_frozen_of(content),
         weights=metadata["weights"],
         variables=[tuple(path) for path in metadata["variables"]],
-        literal_keys=metadata.get("literal_keys"),
+        literal_keys=metadata["literal_keys"],
         parameters={name: StoredParameter(p["role"], p["group"]) for name, p in metadata["parameters"].items()},
         run=_run_from_json(metadata),
         accumulator=_accumulator_from_json(metadata["tally"]),
-        divergence=metadata.get("divergence", {}),
+        divergence=metadata["divergence"],
         health=metadata.get("health"),
         probe=metadata.get("probe"),
         levels=metadata.get("levels"),
@@ -225,15 +212,16 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "parameters": {name: parameter._asdict() for name, parameter in manifest.parameters.items()},
         "version": run.version,
         "platform": run.platform,
+        "libraries": run.libraries,
         "config": run.config,
-        "classes": run.class_names.get("label"),  # elf 0.1 reads only these.
         "class_names": dict(run.class_names),
         "data": run.data,
-        "transform": run.transform,
+        "offset": run.offset,
         "eval_sets": run.eval_sets,
         "row": run.element_spec,
         "total_steps": run.total_steps,
-        "loss": run.loss,
+        "described": run.described,
+        "kept_steps": run.kept_steps,
         "constants": run.constants,
         "deterministic": run.is_deterministic,
         "checks_values": run.checks_values,
@@ -252,21 +240,22 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
 
 
 def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
-    class_names = metadata.get("class_names") or {"label": metadata.get("classes")}
     return RunInfo(
-        version=metadata.get("version"),
+        version=metadata["version"],
         platform=metadata["platform"],
+        libraries=metadata["libraries"],
         config=metadata["config"],
-        class_names={field: tuple(names) for field, names in class_names.items() if names},
+        class_names={field: tuple(names) for field, names in metadata["class_names"].items() if names},
         data=metadata["data"],
-        transform=metadata.get("transform"),
-        eval_sets=metadata.get("eval_sets", {}),
-        element_spec=metadata.get("row"),
-        total_steps=metadata.get("total_steps"),
-        loss=metadata.get("loss"),
-        constants=metadata.get("constants"),
-        is_deterministic=metadata.get("deterministic", upgrade.was_deterministic(metadata)),
-        checks_values=metadata.get("checks_values", False),
+        eval_sets=metadata["eval_sets"],
+        offset=metadata["offset"],
+        element_spec=metadata["row"],
+        total_steps=metadata["total_steps"],
+        constants=metadata["constants"],
+        kept_steps=metadata["kept_steps"],
+        is_deterministic=metadata["deterministic"],
+        checks_values=metadata["checks_values"],
+        described=metadata["described"],
     )
 
 

@@ -55,12 +55,14 @@ class Saver:
         check_owner: Callable[[], None],
         upload_logs: Callable[[], None] = lambda: None,
         resumed_from: ArrayManifest | None = None,
+        kept_steps: Collection[int] = (),
         step_bytes: int = 0,
     ) -> None:
         """`step` is the newest checkpoint's. `check_owner` raises if the directory is no longer this run's.
 
         `upload_logs` runs in the background just before a save is committed, so no checkpoint is ahead of the logs.
         `resumed_from` is the newest checkpoint's manifest. Later checkpoints share its frozen parameters.
+        `kept_steps` are checkpoints that are never removed.
         `step_bytes` is the memory on each device that a save has to leave for the next step.
         """
         self.step = step
@@ -76,7 +78,7 @@ class Saver:
         self._scoreboard = scoreboard
         self._check_owner = check_owner
         self._steps_to_go_back_to: Collection[int] = ()
-        self._kept_for_good: set[int] = set()
+        self._kept_for_good = set(kept_steps)
         self._has_failed = False
         self._orbax = writer.make(rundir, before_commit=upload_logs)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")

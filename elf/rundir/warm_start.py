@@ -1,6 +1,8 @@
 """Starting from other weights: a run's, a file's or a function's."""
 
+import contextlib
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +15,8 @@ from elf.config.imports import find_function
 from elf.config.schema import Section, natural_or, show
 from elf.errors import ConfigError, listing, under, warn
 from elf.rundir import export, foreign, torch_layout
-from elf.rundir.weights import load
+from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.weights import load, read_step
 from elf.selectors import Parameter
 from elf.storage import paths
 from elf.task import Variables
@@ -68,6 +71,14 @@ def warm_start(config: InitConfig, shapes: Variables, parameters: list[Parameter
         if loss := rounding.worst_loss(array, dtype):
             warn(f"{'/'.join(key)!r} is {array.dtype} in {config.source}, but {dtype} in this run, so {loss}.")
     return {"/".join(key): np.asarray(given[key]).astype(wanted[key].dtype) for key in wanted if key in given}
+
+
+def source_manifest(config: InitConfig) -> Manifest | None:
+    """Returns the manifest of the checkpoint that the weights come from, if that is a readable one of a run."""
+    with contextlib.suppress(ConfigError, OSError), warnings.catch_warnings(action="ignore"):  # `read` says it all.
+        if config.layout == "flax":
+            return read_step(config.source, config.step, read_manifest)
+    return None
 
 
 def read(config: InitConfig, collections: Collection[str], layers: Collection[str] = ()) -> Arrays:

@@ -6,21 +6,22 @@ import jax
 
 from elf import console
 from elf.diagnostics import changes, overview
-from elf.errors import listing
+from elf.diagnostics.fingerprints import Match
+from elf.errors import listing, warn
 from elf.flax_task.task import notes
 from elf.optim import schedules
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
-from elf.trainer import data_summary
+from elf.trainer import checking, data_summary
 from elf.trainer.build import Job
-from elf.trainer.resume import config_changes
+from elf.trainer.resume import changed_eval_sets, config_changes
 
 
 def show_overview(job: Job) -> None:
     """Prints the parameters, the run's length, and anything about its arithmetic or state that may surprise."""
     config, learner = job.config, job.learner
     device = learner.mesh.devices.flat[0]
-    length = overview.describe_length(job.timeline, config.batch_size)
+    length = overview.describe_length(job.timeline, config.batch_size, job.info.offset)
     lines: list[str | None] = [
         parameter_table(job),
         f"{length} {config.precision} on {learner.mesh.size} x {device.device_kind}.",
@@ -79,6 +80,7 @@ def show_start(job: Job, manifest: Manifest | None, rundir: RunDir, *, has_ended
         else:
             console.say(f"Resuming from step {manifest.step}.")
         changes.show_config(config_changes(job, manifest))
+        _show_comparison(job, manifest)
     else:
         if rundir.history_file.exists():
             console.say(f"The run in {rundir} has no checkpoint, so it starts over.")
@@ -89,6 +91,23 @@ def show_start(job: Job, manifest: Manifest | None, rundir: RunDir, *, has_ended
         if not _has_same_schedule(job, manifest):  # Evaluating one compiles programs, which would slow every restart.
             changes.show_rate(manifest, job.learner.optimizer.grouping.learning_rate)
         changes.show_platform(manifest.run, job.info)
+
+
+def _show_comparison(job: Job, manifest: Manifest) -> None:
+    comparison, kept = job.comparison, f"The checkpoint of step {manifest.step} is kept for good."
+    for change in comparison.changes:
+        console.say(f"  Accepted: {change.key}{': ' if change.key else ''}{change.problem} {kept}")
+    for change in comparison.corrections:
+        warn(
+            f"{change.problem} elf {manifest.run.version} saved it, so the cause may be one of the corrections in "
+            f"elf's changelog, and the run goes on. {kept}"
+        )
+    if comparison.has(Match.ROUNDED):
+        console.say("  The training examples are rounded otherwise here, so the run is the same only to rounding.")
+    if checking.is_sampled_only(comparison, job.info):
+        console.say("  The training data was not read whole, so only its length and a sample of it were compared.")
+    for change in changed_eval_sets(job, manifest):
+        warn(change.problem)
 
 
 def _has_same_schedule(job: Job, manifest: Manifest) -> bool:

@@ -37,6 +37,7 @@ def train(
     task: Task | None = None,
     train_data: Any = None,
     eval_data: Any = None,
+    accept_changes: bool = False,
 ) -> TrainState:
     """Trains a run to its end, and returns its final `TrainState`.
 
@@ -47,10 +48,15 @@ def train(
     of `data.train` and `data.eval`. Each is a dict of arrays, a table, or anything with `__len__` and `__getitem__`
     that gives dicts. `eval_data` may also map names to such data.
 
+    A resume whose task or training data has changed is refused. With `accept_changes` it goes on, and the checkpoint
+    from before the change is kept for good.
+
     A stop signal, such as Ctrl-C, saves the run and raises `elf.Stopped`.
     """
     with _given_or_temporary(workdir) as directory:
-        return run(layers.read(config), directory, Arguments(task, train_data, eval_data), StopSignals())
+        return run(
+            layers.read(config), directory, Arguments(task, train_data, eval_data, accept_changes), StopSignals()
+        )
 
 
 @contextlib.contextmanager
@@ -61,6 +67,7 @@ def iterate(
     task: Task | None = None,
     train_data: Any = None,
     eval_data: Any = None,
+    accept_changes: bool = False,
 ) -> Iterator[Iterator[Record]]:
     """Returns a context manager that makes the same run as `train`, and lets your own loop look at it.
 
@@ -69,7 +76,7 @@ def iterate(
 
     `record.log` adds your own values to that step's logs. Leaving the block saves, so a `break` loses nothing.
     """
-    arguments = Arguments(task, train_data, eval_data)
+    arguments = Arguments(task, train_data, eval_data, accept_changes)
     with (
         _given_or_temporary(workdir) as directory,
         iterating(layers.read(config), directory, arguments, StopSignals(), None, yields_records=True) as (_, records),

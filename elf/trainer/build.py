@@ -22,12 +22,14 @@ from elf.data.feed import Feed
 from elf.diagnostics import changes, fingerprints
 from elf.errors import ConfigError, first_line, listing, on_all_hosts, suggest, under, warn
 from elf.monitor import writers
-from elf.rundir import checkpoints, ownership, weights
+from elf.rundir import checkpoints, ownership, warm_start, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.step import compiler, debugging
-from elf.task import Batch, Task
-from elf.trainer import determinism, mixture, state_arrays
+from elf.storage import paths
+from elf.task import Task, hook
+from elf.trainer import checking, determinism, mixture, state_arrays
+from elf.trainer.checking import Comparison
 from elf.trainer.config import Config
 from elf.trainer.crew import Crew
 from elf.trainer.determinism import Determinism
@@ -63,12 +65,12 @@ class Job:
     norms: Norms | None
     evaluator: Evaluator
     info: RunInfo
-    """What each checkpoint says about the run. `with_code_fingerprints` completes it."""
+    """What each checkpoint says about the run. `with_constants` completes it."""
     is_resume: bool
     expected_step: int
     """The step that the run starts at, unless that checkpoint's arrays turn out to be damaged."""
-    data_changes: tuple[changes.Change, ...]
-    """How the training data differs from the checkpoint's, where that is allowed."""
+    comparison: Comparison
+    accepts_changes: bool
 
     @property
     def has_effects(self) -> bool:
@@ -137,20 +139,28 @@ def build(
     is_resume = bool(saved_steps or replayed)
     with hosts.barrier(signals):
         start = replayed or read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)[0]
-        past = Past(start.run.config, rundir.read_task_info, rundir.fetch_task_files()) if start and is_resume else None
+        past = _past(config, rundir, start, is_resume=is_resume)
+    if start:
+        config = checking.with_inherited_keys(config, start.run)
     inputs = make_inputs(config, arguments, past, Crew(signals), cache)
     with hosts.barrier(signals):
-        sample = [] if config.data.mixture else fingerprints.training_sample(inputs.train, config.batch_size)
-        info = _describe_inputs(config, inputs, sample, mesh)
-    eval_sizes = {prefix: len(loader.source) for prefix, loader in inputs.evals.items()}
-    _check_same_on_all_hosts("data", {"train": info.data, **eval_sizes})
+        info = _describe_inputs(inputs, mesh)
+    info = _agreed_by_hosts(info, start)
 
     task = inputs.task
     with hosts.barrier(signals), gaps.explained([inputs.train, *inputs.evals.values()], config.batch_size):
         _check_batch_size(config, task.row_group, row_shards(mesh))
-        offset = _data_offset(config, inputs, sample, start, is_resume=is_resume)
+        comparison = Comparison()
+        if start:
+            if is_resume and not replayed:
+                changes.check_order(start.run, info)
+            comparison = checking.compare(config, inputs, info, start.run, is_resume=is_resume)
+            if not (replayed or arguments.accept_changes):
+                checking.refuse(comparison.changes, start, is_resume=is_resume)
+            info = _continued(info, start, inputs, comparison, is_resume=is_resume)
+        offset = info.offset
         timeline = config.timeline(len(inputs.train.source), offset)
-        triggers = make_triggers(config, task, timeline, stop_after_step, has_eval_sets=bool(eval_sizes))
+        triggers = make_triggers(config, task, timeline, stop_after_step, has_eval_sets=bool(inputs.evals))
         _check_sampling(config, task)
         _warn_of_idle_phases(config, timeline.total_steps)
         if not (is_resume or rundir.checkpoints.steps()):  # If another run has saved since, claiming it says so.
@@ -160,12 +170,6 @@ def build(
             feed = Feed(dataclasses.replace(inputs.train, offset=offset), config.batch_size, mesh, config.data.prefetch)
         element_spec = json.loads(json.dumps(feed.spec.to_json()))  # It is compared with one that was read from JSON.
         info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
-        if start and is_resume:
-            info = dataclasses.replace(info, checks_values=start.run.checks_values)
-        data_changes = []
-        if start and is_resume and not replayed:
-            data_changes = changes.check_resume(start.run, info, task, inputs.train, is_jsonl=inputs.is_jsonl)
-            info = dataclasses.replace(info, eval_sets=changes.continued_eval_sets(start.run, info, task, inputs.evals))
 
         stored_roles = {name: parameter.role for name, parameter in start.parameters.items()} if start else {}
         learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles)
@@ -201,10 +205,11 @@ def build(
         device_bytes=_device_bytes(mesh),
         norms=norms,
         evaluator=evaluator,
-        info=dataclasses.replace(info, data=changes.with_offset(info.data, offset), is_deterministic=chosen.is_on),
+        info=dataclasses.replace(info, is_deterministic=chosen.is_on),
         is_resume=is_resume,
         expected_step=start.step if start else 0,
-        data_changes=tuple(data_changes),
+        comparison=comparison,
+        accepts_changes=arguments.accept_changes,
     )
     with hosts.barrier(signals):
         return job if replayed else starting_from(job, start)
@@ -214,19 +219,15 @@ def starting_from(job: Job, manifest: Manifest | None) -> Job:
     """Returns the job with its data going on from this checkpoint. Only a mixture has anything to take from it."""
     if not job.config.data.mixture:
         return job
-    loader = mixture.continued(job.feed.loader, job.config, job.timeline, job.info, manifest, is_resume=job.is_resume)
+    names = job.comparison.sources.keys()
+    loader = mixture.continued(job.feed.loader, job.config, job.timeline, manifest, names, is_resume=job.is_resume)
     return dataclasses.replace(job, feed=job.feed.with_loader(loader))
 
 
-def with_code_fingerprints(job: Job) -> Job:
-    """Returns the job with fingerprints of its loss and its constants.
-
-    This traces the loss again and puts the constants on the devices, so it is left until the step is compiling.
-    """
-    learner = job.learner
-    loss = learner.loss_fingerprint(job.config.micro_batch_size, job.config.precision) if job.traced_step else None
-    constants = fingerprints.of_constants(learner.constants.arrays, learner.mesh)
-    return dataclasses.replace(job, info=dataclasses.replace(job.info, loss=loss, constants=constants))
+def with_constants(job: Job) -> Job:
+    """Returns the job with a digest of its constants. That puts them on the devices, so `build` leaves it out."""
+    constants = fingerprints.of_constants(job.learner.constants.arrays)
+    return dataclasses.replace(job, info=dataclasses.replace(job.info, constants=constants))
 
 
 def read_starting_checkpoint(
@@ -253,31 +254,62 @@ def check_fit(manifest: Manifest, learner: Learner, *, is_resume: bool) -> dict[
         raise ConfigError(f"{error} {advice}") from None
 
 
-def _describe_inputs(config: Config, inputs: Inputs, sample: list[Batch], mesh: Mesh) -> RunInfo:
-    task = inputs.task
-    if config.data.mixture:
-        data = fingerprints.of_mixture(task, inputs.train, config.batch_size)
-    else:
-        data = fingerprints.of_training_data(task, inputs.train, sample, config.batch_size)
+def _past(config: Config, rundir: RunDir, start: Manifest | None, *, is_resume: bool) -> Past | None:
+    """Returns what the run takes from the checkpoint that it resumes, or from the run that `init` names."""
+    if start and is_resume:
+        return Past("resume", start.run, rundir.read_task_info, rundir.fetch_task_files())
+    if not config.init:
+        return None
+    with under("init"):
+        if start:
+            return Past("fork", start.run, RunDir(paths.parse(config.init.source)).read_task_info)
+        manifest = warm_start.source_manifest(config.init)
+    return Past("warm start", manifest.run) if manifest else None
+
+
+def _describe_inputs(inputs: Inputs, mesh: Mesh) -> RunInfo:
     return RunInfo(
         version=elf.__version__,
         platform=fingerprints.of_platform(mesh),
         config=inputs.stored_config,
         class_names=inputs.class_names,
-        data=data,
-        transform=fingerprints.of_transform(inputs.train),
-        eval_sets={prefix: fingerprints.of_eval_set(task, loader, prefix) for prefix, loader in inputs.evals.items()},
+        data=fingerprints.of_training_data(inputs.train),
+        eval_sets={prefix: fingerprints.of_source(loader) for prefix, loader in inputs.evals.items()},
+        described=inputs.described,
+        libraries=fingerprints.of_libraries(),
     )
 
 
-def _data_offset(
-    config: Config, inputs: Inputs, sample: list[Batch], start: Manifest | None, *, is_resume: bool
-) -> int:
-    if not start or config.data.mixture:
-        return 0
+def _agreed_by_hosts(info: RunInfo, start: Manifest | None) -> RunInfo:
+    """Refuses hosts with different data. Otherwise all take the primary host's view, and so decide alike."""
+    own = {"described": info.described, "data": info.data, "eval_sets": info.eval_sets, "libraries": info.libraries}
+    views = hosts.all_gather(own)
+    # A host whose disk is too small for the cache has only a sample of the data.
+    are_exact = len({str([source["basis"] for source in view["data"].values()]) for view in views}) == 1
+    compared = ("examples", "sample", "fields") if are_exact else ("examples", "sample")
+    train = {name or "train": {key: dict(source)[key] for key in compared} for name, source in info.data.items()}
+    eval_sizes = {prefix: eval_set["examples"] for prefix, eval_set in info.eval_sets.items()}
+    _check_same_on_all_hosts("data", train | eval_sizes)
+    # A start that finds its data in the cache does not import what made it.
+    libraries = (start.run.libraries if start else {}) | views[0]["libraries"]
+    return dataclasses.replace(info, **views[0] | {"libraries": libraries})
+
+
+def _continued(info: RunInfo, start: Manifest, inputs: Inputs, comparison: Comparison, *, is_resume: bool) -> RunInfo:
+    """Returns the info with what the run takes over from its checkpoint."""
+    then, is_one_source = start.run, "" in info.data
     if is_resume:
-        return start.run.data.get("offset", 0)
-    return changes.fork_offset(start, config.batch_size, inputs.task, inputs.train, sample)
+        is_prepared = bool(hook(inputs.task, "prepare"))
+        eval_sets = changes.continued_eval_sets(then, info, inputs.evals, is_prepared=is_prepared)
+        offset = then.offset if is_one_source else 0
+        return dataclasses.replace(
+            info, offset=offset, eval_sets=eval_sets, kept_steps=then.kept_steps, checks_values=then.checks_values
+        )
+    if not (is_one_source and comparison.has_same_examples):
+        return info
+    # A fork of the same data goes on at the next unseen example, whatever its batch size.
+    shift = start.step * (then.config["batch_size"] - info.config["batch_size"])
+    return dataclasses.replace(info, offset=then.offset + shift)
 
 
 def _check_same_on_all_hosts(what: str, values: Mapping[str, Any]) -> None:

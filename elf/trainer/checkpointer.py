@@ -1,6 +1,7 @@
 """Decides when to save and what a checkpoint holds. The Saver does the writing."""
 
 import dataclasses
+import math
 
 from elf import trees
 from elf.cluster import hosts
@@ -18,8 +19,7 @@ from elf.trainer.early_stopping import EarlyStopping
 from elf.trainer.health import Health
 from elf.trainer.recorder import Recorder
 
-_FEWEST_STEPS_BETWEEN_PROBES = 100
-_SLOWEST_PROBE_AFTER_STOP_SECONDS = 1.0
+_SLOWEST_PROBE_AFTER_STOP_SECONDS = 5.0
 
 
 class Checkpointer:
@@ -63,17 +63,17 @@ class Checkpointer:
             return False
         return hosts.broadcast(self._saver.add_scores(step, metrics)) or step == self._early_stopping.best_step
 
-    def save(self, *, is_due: bool, is_last: bool) -> None:
+    def save(self, *, is_due: bool) -> None:
         """Saves any snapshot that is due, and a checkpoint if one is due."""
         self._save_snapshot_if_due()
         if is_due:
-            self._save_checkpoint(is_last=is_last)
+            self._save_checkpoint()
 
     def save_last(self, *, is_state_shared: bool) -> None:
         """Saves the present step, unless the state is lost, and waits for all saves."""
         if not self._dispatcher.has_failed:
             self._save_snapshot_if_due()
-            self._save_checkpoint(is_last=True, is_state_shared=is_state_shared)
+            self._save_checkpoint(is_state_shared=is_state_shared)
         with self._stopwatch.timing("saving"):
             self._saver.finish()
 
@@ -101,13 +101,13 @@ class Checkpointer:
             with self._stopwatch.timing("saving"):
                 self._saver.save_snapshot(step, state_arrays.to_snapshot(self._dispatcher.state))
 
-    def _save_checkpoint(self, *, is_last: bool, is_state_shared: bool = False) -> None:
+    def _save_checkpoint(self, *, is_state_shared: bool = False) -> None:
         dispatcher = self._dispatcher
         if dispatcher.step <= self._saver.step:
             return
         with self._stopwatch.timing("saving"):
             self._recorder.sync()
-            probe = dispatcher.probe(is_state_shared=is_state_shared) if self._may_probe(is_last=is_last) else None
+            probe = self._probe(is_state_shared=is_state_shared)
             grouping = self._job.learner.optimizer.grouping
             arrays = state_arrays.to_arrays(dispatcher.state, grouping)
             self._saver.save(self._manifest(probe), arrays, state_arrays.frozen_names(grouping))
@@ -133,11 +133,11 @@ class Checkpointer:
             mixture=mixture.stored_progress(self._job.feed.loader, self._dispatcher.step),
         )
 
-    def _may_probe(self, *, is_last: bool) -> bool:
-        """A probe costs one step. It must neither slow a run that saves often, nor hold up a preempted run's save."""
+    def _probe(self, *, is_state_shared: bool) -> list[float] | None:
+        """A probe costs one step, which must not hold up the save of a preempted run for long."""
         dispatcher = self._dispatcher
-        if self._job.has_effects:
-            return False
-        if self._signals.reason:
-            return dispatcher.clock <= _SLOWEST_PROBE_AFTER_STOP_SECONDS * (dispatcher.step - dispatcher.first_step)
-        return is_last or dispatcher.step - self._saver.step >= _FEWEST_STEPS_BETWEEN_PROBES
+        is_slow = dispatcher.clock > _SLOWEST_PROBE_AFTER_STOP_SECONDS * (dispatcher.step - dispatcher.first_step)
+        if self._signals.reason and is_slow:
+            return None
+        numbers = dispatcher.probe(is_state_shared=is_state_shared)
+        return numbers if numbers and all(map(math.isfinite, numbers)) else None

@@ -59,7 +59,7 @@ def _uses(job: Job) -> list[_Use]:
         done = [source.count for source in mixture.progress(loader, loader.sampler.first_step).values()]  # type: ignore[attr-defined]
         drawn = done + mixture.expected_counts(config, job.timeline, range(loader.sampler.first_step, last))  # type: ignore[attr-defined]
     else:
-        drawn = [last * config.batch_size]
+        drawn = [last * config.batch_size + job.info.offset]
     uses = []
     for name, reader, count in zip(loader.names or [""], loader.readers, drawn, strict=True):
         view = reader.source.view if isinstance(reader.source, View) else None

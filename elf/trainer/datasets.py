@@ -29,7 +29,7 @@ class Opened(NamedTuple):
 
 
 def open_training_data(config: Config, train_data: Any, *, lenient: bool = False) -> list[Opened]:
-    """Returns the sources. Those of a mixture number their classes alike, in the order in which they come.
+    """Returns the sources, each with its own numbers for the classes.
 
     With `lenient`, a text file in a legacy encoding is a warning, and a folder may hold several splits.
     """
@@ -41,10 +41,13 @@ def open_training_data(config: Config, train_data: Any, *, lenient: bool = False
         raise ConfigError("this is a mixture, and `train_data=` would take its place. Keep one of them.", "data.train")
     else:
         sources = [_open_argument(config, train_data, "train_data", {})]
-    numbering = class_names(sources)
-    if len(sources) == 1:
-        return sources
-    return [Opened(dataset.renumbered(numbering), key) for dataset, key in sources]
+    return sources
+
+
+def numbered_alike(sources: list[Opened], first: ClassNames) -> tuple[list[Opened], ClassNames]:
+    """Returns the sources with one number for each class, and the classes. They follow `first` as they come."""
+    numbering = all_classes([first, class_names(sources)]) if first else class_names(sources)
+    return [Opened(dataset.renumbered(numbering), key) for dataset, key in sources], numbering
 
 
 def class_names(sources: list[Opened]) -> ClassNames:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 import operator
 import time
 from collections.abc import Iterator
@@ -79,12 +78,12 @@ class Dispatcher:
         program: Any,
         state: TrainState,
         guard_state: GuardState,
-        chunks: Prefetcher[Chunk],
+        chunks: Prefetcher[Chunk] | None,
         signals: StopSignals,
         stopwatch: Stopwatch,
         norms: Norms | None = None,
     ) -> None:
-        """`program` is the compiled step."""
+        """`program` is the compiled step. Without `chunks`, it can only measure."""
         self.first_step = int(sharding.to_host(state.step))
         self.step = self.first_step
         """How many steps have been dispatched, including those of earlier processes."""
@@ -191,8 +190,7 @@ class Dispatcher:
         statistics = self.measure(chunk or self._chunk, is_state_shared=is_state_shared)
         if not statistics:
             return None
-        numbers = [float(step_means(statistics.meters[name])) for name in self._learner.objective.losses_and_norms]
-        return numbers if all(map(math.isfinite, numbers)) else None
+        return [float(step_means(statistics.meters[name])) for name in self._learner.objective.losses_and_norms]
 
     def measure(self, chunk: Chunk, *, is_state_shared: bool = False) -> Statistics | None:
         """Returns the statistics of the present state on the last step's batch, if the chunk has that.
@@ -222,6 +220,7 @@ class Dispatcher:
 
     def _next_chunk(self) -> Chunk:
         """The wait counts as time spent on data only once the devices are idle."""
+        assert self._chunks
         while self._in_flight and not self._chunks.ready(_POLL_SECONDS):
             if self._in_flight[-1].hyperparameters.is_ready():
                 break

@@ -35,7 +35,6 @@ _MENDING_KEYS = (
     "task",
     "loss",
     "constants",
-    "transform",
     "data.train",
     "train/examples",
     "train/sources",
@@ -161,7 +160,8 @@ class Health:
             where = f", and its state is saved in {self._workdir}"
             advice = (
                 "Mend the data or lower the learning rate. If so many skipped steps are meant, raise "
-                f"guard.max_skipped. To find the cause, run: {replay_command(self._workdir, self._step_to_replay())}"
+                "guard.max_skipped. After mending the task, give --accept_changes. "
+                f"To find the cause, run: {replay_command(self._workdir, self._step_to_replay())}"
             )
         return on_all_hosts(TrainingError(f"{state.failure} The last good step is {good}{where}. {advice}"))
 

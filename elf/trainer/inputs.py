@@ -1,6 +1,8 @@
 """A run's task and its data loaders, made from the config or from the arguments of `elf.train`."""
 
 import dataclasses
+import hashlib
+import json
 from typing import Any, NamedTuple
 
 from elf.config.syntax import check_storable
@@ -26,6 +28,7 @@ class Arguments(NamedTuple):
     task: Any = None
     train_data: Any = None
     eval_data: Any = None
+    accept_changes: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +41,9 @@ class Inputs:
     """The config as the run directory stores it."""
     class_names: ClassNames
     """The training data's class names. The evaluation data is numbered by them."""
-    is_jsonl: bool
-    """Whether the training source is one .jsonl file."""
+    described: str
+    """A digest of what the task's `describe` gave. The task's `info` is the checkpoint's, if it has one."""
+    is_described_at_random: bool
 
     def close(self) -> None:
         for loader in (self.train, *self.evals.values()):
@@ -50,21 +54,27 @@ def make_inputs(
     config: Config, arguments: Arguments, past: Past | None = None, crew: Crew = ALONE, cache: RunCache | None = None
 ) -> Inputs:
     """Returns the task and the loaders. A resume only warns of labels or an encoding that a new run would refuse."""
-    is_resume = past is not None
+    is_resume = past is not None and past.kind == "resume"
     task, options = crew.in_turns(lambda: _task_of(config, arguments, past))
     stored_config = _stored_config(config, options, arguments)
     pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples), crew, cache, is_resume)
 
     sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
+    inherited = _inherited_classes(past, crew.in_turns(lambda: datasets.class_names(sources)))
+    sources, class_names = datasets.numbered_alike(sources, inherited)
     crew.together(lambda part: datasets.index_part(sources, part))
-    class_names = datasets.class_names(sources)
     sets = crew.in_turns(
         lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources, lenient=is_resume)
     )
     crew.together(lambda part: datasets.index_part(sets.values(), part))
-    crew.in_turns(lambda: datasets.refuse_leaks(config, sources, sets, past.config["data"] if past else None))
+    crew.in_turns(
+        lambda: datasets.refuse_leaks(config, sources, sets, past.run.config["data"] if past and is_resume else None)
+    )
     info = crew.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
-    task.info = crew.in_turns(lambda: _kept_info(config, past) or info)
+    task.info = info | crew.in_turns(lambda: _kept_info(past))
+    described = _digest(info)
+    has_other_description = past and past.run.described not in (None, described)
+    is_random = crew.in_turns(lambda: bool(has_other_description) and _digest(pipeline.describe(sources)) != described)
     crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
     train = crew.in_turns(lambda: pipeline.loader(sources, train=True, strict=not is_resume))
     if len(train.source) < config.batch_size:
@@ -75,7 +85,7 @@ def make_inputs(
 
     crew.together(lambda part: pipeline.prepare_part(sets.values(), part, train=False))
     evals = crew.in_turns(lambda: pipeline.eval_loaders(sets, class_names, strict=not is_resume))
-    return Inputs(task, train, evals, stored_config, class_names, sources[0].dataset.is_jsonl)
+    return Inputs(task, train, evals, stored_config, class_names, described, is_random)
 
 
 def make_eval_loaders(
@@ -88,8 +98,8 @@ def make_eval_loaders(
 
 def describe_training_data(config: Config, task: Task, options: TaskOptions) -> tuple[dict[str, Any], ClassNames]:
     """Returns the task's `info`, and the names of the classes."""
-    sources = datasets.open_training_data(config, None)
-    return DataPipeline(config, task, options).describe(sources), datasets.class_names(sources)
+    sources, class_names = datasets.numbered_alike(datasets.open_training_data(config, None), {})
+    return DataPipeline(config, task, options).describe(sources), class_names
 
 
 def prepare_part(config: Config, part: Part) -> dict[str, int]:
@@ -97,11 +107,11 @@ def prepare_part(config: Config, part: Part) -> dict[str, int]:
     task, options = _task_of(config, Arguments(), None)
     pipeline = DataPipeline(config, task, options)
     pipeline.check_prepares_for_others()
-    sources = datasets.open_training_data(config, None)
+    sources, class_names = datasets.numbered_alike(datasets.open_training_data(config, None), {})
     datasets.index_part(sources, part)
     task.info = pipeline.describe(sources)
     counts = pipeline.prepare_part(sources, part, train=True, with_unsharded=part.number == 0)
-    sets = datasets.open_eval_data(config, None, datasets.class_names(sources)).values()
+    sets = datasets.open_eval_data(config, None, class_names).values()
     datasets.index_part(sets, part)
     return counts | pipeline.prepare_part(sets, part, train=False, with_unsharded=part.number == 0)
 
@@ -113,16 +123,27 @@ def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[T
         return checked_task(arguments.task), None
 
 
-def _kept_info(config: Config, past: Past | None) -> dict[str, Any] | None:
-    """A source that joins a mixture must not change what the model was made for, such as its vocabulary."""
-    if not (past and config.data.mixture):
-        return None
+def _kept_info(past: Past | None) -> dict[str, Any]:
+    """Other data must not change what the weights were made for, such as a vocabulary."""
     try:
-        return past.read_task_info()
+        return past.read_task_info() if past else {}
     except MachineError:
         raise
     except ConfigError:  # The file was deleted. If `describe` now gives another model, the resume says so.
-        return None
+        return {}
+
+
+def _inherited_classes(past: Past | None, own: ClassNames) -> ClassNames:
+    """Returns the checkpoint's numbers for the classes. A warm start on other classes may well have a new head."""
+    if not past:
+        return {}
+    if past.kind == "warm start":
+        return {field: names for field, names in past.run.class_names.items() if {*names} == {*own.get(field, ())}}
+    return {field: names for field, names in past.run.class_names.items() if {*names} & {*own.get(field, ())}}
+
+
+def _digest(info: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(info, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -> dict[str, Any]:

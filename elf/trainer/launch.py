@@ -3,18 +3,18 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from elf import console
-from elf.cluster import hosts, malloc, stalls
+from elf.cluster import hosts, malloc
 from elf.cluster.signals import StopSignals
 from elf.diagnostics import mixing, overview, programs
 from elf.errors import ConfigError, warn
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
 from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
+from elf.redaction import redacted
 from elf.rundir import records
 from elf.rundir.best import Scoreboard
 from elf.rundir.records import MetricsLog
@@ -23,14 +23,13 @@ from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.task import tasks_within
 from elf.trainer import announce, out_of_memory, resume
-from elf.trainer.build import Job, starting_from, with_code_fingerprints
+from elf.trainer.build import Job, starting_from, with_constants
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
 from elf.trainer.health import Health
 from elf.trainer.loop import Runtime
 from elf.trainer.recorder import Recorder
 from elf.trainer.restore import Restored, read_initial_weights, restore
-from elf.trainer.resume import Differences
 
 
 def launch(
@@ -50,13 +49,11 @@ def launch(
     with signals.interruptible(), hosts.barrier(signals):
         initial_weights = {} if job.is_resume else read_initial_weights(job)
     compiler = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
-    start_compiling = functools.cache(lambda: compiler.submit(job.compile))
-    if job.expected_step < job.triggers.stop:
-        start_compiling()
+    compiled = compiler.submit(job.compile)
     with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
         start = restore(job, rundir, initial_weights=initial_weights)
         del initial_weights  # They may be large, and the devices have them now.
-        job = with_code_fingerprints(starting_from(job, start.manifest))
+        job = with_constants(starting_from(job, start.manifest))
     job.check_reaches(start.step)
     signals.check()  # A stop that broke off the restore must not pass for damage.
     early_stopping = resume.continued_early_stopping(job, start.manifest, rundir)
@@ -65,6 +62,15 @@ def launch(
     steps = range(start.step, job.triggers.stop)
     if steps:
         announce.show_overview(job)
+    if start.manifest:  # A refusal must come before anything is written.
+        with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
+            if steps:
+                job.evaluator.compile()
+            program, determinism = compiled.result()
+        with signals.interruptible(), stopwatch.timing("starting"):
+            job, state = resume.checked(job.with_determinism(determinism), start.manifest, program, start.state)
+            start = dataclasses.replace(start, state=state)
+        early_stopping = resume.continued_early_stopping(job, start.manifest, rundir) if steps else early_stopping
 
     newest_saved_step = start.step if job.is_resume else 0
     metrics_log = None
@@ -91,27 +97,25 @@ def launch(
 
     # Both programs are compiled now, so that a stop never waits for the compiler while steps are unsaved.
     with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
-        if has_work:
+        if has_work and not (start.manifest and steps):
             job.evaluator.compile()
-        program, determinism = start_compiling().result() if steps else (None, job.determinism)
+        program, determinism = compiled.result()
     job = job.with_determinism(determinism)
     if steps and (line := determinism.describe()):
         console.say(line)
     guard_state = resume.continued_guard(job, start.manifest)
     dispatcher = Dispatcher(job.learner, program, start.state, guard_state, chunks, signals, stopwatch, job.norms)
 
-    differences = Differences()
+    changed = resume.history_entry(job, start.manifest) if start.manifest and job.is_resume else {}
     with signals.interruptible():
-        if start.manifest and job.is_resume:
-            differences = resume.compare(job, start.manifest, lambda: _probe_last_step(job, dispatcher))
-        if steps and differences.include("loss", "accumulation.steps", "accumulation.mode"):
+        if steps and changed.keys() & {"loss", "accumulation.steps", "accumulation.mode"}:
             with stopwatch.timing("compiling"):
                 _warn_if_rows_mix(job, dispatcher.state)
     with hosts.barrier(signals):
         if hosts.is_primary():
             if job.is_resume and has_work:
-                _record_start(job, start.step, workdir, differences)
-            elif differences.by_key():
+                _record_start(job, start.step, workdir, changed)
+            elif changed:
                 console.say("  No step is made, so the run keeps the config that trained it.")
             if config.log.wandb and has_work and (wandb_writer := _open_wandb(job, workdir)):
                 writers.append(closed_later(wandb_writer))
@@ -130,11 +134,14 @@ def launch(
         workdir.check_owner,
         upload_logs=workdir.push,
         resumed_from=start.manifest if job.is_resume else None,
+        kept_steps=job.info.kept_steps,
         step_bytes=program.memory_analysis().temp_size_in_bytes if program and job.lowered_step else 0,
     )
     closed_later(saver)
-    divergence = resume.continued_divergence(job, start.manifest, differences)
-    health = Health(job, workdir.given, start.manifest, divergence, differences.by_key())
+    divergence = resume.continued_divergence(job, start.manifest)
+    # A step that is not finite gives no probe, so only the user can say that its loss is mended.
+    mended = [*changed, "loss"] if job.accepts_changes else changed
+    health = Health(job, workdir.given, start.manifest, divergence, mended)
     checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, health, early_stopping, signals, stopwatch)
     return Runtime(
         workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress, early_stopping, health
@@ -146,21 +153,19 @@ def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_st
     workdir.claim()
     announce.show_start(job, start.manifest, workdir.rundir, has_ended=has_ended)
     if start.manifest and job.is_resume:
-        workdir.write_config(start.manifest.run.config, job.task.info, replace=False)
+        workdir.write_config(redacted(start.manifest.run.config), job.task.info, replace=False)
     else:
-        _record_start(job, start.step, workdir, Differences())
+        _record_start(job, start.step, workdir, {})
     for task in tasks_within(job.task):
         workdir.keep_task_files(task._files_to_keep(), replace=not job.is_resume)
     workdir.clear_after(newest_saved_step, start.damaged)
     workdir.check_before_logging()
 
 
-def _record_start(job: Job, step: int, workdir: Workdir, differences: Differences) -> None:
+def _record_start(job: Job, step: int, workdir: Workdir, changed: Mapping[str, Any]) -> None:
     """Adds a line to the run's history. The stored config is replaced only by one that is going to train."""
-    for change in differences.others:
-        warn(change.message)
     groups = overview.describe_groups(job.learner.optimizer.grouping, job.learner.abstract_state.params)
-    workdir.record_start(step, job.info, differences.by_key(), groups)
+    workdir.record_start(step, job.info, changed, groups)
     if step < job.triggers.stop or not job.is_resume:
         workdir.write_config(job.info.config, job.task.info, replace=True)
 
@@ -181,12 +186,6 @@ def _open_wandb(job: Job, workdir: Workdir) -> WandbWriter | None:
             raise
         warn(f"{error.problem} The run goes on without it until its next start.")
         return None
-
-
-def _probe_last_step(job: Job, dispatcher: Dispatcher) -> Sequence[float] | None:
-    with stalls.waiting(f"the batch of step {dispatcher.step}"):
-        chunk = job.feed.chunk_of_step(dispatcher.step)
-    return dispatcher.probe(chunk)
 
 
 def _warn_if_rows_mix(job: Job, state: TrainState) -> None:

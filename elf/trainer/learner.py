@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, Part
 from elf import selectors, trees
 from elf.cluster import sharding
 from elf.config.durations import Timeline
-from elf.diagnostics import fingerprints, not_finite, programs
+from elf.diagnostics import not_finite, programs
 from elf.errors import under
 from elf.flax_task import input_rounding
 from elf.flax_task.task import casts_inputs
@@ -21,7 +21,6 @@ from elf.optim.chain import Optimizer, make_optimizer
 from elf.optim.config import OptimizerConfig
 from elf.optim.phases import Phase
 from elf.rundir import posthoc
-from elf.rundir.manifest import LossFingerprint
 from elf.step import compiler, control_flow, debugging
 from elf.step.ema import PowerAverage
 from elf.step.guard import Guard
@@ -200,11 +199,6 @@ class Learner:
         with self.context(), jax.disable_jit(False), debugging.unchecked():
             forward = jax.make_jaxpr(loss)(state, self.constants.arrays, batch)
             return not_finite.find(judged, inputs, forward)
-
-    def loss_fingerprint(self, rows: int, precision: str) -> LossFingerprint:
-        with self.context():
-            shapes = self.abstract_state, self.constants.shapes, self.first_batch
-            return fingerprints.of_loss(self.objective, *shapes, rows, precision)
 
     def _make_phases(self, params: trees.Tree) -> list[Phase]:
         parameters = self.task_parameters

@@ -73,7 +73,7 @@ def loop(job: Job, runtime: Runtime, *, yields_records: bool) -> Generator[Recor
         finally:
             additions.is_open = False
             recorder.end_record(additions.values)
-        checkpointer.save(is_due=is_save_due or is_best, is_last=is_last)
+        checkpointer.save(is_due=is_save_due or is_best)
 
         _check_health(runtime)
         runtime.signals.check()

@@ -1,16 +1,16 @@
 """Ties a mixture to its run: the weights from the config, and each source's progress from and to a checkpoint."""
 
 import dataclasses
+from collections.abc import Collection
 
 import numpy as np
 
 from elf.config.durations import Timeline
 from elf.data.loader import DataLoader
 from elf.data.mixture import MixtureSampler, Progress, Weights, seed_for
-from elf.diagnostics import changes
 from elf.errors import ConfigError, under
 from elf.optim import schedules
-from elf.rundir.manifest import Manifest, RunInfo
+from elf.rundir.manifest import Manifest
 from elf.trainer.config import Config
 
 _MOST_STEPS_SUMMED = 2**20
@@ -18,11 +18,20 @@ _STEPS_AT_ONCE = 2**12
 
 
 def continued(
-    loader: DataLoader, config: Config, timeline: Timeline, info: RunInfo, manifest: Manifest | None, *, is_resume: bool
+    loader: DataLoader,
+    config: Config,
+    timeline: Timeline,
+    manifest: Manifest | None,
+    names: Collection[str],
+    *,
+    is_resume: bool,
 ) -> DataLoader:
-    """Returns the loader with the order that goes on from this checkpoint, or from the start."""
+    """Returns the loader with the order that goes on from this checkpoint, or from the start.
+
+    `names` are the sources that go on from it. Any others start anew.
+    """
     step = manifest.step if manifest else 0
-    earlier = _earlier_progress(config, info, manifest, is_resume=is_resume) if manifest else {}
+    earlier = _earlier_progress(config, manifest, names, is_resume=is_resume) if manifest else {}
     # The first source of a new run has the run's own seed, so a mixture of one is the same run as that source alone.
     seeds = [
         seed_for(config.seed, name) if number or earlier else config.seed for number, name in enumerate(loader.names)
@@ -83,18 +92,17 @@ def _weights(config: Config, timeline: Timeline) -> Weights:
     return weights
 
 
-def _earlier_progress(config: Config, info: RunInfo, manifest: Manifest, *, is_resume: bool) -> dict[str, Progress]:
-    """Returns the progress of the sources that go on. A fork with another seed, or other data, starts those anew."""
+def _earlier_progress(
+    config: Config, manifest: Manifest, names: Collection[str], *, is_resume: bool
+) -> dict[str, Progress]:
     then = manifest.run
-    if then.config["seed"] != config.seed:
-        return {}
-    names = changes.continued_sources(then.data, info.data, is_resume=is_resume)
     if manifest.mixture:
         earlier = {name: Progress(**manifest.mixture[name]) for name in names}
     else:
         batch_size = then.config["batch_size"]
-        count = then.data.get("offset", 0) + manifest.step * batch_size
+        count = then.offset + manifest.step * batch_size
         earlier = dict.fromkeys(names, Progress(config.seed, count, last=batch_size))
-    if is_resume:
+    has_same_batches = then.config["batch_size"] == config.batch_size and len(earlier) == len(then.data)
+    if is_resume or has_same_batches:  # Such a fork goes on exactly as its run did.
         return earlier
     return {name: Progress(source.seed, source.count) for name, source in earlier.items()}

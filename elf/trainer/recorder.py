@@ -165,7 +165,7 @@ class Recorder:
             values.setdefault("loss_max_step", worst_step)
         if not job.config.data.mixture:
             examples_seen = job.feed.loader.offset + record.step * job.config.batch_size
-            values["epoch"] = examples_seen / job.info.data["examples"]
+            values["epoch"] = examples_seen / job.info.examples
         metrics = {f"train/{name}": value for name, value in values.items()}
         # A source that had no example in these steps has no loss.
         metrics |= {name: loss for name, loss in by_source.items() if not math.isnan(loss)}

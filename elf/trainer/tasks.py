@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flax import nnx
 
@@ -13,6 +13,7 @@ from elf.config.leaves import check_not_redacted
 from elf.config.schema import Count, show, validate
 from elf.config.syntax import plain
 from elf.errors import ConfigError, suggest, under, warn
+from elf.rundir.manifest import RunInfo
 from elf.task import Task
 from elf.trainer.config import TaskConfig
 from elf.trainer.datasets import FROM_PYTHON
@@ -22,11 +23,12 @@ TaskOptions = dict[str, Any] | None
 
 
 class Past(NamedTuple):
-    """What a resume knows of its run before it opens the data."""
+    """What a run knows of the checkpoint that it starts from, before it opens the data."""
 
-    config: Mapping[str, Any]
-    read_task_info: Callable[[], dict[str, Any]]
-    task_files: Path | None
+    kind: Literal["resume", "fork", "warm start"]
+    run: RunInfo
+    read_task_info: Callable[[], dict[str, Any]] = dict
+    task_files: Path | None = None
 
 
 def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task, TaskOptions]:
@@ -39,8 +41,8 @@ def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task
     given = config.model_extra or {}
     check_not_redacted(given, "task")
     options = with_defaults(factory, given, config.name)
-    is_same_task = past and past.config["task"]["name"] == config.name
-    kept = _kept_options(factory, past.config["task"]) if past and is_same_task else {}
+    is_same_task = past and past.kind == "resume" and past.run.config["task"]["name"] == config.name
+    kept = _kept_options(factory, past.run.config["task"]) if past and is_same_task else {}
     with with_kept_files(past and past.task_files):
         if hasattr(factory, "_implied_options"):  # A pretrained model sets the options that the config leaves out.
             implied = factory._implied_options(typed(factory, given | kept))
@@ -70,7 +72,7 @@ def _kept_options(factory: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _warn_if_overruled(options: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
     for name, value in kept.items():
-        if options.get(name) != value:
+        if name != "pretrained" and options.get(name) != value:  # The resume refuses other pretrained weights.
             warn(
                 f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
                 "To change it, use a new workdir with init.from set to this one."

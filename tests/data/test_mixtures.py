@@ -211,7 +211,7 @@ def test_a_mixture_of_one_is_the_run_of_that_source_and_sources_are_shuffled_apa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s[:1], "has a source 's1', which the list lacks. Keep each source .* weight 0"),
+        (lambda s: s[:1], "has a source 's1', which the list lacks. Weight 0 would keep it"),
         (lambda s: s[0]["source"], "was started on a mixture of s0, s1"),
         (lambda s: [s[0], s[1] | {"source": "1.npz[1:]"}], "data.train.1.source: this run was started with 9 examples"),
     ],

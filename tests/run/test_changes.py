@@ -1,9 +1,13 @@
-"""A resume says what has changed, also where the config does not show it, and is silent about all else."""
+"""A resume refuses a changed task unless that is accepted, and never refuses one that nobody has changed."""
 
 import dataclasses
 import importlib.metadata
 import json
+import re
+import runpy
 import shutil
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +39,18 @@ class Knobs(toys.Fit):
         return elf.Output(abs(guess - batch["y"]) ** self.power, jnp.where(batch["y"] > 0, self.weight, 1))
 
 
-def train(workdir, stop=None, task=None, eval_data=None, **keys):
-    return runs.train(CONFIG | keys, workdir, stop, task or Knobs(), toys.line(), eval_data or toys.line(16, seed=1))
+def train(workdir, stop=None, task=None, eval_data=None, accept_changes=False, **keys):
+    data = toys.line(), eval_data or toys.line(16, seed=1)
+    return runs.train(CONFIG | keys, workdir, stop, task or Knobs(), *data, accept_changes)
+
+
+def refusal(workdir, **change):
+    """The message with which a start is refused. No file may change."""
+    before = runs.files(workdir)
+    with pytest.raises(elf.ConfigError) as caught:
+        train(workdir, **change)
+    assert runs.files(workdir) == before
+    return str(caught.value)
 
 
 @pytest.fixture(scope="module")
@@ -57,24 +71,72 @@ def upgraded(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "99.0" if name == "flax" else version(name))
 
 
+CHANGED_TASKS = {
+    "loss": (Knobs(power=1), "loss", "the loss is not the one .* step [36], the loss goes from"),
+    "weight": (Knobs(weight=2), "loss", "the loss is not the one"),
+    "model": (Knobs(activation=jax.nn.soft_sign), "loss", "the model, .* is not the one"),
+    "slightly": (Knobs(power=2.001), "loss", "the loss is not the one"),
+    "constants": (Knobs(table=(-1.0, -2.0, -3.0, -4.0)), "constants", "`constants` are not those"),
+    "transform": (Knobs(noise=0.5), "loss", "`transform`.* is not the one"),
+}
+
+
+@pytest.mark.parametrize(("task", "name", "message"), CHANGED_TASKS.values(), ids=CHANGED_TASKS)
+def test_a_changed_task_is_refused_until_it_is_accepted_and_then_the_old_model_stays(workdir, task, name, message):
+    assert re.search(f"{message}.*--accept_changes", refusal(workdir, task=task))
+    old_model = runs.bits(elf.load(workdir))
+    keys = {"task": task, "checkpoint": {"every": 1, "keep": 1}}
+    train(workdir, 4, accept_changes=True, **keys)
+    train(workdir, **keys)
+    assert [changes.keys() - {"checkpoint.every", "checkpoint.keep"} for _, changes in runs.history(workdir)] == [
+        set(),
+        {name},
+        set(),
+    ]
+    assert runs.saved(workdir) == [3, 6] and runs.bits(elf.load(workdir, step=3)) == old_model
+
+
+@pytest.mark.parametrize(("task", "name", "message"), CHANGED_TASKS.values(), ids=CHANGED_TASKS)
+def test_a_finished_run_does_not_give_its_old_weights_to_a_changed_task(workdir, task, name, message):
+    train(workdir)
+    assert re.search(message, refusal(workdir, task=task))
+
+
+def test_accepting_no_change_keeps_nothing_more(workdir):
+    train(workdir, accept_changes=True, checkpoint={"keep": 1})
+    assert runs.saved(workdir) == [6]
+
+
+def test_the_flag_and_iterate_accept_a_change_too(tmp_path):
+    config = runs.config(task={"name": f"{__name__}:Knobs"}, data={"train": "python:tests.toys:line"})
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    words = ["train", f"--config={tmp_path}/config.yaml", f"--workdir={tmp_path}/run"]
+    assert runs.command(*words, "--stop_after_step=1") == 0
+    assert runs.command(*words, "--config.task.power=1") == 2
+    assert runs.command(*words, "--config.task.power=1", "--stop_after_step=2", "--accept_changes") == 0
+    with elf.iterate(config, tmp_path / "run", accept_changes=True) as records:
+        assert [record.step for record in records] == [4]
+    assert runs.manifest(tmp_path / "run/checkpoints/4")["facts"]["kept_steps"] == [1, 2]
+
+
+def test_scores_of_another_loss_do_not_compete_for_the_best_checkpoint(tmp_path):
+    keys = {"eval": {"every": 1}, "checkpoint": {"keep": 1, "best": {"metric": "eval/raw/loss", "mode": "max"}}}
+    train(tmp_path, 3, **keys)
+    train(tmp_path, task=Knobs(power=0.5), accept_changes=True, **keys)
+    later = max(runs.records(tmp_path)[3:], key=lambda record: record["eval/raw/loss"])["step"]
+    assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=later, weights="raw"))
+
+
 @pytest.mark.parametrize(
-    ("change", "key", "message"),
-    [
-        ({"task": Knobs(power=1)}, "loss", "the model or the loss is not the one.*the loss goes from"),
-        ({"task": Knobs(weight=2)}, "loss", "the model or the loss is not the one"),
-        ({"task": Knobs(activation=jax.nn.soft_sign)}, "loss", "the model or the loss is not the one"),
-        ({"task": Knobs(table=(1.0, 2.0, 4.0, 3.0))}, "constants", "`constants` are not those"),
-        ({"task": Knobs(noise=0.5)}, "transform", "`transform` gives other examples"),
-        ({"eval_data": toys.line(16, seed=2)}, "eval/examples", "evaluation data of eval/ is not"),
-        ({"eval_data": toys.line(15, seed=1)}, "eval/examples", "16 examples then, 15 now"),
-    ],
+    ("eval_data", "message"),
+    [(toys.line(16, seed=2), "evaluation data of eval/ is not"), (toys.line(15, seed=1), "16 examples then, 15 now")],
 )
-def test_a_change_outside_the_config_gets_one_warning_and_a_line_of_history(workdir, change, key, message):
+def test_other_evaluation_data_gets_one_warning_and_a_line_of_history(workdir, eval_data, message):
     with pytest.warns(UserWarning, match=message) as caught:
-        train(workdir, 4, **change)
+        train(workdir, 4, eval_data=eval_data)
     assert len(caught) == 1
-    train(workdir, **change)
-    assert [list(changes) for _, changes in runs.history(workdir)] == [[], [key], []]
+    train(workdir, eval_data=eval_data)
+    assert [list(changes) for _, changes in runs.history(workdir)] == [[], ["eval/examples"], []]
 
 
 def test_a_changed_loss_is_noticed_after_a_kill_too(tmp_path):
@@ -89,7 +151,7 @@ def test_a_changed_loss_is_noticed_after_a_kill_too(tmp_path):
             if record.step == 5:  # The save of step 2 has landed, since that of step 4 has begun.
                 shutil.copytree(tmp_path / "killed", tmp_path / "copy", ignore=save_of_step_4)
                 raise KeyboardInterrupt
-    with pytest.warns(UserWarning, match="the model or the loss is not the one"):
+    with pytest.raises(elf.ConfigError, match="the loss is not the one"):
         elf.train(config, tmp_path / "copy", **given | {"task": Knobs(power=1)})
 
 
@@ -136,8 +198,120 @@ def test_an_upgrade_raises_no_alarm(workdir, upgraded, capsys):
 
 
 def test_an_upgrade_hides_no_changed_loss(workdir, upgraded):
-    with pytest.warns(UserWarning, match="the model or the loss is not the one"):
-        train(workdir, task=Knobs(power=1))
+    assert "the loss is not the one" in refusal(workdir, task=Knobs(power=1))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"steps": 9}, {"accumulation": {"steps": 2}}, {"precision": "bfloat16"}, {"mesh": {"data": 4}}]
+)
+def test_another_length_accumulation_precision_or_mesh_hides_no_changed_loss(workdir, keys):
+    assert "the loss is not the one" in refusal(workdir, task=Knobs(power=1), **keys)
+
+
+class Annealed(toys.Fit):
+    """Its numbers depend on the run's length, and on how the batch is split."""
+
+    def loss(self, variables, batch, context):
+        noise = jax.random.normal(context.key, batch["y"].shape)
+        return elf.Output(super().loss(variables, batch, context).loss * (2 - context.progress + noise**2))
+
+
+@pytest.mark.parametrize("keys", [{"steps": 60}, {"accumulation": {"steps": 2, "mode": "fused"}}])
+def test_settings_that_move_the_loss_are_no_change_of_the_task(tmp_path, keys):
+    train(tmp_path, 3, Annealed())
+    assert train(tmp_path, 4, Annealed(), **keys).step == 4
+
+
+def test_another_rate_is_no_change_of_a_task_with_phases(tmp_path):
+    train(tmp_path, 3, toys.Game(), phases=toys.PHASES)
+    assert train(tmp_path, task=toys.Game(), phases=toys.PHASES, optimizer={"learning_rate": 1}).step == 6
+
+
+def test_a_run_at_its_minimum_may_move_although_its_numbers_are_only_rounding(tmp_path):
+    class Reordered(toys.Fit):
+        def loss(self, variables, batch, context):
+            return elf.Output(((batch["x"] * variables["params"]["w"])[:, ::-1].cumsum(1)[:, -1] - batch["y"]) ** 2)
+
+    data = toys.line() | {"y": 1000 * toys.line()["y"]}
+    config = runs.config(steps=200, optimizer={"name": "sgd", "learning_rate": 0.2, "clip": None})
+    runs.train(config, tmp_path / "calm", 150, toys.Fit(), data)
+    assert runs.manifest(tmp_path / "calm/checkpoints/150")["facts"]["probe"][0] < 1e-6
+    stored = runs.bits(elf.load(tmp_path / "calm", weights="raw"))
+    assert (
+        runs.bits(runs.train(config | {"mesh": {"data": 4}}, tmp_path / "calm", 150, Reordered(), data).params)
+        == stored
+    )
+
+
+def test_an_upgrade_of_any_library_that_moves_the_numbers_a_little_is_no_change(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "resizing", types.SimpleNamespace(__version__="1.0"))
+    train(tmp_path, 3)
+    assert "is not the one" in refusal(tmp_path, task=Knobs(noise=0.1005))
+    sys.modules["resizing"].__version__ = "2.0"
+    assert train(tmp_path, task=Knobs(noise=0.1005, table=(1.0, 2.0, 3.0, 4.0001))).step == 6
+
+
+def test_an_upgrade_that_draws_other_random_numbers_is_no_change(tmp_path, monkeypatch, request):
+    train(tmp_path, 3, Annealed())
+    normal = jax.random.normal
+    monkeypatch.setattr(jax.random, "normal", lambda key, shape: normal(jax.random.fold_in(key, 1), shape))
+    assert "is not the one" in refusal(tmp_path, task=Annealed())
+    request.getfixturevalue("upgraded")
+    assert train(tmp_path, task=Annealed()).step == 6
+
+
+def test_an_edited_comment_is_no_change(tmp_path, monkeypatch):
+    code = """
+import elf
+from tests import toys
+class Own(toys.Fit):
+    def describe(self, source):
+        return {"scale": 2}  # COMMENT
+    def prepare(self, source, *, train):
+        return (row | {"y": self.info["scale"] * row["y"]} for row in source)  # COMMENT
+    def loss(self, variables, batch, context):
+        return super().loss(variables, batch, context)  # COMMENT
+"""
+    states = []
+    for number, (workdir, stop) in enumerate([("run", 3), ("run", None), ("calm", None)]):
+        (tmp_path / f"own{number}.py").write_text(code.replace("COMMENT", "A remark. " * number))
+        states.append(train(tmp_path / workdir, stop, runpy.run_path(tmp_path / f"own{number}.py")["Own"]()))
+    assert runs.bits(states[1]) == runs.bits(states[2])
+
+
+def test_a_transform_with_random_numbers_of_its_own_resumes_and_says_that_it_is_not_exact(tmp_path):
+    generator = np.random.default_rng(0)
+
+    class Unseeded(Knobs):
+        def transform(self, example, rng, *, train):
+            return super().transform(example, generator, train=train)
+
+    train(tmp_path, 3, Unseeded(), data={"workers": 0})
+    with pytest.warns(elf.ElfWarning, match="not exact"):
+        assert train(tmp_path, task=Unseeded(), data={"workers": 0}).step == 6
+
+
+def test_a_loss_that_calls_back_is_checked_too_and_calls_back_only_for_its_steps(tmp_path):
+    seen = []
+
+    class Talking(Knobs):
+        def loss(self, variables, batch, context):
+            if context.train:
+                jax.debug.callback(lambda step: seen.append(int(step)), context.step)
+            return super().loss(variables, batch, context)
+
+    train(tmp_path, 3, Talking())
+    assert "the loss is not the one" in refusal(tmp_path, task=Talking(power=1))
+    train(tmp_path, task=Talking())
+    assert seen == list(range(6))
+
+
+def test_other_weights_to_start_from_are_refused_unless_they_have_only_moved(stopped, tmp_path):
+    base, other = (shutil.copytree(stopped, tmp_path / name) for name in ("base", "other"))
+    train(tmp_path / "run", 3, init={"from": str(base)})
+    assert "init.from: it is" in refusal(tmp_path / "run", init={"from": str(other)})
+    (tmp_path / "scratch").mkdir()
+    assert train(tmp_path / "run", init={"from": str(base.rename(tmp_path / "scratch/base"))}).step == 6
 
 
 def test_thirty_two_examples_are_compared_however_small_the_batch(tmp_path):
@@ -149,14 +323,17 @@ def test_thirty_two_examples_are_compared_however_small_the_batch(tmp_path):
         elf.train(config, tmp_path, task=toys.Linear(), train_data=rows)
 
 
-@pytest.mark.parametrize(
-    "change", [{"optimizer": {"learning_rate": 0.5}}, {"ema": {"decay": 0.5}}, {"task": Knobs(power=1)}]
-)
-def test_a_finished_run_keeps_every_file_whatever_it_is_started_with(workdir, change):
+@pytest.mark.parametrize("change", [{"optimizer": {"learning_rate": 0.5}}, {"ema": {"decay": 0.5}}])
+def test_a_finished_run_does_not_give_its_old_weights_for_another_optimizer(workdir, change):
     train(workdir)
+    assert "this run is finished, and its weights were trained with" in refusal(workdir, **change)
+
+
+@pytest.mark.parametrize("change", [{}, {"log": {"every": 2}}, {"task": Knobs(power=1), "accept_changes": True}])
+def test_a_finished_run_keeps_every_file(workdir, change):
+    weights = runs.bits(train(workdir))
     before = runs.files(workdir)
-    train(workdir, **change)
-    assert runs.files(workdir) == before
+    assert runs.bits(train(workdir, **change)) == weights and runs.files(workdir) == before
 
 
 def test_a_start_that_makes_no_step_keeps_the_config_that_trained_the_run(workdir, capsys):
@@ -184,27 +361,3 @@ def test_a_jump_in_the_rate_is_shown_when_only_the_schedules_code_has_changed(tm
     monkeypatch.setitem(globals(), "RATE", 0.5)
     train(tmp_path, optimizer=optimizer)
     assert "The learning rate jumps from 0.1 to 0.5." in capsys.readouterr().out
-
-
-class Counting(toys.Linear):
-    """With plain SGD, each weight ends as minus the number of times that its example was seen."""
-
-    def loss(self, variables, batch, context):
-        return elf.Output(len(batch["x"]) * batch["x"] @ variables["params"]["w"])
-
-
-def train_counting(workdir, stop=None, **keys):
-    config = runs.config(optimizer={"name": "sgd", "learning_rate": 1, "clip": None}, ema=None, **keys)
-    config = {key: value for key, value in config.items() if key != "steps" or "epochs" not in keys}
-    return runs.train(config, workdir, stop, Counting(), {"x": np.eye(48, dtype=np.float32)})
-
-
-@pytest.mark.parametrize(("first", "second", "third"), [(4, 8, 2), (8, 2, 4)])
-def test_forks_with_other_batch_sizes_see_each_example_once_an_epoch(tmp_path, first, second, third):
-    train_counting(tmp_path / "a", 16 // first, batch_size=first, epochs=1)
-    steps = 16 // first + 16 // second
-    train_counting(tmp_path / "b", steps, batch_size=second, epochs=1, init={"from": f"{tmp_path}/a", "state": "all"})
-    last = {"batch_size": third, "epochs": 1, "init": {"from": f"{tmp_path}/b", "state": "all"}}
-    train_counting(tmp_path / "c", steps + 1, **last)
-    assert (train_counting(tmp_path / "c", **last).params["w"] == -1).all()
-    assert json.loads((tmp_path / "c/metrics.jsonl").read_text().splitlines()[-1])["train/epoch"] == 1

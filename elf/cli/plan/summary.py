@@ -18,7 +18,8 @@ _SHOWN_PROGRESS = (0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.9, 1)
 def lines(job: Job) -> Iterator[str]:
     mesh = " x ".join(f"{axis} {size}" for axis, size in job.learner.mesh.shape.items())
     yield announce.parameter_table(job)
-    yield f"{overview.describe_length(job.timeline, job.config.batch_size)} {job.config.precision} on a mesh of {mesh}."
+    length = overview.describe_length(job.timeline, job.config.batch_size, job.info.offset)
+    yield f"{length} {job.config.precision} on a mesh of {mesh}."
     yield from filter(None, [announce.lora_line(job)])
     yield from announce.phase_lines(job)
     yield from data_summary.lines(job)

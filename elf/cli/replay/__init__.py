@@ -30,6 +30,6 @@ def main(arguments: Sequence[str]) -> None:
     from elf.trainer.inputs import Arguments
 
     found = examining.examine(rundir, values.step, Arguments(), values.overrides)
-    console.say("\n".join(summary.lines(found, rundir)))
+    console.say("\n".join(summary.lines(found, rundir, values.overrides)))
     if out:
         outputs.write_json(out, found.to_dict())

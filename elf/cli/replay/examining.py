@@ -13,19 +13,19 @@ from elf import console, trees
 from elf.cli.replay.rebuilding import Rebuilder, Rebuilt, advance
 from elf.cluster.sharding import replicated, to_host
 from elf.config.schema import Count, validate
-from elf.diagnostics import changes
 from elf.diagnostics.not_finite import Origin
 from elf.errors import under, warn
 from elf.meters import Mean, step_means
 from elf.rundir import records
 from elf.rundir.directory import RunDir
+from elf.rundir.starts import Start
 from elf.step import debugging
 from elf.step.guard import NOT_FINITE, Verdict
 from elf.step.loss import ROW_LOSSES
 from elf.step.train import Carry
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task
-from elf.trainer import skips
+from elf.trainer import probe, skips
 from elf.trainer.build import Job
 from elf.trainer.inputs import Arguments
 from elf.trainer.norms import Norms
@@ -54,7 +54,7 @@ class Examination:
     not_finite: Origin | None
     skip_reason: str | None
     checkpoint: int | None
-    skip_steps: list[list[int]]
+    starts: list[Start]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -121,7 +121,7 @@ def examine(rundir: RunDir, step: int, arguments: Arguments, overrides: Sequence
             not_finite=origin,
             skip_reason=skip.reason if skip else None,
             checkpoint=rebuilt.checkpoint,
-            skip_steps=job.config.guard.skip_steps,
+            starts=rebuilt.starts,
         )
 
 
@@ -168,7 +168,7 @@ def _rows(job: Job, step: int, unreduced: Mean) -> list[Row]:
 def _warn_if_log_differs(rundir: RunDir, rebuilt: Rebuilt, step: int, loss: float, skip: skips.Skip | None) -> None:
     """The log has the worst loss of each window, and the skipped steps. They show what a fingerprint may miss."""
     losses = rebuilt.losses | {step: loss}
-    tolerance = changes.loss_tolerance(is_same_platform=rebuilt.is_same_platform and rebuilt.is_deterministic)
+    tolerance = probe.loss_tolerance(is_same_platform=rebuilt.is_same_platform and rebuilt.is_deterministic)
     difference, at = None, step
     if not skip and records.find(rundir.skipped_file, [step]):
         difference = f"the run skipped step {step}, and the replay does not"

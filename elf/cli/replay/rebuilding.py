@@ -17,24 +17,21 @@ from elf.cluster.sharding import row_shards
 from elf.cluster.signals import StopSignals
 from elf.config import imports
 from elf.config.layers import Layers
-from elf.diagnostics import changes
 from elf.errors import ConfigError, warn
 from elf.meters import MetricAccumulator
 from elf.monitor.timing import Stopwatch
-from elf.redaction import redacted
 from elf.rundir import faults, starts
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest, StoredArray, read_manifest
 from elf.rundir.starts import Start
 from elf.step.state import TrainState
 from elf.trainer import mixture, resume, state_arrays
-from elf.trainer.build import Job, build, starting_from, with_code_fingerprints
+from elf.trainer.build import Job, build, starting_from, with_constants
 from elf.trainer.config import checked_config
 from elf.trainer.dispatch import Dispatcher, Span
 from elf.trainer.inputs import Arguments
+from elf.trainer.probe import Prober
 from elf.trainer.restore import Restored, read_checkpoint, restore
-
-_WHAT_CHANGED = {"loss": "model or loss", "constants": "`constants`", "transform": "`transform`"}
 
 
 @dataclasses.dataclass
@@ -44,6 +41,8 @@ class Rebuilt:
     """Its next step is the one that was asked for."""
     checkpoint: int | None
     """The run's own checkpoint that it began at, if there was one."""
+    starts: list[Start]
+    """The starts of the run that made the steps since then."""
     losses: dict[int, float]
     """The loss of each step that was made on the way."""
     is_same_platform: bool
@@ -92,16 +91,19 @@ class Rebuilder:
             guard_state = resume.continued_guard(job, manifest)
             program, determinism = compile_step()
             job = job.with_determinism(determinism)
-            dispatcher = Dispatcher(job.learner, program, state, guard_state, chunks, StopSignals(), Stopwatch())
             if start is legs[0]:
-                self._warn_of_changes(job, dispatcher)
+                state = self._checked(job, program, restored)
+            dispatcher = Dispatcher(job.learner, program, state, guard_state, chunks, StopSignals(), Stopwatch())
             for span in advance(dispatcher, end):
                 losses |= dict(enumerate(span.losses.tolist(), span.first_step))
             if start is not legs[-1]:
                 manifest, state = self._as_checkpoint(job, dispatcher)
         is_same_platform = not self._reference or self._reference.run.platform == job.info.platform
         is_deterministic = job.info.is_deterministic and (not self._reference or self._reference.run.is_deterministic)
-        return Rebuilt(job, dispatcher, restored.step if is_own else None, losses, is_same_platform, is_deterministic)
+        made = [Start(start.step, self._pinned(start.config)) for start in legs]
+        return Rebuilt(
+            job, dispatcher, restored.step if is_own else None, made, losses, is_same_platform, is_deterministic
+        )
 
     def _restore_nearest(self, step: int) -> tuple[Restored, bool]:
         """Returns the latest state before the step, and whether it comes from a checkpoint of the run's own."""
@@ -121,44 +123,42 @@ class Rebuilder:
     def _start_of(self, step: int) -> Start:
         return [start for start in self._starts if start.step < step][-1]
 
+    def _pinned(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns a fork's config with the step that it was forked at. Its source may have moved on since."""
+        if config.get("init") and config["init"]["state"] == "all":
+            return config | {"init": config["init"] | {"step": self._starts[0].step}}
+        return config
+
     def _job(self, start: Start) -> tuple[Job, Any]:
         """Returns the job, and a function that gives its compiled step. Starts with one config share both."""
         for known, job, program in self._jobs:
             if known == start.config:
                 return job, program
-        values = start.config | {"mesh": _mesh_for_this_machine(start.config)}
-        if values.get("init") and values["init"]["state"] == "all":  # Its source may have moved on since.
-            values["init"] = values["init"] | {"step": self._starts[0].step}
+        values = self._pinned(start.config) | {"mesh": _mesh_for_this_machine(start.config)}
         with checked_config(Layers(values, {}, self._code)) as config:
             job = build(config, self._arguments, self._rundir, StopSignals(), replayed=self._reference)
         self._stack.enter_context(contextlib.closing(job.inputs))
         if job.learner.platform == "cpu":
             malloc.keep_large_blocks()
-        job = with_code_fingerprints(job)
+        job = with_constants(job)
         self._jobs.append((start.config, job, functools.cache(job.compile)))
         return self._jobs[-1][1:]
 
-    def _warn_of_changes(self, job: Job, dispatcher: Dispatcher) -> None:
+    def _checked(self, job: Job, program: Any, restored: Restored) -> TrainState:
+        """Warns if the task or the data is no longer the run's. It returns the state, which the probe may take."""
         reference = self._reference
         if not reference:
-            return
-        then, now = reference.run, job.info
-        changed = ["training data"] if changes.has_other_data(then, now) else []
-        if redacted(then.config["task"]) == json.loads(json.dumps(now.config["task"])):
-
-            def probe() -> list[float] | None:
-                is_there = dispatcher.step == reference.step and not changed
-                return dispatcher.probe(job.feed.chunk_of_step(reference.step)) if is_there else None
-
-            keys = list(resume.config_changes(job, reference))
-            found = [
-                *changes.of_constants(then, now),
-                *changes.of_loss(reference, now, keys, job.learner.loss_fingerprint, probe),
-            ]
-            found += [] if changed else changes.of_transform(then, now, job.feed.loader)
-            changed += [f"task's {_WHAT_CHANGED[change.key]}" for change in found]
-        for what in changed:
-            warn(f"the {what} is no longer what the run had, so this replay may differ from what happened.")
+            return restored.state
+        is_there = restored.step == reference.step
+        has_same_options = reference.run.config["task"] == json.loads(json.dumps(job.info.config["task"]))
+        prober = Prober(job, reference, program, restored.state) if is_there and has_same_options else None
+        comparison = resume.compared(job, reference, prober).comparison if has_same_options else job.comparison
+        for change in (*comparison.changes, *comparison.corrections):
+            if change.name not in resume.config_changes(job, reference):  # Each start is replayed with its own config.
+                warn(
+                    f"{change.problem} It is no longer what the run had, so this replay may differ from what happened."
+                )
+        return prober.state if prober else restored.state
 
     def _as_checkpoint(self, job: Job, dispatcher: Dispatcher) -> tuple[Manifest, Any]:
         """Returns the manifest and the arrays that the run saved here, for its next start to go on from."""

@@ -1,12 +1,11 @@
 """What `elf replay` prints."""
 
-import json
 import linecache
 import math
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from elf import console
+from elf.cli.replay import forking
 from elf.cli.replay.examining import Examination
 from elf.rundir.directory import RunDir
 
@@ -14,7 +13,7 @@ _SHOWN = 5
 _SHOWN_CHARACTERS = 200
 
 
-def lines(found: Examination, rundir: RunDir) -> Iterator[str]:
+def lines(found: Examination, rundir: RunDir, overrides: Sequence[tuple[str, str]]) -> Iterator[str]:
     yield f"\nStep {found.step} has a loss of {found.loss:.8g}."
     if found.skip_reason:
         yield f"It is skipped: {found.skip_reason}."
@@ -24,8 +23,7 @@ def lines(found: Examination, rundir: RunDir) -> Iterator[str]:
         yield f"\n{origin}"
         if code := linecache.getline(origin.file or "", origin.line or 0).strip():
             yield f"    {code}"
-    yield "\nTo fork the run from before this step, and pass over it:"
-    yield _fork_command(found, rundir)
+    yield from forking.lines(found, rundir, overrides)
 
 
 def _row_lines(found: Examination) -> Iterator[str]:
@@ -58,12 +56,3 @@ def _parameter_lines(found: Examination) -> Iterator[str]:
         rows.append([name, f"{norms['grad_norm']:.4g}", grown, f"{norms['norm']:.4g}", f"{norms['update_norm']:.4g}"])
     yield "\nThe parameters whose gradients stand out:"
     yield console.table(["parameter", "gradient", "against the batch before", "norm", "update"], rows)
-
-
-def _fork_command(found: Examination, rundir: RunDir) -> str:
-    words = ["elf", "train", f"--config={rundir.config_file}", f"--workdir={rundir}-without-{found.step}"]
-    if found.checkpoint is not None:
-        init = {"from": str(rundir), "state": "all", "step": found.checkpoint}
-        words.append(f"--config.init={json.dumps(init)}")
-    words.append(f"--config.guard.skip_steps={json.dumps([*found.skip_steps, [found.step, found.step]])}")
-    return shlex.join(words)

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from elf import trees
-from elf.data import joined
+from elf.data import checksums, joined
 from elf.data.bad_examples import BadExampleError
-from elf.data.cache import blocks, encoding, values
+from elf.data.cache import blocks, encoding, names, values
 from elf.data.cache.copies import Ranges
 from elf.data.cache.encoding import STRING_KINDS, ColumnInfo
 from elf.data.cache.entries import Entry
-from elf.data.source import Columns, FieldPath, Gaps, Source, as_array, map_fields
+from elf.data.source import Columns, Content, FieldPath, Gaps, Source, as_array, map_fields
 from elf.data.streams import Stream
 from elf.errors import ConfigError, MachineError
 from elf.storage import datafiles, paths
@@ -86,6 +86,14 @@ class StoredRows(Source):
         if not self.is_even:
             return super().take(indices)
         return trees.nest((column.path, column.take(indices)) for column in self._columns)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        kind = f"cache {names.digest('')[:8]}"  # Another version of the cache may store the same rows otherwise.
+        if len(rows) < len(self) and self.is_in_memory:
+            return [
+                Content(f"part of {kind}", len(rows), 0, lambda: {c.name: c.checksums(rows) for c in self._columns})
+            ]
+        return [Content(kind, len(rows), 0, lambda: {column.name: column.seals() for column in self._columns})]
 
     def where(self, index: int) -> str:
         if not self.entry.index["has_origins"]:
@@ -173,6 +181,7 @@ def _reopened(entry: Entry, name: str, where: Where, options: Options, loaded: A
 class _Column:
     def __init__(self, rows: StoredRows, file: str, info: ColumnInfo) -> None:
         self.path = tuple(info["path"])
+        self.name = "/".join(self.path)
         self.kind = info["kind"]
         self.shape = info["shape"]
         self.dtype = np.dtype(np.uint8 if info["kind"] in STRING_KINDS else info["kind"])
@@ -220,6 +229,16 @@ class _Column:
         if self.shape is not None:
             return np.arange(1, len(self._rows) + 1) * math.prod(self.shape)
         return self._layout_rows(0, len(self._rows))[:, 0].astype(np.int64) // self.dtype.itemsize
+
+    def seals(self) -> list[int]:
+        """Returns the checksums that the index has of the values and of their layout."""
+        files = self._rows.entry.index["files"]
+        return [files[name][1] for name in (self._file, f"{self._file}.rows") if name in files]
+
+    def checksums(self, rows: range) -> list[int]:
+        """Returns checksums of these rows' values and of their lengths."""
+        bounds = np.concatenate([[0], self.ends()])[rows.start : rows.stop + 1]
+        return [checksums.of_bytes(self.values, range(bounds[0], bounds[-1])), checksums.of_values(np.diff(bounds))]
 
     def _layout_rows(self, start: int, stop: int) -> np.ndarray:
         assert self._layout

@@ -11,7 +11,7 @@ from elf.data.cache import entries, reading
 from elf.data.cache.encoding import UncacheableError
 from elf.data.cache.entries import Entry, Work
 from elf.data.cache.reading import DamagedError, StoredRows
-from elf.data.source import Columns, Source, as_array, map_fields
+from elf.data.source import Columns, Content, Source, as_array, map_fields
 from elf.errors import ConfigError, warn
 from elf.storage import files, paths
 from elf.task import Batch
@@ -131,6 +131,9 @@ class _Uncached(Source):
         if isinstance(self._source, Tolerant) and origin in self._source.rejected:
             raise BadExampleError(self._source.rejected[origin])
         return map_fields(as_array, example)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self._examples.contents(rows)
 
     def where(self, index: int) -> str:
         return self._examples.where(index)

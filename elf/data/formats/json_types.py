@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import FieldPath, Gaps, Rows, Source, as_source, fields
+from elf.data import checksums
+from elf.data.source import Content, FieldPath, Gaps, Rows, Source, as_source, fields
 from elf.task import Batch
 
 _NUMBER_TYPES = (bool, int, float)  # The narrowest comes first.
@@ -37,6 +38,19 @@ class _ListSource(Rows):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._rows,)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        selected = self._rows[rows.start : rows.stop]
+
+        def by_field() -> dict[str, int]:
+            found: dict[str, int] = {}
+            for row in selected:
+                for path, value in fields(row).items() if isinstance(row, Mapping) else ():
+                    name = "/".join(path)
+                    found[name] = checksums.of_values(value, found.get(name, 0))
+            return found
+
+        return [Content("rows", len(rows), checksums.cost_of_column(selected), by_field)]
 
     def take(self, indices: np.ndarray) -> Batch:
         batch = super().take(indices)

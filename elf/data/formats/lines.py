@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TextIO
 from elf import console
 from elf.config.schema import show
 from elf.data.formats import json_types
-from elf.data.source import DamagedShardError, Reject, Source
+from elf.data.source import Content, DamagedShardError, Reject, Source
 from elf.errors import ConfigError
 from elf.storage.datafiles import DataFile
 from elf.storage.unpacking import Unpacked
@@ -217,6 +217,9 @@ class JsonLines(Source):
                 reject(index, error)
             else:
                 yield index, self._promoted(row) if names is None else row
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return [Content.of_file(self._lines.path.file)]
 
     def where(self, index: int) -> str:
         return self._where(self._lines[index])

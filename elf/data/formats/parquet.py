@@ -11,7 +11,7 @@ import numpy as np
 
 from elf.data.cache.copies import Ranges
 from elf.data.formats import arrow, images
-from elf.data.source import ClassNames, DamagedShardError, Reject, Source, find_part, name_row
+from elf.data.source import ClassNames, Content, DamagedShardError, Reject, Source, find_part, name_row
 from elf.errors import ConfigError
 from elf.storage.datafiles import DataFile, RangeReader
 from elf.task import Batch
@@ -202,6 +202,9 @@ class WithImages(Source):
             else:  # Images in a list or a struct are in the index itself.
                 row = arrow.with_images(row, {field: feature}, self._rgb_fields, where)
         return row
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return [*(self._index.contents(rows) or ()), Content.of_file(self._ranges.file)]
 
     def where(self, index: int) -> str:
         return name_row(self._ranges.file, index)

@@ -14,7 +14,7 @@ import numpy as np
 
 from elf.data.cache.copies import Ranges
 from elf.data.formats import images
-from elf.data.source import Rows, Source
+from elf.data.source import Content, Rows, Source
 from elf.errors import ConfigError
 from elf.storage import npz, unpacking
 from elf.storage.datafiles import DataFile
@@ -80,6 +80,9 @@ class Tar(Source):
             else:
                 row[field] = value
         return from_json | row
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return [*(self._index.contents(rows) or ()), Content.of_file(self._ranges.file)]
 
     def where(self, index: int) -> str:
         base, _ = _split(self._index.example(index)["names"].partition("\0")[0])

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elf.data import checksums
 from elf.data.cache.copies import Ranges
-from elf.data.source import DamagedShardError, Source
+from elf.data.source import Content, DamagedShardError, Source
 from elf.data.streams import Stream
 from elf.errors import ConfigError
 from elf.storage import npz
@@ -54,6 +55,12 @@ class TokenFile(Source):
 
     def example(self, index: int) -> Batch:
         return {"input_ids": self._read(index * _ROW_TOKENS, min((index + 1) * _ROW_TOKENS, self.units))}
+
+    def contents(self, rows: range) -> list[Content] | None:
+        def of_ids() -> dict[str, int]:
+            return {"input_ids": checksums.of_bytes(self._read, range(self.units))}
+
+        return [Content("tokens", self.units, checksums.cost_of_file(self._ranges.file), of_ids)]
 
     def where(self, index: int) -> str:
         return self._where_token(index * _ROW_TOKENS)

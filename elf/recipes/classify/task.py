@@ -97,11 +97,6 @@ class Classify(elf.Task):
     def _class_labels(self) -> tuple[str, int]:
         return self.label_key, self.info["classes"]
 
-    def _data_corrections(self) -> list[str]:
-        if type(self).prepare is Classify.prepare:
-            return []
-        return super()._data_corrections()
-
     @functools.cached_property
     def _task(self) -> elf.FlaxTask:
         """The FlaxTask that does the work. It is built on first use, once `info` has the number of classes."""

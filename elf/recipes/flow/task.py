@@ -18,7 +18,7 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.flow.rows import Batch
-from elf.recipes.text import long_text, pretrained
+from elf.recipes.text import pretrained
 from elf.recipes.text.tokenizers import Pretrained
 
 _NUM_LOGGED_SAMPLES = 8
@@ -170,12 +170,6 @@ class Flow(Options, elf.Task):
             scores.libraries()
         else:
             _ = self._scorer
-
-    def _data_corrections(self) -> list[str]:
-        sentences = [] if self.info.get("conditional") else [long_text.CORRECTION]
-        if self.pad_token == "eos" and (end := rows.end_of(self._tokenizer)) != rows.EOS:
-            sentences.append(f"Rows are now padded with the tokenizer's own eos_token, id {end}, where elf 0.1 put 1.")
-        return sentences
 
     def _rows(self, source: Any, *, with_references: bool) -> Iterator[Batch]:
         tokenizer = self._tokenizer

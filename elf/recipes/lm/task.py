@@ -18,7 +18,7 @@ from elf.recipes.lm import documents, export, marks, packing, sparse_head
 from elf.recipes.lm.generation import Choice, generate
 from elf.recipes.lm.options import Options
 from elf.recipes.lm.rows import RowReader
-from elf.recipes.text import head, long_text, tokenizers
+from elf.recipes.text import head, tokenizers
 from elf.recipes.text.chat import ChatTemplate
 from elf.recipes.text.huggingface.model import PretrainedModel
 from elf.recipes.text.huggingface.weights import Weights
@@ -154,11 +154,6 @@ class LanguageModel(Options, elf.Task):
         choice = Choice(temperature, top_k or size, top_p, size, self._end_ids(is_chat=is_chat))
         generated = generate(self._shape, linen.unbox(variables["params"]), key, ids, length, choice)
         return [tokenizer.decode(row if is_chat else prompt_ids + row) for row in generated]
-
-    def _data_corrections(self) -> list[str]:
-        if not isinstance(self._tokenizer, tokenizers.Pretrained):
-            return []
-        return [*self._tokenizer.ending_corrections(), long_text.CORRECTION]
 
     def _files_to_keep(self) -> dict[str, Path]:
         if not (self._base and self._tokenizer_source):

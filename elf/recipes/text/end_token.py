@@ -38,7 +38,7 @@ def declared(model: str, vocabulary: dict[str, int], key: str) -> int | None:
 
 
 def usual(vocabulary: dict[str, int]) -> list[str]:
-    """Returns the vocabulary's tokens that other tokenizers end a text with. elf 0.1 always took the first."""
+    """Returns the vocabulary's tokens that other tokenizers end a text with."""
     return [token for token in _USUAL if token in vocabulary]
 
 

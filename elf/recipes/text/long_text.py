@@ -15,7 +15,6 @@ _PIECE_CHARACTERS = 2**14
 _LEAD_IN_CHARACTERS = 2**8
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
-CORRECTION = "A .txt file now gives the ids of its whole text, where elf 0.1 could add stray tokens to a long one."
 
 Encode = Callable[[Iterable[str]], Iterator[np.ndarray]]
 """Gives the ids of each text. It may read ahead, to work on many at once."""

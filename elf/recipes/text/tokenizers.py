@@ -148,15 +148,6 @@ class Pretrained:
                     self._key,
                 )
 
-    def ending_corrections(self) -> list[str]:
-        """Returns a sentence if elf 0.1 ended documents with another token."""
-        vocabulary = self._tokenizer.get_vocab()
-        before = next(iter(end_token.usual(vocabulary)), "\n")
-        if self.declared_end in (None, vocabulary.get(before)):
-            return []
-        now = next(token for token, token_id in vocabulary.items() if token_id == self.declared_end)
-        return [f"Documents now end with the tokenizer's own eos_token, {now!r}, where elf 0.1 put {before!r}."]
-
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         options = {"add_special_tokens": False, "padding": None, "truncation": None}
         try:

@@ -1,0 +1,59 @@
+"""Checksums over every value of a field or a file. Checkpoints store them, so their values must not change."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from elf.storage.datafiles import DataFile
+
+_BLOCK_BYTES = 2**24
+# Costs are in bytes of a file. Memory is faster to read than that, and a value of Python's is slower.
+_COST_OF_A_BYTE_IN_MEMORY = 1 / 8
+_COST_OF_A_VALUE = 1024
+
+
+def of_values(value: Any, checksum: int = 0) -> int:
+    """Returns the CRC32C of an array, or of the texts, numbers and arrays in nested lists and mappings."""
+    if isinstance(value, Mapping):
+        value = sorted((str(name), member) for name, member in value.items())
+    if isinstance(value, str | bytes | int | float | None):
+        return int(google_crc32c.extend(checksum, ascii(value).encode() + b","))
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        for item in value:
+            checksum = of_values(item, checksum)
+        return of_values(len(value), checksum)
+    array = np.asarray(value)
+    if array.dtype.hasobject:  # Other objects have no stable bytes.
+        return checksum
+    checksum = of_values(f"{array.dtype.str}{array.shape}", checksum)
+    return int(google_crc32c.extend(checksum, np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
+
+
+def of_bytes(read: Callable[[int, int], Any], span: range) -> int:
+    """Returns the CRC32C of what `read` gives from the start of the span to its stop."""
+    checksum = 0
+    for start in span[::_BLOCK_BYTES]:
+        block = np.frombuffer(read(start, min(start + _BLOCK_BYTES, span.stop)), np.uint8)
+        checksum = google_crc32c.extend(checksum, block)
+    return checksum
+
+
+def cost_of_file(file: DataFile) -> float:
+    return file.size if file.is_local else math.inf
+
+
+def cost_of_column(column: Any) -> float:
+    """Rows that make no array are taken to be like the first."""
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        return column.nbytes * (1 if isinstance(column, np.memmap) else _COST_OF_A_BYTE_IN_MEMORY)
+    return len(column) * _cost_of_value(column[0]) if len(column) else 0
+
+
+def _cost_of_value(value: Any) -> float:
+    if isinstance(value, Mapping | list | tuple):
+        members = value.values() if isinstance(value, Mapping) else value
+        return _COST_OF_A_VALUE + sum(map(_cost_of_value, members))
+    return _COST_OF_A_VALUE + (len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes)
