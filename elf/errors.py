@@ -57,6 +57,13 @@ def warn(message: str) -> None:
     warnings.warn(message, ElfWarning, stacklevel=2)
 
 
+def refuse(problem: str, key: str = "", *, strict: bool) -> None:
+    """Raises a ConfigError. A resume is not `strict`, and only warns, since nobody may be there to mend it."""
+    if strict:
+        raise ConfigError(problem, key)
+    warn(problem)
+
+
 def on_all_hosts(error: E) -> E:
     """Marks an error that all hosts raise at the same point, so that they can still save and exit together."""
     error.is_on_all_hosts = True  # type: ignore[attr-defined]

@@ -32,7 +32,13 @@ from tests import runs
 
 PINNED = runs.ROOT / "tests/public.txt"
 # The digests keep a released line from being deleted here and in public.txt together.
-CHANGED = {"The run: deterministic = false": "`deterministic: false`"}
+CHANGED = {
+    "The run: deterministic = false": "`deterministic: false`",
+    "The run: accumulation.mode = fused": "`mode: fused`",
+    "The run: ema.collections = null": "`collections: null`",
+    "The run: optimizer.freeze_statistics = false": "`freeze_statistics: false`",
+    "elf.Task.data_options": "`data_options`",
+}
 """Each released line that no longer holds, and words of its upgrade step."""
 RELEASES = {
     "0.1.txt": "1a5f07c119dcc76da651b975097dddb1035034476e7b6cb2397832df9332d598",

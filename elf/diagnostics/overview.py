@@ -14,7 +14,7 @@ from elf import console, trees
 from elf.config.durations import Timeline
 from elf.errors import listing, warn
 from elf.optim.groups import Grouping
-from elf.step.ema import Average, EmaConfig, PowerAverage
+from elf.step.ema import Average, PowerAverage
 
 _MOST_ROWS = 400
 _OTHER_NAMES = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
@@ -102,17 +102,6 @@ def describe_float32_products(device: Any, setting: str | None) -> str | None:
         used = "the device's default, which may be narrower than float32"
     advice = "" if level == "highest" or used == "float32" else " For full float32, set matmul_precision to highest."
     return f"Matrix products and convolutions use {used}.{advice}"
-
-
-def describe_averaged_state(config: EmaConfig | None, model_state: Mapping[str, Any]) -> str | None:
-    """Returns a sentence on any collection that the EMA averages, where a user might not expect that."""
-    if not config or config.collections is not None:
-        return None
-    averaged = [name for name, tree in model_state.items() if any(map(trees.is_inexact, jax.tree.leaves(tree)))]
-    unusual = [repr(name) for name in averaged if name != "batch_stats"]
-    if not unusual:
-        return None
-    return f"The EMA also averages the state in {listing(unusual)}. To copy it as it is, set ema.collections."
 
 
 def warn_if_ema_is_slow(averages: Iterable[Average], total_steps: int) -> None:

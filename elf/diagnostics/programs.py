@@ -80,8 +80,8 @@ def warn_if_float32(jaxpr: Any) -> None:
         warn(
             f"precision is bfloat16, but {in_float32 / total:.0%} of the model's products are computed in float32. "
             "One float32 operand is enough: an integer input that is divided (image / 255), an input that is not "
-            "cast, or what nnx.BatchNorm returns. Cast inputs to `context.dtype`, in a FlaxTask's `preprocess`, "
-            "or give the layers dtype=jnp.bfloat16."
+            "cast (a FlaxTask leaves one of a few numbers a row as it is), or what nnx.BatchNorm returns. Cast inputs "
+            "to `context.dtype`, in a FlaxTask's `preprocess`, or give the layers dtype=jnp.bfloat16."
         )
 
 

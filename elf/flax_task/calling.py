@@ -2,7 +2,7 @@
 
 Flax has no single way to pass a mode, so `MethodCall` passes whichever of the common flags a method declares. `Caller`
 retries a call that needs its flags by position, or needs a named axis. What the layers then did is recorded in
-`Observations`, from which the warnings are made.
+`Observations`, from which a wrong mode is found.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 from flax import linen, nnx
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from elf import trees
 from elf.errors import ConfigError, listing, suggest
@@ -30,7 +31,7 @@ CALL_ADVICE = "Make the call yourself, as in FlaxTask(model, loss, call=lambda m
 
 def is_state(collection: str) -> bool:
     """Returns whether a call in training may update this collection, as BatchNorm updates `batch_stats`."""
-    return collection not in ("params", "constants")
+    return collection not in ("params", "constants", OVERWRITE_WITH_GRADIENT)
 
 
 def mode_flags(*, train: bool) -> dict[str, bool]:
@@ -58,39 +59,38 @@ class Observations:
 
     layers: dict[tuple[LayerKind, str], bool] = dataclasses.field(default_factory=dict)
     """Whether each layer that has a mode ran in training mode."""
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    corrections: list[str] = dataclasses.field(default_factory=list)
-    """How the call differed from the same call in elf 0.1."""
+    repeated_streams: list[str] = dataclasses.field(default_factory=list)
+    """The streams that give each iteration of a loop the same numbers, though the model did not ask for that."""
 
     def note_layer(self, kind: LayerKind, name: str, *, is_training: bool) -> None:
         key = kind, name or "the model itself"
         self.layers[key] = self.layers.get(key, False) or is_training
 
-    def note_own_stream(self, name: str) -> None:
-        self.corrections.append(
-            f"The random stream {name!r}, which the model draws inside a transform such as scan or vmap, now has "
-            "a key of its own. elf 0.1 served it from the default stream, so the random numbers change."
-        )
 
-    def note_mode_field(self, name: str) -> None:
-        self.corrections.append(
-            f"The model's field `{name}` is now switched for evaluation. elf 0.1 evaluated it in training mode."
-        )
-
-
-def warning_for_evaluation(seen: Observations) -> str | None:
-    """Returns a warning if some layer stayed in training mode."""
+def problem_in_evaluation(seen: Observations) -> str | None:
+    """Returns a message if some layer stayed in training mode."""
     stuck = [f"{kind} in {name}" for (kind, name), is_training in seen.layers.items() if is_training]
     if not stuck:
         return None
     return (
         f"the model is evaluated with layers in training mode: {listing(stuck, 3)}. FlaxTask switches only an "
-        f"argument or a field named {listing(mode_flags(train=True))}. {CALL_ADVICE}"
+        f"argument or a field named {listing(mode_flags(train=True))}. {CALL_ADVICE} "
+        "To `apply`, pass the model's own switch as a keyword, or a `key` if the noise is meant."
     )
 
 
-def warning_for_training(seen: Observations, switches: list[str]) -> str | None:
-    """Returns a warning if no layer was in training mode, and one of the model's `switches` may be the reason."""
+def problem_with_streams(seen: Observations) -> str | None:
+    if not seen.repeated_streams:
+        return None
+    name = seen.repeated_streams[0]
+    return (
+        f"the model draws from the stream {name!r} inside nn.scan or nn.vmap, whose `split_rngs` does not list it, so "
+        f"every iteration gets the same random numbers. Add {name!r}: True to `split_rngs`, or False if that is meant."
+    )
+
+
+def problem_in_training(seen: Observations, switches: list[str]) -> str | None:
+    """Returns a message if no layer was in training mode, and one of the model's `switches` may be the reason."""
     if not switches or not seen.layers or any(seen.layers.values()):
         return None
     idle = [f"{kind} in {name}" for kind, name in seen.layers]

@@ -1,4 +1,4 @@
-"""Warns when FlaxTask's cast to the run's precision damages an input, such as a diffusion model's timesteps.
+"""Casts a FlaxTask's inputs to the run's precision, and refuses one that this would damage.
 
 An input may be made on the device, by `preprocess` or by a task's `loss`. So the check traces the real loss up to the
 model's call, and computes the inputs that it finds there.
@@ -6,6 +6,7 @@ model's call, and computes the inputs that it finds there.
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,11 @@ import jax
 import jax.numpy as jnp
 
 from elf import rounding, trees
-from elf.errors import warn
+from elf.errors import refuse
 from elf.task import Batch
 
+# So few numbers in a row are a time, a position or a box. Each digit of those counts, and casting them saves nothing.
+_FEW_NUMBERS = 8
 _IS_CHECKING = contextvars.ContextVar("elf_checks_inputs", default=False)
 
 
@@ -27,20 +30,24 @@ class _ReachedModel(BaseException):
 
 
 def cast(inputs: Batch, dtype: Any) -> Batch:
-    """Returns the model's inputs, with the floating-point ones cast to `dtype`."""
+    """Returns the model's inputs, with the floating-point ones cast to `dtype`, unless they have few numbers a row."""
+    wide = jax.tree.map(lambda x: x if math.prod(jnp.shape(x)[1:]) > _FEW_NUMBERS else None, inputs)
     if _IS_CHECKING.get():
-        raise _ReachedModel(inputs)
-    return trees.cast_floats(inputs, dtype)
+        raise _ReachedModel(wide)
+    # Under JAX's 64-bit mode an input may be float64, which would make the whole model compute in that.
+    narrow = jax.tree.map(lambda x: x.astype(jnp.float32) if getattr(x, "dtype", None) == jnp.float64 else x, inputs)
+    return trees.fill(trees.cast_floats(wide, dtype), narrow)
 
 
-def warn_if_blurred(loss: Callable[[Batch], Any], batch: Batch, dtype: Any) -> None:
-    """Warns of each input that `loss(batch)` passes to `cast` and that loses more than ordinary rounding does."""
+def refuse_blurred(loss: Callable[[Batch], Any], batch: Batch, dtype: Any, *, strict: bool) -> None:
+    """Refuses each input that `loss(batch)` passes to `cast` and that loses more than ordinary rounding does."""
     for name, array in _inputs_to_round(loss, batch, dtype).items():
         if change := rounding.worst_loss(array, jnp.dtype(dtype)):
-            warn(
-                f"precision: {jnp.dtype(dtype)} rounds the model's input {name!r}, so that {change}. To pass it "
-                "unrounded, give FlaxTask `call=` in place of `inputs=`, which casts nothing, and cast the other "
-                "inputs to `context.dtype` in `preprocess`."
+            refuse(
+                f"precision: {jnp.dtype(dtype)} rounds the model's input {name!r}, so that {change}. Scale or shift "
+                "it in `preprocess`, or cast it to `context.dtype` there if this is meant. To pass it unrounded, give "
+                "FlaxTask `call=` in place of `inputs=`, which casts nothing.",
+                strict=strict,
             )
 
 

@@ -1,9 +1,11 @@
 """Wraps a Linen module as two pure functions, `init` and `apply`, and watches its layers during each call."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,7 +48,7 @@ class LinenModel:
         self, variables: Variables, key: jax.Array, invoke: Invoke, *, mode: Mode, seen: Observations
     ) -> tuple[Any, Variables, dict[str, Any]]:
         """Returns the outputs, the updated collections, and the collection that `collect` names."""
-        module = self.module if mode.train else self._for_evaluation(seen)
+        module = self.module if mode.train else self._for_evaluation()
         mutable = [name for name in variables if mode.train and calling.is_state(name)]
         collected = [self.collect] if self.collect else []
 
@@ -74,13 +76,11 @@ class LinenModel:
         names = (field.name for field in dataclasses.fields(self.module))
         return {name: getattr(self.module, name) for name in names if name in calling.mode_flags(train=True)}
 
-    def _for_evaluation(self, seen: Observations) -> linen.Module:
+    def _for_evaluation(self) -> linen.Module:
         """Returns the module with its mode fields switched from training to evaluation."""
         training = calling.mode_flags(train=True)
         fields = self.mode_fields()
         switched: dict[str, Any] = {name: not value for name, value in fields.items() if value is training[name]}
-        for name in switched:
-            seen.note_mode_field(name)
         return self.module.clone(**switched) if switched else self.module
 
 
@@ -135,8 +135,6 @@ class _Watcher:
         drawn.add(name)
         if not scope.has_rng(name):
             self._note_fallback(scope, name)
-        elif name in self._streams.own:
-            self._seen.note_own_stream(name)
         return core.Scope.make_rng(scope, name)
 
     def _note_fallback(self, scope: core.Scope, name: str) -> None:
@@ -145,39 +143,69 @@ class _Watcher:
         if name not in ("params", "dropout", *self._streams.own):
             if in_loop or not scope.has_rng("params"):
                 self._streams.missing.add(name)
-        elif in_loop:
-            self._seen.warnings.append(
-                f"the model draws from the stream {name!r} inside nn.scan or nn.vmap, whose `split_rngs` does not list "
-                "it. It follows the entry for 'params', so every iteration may get the same random numbers. "
-                f"Add {name!r}: True to `split_rngs`, or False if they are meant to be the same."
-            )
+        elif in_loop and _is_params_key_repeated():
+            self._seen.repeated_streams.append(name)
 
     def _has_rng(self, scope: core.Scope, name: str) -> bool:
         """Returns what `has_rng` would in a plain loop, which passes keys in training only. Some models rely on it."""
         is_given = scope.has_rng(name)
         if name == "params" or (name == "dropout" and self._mode.has_key):
             return is_given
-        if self._mode.has_key or name == "dropout":
-            self._seen.corrections.append(
-                f"The model's `has_rng({name!r})` is now true in training and false in evaluation. "
-                "In elf 0.1 it was the same in both."
-            )
         return self._mode.has_key
 
     def _call_batch_norm(self, layer: linen.BatchNorm, call: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         """Calls a BatchNorm and notes its mode. A frozen one is made to use its running statistics."""
-        field = layer.use_running_average
-        if not self._mode.freezes(layer.path):
-            uses_batch = field is False or bound.arguments.get("use_running_average") is False
-            self._seen.note_layer("BatchNorm", trees.name_of(layer.path), is_training=uses_batch)
-            return call(*bound.args, **bound.kwargs)
-        if "use_running_average" in bound.arguments:  # Flax refuses to get it as both a field and an argument.
-            bound.arguments["use_running_average"] = None
-        object.__setattr__(layer, "use_running_average", True)
-        try:
-            return call(*bound.args, **bound.kwargs)
-        finally:
-            object.__setattr__(layer, "use_running_average", field)
+        if self._mode.freezes(layer.path):
+            return _with_running_statistics(layer, call, bound)
+        uses_batch = layer.use_running_average is False or bound.arguments.get("use_running_average") is False
+        self._seen.note_layer("BatchNorm", trees.name_of(layer.path), is_training=uses_batch)
+        return call(*bound.args, **bound.kwargs)
+
+
+def freezing_batch_norms(variables: Variables, frozen: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
+    """Makes each BatchNorm with `frozen` statistics use them, in the Linen models that a task applies by itself."""
+    if not frozen:
+        return contextlib.nullcontext()
+    arrays = [array for name, array in trees.flatten(variables).items() if name in frozen]
+    mode = Mode(train=True, has_key=True, frozen_state=frozen)
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        is_batch_norm = isinstance(layer, linen.BatchNorm) and context.method_name == "__call__"
+        if is_batch_norm and layer.scope is not None and not layer.scope.has_flag("elf"):
+            # A model that gets only a part of the variables has other paths, and one under a transform other arrays.
+            mean = layer.get_variable("batch_stats", "mean")
+            if mean is not None and (mode.freezes(layer.path) or any(mean is array for array in arrays)):
+                bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
+                return _with_running_statistics(layer, call, bound)
+        return call(*args, **kwargs)
+
+    return linen.intercept_methods(intercept)
+
+
+def _with_running_statistics(layer: linen.BatchNorm, call: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+    field = layer.use_running_average
+    if "use_running_average" in bound.arguments:  # Flax refuses to get it as both a field and an argument.
+        bound.arguments["use_running_average"] = None
+    object.__setattr__(layer, "use_running_average", True)
+    try:
+        return call(*bound.args, **bound.kwargs)
+    finally:
+        object.__setattr__(layer, "use_running_average", field)
+
+
+def _is_params_key_repeated() -> bool:
+    """Returns whether any of Flax's loops around this call gives all of its iterations the same key for "params".
+
+    A scope does not record that. Only the running transform knows it, so this reads its variables from the stack.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is vars(core.lift) and frame.f_code.co_name == "inner":
+            groups, splits = frame.f_locals.get("rng_groups", ()), frame.f_locals.get("rng_splits", ())
+            for group, is_split in zip(groups, splits, strict=False):
+                if not is_split and any("params" in keys for keys in group):
+                    return True
+    return False
 
 
 def _looks_like_dropout(module: linen.Module, drawn: set[str]) -> bool:

@@ -59,13 +59,11 @@ class NnxModel:
         for name in ("intermediates", self.collect):  # A call before training may have left values in these.
             nnx.pop(module, lambda _, value, name=name: _collection_name(value) == name)  # type: ignore[misc]
         _load_variables(module, variables, key)
-        _set_mode(module, "train" if mode.train else "eval", seen)
+        _set_mode(module, "train" if mode.train else "eval")
         with _watching_layers(module, mode, seen):
             outputs = invoke(module, lambda: _make_rngs(jax.random.fold_in(key, 0), streams))
-        for name in streams.own:
-            seen.note_own_stream(name)
         updated = _to_collections(module, lambda variable: variable.get_value())
-        state = {name: tree for name, tree in updated.items() if name in variables and name != "params"}
+        state = {name: tree for name, tree in updated.items() if name in variables and calling.is_state(name)}
         sown = {self.collect: updated.get(self.collect, {})} if self.collect else {}
         return outputs, state, sown
 
@@ -133,22 +131,17 @@ def _boxed_value(variable: Any) -> Any:
     return linen.Partitioned(variable.get_value(), tuple(names)) if names else variable.get_value()
 
 
-def _set_mode(module: nnx.Module, name: str, seen: Observations) -> None:
+def _set_mode(module: nnx.Module, name: str) -> None:
     """Calls the module's `train()` or `eval()`, whichever `name` says."""
     standard = getattr(nnx.Module, name)
     if override := _overriding_method(module, name):
-        baseline = _copy(module)
-        standard(baseline)
         override(module)
-        if nnx.graphdef(module) != nnx.graphdef(baseline):
-            seen.corrections.append(f"The model's own `{name}()` is now called. elf 0.1 bypassed it.")
         return
     standard(module)
     if name == "eval":
         for layer, attribute in _mode_attributes(module):
             if getattr(layer, attribute):
                 setattr(layer, attribute, False)
-                seen.note_mode_field(attribute)
 
 
 def _overriding_method(module: nnx.Module, name: str) -> Callable[..., Any] | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import glob
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import optax
 from flax import linen, nnx
 
 from elf import trees
-from elf.errors import ConfigError, listing, suggest, warn
+from elf.errors import ConfigError, listing, refuse, suggest
 from elf.flax_task import calling, input_rounding
 from elf.flax_task.calling import Caller, Invoke, MethodCall, Mode, Observations
 from elf.flax_task.linen import LinenModel
@@ -27,7 +27,7 @@ class FlaxTask(Task):
     - `loss(outputs, batch)` returns the unreduced losses `[B, ...]`, or an `elf.Output`. It gets floating-point
       outputs in float32.
     - `inputs` names the field of the batch, or the fields in order, to call the model with. The floating-point ones
-      are cast to the run's `precision`.
+      are cast to the run's `precision`, unless they have at most 8 numbers for each row, as a timestep has.
     - `call(model, batch, train)` makes the call itself and returns the outputs. Nothing in the batch is then cast.
       Give exactly one of `inputs` and `call`.
     - `preprocess(batch, context)` returns the batch that the model and the loss see. It runs on the device.
@@ -64,11 +64,13 @@ class FlaxTask(Task):
         self._preprocess = preprocess
         self._owners: dict[str, type] | None = None
         self._caller = Caller()
-        self._warnings_shown: list[str] = []
+        self._is_strict = True
+        self._casts_no_input = False
+        self._problems_shown: list[str] = []
 
     def init(self, key: jax.Array, batch: Batch) -> Variables:
         """Returns the initial variables. A Linen model makes them from `key` and `batch`. An NNX model has its own."""
-        self._warnings_shown.clear()
+        self._problems_shown.clear()
         invoke = self._first_invocation(key, batch)
         modules: dict[trees.Path, Any] = {}
         variables = self._caller.run(lambda invoke: self._model.init(key, invoke, modules), invoke)
@@ -139,6 +141,8 @@ class FlaxTask(Task):
             if name not in batch:
                 raise ConfigError(f"the batch has no input {name!r}. {suggest(name, batch)}")
         inputs = input_rounding.cast({name: batch[name] for name in self._inputs}, context.dtype)
+        types = {jnp.result_type(x) for x in jax.tree.leaves(inputs) if trees.is_float(x)}
+        self._casts_no_input = bool(types) and jnp.dtype(context.dtype) not in types
         return MethodCall(inputs=[inputs[name] for name in self._inputs], train=context.train)
 
     def _first_invocation(self, key: jax.Array, batch: Batch) -> Invoke:
@@ -181,16 +185,17 @@ class FlaxTask(Task):
     def _run_model(
         self, variables: Variables, key: jax.Array, invoke: Invoke, mode: Mode
     ) -> tuple[Any, Variables, dict[str, Any]]:
-        """Returns the outputs, the updated state and the sown values, and warns of layers in the wrong mode."""
+        """Returns the outputs, the updated state and the sown values, and refuses layers in the wrong mode."""
         seen = Observations()
         apply = functools.partial(self._model.apply, variables, key, mode=mode, seen=seen)
         result = self._caller.run(apply, invoke)
-        self._warn_once(seen.warnings)
-        if not mode.has_key:
-            self._warn_once([calling.warning_for_evaluation(seen)])
-        elif mode.train and not self._custom_call:
-            self._warn_once([calling.warning_for_training(seen, self._unset_switches())])
-        self._corrections_seen = tuple(dict.fromkeys([*self._corrections_seen, *seen.corrections]))
+        if mode.train:
+            self._refuse(calling.problem_with_streams(seen))
+        if isinstance(invoke, MethodCall):  # With `call`, the user has chosen each layer's mode.
+            if mode.train:
+                self._refuse(calling.problem_in_training(seen, self._unset_switches()))
+            elif not mode.has_key:
+                self._refuse(calling.problem_in_evaluation(seen))
         return result
 
     def _unset_switches(self) -> list[str]:
@@ -227,12 +232,18 @@ class FlaxTask(Task):
                 )
             self._caller.bind_axes(jax.tree.leaves(layer.axis_name))
 
-    def _warn_once(self, messages: Iterable[str | None]) -> None:
-        """Shows each warning only once, since a run traces the model several times."""
-        for message in messages:
-            if message and message not in self._warnings_shown:
-                self._warnings_shown.append(message)
-                warn(message)
+    def _refuse(self, problem: str | None) -> None:
+        """A resume gets a warning instead, and only once, though a run traces the model several times."""
+        if problem and (self._is_strict or problem not in self._problems_shown):
+            refuse(problem, strict=self._is_strict)
+            self._problems_shown.append(problem)
+
+
+def set_strict(task: Task, *, strict: bool) -> None:
+    """Says whether the FlaxTasks in this task refuse a model in the wrong mode, or only warn of it."""
+    for inner in tasks_within(task):
+        if isinstance(inner, FlaxTask):
+            inner._is_strict = strict
 
 
 def casts_inputs(task: Task) -> bool:
@@ -240,8 +251,18 @@ def casts_inputs(task: Task) -> bool:
     return any(isinstance(inner, FlaxTask) and inner._inputs for inner in tasks_within(task))
 
 
+def keeps_inputs_in_float32(task: Task) -> bool:
+    """Returns whether a FlaxTask in this task found, in its last trace, that all of its inputs are too few to cast."""
+    return any(isinstance(inner, FlaxTask) and inner._casts_no_input for inner in tasks_within(task))
+
+
 def notes(task: Task) -> Iterator[str]:
     """Yields the ways in which the task's Flax models train differently than in some plain loops."""
+    if keeps_inputs_in_float32(task):
+        yield (
+            "The model's inputs have few numbers for each row, so they stay float32, and so may the layers after them. "
+            "For speed, cast them to `context.dtype` in `preprocess`."
+        )
     models = (inner.model for inner in tasks_within(task) if isinstance(inner, FlaxTask))
     for model in models:
         if isinstance(model, nnx.Module) and (layers := layers_that_overwrite_weights(model)):

@@ -44,7 +44,7 @@ def build(
         multisteps = validate(Count, multisteps)
     with under("optimizer"):
         section = validate(OptimizerConfig, plain(config))
-        if section.freeze_statistics:
+        if section.freeze and config.get("freeze_statistics"):
             warn("optimizer.freeze_statistics has no effect here, since an optax transformation never sees that state.")
         parameters = selectors.describe_parameters(params, owners)
         return make_optimizer(section, params, parameters, timeline).transformation(multisteps)

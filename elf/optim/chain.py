@@ -13,7 +13,7 @@ from jax.tree_util import DictKey, GetAttrKey, keystr
 
 from elf import trees
 from elf.config.durations import Timeline
-from elf.errors import ConfigError
+from elf.errors import ConfigError, listing, refuse
 from elf.optim import factories, groups, schedules
 from elf.optim.config import ClipConfig, OptimizerConfig
 from elf.optim.groups import Group
@@ -101,6 +101,8 @@ def make_optimizer(
     parameters: list[Parameter],
     timeline: Timeline,
     already_frozen: frozenset[str] = frozenset(),
+    *,
+    strict: bool = True,
 ) -> Optimizer:
     grouping = groups.make_grouping(config, params, parameters, timeline, already_frozen)
     shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
@@ -112,6 +114,9 @@ def make_optimizer(
     for group in kinds.values():
         first = group.names[0]
         _check_by_tracing(group, {first: shapes[first]})
+    for group in grouping.groups:
+        if ":" in group.algorithm:  # Those of optax that would fail this are refused by name.
+            _check_update_shapes(group, group.pick(shapes), strict=strict)
     return Optimizer(grouping, config.clip)
 
 
@@ -157,6 +162,27 @@ def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
     for key, variable in zip(scheduled, traced.invars, strict=False):
         if id(variable) not in used:
             raise ConfigError(f"{group.algorithm} reads this at most once, at the start. Give it a number.", key)
+
+
+def _check_update_shapes(group: Group, params: dict[str, Any], *, strict: bool) -> None:
+    """An update of another shape would be broadcast, so that many weights get the same one."""
+
+    def update(params: Any) -> Any:
+        transformation = group.at(0)
+        return transformation.update(params, transformation.init(params), params)[0]
+
+    wrong = [
+        f"{jnp.shape(given)} for {name} {params[name].shape}"
+        for name, given in jax.eval_shape(update, params).items()
+        if given is not None and jnp.shape(given) != params[name].shape
+    ]
+    if wrong:
+        refuse(
+            f"{group.algorithm} gives updates of other shapes than their parameters: {listing(wrong, 3)}. "
+            "An optimizer gets the gradient of the whole batch, with no axis of examples, and must keep its shapes.",
+            "name",
+            strict=strict,
+        )
 
 
 def slot_names(state: OptimizerState, groups: list[Group]) -> OptimizerState:

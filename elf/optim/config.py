@@ -38,7 +38,7 @@ class OptimizerConfig(Section):
     """Limits the gradient of the trainable parameters. null for none."""
     freeze: Selector | None = None
     """Parameters that get no gradient, optimizer state or EMA copy."""
-    freeze_statistics: bool = False
+    freeze_statistics: bool = True
     """A layer whose parameters are all frozen keeps its state. In a `FlaxTask`, its BatchNorm also uses that state."""
     modifiers: list[Modifier] = []
     """Applied in order, after the rules."""

@@ -87,6 +87,8 @@ class RunInfo:
     """The checkpoints from before each accepted change, which are kept for good."""
     is_deterministic: bool = True
     """Whether the step gives the same bits each time. On a GPU it may not."""
+    mixes_rows: bool | None = None
+    """Whether the loss needs the whole batch, as `accumulation.mode: auto` has found. None until it has looked."""
     checks_values: bool = True
     """Whether wrong values in a field that the loss reads are refused. A run that began without that is warned."""
 
@@ -225,6 +227,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "constants": run.constants,
         "deterministic": run.is_deterministic,
         "checks_values": run.checks_values,
+        "mixes_rows": run.mixes_rows,
         "tally": _accumulator_to_json(manifest.accumulator),
         "divergence": manifest.divergence,
         "health": manifest.health,
@@ -256,6 +259,7 @@ def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
         is_deterministic=metadata["deterministic"],
         checks_values=metadata["checks_values"],
         described=metadata["described"],
+        mixes_rows=metadata["mixes_rows"],
     )
 
 

@@ -10,7 +10,12 @@ from elf.redaction import redacted
 
 _BEFORE_0_3 = ("0.1.0", "0.2.0")
 _SAMPLED_BY_0_2 = 32
-_CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {"deterministic": (False, "auto")}
+_CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "deterministic": (False, "auto"),
+    "accumulation.mode": ("fused", "auto"),
+    "optimizer.freeze_statistics": (False, True),
+    "ema.collections": (None, ["batch_stats"]),
+}
 """The default before 0.3 and since, by the dotted key."""
 
 
@@ -36,6 +41,7 @@ def facts(stored: Mapping[str, Any], file_format: int) -> Mapping[str, Any]:
         "described": None,
         "kept_steps": [],
         "checks_values": False,
+        "mixes_rows": None,
         "config": redacted(config_of_old_run(config)),
     }
 

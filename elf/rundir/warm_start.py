@@ -52,8 +52,13 @@ class InitConfig(Section):
         return self
 
 
-def warm_start(config: InitConfig, shapes: Variables, parameters: list[Parameter]) -> dict[str, np.ndarray]:
-    """Returns the arrays to put in place of initial ones, by names such as `params/head/kernel`."""
+def warm_start(
+    config: InitConfig, shapes: Variables, parameters: list[Parameter], frozen_state: Collection[str] = ()
+) -> dict[str, np.ndarray]:
+    """Returns the arrays to put in place of initial ones, by names such as `params/head/kernel`.
+
+    The source has to have the statistics among `frozen_state`, since training will not estimate them again.
+    """
     wanted = _by_collection(shapes)
     layers = {name.partition("/")[0] for kind, name in wanted if kind == "params"}
     given = read(config, {*shapes, "batch_stats"} - {"params"}, layers)
@@ -66,10 +71,14 @@ def warm_start(config: InitConfig, shapes: Variables, parameters: list[Parameter
         wanted = {key: shape for key, shape in wanted.items() if key[1] not in skipped}
         given = {key: array for key, array in given.items() if key[1] not in skipped}
     _check_fit(config, wanted, given)
+    _check_state(config.source, wanted, given, frozen_state)
     for key in wanted.keys() & given.keys():
         array, dtype = np.asarray(given[key]), wanted[key].dtype
         if loss := rounding.worst_loss(array, dtype):
-            warn(f"{'/'.join(key)!r} is {array.dtype} in {config.source}, but {dtype} in this run, so {loss}.")
+            raise ConfigError(
+                f"{'/'.join(key)!r} is {array.dtype} in {config.source}, but {dtype} in this run, so {loss}. "
+                f"Leave it out with init.skip, or store it as {dtype} if this is meant."
+            )
     return {"/".join(key): np.asarray(given[key]).astype(wanted[key].dtype) for key in wanted if key in given}
 
 
@@ -204,5 +213,14 @@ def _check_fit(config: InitConfig, wanted: Arrays, given: Arrays) -> None:
         raise ConfigError(f"it leaves nothing to copy from {source}.", "skip")
     if bad := [name for kind, name in shared if kind == "params" and not np.isfinite(given[kind, name]).all()]:
         raise ConfigError(f"{source} has values that are not finite in {listing(bad)}.", "from")
+
+
+def _check_state(source: str, wanted: Arrays, given: Arrays, frozen_state: Collection[str]) -> None:
+    lacking = ["/".join(key) for key in sorted(wanted.keys() - given.keys()) if key[0] == "batch_stats"]
+    if stuck := [name for name in lacking if name in frozen_state]:
+        raise ConfigError(
+            f"{source} lacks {listing(stuck, 3)}, and a frozen layer would keep the initial values. If they have other "
+            "names there, use init.rename. To estimate them in training, set optimizer.freeze_statistics to false."
+        )
     if state := ["/".join(key) for key in sorted(wanted.keys() ^ given.keys())]:
         warn(f"this state is not copied from {source}, because it is on one side only: {listing(state)}.")

@@ -14,6 +14,9 @@ from elf.config.schema import Section
 from elf.errors import ConfigError, suggest, under
 from elf.optim import schedules
 
+STATISTICS = ("batch_stats",)
+"""The state that is averaged by default. Other state, such as a queue of unit vectors, would lose its meaning."""
+
 
 def check_decay(decay: Any) -> Any:
     if isinstance(decay, list | tuple):
@@ -40,7 +43,7 @@ class EmaConfig(Section):
     """A number or a schedule. A list of them keeps several averages: `ema`, `ema2`, ..."""
     warmup: bool = True
     """Caps the decay after step t at (1 + t) / (10 + t), so that the initial weights fade quickly."""
-    collections: list[str] | None = None
+    collections: list[str] | None = list(STATISTICS)
     """The collections that are averaged beside `params`. Others are copied as they are. null averages all of them."""
     posthoc_every: Interval | None = None
     """How often to snapshot two more averages, from which `posthoc:SIGMA` makes any other after the run."""
@@ -55,7 +58,7 @@ class EmaConfig(Section):
 
     def check_collections(self, known: Collection[str]) -> None:
         for name in self.collections or ():
-            if name not in known:
+            if name not in (*known, *STATISTICS):
                 raise ConfigError(f"the model has no collection {name!r}. {suggest(name, known)}", "collections")
 
 

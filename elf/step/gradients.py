@@ -18,9 +18,9 @@ from elf.task import Batch, Variables
 class AccumulationConfig(Section):
     steps: Count = 1
     """How many micro-batches a step's batch is split into."""
-    mode: Literal["fused", "multisteps", "whole"] = "fused"
+    mode: Literal["auto", "fused", "multisteps", "whole"] = "auto"
     """`fused` equals one large batch. `multisteps` clips each micro-gradient and weighs them equally. `whole` splits
-    only the model's work, so that a contrastive loss sees all rows."""
+    only the model's work, so that a contrastive loss sees all rows. `auto` is `whole` for such a loss, else `fused`."""
 
     @property
     def splits_in_loss(self) -> bool:

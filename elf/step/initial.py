@@ -1,5 +1,6 @@
 """The arrays that a task starts with: its initial variables, which of them stay frozen, and its constants."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -13,8 +14,8 @@ from jax.sharding import Mesh
 
 from elf import rounding, trees
 from elf.cluster import sharding
-from elf.errors import ConfigError, listing, warn
-from elf.step import keys
+from elf.errors import ConfigError, listing, refuse, warn
+from elf.step import keys, overwritten
 from elf.task import PHASES_AT_INIT, Batch, Task, Variables
 
 
@@ -52,8 +53,8 @@ class Initializer:
                 )
         self._float64 = [name for name, x in trees.flatten(boxed).items() if x.dtype == jnp.float64]
 
-    def warn_if_narrowed(self) -> None:
-        """Names the variables that lose something in the types that a run stores."""
+    def refuse_narrowed(self, *, strict: bool) -> None:
+        """Refuses the variables that lose something in the types that a run stores."""
         if self._float64:
             warn(
                 f"`init` makes {listing(self._float64, 3)} in float64, but a run stores and computes in float32. "
@@ -61,8 +62,10 @@ class Initializer:
             )
         shapes = trees.flatten(self.shapes)
         for name, array in self._concrete.items():
-            if name not in self._float64 and (loss := rounding.worst_loss(array, shapes[name].dtype)):
-                warn(f"`init` makes {name!r} in {array.dtype}, but a run stores it as {shapes[name].dtype}, so {loss}.")
+            dtype = shapes[name].dtype
+            if loss := rounding.worst_loss(array, dtype):
+                problem = f"`init` makes {name!r} in {array.dtype}, but a run stores it as {dtype}, so {loss}."
+                refuse(f"{problem} Scale or shift it, or make it {dtype} to say that this is meant.", strict=strict)
 
     @property
     def brings_values(self) -> bool:
@@ -127,13 +130,17 @@ class Constants:
             return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding.by_shape(mesh, x.shape))
 
         self.shapes = jax.tree.map(shape, self._given)
+
+    def refuse_narrowed(self, *, strict: bool) -> None:
+        """Refuses a constant that loses more than rounding in the run's type. Call it before `arrays` is read."""
         for (path, given), (_, like) in zip(trees.paths(self._given), trees.paths(self.shapes), strict=True):
             # A vector may be a table of times. A matrix of floats holds weights, which are meant to be rounded.
             is_weights = trees.is_float(given) and given.ndim > 1
             if not is_weights and (loss := rounding.worst_loss(given, like.dtype, by_range=False)):
-                warn(
-                    f"the constant {trees.name_of(path)!r} is cast to {like.dtype}, so {loss}. "
-                    "Scale or shift it, or use it in `loss` directly, where elf does not cast it."
+                refuse(
+                    f"the constant {trees.name_of(path)!r} is cast to {like.dtype}, so {loss}. Scale or shift it, or "
+                    f"use it in `loss` directly, where elf does not cast it. If this is meant, make it {like.dtype}.",
+                    strict=strict,
                 )
 
     @functools.cached_property
@@ -142,20 +149,25 @@ class Constants:
         return jax.tree.map(lambda x, like: sharding.place(x.astype(like.dtype), like.sharding), given, self.shapes)
 
 
-def frozen_state_names(variables: Variables, frozen: Collection[str]) -> frozenset[str]:
+def frozen_state_names(variables: Variables, frozen: Collection[str], adapted: Collection[str]) -> frozenset[str]:
     """Returns the state of each layer whose parameters are all `frozen`, by names such as `batch_stats/norm/mean`.
 
     A layer without parameters, such as a BatchNorm with no scale and no bias, goes with the nearest layer around it.
+    A layer with an `adapted` weight keeps its batch statistics. Its other state, such as a queue, has to follow it.
     """
-    is_frozen: dict[trees.Path, bool] = {}
+    parameters: dict[trees.Path, set[str]] = collections.defaultdict(set)
     for path, _ in trees.paths(variables["params"]):
         for layer in _layers_around(path):
-            is_frozen[layer] = is_frozen.get(layer, True) and trees.name_of(path) in frozen
+            parameters[layer].add(trees.name_of(path))
 
     names = set()
     for path, _ in trees.paths(variables):
-        owner = next((layer for layer in _layers_around(_beside_its_parameters(path[1:])) if layer in is_frozen), ())
-        if path[0] != "params" and is_frozen.get(owner):
+        collection, place = path[0], _beside_its_parameters(path[1:])
+        if collection in ("params", overwritten.COLLECTION):  # An fp8 layer's scales follow its inputs.
+            continue
+        owned = parameters[next((layer for layer in _layers_around(place) if layer in parameters), ())]
+        is_statistic = collection == "batch_stats" and place == path[1:]
+        if owned.issubset(frozen) and (is_statistic or owned.isdisjoint(adapted)):
             names.add(trees.name_of(path))
     return frozenset(names)
 

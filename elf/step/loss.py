@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import core
 
 from elf import adapters, trees
-from elf.errors import ConfigError, suggest, warn
+from elf.errors import ConfigError, refuse, suggest, warn
+from elf.flax_task.linen import freezing_batch_norms
 from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
-from elf.step import keys
-from elf.step.parts import PartScanner
+from elf.step import keys, overwritten
 from elf.step.state import TrainState, average_names, variables
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
@@ -35,6 +35,8 @@ class Objective:
     """The sources of a mixture. Each gets a meter of its own loss."""
     phases: tuple[str, ...] = ()
     keeps_rows: bool = False
+    strict: bool = True
+    """Whether a loss or a state that would lose part of its value is refused. A resume only warns."""
 
     @property
     def prefixes(self) -> tuple[str, ...]:
@@ -58,17 +60,19 @@ class Objective:
         sources = batch.get(ROW_SOURCES)
         batch, context = without_sources(batch, context)
         given = task_variables(weights, constants, self.dtype, unmerged=self.task._applies_adapter)
-        output = self.task.loss(given, batch, context)
+        with freezing_batch_norms(weights, self.frozen_state):
+            output = self.task.loss(given, batch, context)
         if not isinstance(output, Output):
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
         meters = _reduce(output, context.mask)
+        _refuse_complex(output, strict=self.strict)
         _warn_if_arrays_are_unused(self.task, meters)
         if self.keeps_rows:
             meters[ROW_LOSSES] = _unreduced(output, context.mask)
         if sources is not None and context.train and context.phase == self.calls[0]:
             meters |= _losses_by_source(output, sources, self.source_names)
         before = {name: tree for name, tree in weights.items() if name != "params"}
-        after = _updated(before, output.state or {})
+        after = _updated(before, output.state or {}, strict=self.strict)
         if self.frozen_state:
             after = trees.fill(trees.without(after, self.frozen_state), before)
         return meters, after
@@ -131,7 +135,7 @@ def eval_context(
 
 def eval_step(
     objective: Objective,
-    scanner: PartScanner | None,
+    scanner: Callable[..., Any] | None,
     state: TrainState,
     weights: Variables,
     constants: trees.Tree,
@@ -218,7 +222,6 @@ def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:
                 f"always added up, so it can keep from 0 to {jnp.ndim(metric.values) - 1} axes."
             )
         values, mask = _aligned(what, metric.values, mask)
-        _warn_if_complex(what, values)
         if trees.is_inexact(values):
             return Total.from_model_output(values, mask, metric.keep_axes)
         return IntegerTotal.from_model_output(values, mask, metric.keep_axes)
@@ -228,7 +231,6 @@ def _meter(what: str, metric: Any, weight: Any, mask: jax.Array) -> Meter:
 
 def _mean(what: str, values: Any, weight: Any, mask: jax.Array) -> Mean:
     values, weight, mask = _aligned(what, values, weight, mask)
-    _warn_if_complex(what, values)
     return Mean.from_model_output(values, jnp.where(mask, jax.lax.stop_gradient(weight), 0))
 
 
@@ -238,9 +240,13 @@ def _warn_if_arrays_are_unused(task: Task, meters: Meters) -> None:
             warn(f"Output.metrics[{name!r}] is an array, which is not logged. Give the task a `summarize` to use it.")
 
 
-def _warn_if_complex(what: str, values: jax.Array) -> None:
-    if jnp.iscomplexobj(values):
-        warn(f"{what} is {values.dtype}, and only its real part counts. Give its `.real`, or its absolute value.")
+def _refuse_complex(output: Output, *, strict: bool) -> None:
+    metrics = {f"Output.metrics[{name!r}]": metric for name, metric in (output.metrics or {}).items()}
+    for what, given in {"Output.loss": output.loss, **metrics}.items():
+        values, *_ = jax.tree.leaves(given.values if isinstance(given, Sum) else given)
+        if jnp.iscomplexobj(values):
+            problem = f"{what} is {jnp.result_type(values)}, and only its real part would count."
+            refuse(f"{problem} Give its `.real`, or its absolute value.", strict=strict)
 
 
 def _check_rows(what: str, values: Any, rows: int) -> None:
@@ -263,10 +269,11 @@ def _aligned(what: str, *arrays: Any) -> list[jax.Array]:
     return padded
 
 
-def _updated(state: Variables, changes: Mapping[str, Any]) -> Variables:
+def _updated(state: Variables, changes: Mapping[str, Any], *, strict: bool) -> Variables:
     """Returns the model's state with the collections of `Output.state`, in the types that it had."""
     updated = dict(state)
-    for name, tree in jax.tree.map(jnp.asarray, core.unfreeze(dict(changes))).items():
+    changes = {name: tree for name, tree in changes.items() if name != overwritten.COLLECTION}  # The step updates it.
+    for name, tree in jax.tree.map(jnp.asarray, core.unfreeze(changes)).items():
         if name not in state:
             raise ConfigError(
                 f"Output.state has {name!r}, which is not a collection that it can update. {suggest(name, state)}"
@@ -275,16 +282,17 @@ def _updated(state: Variables, changes: Mapping[str, Any]) -> Variables:
         after = jax.tree.map(jnp.shape, tree)
         if before != after:
             raise ConfigError(f"Output.state[{name!r}] must keep the shapes that init gave it: {before}, not {after}.")
-        _warn_if_truncated(name, state[name], tree)
+        _refuse_truncated(name, state[name], tree, strict=strict)
         updated[name] = jax.tree.map(lambda new, old: new.astype(old.dtype), tree, state[name])
     return updated
 
 
-def _warn_if_truncated(collection: str, before: trees.Tree, after: trees.Tree) -> None:
+def _refuse_truncated(collection: str, before: trees.Tree, after: trees.Tree, *, strict: bool) -> None:
     for (path, old), (_, new) in zip(trees.paths(before), trees.paths(after), strict=True):
         loses_fraction = trees.is_inexact(new) and not trees.is_inexact(old)
         if loses_fraction or (jnp.iscomplexobj(new) and not jnp.iscomplexobj(old)):
-            warn(
+            refuse(
                 f"the state {trees.name_of((collection, *path))!r} is updated with {new.dtype} values, which are cut "
-                f"to the {old.dtype} that `init` gave it. Make it {new.dtype} in `init`."
+                f"to the {old.dtype} that `init` gave it. Make it {new.dtype} in `init`, or cast the new values.",
+                strict=strict,
             )

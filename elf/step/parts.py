@@ -1,10 +1,12 @@
 """Splits a batch into micro-batches, and runs a function over them for `Context.in_parts`."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.linen.fp8_ops import fm32
 from jax.sharding import Mesh
 
 from elf import trees
@@ -35,6 +37,23 @@ def _join(tree: trees.Tree, row_group: int, mesh: Mesh) -> trees.Tree:
     return jax.lax.with_sharding_constraint(jax.tree.map(join_one, tree), rows_sharding(mesh))
 
 
+@jax.custom_vjp
+def _from_fm32(array: jax.Array) -> jax.Array:
+    """Converts Flax's `fm32` to float32. JAX fails to take the gradient of that by itself."""
+    return jax.lax.convert_element_type(array, jnp.float32)
+
+
+_from_fm32.defvjp(
+    lambda array: (_from_fm32(array), None), lambda _, gradient: (jax.lax.convert_element_type(gradient, fm32),)
+)
+
+
+def _narrowed(wide: jax.Array, dtype: Any) -> jax.Array:
+    if wide.dtype == dtype:
+        return wide
+    return _from_fm32(wide) if wide.dtype == fm32 else wide.astype(dtype)
+
+
 @dataclasses.dataclass(eq=False)
 class PartScanner:
     """Runs a function on each micro-batch of `rows` rows. The backward pass runs it again, one micro-batch at a time.
@@ -47,6 +66,8 @@ class PartScanner:
     row_group: int
     mesh: Mesh
     was_called: bool = False
+    overwritten: Sequence[Any] = ()
+    """The arrays whose gradient is their next value. That is the maximum over the parts, and not the sum."""
 
     def __call__(self, function: PartFunction, state: Any, arrays: trees.Tree) -> tuple[Any, Any]:
         """Returns the last state, and the results in the order of the rows."""
@@ -60,16 +81,23 @@ class PartScanner:
         self._check_results(function, state, arrays, first)
         closed, captured = jax.closure_convert(function, state, first)
 
-        # The gradients of the captured weights are added up in the type that they have outside the loop.
-        widened = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) if trees.is_float(x) else x for x in captured]
+        widened = [self._widened(x) for x in captured]
 
         def body(state: Any, part: trees.Tree) -> tuple[Any, Any]:
-            narrowed = (wide.astype(x.dtype) for wide, x in zip(widened, captured, strict=True))
+            narrowed = (_narrowed(wide, x.dtype) for wide, x in zip(widened, captured, strict=True))
             state, results = closed(state, part, *narrowed)
             return jax.lax.stop_gradient(state), results
 
         state, results = jax.lax.scan(jax.checkpoint(body, prevent_cse=False), state, stacked)
         return state, _join(results, self.row_group, self.mesh)
+
+    def _widened(self, captured: jax.Array) -> jax.Array:
+        """The parts' gradients are added up in the type that this gives. Flax's `fm32` takes their maximum instead."""
+        if not trees.is_float(captured):
+            return captured
+        if any(captured is array for array in self.overwritten):
+            return jax.lax.convert_element_type(captured, fm32)
+        return captured.astype(jnp.promote_types(captured.dtype, jnp.float32))
 
     def _count(self) -> int:
         """Returns the fewest parts that are small enough. An evaluation's batch may have any size."""

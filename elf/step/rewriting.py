@@ -18,6 +18,12 @@ def call_rewritten(rule: Rule, function: Callable[..., Any], *arguments: Any) ->
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def without_output(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """A rule for a program that only inspects a loss. What that prints or sends should come from the steps alone."""
+    is_output = equation.primitive.name in ("debug_print", "debug_callback", "io_callback") and not equation.outvars
+    return (lambda *_: ()) if is_output else None
+
+
 class _Rewriter:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule

@@ -26,7 +26,7 @@ class TrainState(train_state.TrainState):
     ema_params: dict[str, Any]
     """The averages of `params`, by name: `ema`, `ema2`, ... A frozen parameter is None there."""
     ema_state: dict[str, Any]
-    """The averages of `model_state`, under the same names."""
+    """`model_state` for each average, under the same names. `batch_stats` is averaged, and the rest is copied."""
     dropout_rng: jax.Array
     """The root of all random keys. It never changes, so fold the step into it to get a step's key."""
     _averages: tuple[ema.Average, ...] = struct.field(pytree_node=False)
@@ -43,7 +43,7 @@ class TrainState(train_state.TrainState):
         ema_decay: Any = None,
         ema_warmup: bool = False,
         _frozen: Collection[str] = (),
-        _collections: tuple[str, ...] | None = None,
+        _collections: tuple[str, ...] | None = ema.STATISTICS,
         _extra_averages: tuple[ema.Average, ...] = (),
         **fields: Any,
     ) -> Self:

@@ -16,7 +16,7 @@ from elf.errors import warn
 from elf.meters import Mean, Meters
 from elf.optim import schedules
 from elf.optim.phases import Phase
-from elf.step import debugging, guard, keys, parts, phases, rewriting
+from elf.step import debugging, guard, keys, overwritten, parts, phases, rewriting
 from elf.step.control_flow import ControlFlow
 from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps
 from elf.step.guard import Guard, GuardState, Verdict
@@ -150,8 +150,8 @@ class TrainStep:
         gradients = accumulate(state, phase.optimizer, gradient, self._micro_batches(batch), unroll=unroll)
         if scanner and not scanner.was_called:
             warn(
-                "accumulation.mode is whole, but the task's loss never calls `context.in_parts`, so the step takes the "
-                "memory of the whole batch. Call the model through it, or use the mode fused."
+                "accumulation.steps saves no memory: the loss gets the whole batch (accumulation.mode: whole), and it "
+                "never calls `context.in_parts`. Call the model through that."
             )
         return gradients
 
@@ -207,6 +207,8 @@ class TrainStep:
             )
             # The constraint holds for the gradient too, so that no device has to keep a whole one.
             params = jax.lax.with_sharding_constraint(trees.fill(trainable, cast_params), self.shardings.params)
+            if scanner:
+                scanner.overwritten = jax.tree.leaves(model_state.get(overwritten.COLLECTION))
             meters: Any
             meters, model_state = self.objective({"params": params, **model_state}, constants, micro.batch, context)
             if ROW_LOSSES in meters:  # Each micro-batch fills in its own rows, so that their sum has them all.
@@ -215,7 +217,13 @@ class TrainStep:
             return meters["loss"].total, (meters, model_state)
 
         def gradient(model_state: Variables, micro: MicroBatch) -> Any:
-            grads, results = jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
+            if overwritten.COLLECTION in model_state:
+                loss = functools.partial(total_loss, micro=micro)
+                grads, results = overwritten.gradient(
+                    loss, trainable, state.model_state, model_state, micro.number, self.accumulation.loss_calls
+                )
+            else:
+                grads, results = jax.grad(total_loss, has_aux=True)(trainable, model_state, micro)
             return optax.tree.cast_like(grads, trees.without(state.params, phase.optimizer.grouping.frozen)), results
 
         return gradient

@@ -32,10 +32,9 @@ def show_overview(job: Job) -> None:
     if config.precision == "float32":
         setting = config.matmul_precision or jax.default_matmul_precision.value
         lines.append(overview.describe_float32_products(device, setting))
-    if config.optimizer.freeze_statistics:
+    if learner.objective.frozen_state:
         frozen_state = listing(sorted(learner.objective.frozen_state), 3)
-        lines.append(f"State of frozen layers, kept as it is: {frozen_state or 'none'}.")
-    lines.append(overview.describe_averaged_state(config.ema, learner.abstract_state.model_state))
+        lines.append(f"State of frozen layers, kept as it is: {frozen_state}.")
     if config.guard.skip_steps:
         ranges = [f"{first} to {last}" if last > first else first for first, last in config.guard.skip_steps]
         lines.append(f"guard.skip_steps passes over the data of these steps: {listing(ranges)}.")

@@ -175,7 +175,7 @@ def _running(
             with signals.interruptible():
                 job = build(config, arguments, workdir.rundir, signals, stop_after_step, cache=cache)
             with out_of_memory.explained(job, out_of_memory.for_training):
-                runtime = launch(job, workdir, signals, stopwatch, stack)
+                job, runtime = launch(job, workdir, signals, stopwatch, stack)
         signals.end_launch()
         try:
             yield job, runtime

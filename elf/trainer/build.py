@@ -19,7 +19,7 @@ from elf.cluster.signals import StopSignals
 from elf.config.durations import Timeline
 from elf.data import gaps
 from elf.data.feed import Feed
-from elf.diagnostics import changes, fingerprints
+from elf.diagnostics import changes, fingerprints, programs
 from elf.errors import ConfigError, first_line, listing, on_all_hosts, suggest, under, warn
 from elf.monitor import writers
 from elf.rundir import checkpoints, ownership, warm_start, weights
@@ -28,7 +28,7 @@ from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.step import compiler, debugging
 from elf.storage import paths
 from elf.task import Task, hook
-from elf.trainer import checking, determinism, mixture, state_arrays
+from elf.trainer import accumulation, checking, determinism, mixture, state_arrays
 from elf.trainer.checking import Comparison
 from elf.trainer.config import Config
 from elf.trainer.crew import Crew
@@ -72,10 +72,20 @@ class Job:
     comparison: Comparison
     accepts_changes: bool
 
-    @property
-    def has_effects(self) -> bool:
-        """Whether the loss prints or calls back to the host. Such a loss is never run just to check it."""
-        return not self.traced_step or bool(self.traced_step.jaxpr.effects)
+    def compile_probe(self, program: Any) -> Any:
+        """Returns the program that measures a state without training it, or None if the loss must not be run for that.
+
+        It is `program`, the compiled step, unless the loss prints or calls back to the host.
+        """
+        if not self.traced_step:
+            return None
+        if not self.traced_step.jaxpr.effects:
+            return program
+        quiet = self.learner.trace(self.feed.chunk_shapes(), quiet=True)
+        names = {operation.equation.primitive.name for operation in programs.operations(quiet.jaxpr)}
+        if "io_callback" in names:  # The loss takes values from the host.
+            return None
+        return self.learner.compile(self.learner.lower(quiet), self.determinism)
 
     def compile(self) -> tuple[Any, Determinism]:
         """Returns the program that runs steps. It gives up determinism where the step could not run with it."""
@@ -146,6 +156,9 @@ def build(
     with hosts.barrier(signals):
         info = _describe_inputs(inputs, mesh)
     info = _agreed_by_hosts(info, start)
+    if start and is_resume and not (arguments.accept_changes and start.run.mixes_rows is False):  # It may mix them now.
+        info = dataclasses.replace(info, mixes_rows=accumulation.known_mixing(start.run))
+        config = accumulation.resolved(config, info.mixes_rows)
 
     task = inputs.task
     with hosts.barrier(signals), gaps.explained([inputs.train, *inputs.evals.values()], config.batch_size):
@@ -172,9 +185,9 @@ def build(
         info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
 
         stored_roles = {name: parameter.role for name, parameter in start.parameters.items()} if start else {}
-        learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles)
+        learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles, strict=not is_resume)
         feed.check_against(lambda: learner.traced_loss, feed.first_batch, strict=info.checks_values)
-        learner.warn_of_rounding()
+        learner.check_rounding()
         if start:
             check_fit(start, learner, is_resume=is_resume)
         step_learner = learner

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from elf import trees
 from elf.cluster import hosts
@@ -29,6 +30,7 @@ class Checkpointer:
         rundir: RunDir,
         saver: Saver,
         dispatcher: Dispatcher,
+        probe_program: Any,
         recorder: Recorder,
         health: Health,
         early_stopping: EarlyStopping,
@@ -39,6 +41,7 @@ class Checkpointer:
         self._rundir = rundir
         self._saver = saver
         self._dispatcher = dispatcher
+        self._probe_program = probe_program
         self._recorder = recorder
         self._health = health
         self._early_stopping = early_stopping
@@ -137,7 +140,7 @@ class Checkpointer:
         """A probe costs one step, which must not hold up the save of a preempted run for long."""
         dispatcher = self._dispatcher
         is_slow = dispatcher.clock > _SLOWEST_PROBE_AFTER_STOP_SECONDS * (dispatcher.step - dispatcher.first_step)
-        if self._signals.reason and is_slow:
+        if not self._probe_program or (self._signals.reason and is_slow):
             return None
-        numbers = dispatcher.probe(is_state_shared=is_state_shared)
+        numbers = dispatcher.probe(self._probe_program, is_state_shared=is_state_shared)
         return numbers if numbers and all(map(math.isfinite, numbers)) else None

@@ -150,7 +150,7 @@ class Dispatcher:
         now = time.monotonic()
         with self._running(self.step, end):
             before = norms.copy(self.state) if norms else None
-            self._carry, (statistics, hyperparameters) = self._run(self._carry, self._chunk, rows)
+            self._carry, (statistics, hyperparameters) = self._run(self._program, self._carry, self._chunk, rows)
             measured = norms.measure(before, self.state) if norms else None
             # The length is negated, so that the maximum gives the shortest.
             proposal = [self._signals.is_requested, now - self._created_at, -self._proposed_length]
@@ -185,14 +185,14 @@ class Dispatcher:
     def has_halted(self, span: Span) -> bool:
         return bool(self._guard.has_halted(span.statistics.streak[-1]))
 
-    def probe(self, chunk: Chunk | None = None, *, is_state_shared: bool = False) -> list[float] | None:
-        """Returns each phase's loss and gradient norm on the last step's batch, and changes nothing."""
-        statistics = self.measure(chunk or self._chunk, is_state_shared=is_state_shared)
+    def probe(self, program: Any, chunk: Chunk | None = None, *, is_state_shared: bool = False) -> list[float] | None:
+        """Returns each phase's loss and gradient norm on the last step's batch. `program` is `Job.compile_probe`'s."""
+        statistics = self.measure(chunk or self._chunk, program, is_state_shared=is_state_shared)
         if not statistics:
             return None
         return [float(step_means(statistics.meters[name])) for name in self._learner.objective.losses_and_norms]
 
-    def measure(self, chunk: Chunk, *, is_state_shared: bool = False) -> Statistics | None:
+    def measure(self, chunk: Chunk, program: Any = None, *, is_state_shared: bool = False) -> Statistics | None:
         """Returns the statistics of the present state on the last step's batch, if the chunk has that.
 
         It uses the compiled step, which only measures once the guard has halted. That takes the state's buffers, so
@@ -205,15 +205,15 @@ class Dispatcher:
         row = self.step - 1 - chunk.steps.start
         halted = Carry(jax.tree.map(_copy, state) if is_small else state, self._on_devices(self._guard.halted_state()))
         with self._running(self.step - 1, self.step):
-            after, (statistics, _) = self._run(halted, chunk, range(row, row + 1))
+            after, (statistics, _) = self._run(program or self._program, halted, chunk, range(row, row + 1))
             if not is_small:
                 self._carry = Carry(after.state, guard_state)
             return jax.tree.map(operator.itemgetter(row), sharding.to_host(statistics))
 
-    def _run(self, carry: Carry, chunk: Chunk, rows: range) -> Any:
+    def _run(self, program: Any, carry: Carry, chunk: Chunk, rows: range) -> Any:
         bounds = np.array([rows.start, rows.stop], np.int32)
         with debugging.unchecked():
-            return self._program(carry, self._learner.constants.arrays, chunk.batches, bounds)
+            return program(carry, self._learner.constants.arrays, chunk.batches, bounds)
 
     def _on_devices(self, state: GuardState) -> GuardState:
         return jax.tree.map(lambda x: sharding.place(x, sharding.replicated(self._learner.mesh)), state)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from elf.cluster.signals import StopSignals
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
 from elf.diagnostics import not_finite
-from elf.errors import during, warn
+from elf.errors import during, refuse, warn
 from elf.flax_task.calling import parameters_after
 from elf.meters import Meters, Metrics
 from elf.step import debugging, keys
@@ -25,7 +25,7 @@ from elf.step.loss import Objective, eval_step, task_variables
 from elf.step.parts import PartScanner
 from elf.step.state import TrainState, variables
 from elf.task import Batch, Variables, hook
-from elf.trainer import logged_values
+from elf.trainer import logged_values, padding
 from elf.trainer.config import Config
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
@@ -45,6 +45,7 @@ class Evaluator:
     ) -> None:
         """Traces the evaluation step on shapes, so that a mistake in it shows before any training."""
         self._objective = objective
+        self._abstract_state = abstract_state
         self._task = objective.task
         self._constants = constants
         self._signals = signals
@@ -56,13 +57,16 @@ class Evaluator:
         self._feeds: dict[str, Feed] = {}
         self._traced: dict[str, jax.stages.Traced] = {}
         self._programs: dict[str, jax.stages.Compiled] = {}
-        self._checked_for_padding: set[str] = set()
+        self._unpadded: dict[str, Callable[..., Meters]] = {}
+        """The program for each set's last batch without its padding, once one has been needed."""
+        self._sees_data: set[str] = set()
+        """The sets whose loss has been seen to differ between examples."""
         self._has_effects = False
 
-        scanner = None
+        self._scanner = None
         if config.accumulation.splits_in_loss:
-            scanner = PartScanner(self._batch_size, config.micro_batch_size, self._task.row_group, mesh)
-        self._eval_step = functools.partial(eval_step, objective, scanner)
+            self._scanner = PartScanner(self._batch_size, config.micro_batch_size, self._task.row_group, mesh)
+        self._eval_step = functools.partial(eval_step, objective, self._scanner)
         step = self._precision.jit(self._eval_step, out_shardings=replicated(mesh))
         weights = variables(abstract_state, "raw")
         bounds = jax.ShapeDtypeStruct((2,), np.int32, sharding=replicated(mesh))
@@ -85,6 +89,10 @@ class Evaluator:
             jaxpr = functools.partial(getattr, traced, "jaxpr")
             with during(f"checking the data of {prefix}"):
                 feed.check_against(jaxpr, feed.batch_shapes(), inputs_after=1, strict=strict)
+
+    def with_config(self, config: Config) -> "Evaluator":
+        loaders = {prefix: feed.loader for prefix, feed in self._feeds.items()}
+        return Evaluator(config, self._objective, self._abstract_state, self._constants, loaders, self._signals)
 
     def metric_names(self, weight_names: list[str]) -> list[str]:
         """Returns the names of the metrics that come from the loss."""
@@ -161,16 +169,56 @@ class Evaluator:
             for number, (bounds, batch) in enumerate(stalls.each_waited_for(batches, f"a batch of {prefix}")):
                 if number % _BATCHES_BETWEEN_STOP_CHECKS == 0:  # Many hosts cannot be interrupted, so they ask.
                     hosts.check_signals(self._signals)
-                yield {name: self._run(prefix, state, weights[name], batch, bounds) for name in weights}
-        if prefix not in self._checked_for_padding:
-            self._checked_for_padding.add(prefix)
-            self._warn_if_padding_counts(state, next(iter(weights.values())), prefix, bounds)
+                kept_rows = round_up(int(bounds[1] - bounds[0]), self._task.row_group)
+                if kept_rows < self._batch_size:
+                    yield self._last_batch_sums(state, weights, prefix, bounds, kept_rows)
+                else:
+                    yield {name: self._run(prefix, state, weights[name], batch, bounds) for name in weights}
 
-    def _run(self, prefix: str, state: TrainState, weights: Variables, batch: Batch, bounds: Any) -> Meters:
+    def _last_batch_sums(
+        self, state: TrainState, weights: Mapping[str, Variables], prefix: str, bounds: np.ndarray, kept_rows: int
+    ) -> dict[str, Meters]:
+        """Scores a padded batch. It is cut to its `kept_rows`, unless its padding is seen to change nothing."""
+        with stalls.waiting(f"a batch of {prefix}"):
+            batch, other_batch = self._feeds[prefix].last_batch_padded_twice(kept_rows)
+
+        def sums(program: Callable[..., Meters] | None = None) -> dict[str, Meters]:
+            return {name: self._run(prefix, state, weights[name], batch, bounds, program) for name in weights}
+
+        does_padding_count = False
+        if not self._has_effects:  # A loss that prints is never run just to check it.
+            padded, first = sums(), next(iter(weights))
+            run_other = functools.partial(self._run, prefix, state, weights[first], other_batch)
+            does_padding_count = padding.differ(padded[first], run_other(bounds))
+            if not does_padding_count and self._loss_sees_data(prefix, run_other, bounds[0]):
+                return padded
+
+        if prefix not in self._unpadded:
+            scanner = padding.scanner_for(self._scanner, kept_rows) if self._scanner else None
+            step = functools.partial(eval_step, self._objective, scanner)
+            self._unpadded[prefix] = padding.unpadded(step, kept_rows, self._precision, self._mesh)
+        try:
+            return sums(self._unpadded[prefix])
+        except padding.NeedsFullBatch as error:
+            if does_padding_count:
+                refuse(error.problem, error.key, strict=self._objective.strict)
+            return sums()
+
+    def _loss_sees_data(self, prefix: str, run: Callable[[np.ndarray], Meters], start: int) -> bool:
+        """With weights of zero, all rows look alike. Other padding then changes nothing, though less padding may."""
+        if prefix not in self._sees_data:
+            results = [run(np.array([start, start + rows], np.int32)) for rows in (1, self._batch_size)]
+            if padding.differ(*(result["loss"].compute() for result in jax.device_get(results))):
+                self._sees_data.add(prefix)
+        return prefix in self._sees_data
+
+    def _run(
+        self, prefix: str, state: TrainState, weights: Variables, batch: Batch, bounds: Any, program: Any = None
+    ) -> Meters:
         inputs = {"state": state, "weights": weights, "constants": self._constants.arrays, "batch": batch}
         with debugging.unchecked():
-            if prefix in self._programs:
-                sums = self._programs[prefix](*inputs.values(), bounds)
+            if program := program or self._programs.get(prefix):
+                sums = program(*inputs.values(), bounds)
             else:
                 with jax.set_mesh(self._mesh), self._precision.context():
                     sums = self._eval_step(**inputs, bounds=bounds)
@@ -179,23 +227,6 @@ class Evaluator:
                 origin = not_finite.find(lambda given: self._eval_step(**given, bounds=bounds)["loss"], inputs)
             raise not_finite.as_error(origin, f"the loss of {prefix} is not finite, from its example {bounds[0]} on.")
         return sums
-
-    def _warn_if_padding_counts(self, state: TrainState, weights: Variables, prefix: str, bounds: np.ndarray) -> None:
-        """Runs the last batch with two kinds of padding. That changes only a loss that mixes rows."""
-        feed = self._feeds[prefix]
-        kept_rows = round_up(int(bounds[1] - bounds[0]), self._task.row_group)
-        if kept_rows >= self._batch_size or self._has_effects:
-            return
-        with stalls.waiting(f"a batch of {prefix}"):
-            batches = feed.last_batch_padded_twice(kept_rows)
-        results = [self._run(prefix, state, weights, batch, bounds) for batch in batches]
-        usual, other = (float(result["loss"].compute()) for result in to_host(results))
-        if abs(usual - other) > 1e-5 * max(abs(usual), abs(other), 1e-3):
-            warn(
-                "the loss of a row depends on the other rows, so the padding of the last batch changes the scores in "
-                f"{prefix}/. Leave out the rows where `context.mask` is false, or make eval.batch_size divide the "
-                f"{len(feed.loader.source)} examples."
-            )
 
 
 def one_behind(items: Iterator[Any]) -> Iterator[Any]:

@@ -4,12 +4,12 @@ import concurrent.futures
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from elf import console
 from elf.cluster import hosts, malloc
 from elf.cluster.signals import StopSignals
-from elf.diagnostics import mixing, overview, programs
+from elf.diagnostics import overview, programs
 from elf.errors import ConfigError, warn
 from elf.monitor.progress import Progress
 from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
@@ -20,9 +20,8 @@ from elf.rundir.best import Scoreboard
 from elf.rundir.records import MetricsLog
 from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
-from elf.step.state import TrainState
 from elf.task import tasks_within
-from elf.trainer import announce, out_of_memory, resume
+from elf.trainer import accumulation, announce, out_of_memory, resume
 from elf.trainer.build import Job, starting_from, with_constants
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
@@ -32,15 +31,23 @@ from elf.trainer.recorder import Recorder
 from elf.trainer.restore import Restored, read_initial_weights, restore
 
 
+class _Compiled(NamedTuple):
+    job: Job
+    """It says whether the step has come out deterministic."""
+    step: Any
+    probe: Any
+
+
 def launch(
     job: Job, workdir: Workdir, signals: StopSignals, stopwatch: Stopwatch, stack: contextlib.ExitStack
-) -> Runtime:
-    """Returns the parts that the loop drives. `stack` closes them. Every host must call this."""
+) -> tuple[Job, Runtime]:
+    """Returns the job as it will run, and the loop's parts, which `stack` closes. Every host must call this."""
     config, rundir = job.config, workdir.rundir
 
     def closed_later(part: Any) -> Any:
         return stack.enter_context(contextlib.closing(part))
 
+    closed_later(job.inputs)
     out_of_memory.check_state_fits(job)
     if job.learner.platform == "cpu":
         malloc.keep_large_blocks()
@@ -49,7 +56,7 @@ def launch(
     with signals.interruptible(), hosts.barrier(signals):
         initial_weights = {} if job.is_resume else read_initial_weights(job)
     compiler = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
-    compiled = compiler.submit(job.compile)
+    compiling = compiler.submit(job.compile)
     with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
         start = restore(job, rundir, initial_weights=initial_weights)
         del initial_weights  # They may be large, and the devices have them now.
@@ -61,16 +68,19 @@ def launch(
         job = dataclasses.replace(job, triggers=dataclasses.replace(job.triggers, stop=start.step))
     steps = range(start.step, job.triggers.stop)
     if steps:
+        with signals.interruptible(), stopwatch.timing("compiling"):  # Its program compiles while the step does.
+            learner, job = job.learner, accumulation.settled(job, start.state)
+        if job.learner is not learner:
+            compiling = compiler.submit(job.compile)
         announce.show_overview(job)
-    if start.manifest:  # A refusal must come before anything is written.
-        with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
-            if steps:
-                job.evaluator.compile()
-            program, determinism = compiled.result()
+    compiled = None
+    if start.manifest:  # The probe needs the step, and a refusal must come before anything is written.
+        compiled = _finish_compiling(job, compiling, signals, stopwatch, evaluates=bool(steps))
         with signals.interruptible(), stopwatch.timing("starting"):
-            job, state = resume.checked(job.with_determinism(determinism), start.manifest, program, start.state)
-            start = dataclasses.replace(start, state=state)
-        early_stopping = resume.continued_early_stopping(job, start.manifest, rundir) if steps else early_stopping
+            job, state = resume.checked(compiled.job, start.manifest, compiled.probe, start.state)
+        start = dataclasses.replace(start, state=state)
+        if steps:  # An accepted change starts its count anew.
+            early_stopping = resume.continued_early_stopping(job, start.manifest, rundir)
 
     newest_saved_step = start.step if job.is_resume else 0
     metrics_log = None
@@ -84,33 +94,24 @@ def launch(
                 writers.append(closed_later(TensorBoardWriter(workdir.local.tensorboard, metrics_log.last["step"] + 1)))
         scoreboard = Scoreboard(rundir, config.best if hosts.is_primary() else None, job.info)
         scoreboard.attach_logged()
-    closed_later(job.inputs)
     chunks = closed_later(job.feed.chunks(steps))
     progress = closed_later(Progress(start.step, job.timeline.total_steps))
     last_logged_step = hosts.broadcast(metrics_log.last["step"] if metrics_log else 0)
     accumulator = resume.continued_accumulator(job, start.manifest, last_logged_step)
     has_work = bool(steps or accumulator.pending or not job.is_resume)
 
-    if steps and not job.is_resume:  # This has a program of its own, which compiles while the step does.
-        with signals.interruptible(), stopwatch.timing("compiling"):
-            _warn_if_rows_mix(job, start.state)
-
-    # Both programs are compiled now, so that a stop never waits for the compiler while steps are unsaved.
-    with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
-        if has_work and not (start.manifest and steps):
-            job.evaluator.compile()
-        program, determinism = compiled.result()
-    job = job.with_determinism(determinism)
-    if steps and (line := determinism.describe()):
+    if not compiled:
+        compiled = _finish_compiling(job, compiling, signals, stopwatch, evaluates=True)
+        job = compiled.job
+    elif has_work and not steps:  # Only an evaluation that a stop has put off is left to do.
+        _finish_compiling(job, compiling, signals, stopwatch, evaluates=True)
+    program = compiled.step
+    if steps and (line := job.determinism.describe()):
         console.say(line)
     guard_state = resume.continued_guard(job, start.manifest)
     dispatcher = Dispatcher(job.learner, program, start.state, guard_state, chunks, signals, stopwatch, job.norms)
 
     changed = resume.history_entry(job, start.manifest) if start.manifest and job.is_resume else {}
-    with signals.interruptible():
-        if steps and changed.keys() & {"loss", "accumulation.steps", "accumulation.mode"}:
-            with stopwatch.timing("compiling"):
-                _warn_if_rows_mix(job, dispatcher.state)
     with hosts.barrier(signals):
         if hosts.is_primary():
             if job.is_resume and has_work:
@@ -135,17 +136,31 @@ def launch(
         upload_logs=workdir.push,
         resumed_from=start.manifest if job.is_resume else None,
         kept_steps=job.info.kept_steps,
-        step_bytes=program.memory_analysis().temp_size_in_bytes if program and job.lowered_step else 0,
+        step_bytes=program.memory_analysis().temp_size_in_bytes if job.lowered_step else 0,
     )
     closed_later(saver)
     divergence = resume.continued_divergence(job, start.manifest)
     # A step that is not finite gives no probe, so only the user can say that its loss is mended.
     mended = [*changed, "loss"] if job.accepts_changes else changed
     health = Health(job, workdir.given, start.manifest, divergence, mended)
-    checkpointer = Checkpointer(job, rundir, saver, dispatcher, recorder, health, early_stopping, signals, stopwatch)
-    return Runtime(
+    checkpointer = Checkpointer(
+        job, rundir, saver, dispatcher, compiled.probe, recorder, health, early_stopping, signals, stopwatch
+    )
+    return job, Runtime(
         workdir, signals, stopwatch, dispatcher, recorder, checkpointer, profiler, progress, early_stopping, health
     )
+
+
+def _finish_compiling(
+    job: Job, compiling: concurrent.futures.Future[Any], signals: StopSignals, stopwatch: Stopwatch, *, evaluates: bool
+) -> _Compiled:
+    """Every program is compiled before the first step, so that a stop never waits for that while steps are unsaved."""
+    with signals.interruptible(), hosts.barrier(signals), stopwatch.timing("compiling"):
+        if evaluates:
+            job.evaluator.compile()
+        program, determinism = compiling.result()
+        job = job.with_determinism(determinism)
+        return _Compiled(job, program, job.compile_probe(program))
 
 
 def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_step: int, *, has_ended: bool) -> None:
@@ -186,15 +201,6 @@ def _open_wandb(job: Job, workdir: Workdir) -> WandbWriter | None:
             raise
         warn(f"{error.problem} The run goes on without it until its next start.")
         return None
-
-
-def _warn_if_rows_mix(job: Job, state: TrainState) -> None:
-    learner = job.learner
-    parts = job.config.accumulation.loss_calls
-    if parts > 1 and not job.has_effects:
-        with learner.context():
-            inputs = state, learner.constants.arrays, learner.first_batch
-            mixing.warn_if_rows_mix(learner.objective, job.config.arithmetic, *inputs, parts)
 
 
 def _peak_steps_per_second(job: Job) -> float | None:

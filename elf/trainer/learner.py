@@ -1,8 +1,10 @@
 """The device's side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,15 +15,15 @@ from elf import selectors, trees
 from elf.cluster import sharding
 from elf.config.durations import Timeline
 from elf.diagnostics import not_finite, programs
-from elf.errors import under
+from elf.errors import ConfigError, listing, under
 from elf.flax_task import input_rounding
-from elf.flax_task.task import casts_inputs
+from elf.flax_task.task import casts_inputs, keeps_inputs_in_float32, set_strict
 from elf.optim import phases
 from elf.optim.chain import Optimizer, make_optimizer
 from elf.optim.config import OptimizerConfig
 from elf.optim.phases import Phase
 from elf.rundir import posthoc
-from elf.step import compiler, control_flow, debugging
+from elf.step import compiler, control_flow, debugging, rewriting
 from elf.step.ema import PowerAverage
 from elf.step.guard import Guard
 from elf.step.initial import Constants, Initializer, frozen_state_names
@@ -46,8 +48,13 @@ class Learner:
         mesh: Mesh,
         first_batch: Batch,
         stored_roles: Mapping[str, Any],
+        *,
+        strict: bool = True,
     ) -> None:
-        """`stored_roles` replace the guessed ones, so that a better guess never changes a run midway."""
+        """`stored_roles` replace the guessed ones, so that a better guess never changes a run midway.
+
+        A resume is not `strict`. It warns of what a new run would refuse, and goes on.
+        """
         self.mesh = mesh
         self.platform: str = mesh.devices.flat[0].platform
         self.first_batch = first_batch
@@ -55,9 +62,11 @@ class Learner:
         self._task = task
         self._timeline = timeline
         self._stored_roles = stored_roles
+        self._is_strict = strict
         self._precision = config.arithmetic
         self._replicated = sharding.replicated(mesh)
 
+        set_strict(task, strict=strict)
         self.initializer = Initializer(task, config.seed, mesh, first_batch, config.phase_names)
         if not (config.init or stored_roles):  # Neither other weights nor a checkpoint will give it values.
             self.initializer.check_filled(())
@@ -77,6 +86,8 @@ class Learner:
                 self._decays = config.ema.resolve(timeline)
                 config.ema.check_collections(variables)
         self._tx = self.optimizer.transformation()
+        # It is read once, since all states must have the same one, and `nnx.bridge.ToNNX` makes a new one each time.
+        self._apply_fn = getattr(getattr(task, "model", None), "apply", None)
         self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
         """The state's shapes, types and shardings."""
         self._shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
@@ -85,8 +96,11 @@ class Learner:
         self.constants = Constants(task, dtype, mesh)
         frozen = self.optimizer.grouping.frozen if config.optimizer.freeze_statistics else ()
         sources = tuple(source.name for source in config.data.mixture)
-        frozen_state = frozen_state_names(variables, frozen)
-        self.objective = Objective(task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names)
+        adapted = {p.name for p in self.lora.adapted} if self.lora else ()
+        frozen_state = frozen_state_names(variables, frozen, adapted)
+        self.objective = Objective(
+            task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names, strict=strict
+        )
         self.train_step = TrainStep(
             objective=self.objective,
             phases=self.phases,
@@ -104,20 +118,48 @@ class Learner:
         with self.context(), jax.disable_jit(False):
             return jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
 
-    def warn_of_rounding(self) -> None:
-        """Names the variables and the inputs that lose something in the run's types. It computes on the devices."""
-        self.initializer.warn_if_narrowed()
+    def check_rounding(self) -> None:
+        """Refuses variables, constants and inputs that lose their values in the run's types. It uses the devices."""
+        strict = self._is_strict
+        self.initializer.refuse_narrowed(strict=strict)
+        self.constants.refuse_narrowed(strict=strict)
         dtype = self._precision.dtype
         if dtype != jnp.float32 and casts_inputs(self._task) and not debugging.is_eager():
             with self.context():
-                input_rounding.warn_if_blurred(self._loss_without_weights, self.first_batch, dtype)
+                input_rounding.refuse_blurred(self._loss_without_weights, self.first_batch, dtype, strict=strict)
+
+    def check_lora_base(self, given: Collection[str]) -> None:
+        """Refuses to let LoRA freeze a layer that stays at its initial values, in a model that is otherwise trained.
+
+        `given` are the names of the arrays that `init.from` gives.
+        """
+        trained = {*given, *self.initializer.unread}
+        if not (self.lora and trained and self._is_strict):
+            return
+        freeze = self._config.optimizer.freeze
+        meant = selectors.matching(freeze, self.task_parameters) if freeze else set()
+        if untrained := sorted(name for name in self.lora.frozen - meant if f"params/{name}" not in trained):
+            raise ConfigError(
+                f"no trained weights fill {listing(untrained, 3)}, and LoRA would freeze the initial values. "
+                "Select them with this key to train them, or with optimizer.freeze if that is meant.",
+                "lora.train",
+            )
 
     def variant(self, mesh: Mesh, micro_batches: int) -> "Learner":
         """Returns the learner for another mesh and accumulation. It can trace the step, but has no batch to run."""
         accumulation = self._config.accumulation.model_copy(update={"steps": micro_batches})
         config = self._config.model_copy(update={"accumulation": accumulation})
         batch = sharding.abstract(self.first_batch, sharding.rows_sharding(mesh))
-        return Learner(config, self._task, self._timeline, mesh, batch, self._stored_roles)
+        return Learner(config, self._task, self._timeline, mesh, batch, self._stored_roles, strict=self._is_strict)
+
+    def with_config(self, config: Config) -> "Learner":
+        """Returns the learner for a config that differs only in `accumulation.mode`. It shares the constants."""
+        learner = copy.copy(self)
+        learner._config = config
+        learner.train_step = dataclasses.replace(
+            self.train_step, accumulation=config.accumulation, control_flow=learner._control_flow()
+        )
+        return learner
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -138,16 +180,19 @@ class Learner:
         with self.initializer.context():
             return program(self.first_batch, placed, pretrained)
 
-    def trace(self, chunk: Batch) -> Any:
-        """Traces the program that runs steps on chunks of this shape."""
+    def trace(self, chunk: Batch, *, quiet: bool = False) -> Any:
+        """Traces the program that runs steps on chunks of this shape. If `quiet`, the loss prints and sends nothing."""
+        span: Any = self.train_step.span
+        if quiet:
+            span = functools.partial(rewriting.call_rewritten, rewriting.without_output, span)
         outputs = Carry(self._shardings, self._replicated), self._replicated  # type: ignore[arg-type]
-        program = self._precision.jit(self.train_step.span, donate_argnums=0, out_shardings=outputs)
+        program = self._precision.jit(span, donate_argnums=0, out_shardings=outputs)
         guard_state = sharding.abstract(self.train_step.guard.initial_state(0), self._replicated)
         bounds = jax.ShapeDtypeStruct((2,), jnp.int32, sharding=self._replicated)
         chunk = sharding.abstract(chunk, sharding.rows_sharding(self.mesh, axis=1))
         with self.context():
             traced = program.trace(Carry(self.abstract_state, guard_state), self.constants.shapes, chunk, bounds)
-        if self._precision.name == "bfloat16":
+        if self._precision.name == "bfloat16" and not (quiet or keeps_inputs_in_float32(self._task)):
             programs.warn_if_float32(traced.jaxpr)
         return traced
 
@@ -210,7 +255,7 @@ class Learner:
         def make(section: OptimizerConfig, left_alone: frozenset[str]) -> Optimizer:
             if section.name == "muon" and section.options["ns_dtype"] is None:
                 section = section.model_copy(update={"ns_dtype": self._precision.name})
-            return make_optimizer(section, params, parameters, self._timeline, left_alone)
+            return make_optimizer(section, params, parameters, self._timeline, left_alone, strict=self._is_strict)
 
         return phases.make_phases(self._config.phases, self._config.optimizer, parameters, frozen, make)
 
@@ -224,9 +269,8 @@ class Learner:
         power_averages = (
             PowerAverage(name, posthoc.exponent(sigma), False, collections) for name, sigma in tracked.items()
         )
-        model = getattr(self._task, "model", None)
         return TrainState.create(
-            apply_fn=getattr(model, "apply", None),
+            apply_fn=self._apply_fn,
             params=self._with_adapters(variables["params"]),
             model_state={name: tree for name, tree in variables.items() if name != "params"},
             tx=self._tx,

@@ -28,6 +28,7 @@ from elf.monitor.timing import Stopwatch
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.step import compiler
 from elf.step.state import TrainState
+from elf.trainer import accumulation
 from elf.trainer.build import Job, starting_from
 from elf.trainer.config import Config
 from elf.trainer.dispatch import Dispatcher
@@ -51,7 +52,7 @@ class Prober:
     """It holds the state while it measures, since a step takes the buffers of a large one."""
 
     def __init__(self, job: Job, manifest: Manifest, program: Any, state: TrainState) -> None:
-        """`state` is that of the checkpoint, and `program` is the job's compiled step."""
+        """`state` is that of the checkpoint, and `program` is that of `Job.compile_probe`."""
         self._job = starting_from(dataclasses.replace(job, is_resume=True), manifest)  # A fork too needs that batch.
         self._manifest = manifest
         self._learner = job.learner
@@ -69,6 +70,8 @@ class Prober:
         before, then, now = self._manifest.probe, self._manifest.run, self._job.info
         if not before:
             raise CannotTellError("the checkpoint has no numbers to compare them by")
+        if not self._program:
+            raise CannotTellError("this run cannot run its loss without training")
         is_exact = then.is_deterministic and now.is_deterministic and not is_data_rounded
         tolerance = loss_tolerance(is_same_platform=is_exact and not changes.has_moved(then, now))
         after = self._measure()
@@ -92,7 +95,7 @@ class Prober:
         guard_state = self._learner.train_step.guard.initial_state(0)
         given = state if dropout_rng is None else state.replace(dropout_rng=dropout_rng)
         dispatcher = Dispatcher(self._learner, self._program, given, guard_state, None, StopSignals(), Stopwatch())
-        numbers = dispatcher.probe(chunk)
+        numbers = dispatcher.probe(self._program, chunk)
         self._state = dispatcher.state
         if dropout_rng is not None:
             self._state = self._state.replace(dropout_rng=state.dropout_rng)
@@ -128,16 +131,20 @@ class Prober:
             keys += ["optimizer", "phases"]
         timeline = dataclasses.replace(job.timeline, total_steps=then.total_steps or job.timeline.total_steps)
         changed = changes.of_config(then, job.info, {})
-        if timeline == job.timeline and not any(key.partition(".")[0] in keys for key in changed):
+        has_same_mode = then.mixes_rows in (None, job.info.mixes_rows)
+        if timeline == job.timeline and has_same_mode and not any(key.partition(".")[0] in keys for key in changed):
             return False
         program = None
         # The run no longer needs those settings, so whatever goes wrong with them must not stop it.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore", category=ElfWarning):
             config = validate(Config, job.config.plain() | {key: then.config.get(key) for key in keys})
+            config = accumulation.resolved(config, accumulation.known_mixing(then))
             roles = {name: parameter.role for name, parameter in self._manifest.parameters.items()}
-            learner = Learner(config, job.task, timeline, job.learner.mesh, job.feed.first_batch, roles)
+            learner = Learner(config, job.task, timeline, job.learner.mesh, job.feed.first_batch, roles, strict=False)
             state = _laid_out_like(learner, self._state)
-            program = learner.compile(learner.lower(learner.trace(job.feed.chunk_shapes())), job.determinism)
+            program = learner.compile(
+                learner.lower(learner.trace(job.feed.chunk_shapes(), quiet=True)), job.determinism
+            )
         room = job.device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if hosts.any_of(program is None or compiler.memory_bytes(program) > room):
             raise CannotTellError("the step cannot run here with the checkpoint's settings")

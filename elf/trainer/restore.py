@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from elf.cluster import hosts
-from elf.errors import listing, under, warn
+from elf.errors import under
 from elf.rundir import checkpoints, faults, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
@@ -62,17 +62,14 @@ def read_initial_weights(job: Job) -> dict[str, Any]:
 def read_warm_start(job: Job) -> dict[str, Any]:
     """Returns the arrays of a warm start, checked against the model. It is empty for any other start."""
     init, learner = job.config.init, job.learner
-    if not init or init.state == "all":
+    if init and init.state == "all":
         return {}
-    with under("init"):
-        given = warm_start(init, learner.initializer.shapes, learner.task_parameters)
-    has_values = {*given, *learner.initializer.unread}
-    frozen = learner.lora.frozen if learner.lora else ()
-    if left_random := sorted(name for name in frozen if f"params/{name}" not in has_values):
-        warn(
-            f"init.skip leaves {listing(left_random, 3)} at the initial values, and LoRA freezes them there. "
-            "To train them, select them with lora.train."
-        )
+    given = {}
+    if init:
+        with under("init"):
+            shapes, frozen_state = learner.initializer.shapes, learner.objective.frozen_state
+            given = warm_start(init, shapes, learner.task_parameters, frozen_state)
+    learner.check_lora_base(given)
     return given
 
 

@@ -55,7 +55,11 @@ def shardings_to_read(manifest: Manifest, abstract_state: TrainState, grouping: 
         if stored and _describe(stored) != _describe(needed):
             problems.append(f"{name} is {_describe(stored)} there and {_describe(needed)} here")
     expected = set(sources.values()) | {_stored_name(name, manifest) for name in _slots_of_members(wanted, grouping)}
-    problems += [f"this config has no {name}" for name in manifest.arrays if name not in expected]
+    problems += [
+        f"this config has no {name}"
+        for name in manifest.arrays
+        if name not in expected and not _is_averaged_state(name)
+    ]
     if problems:
         is_about_adapters = any(factor in problem for problem in problems for factor in adapters.FACTORS)
         cause = "'s `lora` or model" if is_about_adapters else ""
@@ -102,6 +106,12 @@ def variable_of(name: str) -> str:
 
 def _by_name(state: TrainState, grouping: Grouping) -> dict[str, Any]:
     return dict(zip(jax.tree.leaves(names(state, grouping)), jax.tree.leaves(state), strict=True))
+
+
+def _is_averaged_state(name: str) -> bool:
+    """Returns whether it is an average of a collection such as `batch_stats`, which a run can do without."""
+    weights, _, variable = name.partition("/")
+    return weights not in ("raw", "optimizer") and bool(variable) and not variable.startswith("params/")
 
 
 def _as_slot(name: str) -> tuple[str, str] | None:

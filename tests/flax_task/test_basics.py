@@ -83,7 +83,7 @@ def test_bfloat16_reaches_floating_inputs_and_not_the_loss():
             return x
 
     task = elf.FlaxTask(Model(), lambda out, batch: out, inputs=["x", "ids"])
-    output = call(task, {"x": jnp.ones(2), "ids": jnp.arange(2)}, dtype=jnp.bfloat16)
+    output = call(task, {"x": jnp.ones((2, 9)), "ids": jnp.arange(2)}, dtype=jnp.bfloat16)
     assert (seen[-1], output.loss.dtype) == ((jnp.bfloat16, jnp.int32), jnp.float32)
 
 

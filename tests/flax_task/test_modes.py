@@ -1,4 +1,4 @@
-"""A model that FlaxTask cannot put in the right mode, or give the right keys, is named."""
+"""A model that FlaxTask cannot put in the right mode, or give the right keys, is refused."""
 
 import jax
 import numpy as np
@@ -7,6 +7,7 @@ from flax import linen as nn
 from flax import nnx
 
 import elf
+from tests import runs, toys
 from tests.flax_task import linen_models, nnx_models
 from tests.flax_task.calls import ONES, task_of, trace
 
@@ -49,12 +50,31 @@ STUCK = {
 
 
 @pytest.mark.parametrize("name", STUCK)
-def test_a_layer_that_stays_in_training_mode_in_evaluation_is_named(name):
+def test_a_layer_that_stays_in_training_mode_in_evaluation_is_refused_unless_it_goes_through_call(name):
     build, layer = STUCK[name]
     task = task_of(build())
     trace(task, train=True)
-    with pytest.warns(elf.ElfWarning, match=f"evaluated with layers in training mode: .*{layer}.*call="):
+    with pytest.raises(elf.ConfigError, match=f"evaluated with layers in training mode: .*{layer}.*call="):
         trace(task, train=False)
+    trace(
+        elf.FlaxTask(build(), lambda outputs, batch: outputs, call=lambda model, batch, _: model(batch["x"])),
+        train=False,
+    )
+
+
+class Noisy(nn.Module):
+    @nn.compact
+    def __call__(self, x, noisy=True):
+        return OtherName()(nn.Dense(3)(x), noisy)
+
+
+def test_a_run_with_such_a_layer_is_refused_at_its_start_and_never_on_a_resume(tmp_path):
+    given = {"task": task_of(Noisy()), "train_data": toys.blobs()}
+    with pytest.raises(elf.ConfigError, match="training mode"):
+        elf.train(runs.config(), tmp_path, eval_data=toys.blobs(8), **given)
+    runs.train(runs.config(), tmp_path, 1, **given)
+    with pytest.warns(elf.ElfWarning, match="training mode"):
+        assert elf.train(runs.config(), tmp_path, eval_data=toys.blobs(8), **given).step == 4
 
 
 def test_a_linen_batch_norm_that_stays_in_training_mode_is_refused():
@@ -82,8 +102,8 @@ class HiddenFlag(nn.Module):
         (HiddenFlag(), r"\*\*options"),
     ],
 )
-def test_a_model_that_never_enters_training_mode_is_named(model, switch):
-    with pytest.warns(elf.ElfWarning, match=f"trains with .* in evaluation mode, and with .*{switch}"):
+def test_a_model_that_never_enters_training_mode_is_refused(model, switch):
+    with pytest.raises(elf.ConfigError, match=f"trains with .* in evaluation mode, and with .*{switch}"):
         trace(task_of(model))
 
 
@@ -107,16 +127,59 @@ def test_a_mode_that_is_plainly_meant_gets_no_warning(build, recwarn):
     assert not [warning for warning in recwarn if warning.category is elf.ElfWarning]
 
 
-class UnlistedStream(nn.Module):
+class Looping(nn.Module):
+    """`wrap` makes a loop over the rows from a cell."""
+
+    wrap: object
+    stream: str
+
     @nn.compact
     def __call__(self, x):
-        scan = nn.scan(linen_models.NoisyCell, variable_broadcast="params", split_rngs={"params": False}, length=3)
-        return scan()(x, None)[0]
+        return self.wrap(Cell)(self.stream)(0.0, x)[1]
 
 
-def test_a_stream_that_a_scan_does_not_list_is_named():
-    with pytest.warns(elf.ElfWarning, match="'noise' inside nn.scan.*split_rngs"):
-        trace(task_of(UnlistedStream()))
+class Cell(nn.Module):
+    stream: str
+
+    @nn.compact
+    def __call__(self, carry, x):
+        return carry, x + jax.random.normal(self.make_rng(self.stream))
+
+
+def scan(cell, **split_rngs):
+    return nn.scan(cell, split_rngs=split_rngs)
+
+
+@pytest.mark.parametrize("stream", ["dropout", "noise"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda cell: scan(cell, params=False),
+        lambda cell: scan(nn.remat(cell), params=False),
+        lambda cell: nn.remat(scan(cell, params=False)),
+        lambda cell: nn.vmap(cell, in_axes=(None, 0), variable_axes={}, split_rngs={"params": False}),
+        lambda cell: scan(scan(cell, params=False), params=True),
+        lambda cell: scan(scan(cell, params=True), params=False),
+    ],
+    ids=["scan", "remat inside", "remat outside", "vmap", "inner loop", "outer loop"],
+)
+def test_a_stream_that_a_loop_would_repeat_is_refused(wrap, stream):
+    with pytest.raises(elf.ConfigError, match=f"'{stream}' inside nn.scan.*split_rngs"):
+        trace(task_of(Looping(wrap, stream)))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda cell: scan(cell, params=True),
+        lambda cell: scan(nn.remat(cell), params=True),
+        lambda cell: nn.vmap(cell, in_axes=(None, 0), variable_axes={}, split_rngs={"params": True}),
+        lambda cell: scan(cell, params=False, noise=False),
+    ],
+    ids=["it follows params", "with remat", "vmap", "it is meant"],
+)
+def test_a_stream_that_differs_or_is_meant_to_repeat_is_not_refused(wrap):
+    trace(task_of(Looping(wrap, "noise")))
 
 
 def test_layers_that_are_given_as_fields_have_owners_and_streams():

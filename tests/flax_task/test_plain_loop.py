@@ -67,8 +67,6 @@ class Linen:
     evaluation_keys: tuple[str, ...] = ()
     is_sharded: bool = False
     needs_call: bool = False
-    is_corrected: bool = False
-    """Whether elf 0.1 gave other numbers, so that resuming one of its runs needs a warning."""
 
 
 def with_flag(model, x, train):
@@ -80,7 +78,7 @@ def with_keyword(model, x, train):
 
 
 def noisy(model):
-    return Linen(model, evaluation_keys=("noise",), is_corrected=True)
+    return Linen(model, evaluation_keys=("noise",))
 
 
 LINEN = {
@@ -92,15 +90,13 @@ LINEN = {
     "axis_name": Linen(linen_models.Synchronized(), with_flag, is_sharded=True),
     "spectral norm": Linen(linen_models.Spectral(), with_flag),
     "tied weights": Linen(linen_models.Tied()),
-    "mode field": Linen(
-        linen_models.ModeField(training=True), for_evaluation=linen_models.ModeField(training=False), is_corrected=True
-    ),
+    "mode field": Linen(linen_models.ModeField(training=True), for_evaluation=linen_models.ModeField(training=False)),
     "own mode field": Linen(
         linen_models.OwnModeField(noisy=True),
         lambda model, x, train: model.clone(noisy=train, parent=model.scope)(x),
         needs_call=True,
     ),
-    "mode from keys": Linen(linen_models.ModeFromKeys(), is_corrected=True),
+    "mode from keys": Linen(linen_models.ModeFromKeys()),
     "own conventions": Linen(
         linen_models.OwnConventions(),
         lambda model, x, train: model.predict(features=x, mode="fit" if train else "test"),
@@ -150,7 +146,6 @@ def test_a_linen_model_trains_and_evaluates_as_in_a_plain_loop(tmp_path, name):
     else:
         task = elf.FlaxTask(case.model, losses, inputs="x")
     assert_close(train(task, tmp_path, init={"from": "tests.flax_task.test_plain_loop:start"}), expected)
-    assert bool(task._step_corrections()) == case.is_corrected
 
 
 @dataclasses.dataclass
@@ -159,22 +154,17 @@ class Nnx:
     call: Callable = lambda model, x: model(x)
     to_evaluation: Callable = lambda model: model.eval()
     is_sharded: bool = False
-    is_corrected: bool = False
 
 
 NNX = {
     "stream under scan": Nnx(nnx_models.StreamUnderScan),
-    "stream under vmap": Nnx(
-        nnx_models.StreamUnderVmap, lambda model, x: model(x, nnx.Rngs(noise=0)), is_corrected=True
-    ),
+    "stream under vmap": Nnx(nnx_models.StreamUnderVmap, lambda model, x: model(x, nnx.Rngs(noise=0))),
     "remat": Nnx(nnx_models.Rematerialised),
     "axis_name": Nnx(lambda rngs: nnx_models.Dropping(rngs, axis_name="batch"), is_sharded=True),
     "spectral norm": Nnx(nnx_models.Spectral),
     "tied weights": Nnx(nnx_models.Tied),
-    "own train": Nnx(nnx_models.OwnTrain, is_corrected=True),
-    "mode attribute": Nnx(
-        nnx_models.ModeAttribute, to_evaluation=lambda model: model.set_attributes(training=False), is_corrected=True
-    ),
+    "own train": Nnx(nnx_models.OwnTrain),
+    "mode attribute": Nnx(nnx_models.ModeAttribute, to_evaluation=lambda model: model.set_attributes(training=False)),
 }
 
 
@@ -207,7 +197,6 @@ def test_an_nnx_model_trains_and_evaluates_as_in_a_plain_loop(tmp_path, capsys, 
     model, plain = case.build(nnx.Rngs(0)), case.build(nnx.Rngs(0))
     task = elf.FlaxTask(model, losses, inputs="x")
     *found, variables = train(task, tmp_path)
-    assert bool(task._step_corrections()) == case.is_corrected
     assert_close(tuple(found), plain_nnx_loop(case, plain))
     assert ("A loop with nnx.grad would store" in capsys.readouterr().out) == (name == "spectral norm")
     for tree in variables.values():

@@ -102,3 +102,17 @@ def test_update_takes_the_step_or_counts_for_itself():
 def test_a_mistake_is_an_error_with_the_nearest_valid_name(section, message):
     with pytest.raises(elf.ConfigError, match=message):
         elf.optim.build(section, PARAMS, total_steps=10)
+
+
+def pooling_matrices(learning_rate):
+    """It takes a matrix's first axis for the examples, as an optimizer for differential privacy does."""
+    pool = optax.stateless_with_tree_map(lambda gradient, _: gradient.mean(0) if gradient.ndim > 1 else gradient)
+    return optax.chain(pool, optax.sgd(learning_rate))
+
+
+def test_an_update_of_another_shape_than_its_parameter_is_refused():
+    section = {"name": f"{__name__}:pooling_matrices"}
+    vectors = {"a": np.ones(3)}
+    elf.optim.build(section, vectors, total_steps=1)
+    with pytest.raises(elf.ConfigError, match=r"optimizer\.name: .* other shapes .*\(3,\) for b \(2, 3\)"):
+        elf.optim.build(section, vectors | {"b": np.ones((2, 3))}, total_steps=1)

@@ -86,6 +86,7 @@ def labels(edited=False):
     return [7 if edited and number == UNSAMPLED else number % 3 for number in range(ROWS)]
 
 
+@pytest.mark.filterwarnings("ignore:.* is not cached")
 @pytest.mark.parametrize(
     ("write", "task"),
     [*((write, "Labels") for write in (jsonl, sliced, uneven, shards, parquet, npz, tar)), (jsonl, "Prepared")],

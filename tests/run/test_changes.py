@@ -329,7 +329,9 @@ def test_a_finished_run_does_not_give_its_old_weights_for_another_optimizer(work
     assert "this run is finished, and its weights were trained with" in refusal(workdir, **change)
 
 
-@pytest.mark.parametrize("change", [{}, {"log": {"every": 2}}, {"task": Knobs(power=1), "accept_changes": True}])
+@pytest.mark.parametrize(
+    "change", [{}, {"log": {"every": 2, "tensorboard": False}}, {"task": Knobs(power=1), "accept_changes": True}]
+)
 def test_a_finished_run_keeps_every_file(workdir, change):
     weights = runs.bits(train(workdir))
     before = runs.files(workdir)

@@ -122,6 +122,9 @@ def test_a_resume_with_other_adapters_is_refused(tmp_path, lora):
         train(config(lora=lora), tmp_path)
 
 
-def test_a_frozen_parameter_that_is_left_random_gets_a_warning(base, tmp_path):
-    with pytest.warns(elf.ElfWarning, match="init.skip leaves head/bias.* select them with lora.train"):
-        train(config(init={"from": str(base), "skip": {"glob": "head/*"}}), tmp_path, 1)
+def test_a_layer_that_lora_would_freeze_at_random_values_is_refused_unless_that_is_meant(base, tmp_path):
+    head = {"glob": "head/*"}
+    skipping = config(init={"from": str(base), "skip": head})
+    with pytest.raises(elf.ConfigError, match=r"lora\.train: no trained weights fill head/bias, head/kernel"):
+        train(skipping, tmp_path, 1)
+    assert train(skipping | {"optimizer": {"freeze": head}}, tmp_path, 1).step == 1

@@ -1,4 +1,4 @@
-"""A number keeps its value on the device, or a message names it."""
+"""A number keeps its value on the device, or the run is refused."""
 
 import types
 import warnings
@@ -16,6 +16,7 @@ from tests import runs, toys
 
 BFLOAT16 = runs.config(precision="bfloat16")
 ONES = {"x": np.ones((8, 1), "f")}
+WIDE = np.ones((8, 16), "f")
 
 
 def first_warning(config, workdir, task, data=ONES):
@@ -25,26 +26,52 @@ def first_warning(config, workdir, task, data=ONES):
     return str(caught.value)
 
 
+def refusal(config, workdir, task, data=ONES):
+    with pytest.raises(elf.ConfigError) as caught:
+        elf.train(config, workdir, task=task, train_data=data)
+    return str(caught.value)
+
+
 def dense_task(**options):
     return elf.FlaxTask(nn.Dense(2), lambda outputs, batch: outputs**2, **options)
 
 
 def late_timesteps(batch, context):
-    return batch | {"time": 900 + 99 * jax.random.uniform(context.key, (len(batch["x"]), 1, 1, 1))}
+    return batch | {"time": 900 + 99 * jax.random.uniform(context.key, (len(batch["x"]), 1, 1, 16))}
 
 
 @pytest.mark.parametrize(
     ("data", "preprocess"),
     [
-        ({"time": np.linspace(900, 999, 8, dtype="f")[:, None]}, None),
-        ({"time": np.linspace(1, 1.01, 8, dtype="f")[:, None]}, None),
+        ({"time": np.linspace(900, 999, 8, dtype="f")[:, None] * WIDE}, None),
+        ({"time": np.linspace(1, 1.01, 8, dtype="f")[:, None] * WIDE}, None),
         (ONES, late_timesteps),
     ],
     ids=["large", "close together", "made on the device"],
 )
-def test_an_input_that_bfloat16_blurs_is_named(tmp_path, data, preprocess):
-    message = first_warning(BFLOAT16, tmp_path, dense_task(inputs="time", preprocess=preprocess), data)
+def test_an_input_that_bfloat16_blurs_is_refused(tmp_path, data, preprocess):
+    message = refusal(BFLOAT16, tmp_path, dense_task(inputs="time", preprocess=preprocess), data)
     assert "rounds the model's input 'time'" in message and "call=" in message
+
+
+class Conditioned(nn.Module):
+    @nn.compact
+    def __call__(self, image, time):
+        assert self.is_initializing() or image.dtype == jnp.bfloat16
+        return jnp.sin(1000 * time) + 0 * nn.Dense(16)(image).mean()
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 1, 1, 1), (8, 2), (8, 8)])
+def test_a_few_numbers_for_each_row_reach_the_model_unrounded(tmp_path, shape):
+    data = {"image": WIDE, "time": np.random.default_rng(0).uniform(size=shape).astype("f")}
+    task = elf.FlaxTask(Conditioned(), lambda seen, batch: abs(seen - jnp.sin(1000 * batch["time"])), inputs=list(data))
+    elf.train(BFLOAT16 | {"steps": 1}, tmp_path, task=task, train_data=data)
+    assert runs.records(tmp_path)[-1]["train/loss"] < 1e-3
+
+
+def test_an_input_that_preprocess_rounds_itself_is_not_refused(tmp_path):
+    task = dense_task(inputs="x", preprocess=lambda batch, context: {"x": batch["x"].astype(context.dtype)})
+    assert elf.train(BFLOAT16, tmp_path, task=task, train_data={"x": 999 * WIDE}).step == 4
 
 
 class Noising(elf.Task):
@@ -55,7 +82,7 @@ class Noising(elf.Task):
         self.inner.outer = self
 
     def init(self, key, batch):
-        return self.inner.init(key, {"given": {"time": batch["x"]}})
+        return self.inner.init(key, {"given": {"time": batch["x"] * WIDE}})
 
     def loss(self, variables, batch, context):
         return self.inner.loss(variables, {"given": late_timesteps(batch, context)}, context)
@@ -67,8 +94,8 @@ class Timed(nn.Module):
         return nn.Dense(2)(given["time"])
 
 
-def test_a_blurred_input_is_named_also_if_another_task_makes_it(tmp_path):
-    assert "rounds the model's input 'given/time'" in first_warning(BFLOAT16, tmp_path, Noising())
+def test_a_blurred_input_is_refused_also_if_another_task_makes_it(tmp_path):
+    assert "rounds the model's input 'given/time'" in refusal(BFLOAT16, tmp_path, Noising())
 
 
 @pytest.mark.parametrize(
@@ -115,12 +142,12 @@ class Holding(toys.Linear):
         (Holding({"seen": {"mean": 0}}, state={"seen": {"mean": 0.5}}), "'seen/mean' is updated with float32"),
     ],
 )
-def test_a_variable_or_a_constant_that_loses_its_value_is_named(tmp_path, task, message):
-    assert message in first_warning(runs.config(), tmp_path, task)
+def test_a_variable_or_a_constant_that_loses_its_value_is_refused(tmp_path, task, message):
+    assert message in refusal(runs.config(), tmp_path, task)
 
 
-def test_a_complex_loss_is_named(tmp_path):
-    assert "Output.loss is complex64" in first_warning(runs.config(), tmp_path, toys.Linear(), {"x": 1j * ONES["x"]})
+def test_a_complex_loss_is_refused(tmp_path):
+    assert "Output.loss is complex64" in refusal(runs.config(), tmp_path, toys.Linear(), {"x": 1j * ONES["x"]})
 
 
 def test_float64_parameters_are_named(tmp_path):
@@ -129,10 +156,10 @@ def test_float64_parameters_are_named(tmp_path):
     assert "params/w in float64" in message
 
 
-def test_weights_to_start_from_that_lose_their_value_are_named(tmp_path):
+def test_weights_to_start_from_that_lose_their_value_are_refused(tmp_path):
     np.savez(tmp_path / "start.npz", w=np.array([1.7e9 + 30]))
     config = runs.config(init={"from": str(tmp_path / "start.npz")})
-    assert "'params/w' is float64" in first_warning(config, tmp_path / "run", toys.Linear())
+    assert "'params/w' is float64" in refusal(config, tmp_path / "run", toys.Linear())
 
 
 def test_sums_of_integers_are_exact_whatever_their_size_and_sign(tmp_path):

@@ -69,7 +69,7 @@ class Checks:
             config = self._validate(config_layers)
             job = self._read_batch(config, workdir)
             with out_of_memory.explained(job, out_of_memory.for_training):
-                runtime = self._compile(job, workdir, cache_remark)
+                job, runtime = self._compile(job, workdir, cache_remark)
                 self._make_steps(job, runtime)
                 self._save(runtime)
                 self._restore(job, runtime)
@@ -159,14 +159,14 @@ class Checks:
         self._pass(f"read {config.batch_size:,} of {len(job.feed.loader.source):,} examples")
         return _as_trial(job)
 
-    def _compile(self, job: Job, workdir: Workdir, cache_remark: str | None) -> Runtime:
+    def _compile(self, job: Job, workdir: Workdir, cache_remark: str | None) -> tuple[Job, Runtime]:
         self._begin("compile")
         console.mute()  # A run would describe itself now.
-        runtime = launch(job, workdir, self._signals, Stopwatch(), self._stack)
+        job, runtime = launch(job, workdir, self._signals, Stopwatch(), self._stack)
         axes = ", ".join(f"{axis}={size}" for axis, size in job.learner.mesh.shape.items())
         finding = f"{job.config.precision} on the mesh {axes}"
         self._pass(f"{finding}. {cache_remark}" if cache_remark else finding)
-        return runtime
+        return job, runtime
 
     def _make_steps(self, job: Job, runtime: Runtime) -> None:
         self._begin("steps")

@@ -23,6 +23,7 @@ from elf.step.initial import Constants
 from elf.step.loss import Objective
 from elf.step.state import TrainState
 from elf.task import Variables, hook
+from elf.trainer import accumulation
 from elf.trainer.config import Config
 from elf.trainer.evaluate import Evaluator
 from elf.trainer.inputs import describe_training_data, make_eval_loaders
@@ -45,6 +46,7 @@ def score(config: Config, rundir: RunDir, names: list[str], step: weights.Step) 
         loaded = run.load(names, step, with_averages=True)
 
         manifest = loaded.manifest
+        config = accumulation.resolved(config, accumulation.known_mixing(manifest.run))
         total_steps = manifest.run.total_steps or config.steps or manifest.step
         objective = Objective(run.task, config.arithmetic.dtype, total_steps, phases=config.phase_names)
         evaluator = Evaluator(config, objective, _abstract(loaded.state), constants, loaders, signals)

@@ -28,7 +28,7 @@ from elf.step.loss import Objective, eval_context, task_variables, without_sourc
 from elf.step.state import TrainState
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task, Variables, hook
-from elf.trainer import datasets
+from elf.trainer import datasets, padding
 from elf.trainer.config import Config, checked_config
 from elf.trainer.evaluate import one_behind, round_up
 from elf.trainer.pipeline import DataPipeline
@@ -105,7 +105,17 @@ def _batches(config: Config, run: StoredRun, loaded: LoadedWeights, feed: Feed) 
 
     def start(bounds: np.ndarray, batch: Batch) -> Any:
         with jax.set_mesh(run.mesh), during("predicting"):
-            return bounds, step(loaded.state, weights, constants, batch, bounds)
+            given = loaded.state, weights, constants
+            kept_rows = round_up(int(bounds[1] - bounds[0]), run.task.row_group)
+            if kept_rows == feed.batch_size:
+                return bounds, step(*given, batch, bounds)
+            batches = feed.last_batch_padded_twice(kept_rows)
+            results = jax.device_get([step(*given, each, bounds) for each in batches])
+            usual, other = jax.tree.map(lambda column: column[:kept_rows], results)
+            if not padding.differ(usual, other):
+                return bounds, usual
+            unpadded = padding.unpadded(predict_step, kept_rows, config.arithmetic, run.mesh)
+            return bounds, unpadded(*given, batches[0], bounds)
 
     with feed.eval_batches() as batches, console.bar(total=len(source), unit=" examples", delay=1) as bar:
         started = (start(*batch) for batch in stalls.each_waited_for(batches, "a batch of the data"))

@@ -151,7 +151,11 @@ class Rebuilder:
             return restored.state
         is_there = restored.step == reference.step
         has_same_options = reference.run.config["task"] == json.loads(json.dumps(job.info.config["task"]))
-        prober = Prober(job, reference, program, restored.state) if is_there and has_same_options else None
+        prober = (
+            Prober(job, reference, job.compile_probe(program), restored.state)
+            if is_there and has_same_options
+            else None
+        )
         comparison = resume.compared(job, reference, prober).comparison if has_same_options else job.comparison
         for change in (*comparison.changes, *comparison.corrections):
             if change.name not in resume.config_changes(job, reference):  # Each start is replayed with its own config.

@@ -132,7 +132,7 @@ class Classify(elf.Task):
                 images, labels = augment.mixup(keys[2], images, labels, self.mixup)
             labels = optax.smooth_labels(labels, self.label_smoothing)
         images = (images - self.info["mean"]) / self.info["std"]
-        return {"image": images, "label": labels, "has_class": has_class}
+        return {"image": images.astype(context.dtype), "label": labels, "has_class": has_class}
 
     def _soft_labels(self, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns each row's class weights `[B, C]`, and whether its label is valid.

@@ -24,7 +24,7 @@ _ORIGINAL_DEFAULTS = {
     "decoder_noise_scale": 1.0,
 }
 _WITHOUT_EFFECT = {"attn_dropout", "encoder_checkpoint", "num_workers", "output_dir", "use_compile", "wandb_resume"}
-_ADVICE = {"resume": "To go on from that checkpoint, set init.from.", "hf_repo_id": "elf uploads nothing."}
+_ADVICE = {"resume": "To go on from that checkpoint, set init.from."}
 _PUBLISHED_SAMPLERS = {
     "uncond_sampling_configs.yml": [
         {"method": "sde", "steps": 32, "gamma": 1.5, "self_guidance": 3},
@@ -69,6 +69,7 @@ class _Settings(pydantic.BaseModel):
     wandb_entity: str | None = None
     wandb_run_name: str | None = None
     wandb_tag: str | None = None
+    hf_repo_id: str | None = None
     seed: int = 0
     use_bf16: bool = False  # Only the PyTorch port's files have this key.
     gradient_checkpointing: bool = False
@@ -91,7 +92,9 @@ def translate(values: dict[str, Any]) -> dict[str, Any] | None:
         return None
     settings = _parse(_Settings, values, "")
     option_names = {field.name for field in dataclasses.fields(Options)}
-    _warn_of_unknown_keys(values, {*option_names, *_Settings.model_fields, *_WITHOUT_EFFECT})
+    _refuse_unknown_keys(values, {*option_names, *_Settings.model_fields, *_WITHOUT_EFFECT})
+    if settings.hf_repo_id:
+        _warn("the key 'hf_repo_id' of an ELF config is ignored. elf uploads nothing.")
     micro_batch_size = settings.global_batch_size
     if not micro_batch_size:
         raise elf.ConfigError("elf's batch does not depend on the devices. Set this key.", "global_batch_size")
@@ -180,7 +183,7 @@ def _samplers(name: str | None) -> list[Any]:
     samplers = []
     for values in entries:
         entry = _parse(_Samplers, values, key)
-        _warn_of_unknown_keys(values, set(_Samplers.model_fields))
+        _refuse_unknown_keys(values, set(_Samplers.model_fields))
         common = {"method": entry.sampling_method, "gamma": entry.sde_gamma, "time_schedule": entry.time_schedule}
         combinations = itertools.product(entry.num_sampling_steps, entry.cfgs, entry.self_cond_cfg_scales)
         for steps, guidance, self_guidance in combinations:
@@ -197,14 +200,14 @@ def _parse(schema: Any, values: Any, key: str) -> Any:
         raise elf.ConfigError(f"{error['input']!r} is not valid: {error['msg']}.", where) from None
 
 
-def _warn_of_unknown_keys(values: dict[str, Any], known: set[str]) -> None:
-    """Warns of each unknown key. It is not an error, because the original code silently ignores such keys."""
+def _refuse_unknown_keys(values: dict[str, Any], known: set[str]) -> None:
+    """The original code ignores such a key, so that a misspelt one leaves its setting at the default."""
     for key, value in values.items():
-        if key in known or value is None:
-            continue
         matches = difflib.get_close_matches(str(key), known, 1)
-        suggestion = f"Did you mean {matches[0]!r}?" if matches else ""
-        _warn(f"the key {key!r} of an ELF config is ignored. {_ADVICE.get(key, suggestion)}".strip())
+        if key in known or (value is None and (key in _ADVICE or not matches)):
+            continue
+        advice = _ADVICE.get(key, f"Did you mean {matches[0]!r}?" if matches else "")
+        raise elf.ConfigError(f"elf does not read this key of an ELF config. Remove it. {advice}".strip(), key)
 
 
 def _warn(message: str) -> None:

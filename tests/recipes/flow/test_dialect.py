@@ -87,9 +87,18 @@ def test_a_file_of_samplers_gives_every_combination(tmp_path):
     ("line", "message"),
     [
         ("max_lenght: 4", "Did you mean 'max_length'"),
+        ("warmup_epoch: null", "Did you mean 'warmup_epochs'"),
+        ("zzz: 1", "zzz: elf does not read this key"),
         ("resume: old", "set init.from"),
-        ("weight_decay: 0.1", "Muon ignores"),
     ],
+)
+def test_a_key_that_would_be_dropped_is_refused(line, message):
+    with pytest.raises(elf.ConfigError, match=message):
+        read(f"data_path: a\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("hf_repo_id: a/b", "uploads nothing"), ("weight_decay: 0.1", "Muon ignores")]
 )
 def test_a_key_without_effect_gets_a_warning(line, message):
     with pytest.warns(UserWarning, match=message):
