@@ -176,13 +176,19 @@ def of_description(then: RunInfo, now: RunInfo, *, is_rounded: bool) -> list[Cha
     return [Change("describe", then.described, now.described, problem)]
 
 
-def of_origins(then: RunInfo, written: Mapping[str, Any], keys: Iterable[str]) -> list[Change]:
-    """Compares keys such as `task.pretrained`, which name what the weights came from. `written` is today's config."""
+def origins(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that name what a run's weights are made from, where the config has them."""
+    keys = (("init", "from"), ("task", "pretrained"), ("task", "tokenizer"), ("task", "encoder"))
+    values = {f"{section}.{name}": (config.get(section) or {}).get(name) for section, name in keys}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def of_origins(then: RunInfo, present: RunInfo, keys: Iterable[str]) -> list[Change]:
+    """Compares these of the `origins`. One that has been accepted before is no change."""
     found = []
     for key in keys:
-        section, _, name = key.partition(".")
-        before, now = ((config.get(section) or {}).get(name) for config in (then.config, written))
-        if now is not None and now != before and not _is_same_place(before, now):
+        before, now = origins(then.config).get(key), present.origins.get(key)
+        if now not in (None, before, then.origins.get(key)) and not _is_same_place(before, now):
             problem = f"it is {show(now)}, but the checkpoint's weights were made with {show(before)}."
             found.append(Change(key, before, now, problem, key))
     return found

@@ -160,7 +160,8 @@ def _sizes(source: Source, sample: Sequence[Batch]) -> dict[str, float]:
             continue
         if value.dtype.kind != "f" and not (name == "image" and value.dtype == np.uint8):
             continue
-        column = source.column(name) if value.nbytes * len(source) <= _MOST_MEASURED_BYTES else None
+        is_at_hand = source.is_in_memory and value.nbytes * len(source) <= _MOST_MEASURED_BYTES
+        column = source.column(name) if is_at_hand else None
         if column is None:
             by_row = np.array([_magnitudes(np.asarray(row.get(name), float)[None])[0] for row in rows])
         else:

@@ -83,6 +83,8 @@ class RunInfo:
     """A digest of the task's constants, if that is known."""
     described: str | None = None
     """A digest of what the task's `describe` gave, if that is known. The run's own `info` may be older."""
+    origins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Keys such as `task.pretrained` as they were last written. The config has the values that the run uses."""
     kept_steps: Sequence[int] = ()
     """The checkpoints from before each accepted change, which are kept for good."""
     is_deterministic: bool = True
@@ -223,6 +225,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "row": run.element_spec,
         "total_steps": run.total_steps,
         "described": run.described,
+        "origins": run.origins,
         "kept_steps": run.kept_steps,
         "constants": run.constants,
         "deterministic": run.is_deterministic,
@@ -255,6 +258,7 @@ def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
         element_spec=metadata["row"],
         total_steps=metadata["total_steps"],
         constants=metadata["constants"],
+        origins=metadata["origins"],
         kept_steps=metadata["kept_steps"],
         is_deterministic=metadata["deterministic"],
         checks_values=metadata["checks_values"],

@@ -39,6 +39,7 @@ def facts(stored: Mapping[str, Any], file_format: int) -> Mapping[str, Any]:
         "eval_sets": {prefix: _eval_set(each) for prefix, each in stored.get("eval_sets", {}).items()},
         "constants": None,
         "described": None,
+        "origins": {},
         "kept_steps": [],
         "checks_values": False,
         "mixes_rows": None,

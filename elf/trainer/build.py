@@ -22,6 +22,7 @@ from elf.data.feed import Feed
 from elf.diagnostics import changes, fingerprints, programs
 from elf.errors import ConfigError, first_line, listing, on_all_hosts, suggest, under, warn
 from elf.monitor import writers
+from elf.redaction import redacted
 from elf.rundir import checkpoints, ownership, warm_start, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
@@ -154,7 +155,7 @@ def build(
         config = checking.with_inherited_keys(config, start.run)
     inputs = make_inputs(config, arguments, past, Crew(signals), cache)
     with hosts.barrier(signals):
-        info = _describe_inputs(inputs, mesh)
+        info = _describe_inputs(config, inputs, mesh)
     info = _agreed_by_hosts(info, start)
     if start and is_resume and not (arguments.accept_changes and start.run.mixes_rows is False):  # It may mix them now.
         info = dataclasses.replace(info, mixes_rows=accumulation.known_mixing(start.run))
@@ -280,7 +281,7 @@ def _past(config: Config, rundir: RunDir, start: Manifest | None, *, is_resume: 
     return Past("warm start", manifest.run) if manifest else None
 
 
-def _describe_inputs(inputs: Inputs, mesh: Mesh) -> RunInfo:
+def _describe_inputs(config: Config, inputs: Inputs, mesh: Mesh) -> RunInfo:
     return RunInfo(
         version=elf.__version__,
         platform=fingerprints.of_platform(mesh),
@@ -289,6 +290,7 @@ def _describe_inputs(inputs: Inputs, mesh: Mesh) -> RunInfo:
         data=fingerprints.of_training_data(inputs.train),
         eval_sets={prefix: fingerprints.of_source(loader) for prefix, loader in inputs.evals.items()},
         described=inputs.described,
+        origins=changes.origins(redacted(config.plain())),
         libraries=fingerprints.of_libraries(),
     )
 

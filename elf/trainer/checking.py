@@ -7,15 +7,13 @@ from elf.diagnostics import changes, fingerprints
 from elf.diagnostics.changes import Change
 from elf.diagnostics.fingerprints import Match
 from elf.errors import ConfigError, on_all_hosts
-from elf.redaction import redacted
 from elf.rundir import upgrade
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.task import hook
 from elf.trainer.config import Config
 from elf.trainer.inputs import Inputs
 
-# These keys name what the weights were made from. A resume does not read the first two again. A fork may have other
-# data, which would hide another tokenizer or encoder.
+# A resume does not read these again. A fork may have other data, which would hide another tokenizer or encoder.
 _ORIGINS_OF_A_RESUME = ("task.pretrained", "init.from")
 _ORIGINS_OF_A_FORK = ("task.pretrained", "task.tokenizer", "task.encoder")
 _INHERITED_KEYS = ("lora.alpha", "lora.rank", "data.rgb_fields")
@@ -45,9 +43,7 @@ def compare(config: Config, inputs: Inputs, now: RunInfo, then: RunInfo, *, is_r
     sources = changes.continued_sources(then, now, inputs.train, is_prepared=is_prepared) if has_same_seed else {}
     same = {name: source for name, source in sources.items() if source.match is not Match.OTHER}
     has_same_examples = len(same) == len(then.data)
-    found = changes.of_origins(
-        then, redacted(config.plain()), _ORIGINS_OF_A_RESUME if is_resume else _ORIGINS_OF_A_FORK
-    )
+    found = changes.of_origins(then, now, _ORIGINS_OF_A_RESUME if is_resume else _ORIGINS_OF_A_FORK)
     found += _of_lora_scale(config, then)
     if has_same_examples and list(then.data) == list(now.data) and not inputs.is_described_at_random:
         found += changes.of_description(then, now, is_rounded=any(s.match is not Match.SAME for s in same.values()))

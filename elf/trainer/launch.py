@@ -140,9 +140,7 @@ def launch(
     )
     closed_later(saver)
     divergence = resume.continued_divergence(job, start.manifest)
-    # A step that is not finite gives no probe, so only the user can say that its loss is mended.
-    mended = [*changed, "loss"] if job.accepts_changes else changed
-    health = Health(job, workdir.given, start.manifest, divergence, mended)
+    health = Health(job, workdir.given, start.manifest, divergence, changed)
     checkpointer = Checkpointer(
         job, rundir, saver, dispatcher, compiled.probe, recorder, health, early_stopping, signals, stopwatch
     )

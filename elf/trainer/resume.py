@@ -83,7 +83,10 @@ def _of_loss(job: Job, manifest: Manifest, prober: Prober) -> list[Change]:
     try:
         difference = prober.difference(is_data_rounded=job.comparison.has(Match.ROUNDED))
     except probe.CannotTellError as reason:
-        console.say(f"elf cannot tell whether the model and the loss are still the same, since {reason}.")
+        doubt = f"elf cannot tell whether the model and the loss are still the same, since {reason}."
+        if job.accepts_changes:
+            return [Change("loss", None, None, doubt)]
+        console.say(doubt)
         return []
     if prober.is_random or job.comparison.has(Match.RANDOM):
         warn(

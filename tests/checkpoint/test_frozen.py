@@ -48,10 +48,10 @@ def test_they_outlive_the_checkpoint_that_they_came_with_and_are_not_written_aga
     assert elf.load(workdir, step=4)["params"]["hidden"]["kernel"].shape == (1000, 64)
 
 
-def test_only_a_run_that_has_them_is_written_in_format_2(workdir, tmp_path):
+def test_only_a_run_that_has_them_stores_them_apart(workdir, tmp_path):
     train(tmp_path / "plain", 1, optimizer={})
-    assert runs.manifest(workdir / "checkpoints/2")["format"] == 2
-    assert runs.manifest(tmp_path / "plain/checkpoints/1")["format"] == 1 and not (tmp_path / "plain/frozen").exists()
+    assert "frozen" in runs.manifest(workdir / "checkpoints/2")
+    assert "frozen" not in runs.manifest(tmp_path / "plain/checkpoints/1") and not (tmp_path / "plain/frozen").exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*damaged")

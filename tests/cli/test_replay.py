@@ -137,14 +137,32 @@ def test_another_task_or_other_data_than_the_run_had_gets_a_warning(tmp_path):
 
     elf.train(runs.config(checkpoint={"every": 2}, log=EVERY_STEP), tmp_path, task=toys.Fit(), train_data=toys.line())
     for step, task, data, what in [
-        (1, Doubled(), toys.line(), "model or loss"),
-        (4, Doubled(), toys.line(), "model or loss"),
-        (4, toys.Fit(), toys.line(seed=1), "training data"),
+        (1, Doubled(), toys.line(), "the run logged a loss of"),
+        (4, Doubled(), toys.line(), "the loss is not the one"),
+        (4, toys.Fit(), toys.line(seed=1), "the training examples are not those"),
     ]:
         with pytest.warns(elf.ElfWarning) as caught:
             elf.replay(tmp_path, step, task=task, train_data=data)
-        first, second = (str(warning.message) for warning in caught if warning.category is elf.ElfWarning)
-        assert f"{what} is no longer what the run had" in first and "the run logged a loss of" in second
+        messages = [str(warning.message) for warning in caught if warning.category is elf.ElfWarning]
+        assert what in messages[0] and "the run logged a loss of" in messages[-1]
+
+
+@pytest.mark.parametrize(("keep", "step"), [(1, 11), (None, 11), (1, 3)], ids=["seed", "checkpoint", "first start"])
+def test_the_printed_commands_make_the_same_run_although_its_config_has_changed(tmp_path, capsys, keep, step):
+    sources = [{"name": f"s{weight}", "source": "python:tests.toys:line", "weight": weight} for weight in (1, 2)]
+    keys = {"task": {"name": "tests.toys:Fit"}, "data": {"train": sources}, "log": EVERY_STEP}
+    rate = {"schedule": "cosine", "base": 0.1}
+    elf.train(runs.config(steps=7, optimizer={"learning_rate": rate}, **keys), tmp_path / "run")
+    later = runs.config(steps=12, optimizer={"learning_rate": 0.01}, checkpoint={"every": None, "keep": keep}, **keys)
+    elf.train(later, tmp_path / "run")
+    capsys.readouterr()
+    assert runs.command("replay", f"--workdir={tmp_path}/run", f"--step={step}") == 0
+    for line in capsys.readouterr().out.splitlines():
+        if line.startswith("elf train"):
+            assert runs.command(*shlex.split(line)[1:]) == 0
+    fork = tmp_path / f"run-without-{step}"
+    assert logged(fork)[step - 1]["train/loss"] == logged(tmp_path / "run")[step - 1]["train/loss"]
+    assert logged(fork)[step]["train/skipped"] == 1
 
 
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):

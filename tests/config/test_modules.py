@@ -20,7 +20,12 @@ def rows(): return toys.line()
 """
 CONFIG = runs.config(
     task={"name": "beside:make"},
-    data={"train": "python:beside:rows", "eval": "python:beside:rows[:8]", "workers": 1, "worker_kind": "processes"},
+    data={
+        "train": "python:beside:rows[8:]",
+        "eval": "python:beside:rows[:8]",
+        "workers": 1,
+        "worker_kind": "processes",
+    },
 )
 
 

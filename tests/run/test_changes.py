@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import re
 import runpy
@@ -363,3 +364,20 @@ def test_a_jump_in_the_rate_is_shown_when_only_the_schedules_code_has_changed(tm
     monkeypatch.setitem(globals(), "RATE", 0.5)
     train(tmp_path, optimizer=optimizer)
     assert "The learning rate jumps from 0.1 to 0.5." in capsys.readouterr().out
+
+
+def test_another_description_of_the_same_data_is_refused_and_a_random_one_is_not(tmp_path):
+    class Scaled(toys.Fit):
+        def __init__(self, scales):
+            self.scales = scales
+
+        def describe(self, source):
+            return {"scale": next(self.scales)}
+
+        def loss(self, variables, batch, context):
+            return super().loss(variables, batch | {"y": self.info["scale"] * batch["y"]}, context)
+
+    train(tmp_path / "run", 3, Scaled(itertools.repeat(2)))
+    assert "`describe` gives other values" in refusal(tmp_path / "run", task=Scaled(itertools.repeat(3)))
+    calm = train(tmp_path / "calm", task=Scaled(itertools.repeat(2)))
+    assert runs.bits(train(tmp_path / "run", task=Scaled(itertools.count(5)))) == runs.bits(calm)

@@ -168,10 +168,10 @@ class Encoding(toys.Linear):
         return ({"x": np.float32(self.factor * example["x"]), "label": example["label"]} for example in source)
 
 
-def test_prepared_floats_may_differ_by_rounding_and_by_no_more(tmp_path):
+def test_prepared_floats_may_differ_by_rounding_and_by_no_more(tmp_path, capsys):
     runs.train(runs.config(), tmp_path, 2, Encoding(1), toys.blobs())
     for factor in (1.01, -1):
         with pytest.raises(elf.ConfigError, match="not those that this run was started with"):
             elf.train(runs.config(), tmp_path, task=Encoding(factor), train_data=toys.blobs())
-    with pytest.warns(UserWarning, match="to rounding only"):
-        assert elf.train(runs.config(), tmp_path, task=Encoding(1 + 1e-5), train_data=toys.blobs()).step == 4
+    assert elf.train(runs.config(), tmp_path, task=Encoding(1 + 1e-5), train_data=toys.blobs()).step == 4
+    assert "the same only to rounding" in capsys.readouterr().out

@@ -78,8 +78,10 @@ def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_p
     )
     assert runs.bits(elf.load(tmp_path / "bad", weights="raw")["params"]) == runs.bits(good.params)
 
-    with pytest.warns(UserWarning, match="the model or the loss is not the one"):
-        mended = elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step < 0, "nan input"), train_data=data)
+    given = {"task": spoiled(lambda step: step < 0, "nan input"), "train_data": data}
+    with pytest.raises(RunError, match="After mending the task, give --accept_changes"):
+        elf.train(config, tmp_path / "bad", **given)
+    mended = elf.train(config, tmp_path / "bad", accept_changes=True, **given)
     assert (mended.step, runs.records(tmp_path / "bad")[-1]["train/skipped"]) == (200, 4)
 
 

@@ -170,7 +170,7 @@ def test_a_resume_notices_a_change_in_a_later_phases_loss(tmp_path):
             return elf.Output(2 * output.loss if context.phase == "generator" else output.loss, state=output.state)
 
     train(tmp_path, config(generator={"every": 5}), stop=2)
-    with pytest.warns(elf.ElfWarning, match="the loss is not the one .* the loss goes from"):
+    with pytest.raises(elf.ConfigError, match=r"the loss is not the one .* the loss goes from"):
         train(tmp_path, config(generator={"every": 5}), Doubled())
 
 

@@ -156,3 +156,14 @@ def test_two_hosts_fine_tune_a_sharded_model_and_one_resumes_it(tmp_path):
     elf.train(settings, "run")
     pod.assert_same_to_rounding("run", "calm")
     assert runs.saved("run", "frozen") == [2]
+
+
+def test_another_pretrained_model_is_refused_on_a_resume_and_in_a_fork():
+    first, other = write_model("first"), write_model("other")
+    runs.train(config(first), "run", 1)
+    fork = {"init": {"from": "run", "state": "all"}}
+    for workdir, keys in (("run", {}), ("fork", fork)):
+        with pytest.raises(elf.ConfigError, match=r"task.pretrained: it is .*other.*--accept_changes"):
+            elf.train(config(other) | keys, workdir)
+    runs.train(config(other), "run", 2, accept_changes=True)
+    assert runs.bits(elf.train(config(other), "run")) == runs.bits(elf.train(config(first), "calm"))
