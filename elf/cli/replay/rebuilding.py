@@ -87,7 +87,9 @@ class Rebuilder:
             if manifest and start is not legs[0]:
                 state = self._fitted(state, manifest, job)
             first = manifest.step if manifest else 0
-            chunks = self._stack.enter_context(contextlib.closing(job.feed.chunks(range(first, end + 1))))
+            chunks = self._stack.enter_context(
+                contextlib.closing(job.feed.chunks(range(first, end + (start is legs[-1]))))
+            )
             guard_state = resume.continued_guard(job, manifest)
             program, determinism = compile_step()
             job = job.with_determinism(determinism)
