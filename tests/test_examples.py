@@ -26,10 +26,14 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(runs.ROOT / "examples", tmp_path / "mine"))
 
 
+def train_with_a_stop(*flags):
+    assert runs.command("train", *flags, "--stop_after_step=2") == runs.command("train", *flags) == 0
+
+
 def test_diffusion_learns_and_its_report_shows_samples_of_the_ema(tmp_path):
     data = "--config.data={train: tfds:digits@train, eval: tfds:digits@test}"
     flags = ["--config.task.width=8", "--config.steps=60", "--config.optimizer.name=adamw", data, *SMALL]
-    assert runs.command("train", "--config=diffusion.py", "--workdir=run", *flags) == 0
+    train_with_a_stop("--config=diffusion.py", "--workdir=run", *flags)
     assert runs.records("run")[-1]["eval/ema/loss"] < 1.3  # a model that says 0 scores 1.7
     assert Image.open("run/samples/60-ema.png").size == (4 * 10, 10)
     assert 'alt="step 60-ema"' in (tmp_path / "mine/run/report.html").read_text()
@@ -38,7 +42,7 @@ def test_diffusion_learns_and_its_report_shows_samples_of_the_ema(tmp_path):
 def test_distillation_follows_its_teacher():
     def train(workdir, *flags):
         flags = ["--config=distillation.py", f"--workdir={workdir}", "--config.steps=300", *SMALL, *flags]
-        assert runs.command("train", *flags) == 0
+        train_with_a_stop(*flags)
         return elf.load(workdir, weights="raw")
 
     taught = train("taught")
@@ -55,7 +59,7 @@ def test_fine_tuning_starts_from_an_export_stops_early_and_labels_new_images(tmp
     elf.train(runs.config(task=network, data={"train": "tfds:digits@train"}), "base")
     assert runs.command("export", "--workdir=base", "--out=base.safetensors") == 0
     small = ["--config.task.widths=[4, 4]", "--config.task.depth=1", "--config.task.image_size=8", SMALL[0]]
-    assert runs.command("train", "--config=fine_tuning.py", "--workdir=tuned", *small) == 0
+    train_with_a_stop("--config=fine_tuning.py", "--workdir=tuned", *small)
     losses = {record["step"]: record["eval/ema/loss"] for record in runs.records("tuned")}
     assert max(losses) == min(losses, key=losses.get) + 3 < 100
     assert runs.bits(elf.load("tuned", step="best")) == runs.bits(elf.load("tuned", step=min(losses, key=losses.get)))
@@ -67,7 +71,7 @@ def test_fine_tuning_starts_from_an_export_stops_early_and_labels_new_images(tmp
 
 def test_the_gans_samples_come_closer_to_the_data_and_its_report_shows_them():
     flags = ["--config.task={name: gan:Gan, width: 8, size: 8}", "--config.data.train=tfds:digits@train", *SMALL]
-    assert runs.command("train", "--config=gan.py", "--workdir=run", "--config.steps=300", *flags) == 0
+    train_with_a_stop("--config=gan.py", "--workdir=run", "--config.steps=300", *flags)
     mean_digit = 255 / 16 * load_digits().images.mean(0)
 
     def distance(step):
@@ -81,7 +85,7 @@ def test_the_gans_samples_come_closer_to_the_data_and_its_report_shows_them():
 def test_simclr_learns_to_pair_views_and_gives_its_features():
     data = "--config.data={train: tfds:digits@train, eval: tfds:digits@test}"
     flags = ["--config.task.width=8", "--config.steps=200", "--config.batch_size=64", "--config.log.every=10", data]
-    assert runs.command("train", "--config=simclr.py", "--workdir=run", *flags, *SMALL) == 0
+    train_with_a_stop("--config=simclr.py", "--workdir=run", *flags, *SMALL)
     first, *_, last = runs.records("run")
     assert last["train/loss"] < first["train/loss"] - 0.3 and last["eval/raw/neighbour_accuracy"] > 0.5
     assert elf.predict("run", "tfds:digits@test[:10]")["features"].shape == (10, 64)
@@ -96,7 +100,7 @@ def test_dpo_starts_level_with_its_reference_and_learns_the_preference(tmp_path)
     write("preferences.jsonl", [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(40)])
     flags = ["--config.task.pretrained=model", "--config.task.context=16", "--config.task.end_token=<|end|>"]
     flags += ["--config.optimizer.learning_rate=0.01", "--config.steps=30", "--config.log.every=1", *SMALL]
-    assert runs.command("train", "--config=dpo.py", "--workdir=run", *flags) == 0
+    train_with_a_stop("--config=dpo.py", "--workdir=run", *flags)
     first, *_, last = runs.records("run")
     assert first["train/loss"] == pytest.approx(np.log(2), abs=1e-5)
     assert last["eval/raw/loss"] < 0.5 and last["eval/raw/accuracy"] == 1

@@ -13,13 +13,15 @@ _BLOCK_BYTES = 2**24
 # Costs are in bytes of a file. Memory is faster to read than that, and a value of Python's is slower.
 _COST_OF_A_BYTE_IN_MEMORY = 1 / 8
 _COST_OF_A_VALUE = 1024
+_COST_OF_A_NUMBER_IN_A_LIST = 64
+_PLAIN_TYPES = (str, bytes, bool, int, float, type(None))
 
 
 def of_values(value: Any, checksum: int = 0) -> int:
     """Returns the CRC32C of an array, or of the texts, numbers and arrays in nested lists and mappings."""
     if isinstance(value, Mapping):
         value = sorted((str(name), member) for name, member in value.items())
-    if isinstance(value, str | bytes | int | float | None):
+    if type(value) in _PLAIN_TYPES or _is_list_of_numbers(value):
         return int(google_crc32c.extend(checksum, ascii(value).encode() + b","))
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
         for item in value:
@@ -52,7 +54,13 @@ def cost_of_column(column: Any) -> float:
     return len(column) * _cost_of_value(column[0]) if len(column) else 0
 
 
+def _is_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) <= {int, float}
+
+
 def _cost_of_value(value: Any) -> float:
+    if _is_list_of_numbers(value):
+        return _COST_OF_A_VALUE + _COST_OF_A_NUMBER_IN_A_LIST * len(value)
     if isinstance(value, Mapping | list | tuple):
         members = value.values() if isinstance(value, Mapping) else value
         return _COST_OF_A_VALUE + sum(map(_cost_of_value, members))

@@ -143,7 +143,8 @@ def _inherited_classes(past: Past | None, own: ClassNames) -> ClassNames:
 
 
 def _digest(info: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(info, sort_keys=True).encode()).hexdigest()[:16]
+    """The order does not count. A vocabulary that is made from a set has another one in each process."""
+    return hashlib.sha256(bytes(sorted(json.dumps(info).encode()))).hexdigest()[:16]
 
 
 def _stored_config(config: Config, options: TaskOptions, arguments: Arguments) -> dict[str, Any]:

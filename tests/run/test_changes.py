@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import elf
+from elf.trainer import dispatch
 from tests import runs, toys
 
 CONFIG = runs.config(steps=6, optimizer={"learning_rate": 0.1})
@@ -244,6 +245,13 @@ def test_a_run_at_its_minimum_may_move_although_its_numbers_are_only_rounding(tm
     )
 
 
+@pytest.mark.parametrize("task", [Knobs(power=1), Rewritten()], ids=["changed", "same"])
+def test_checking_a_state_that_is_too_large_to_copy_leaves_its_bits(workdir, tmp_path, monkeypatch, upgraded, task):
+    small = train(shutil.copytree(workdir, tmp_path / "small"), task=task, accept_changes=True, steps=7)
+    monkeypatch.setattr(dispatch, "_MOST_BYTES_TO_COPY", 0)
+    assert runs.bits(train(workdir, task=task, accept_changes=True, steps=7)) == runs.bits(small)
+
+
 def test_an_upgrade_of_any_library_that_moves_the_numbers_a_little_is_no_change(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "resizing", types.SimpleNamespace(__version__="1.0"))
     train(tmp_path, 3)
@@ -264,6 +272,7 @@ def test_an_upgrade_that_draws_other_random_numbers_is_no_change(tmp_path, monke
 def test_an_edited_comment_is_no_change(tmp_path, monkeypatch):
     code = """
 import elf
+from elf.trainer import dispatch
 from tests import toys
 class Own(toys.Fit):
     def describe(self, source):
@@ -364,6 +373,19 @@ def test_a_jump_in_the_rate_is_shown_when_only_the_schedules_code_has_changed(tm
     monkeypatch.setitem(globals(), "RATE", 0.5)
     train(tmp_path, optimizer=optimizer)
     assert "The learning rate jumps from 0.1 to 0.5." in capsys.readouterr().out
+
+
+def test_a_vocabulary_in_another_order_is_no_change_and_the_run_keeps_its_own(tmp_path):
+    class Words(toys.Fit):
+        def __init__(self, words):
+            self.words = words
+
+        def describe(self, source):
+            return {"ids": {word: number for number, word in enumerate(self.words)}}
+
+    train(tmp_path, 3, Words(["a", "bc"]))
+    reordered = Words(["bc", "a"])
+    assert train(tmp_path, task=reordered).step == 6 and reordered.info == {"ids": {"a": 0, "bc": 1}}
 
 
 def test_another_description_of_the_same_data_is_refused_and_a_random_one_is_not(tmp_path):
