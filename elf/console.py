@@ -99,8 +99,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def count_text(number: int, noun: str) -> str:
-    """Returns text such as `1 host` or `2 hosts`."""
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    """Returns text such as `1 host` or `2,000 steps`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def bytes_text(size: float) -> str:

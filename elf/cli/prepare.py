@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
             if hook(inputs.task, "prepare") and keys.declared_by(inputs.task) is None:
                 console.say("The task has no `cache_key`, so a run will call its `prepare` again.")
             for name, loader in {"train": inputs.train, **inputs.evals}.items():
-                console.say(f"{name}: {len(loader.source):,} examples.")
+                console.say(f"{name}: {console.count_text(len(loader.source), 'example')}.")
     console.say(f"What can be cached is in {config.data.cache_root}.")
 
 

@@ -73,12 +73,13 @@ def describe_length(timeline: Timeline, batch_size: int, offset: int) -> str:
     """`offset` is how many more examples a fork has seen than its own batch size gives."""
     steps = timeline.total_steps
     seen = steps * batch_size + offset
-    length = f"{steps:,} {'step' if steps == 1 else 'steps'} of {batch_size:,} examples, {seen:,} in all"
+    length = f"{console.count_text(steps, 'step')} of {console.count_text(batch_size, 'example')}, {seen:,} in all"
     if not timeline.steps_per_epoch:
         return f"{length}."
     examples = int(timeline.steps_per_epoch * batch_size)
     epochs = seen / examples
-    return f"{length}: {epochs:.3g} epochs of {examples:,}."
+    shown = f"{epochs:.3g}"
+    return f"{length}: {shown} {'epoch' if shown == '1' else 'epochs'} of {examples:,}."
 
 
 def describe_float32_products(device: Any, setting: str | None) -> str | None:
@@ -115,7 +116,8 @@ def warn_if_ema_is_slow(averages: Iterable[Average], total_steps: int) -> None:
         initial = math.exp(total_steps * np.log(decays).mean())
         if initial > 0.05:
             warn(
-                f"after {total_steps} steps at decay {average.decay}, the weights `{average.name}` will still be "
+                f"after {console.count_text(total_steps, 'step')} at decay {average.decay}, "
+                f"the weights `{average.name}` will still be "
                 f"{initial:.0%} the initial ones. Lower ema.decay, or set ema.warmup to true."
             )
 

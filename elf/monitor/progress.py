@@ -84,7 +84,7 @@ def _record_lines(record: Mapping[str, Any]) -> list[str]:
             lines.append(line)
         elif _is_scores(prefix):
             examples = record.get(f"{prefix.partition('/')[0]}/examples")
-            lines.append(f"{line}  on {examples:,} examples" if examples else line)
+            lines.append(f"{line}  on {console.count_text(int(examples), 'example')}" if examples else line)
     return lines
 
 

@@ -359,7 +359,8 @@ def _check_batch_size(config: Config, row_group: int, devices: int) -> None:
 def _warn_of_idle_phases(config: Config, steps: int) -> None:
     for number, phase in enumerate(config.phases or ()):
         if phase.every > steps:
-            warn(f"phases.{number}.every is {phase.every} and the run has {steps} steps, so {phase.name} never runs.")
+            length = console.count_text(steps, "step")
+            warn(f"phases.{number}.every is {phase.every} and the run has {length}, so {phase.name} never runs.")
 
 
 def _check_sampling(config: Config, task: Task) -> None:

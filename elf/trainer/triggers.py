@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from elf import console
 from elf.config.durations import Timeline
 from elf.errors import ConfigError
 from elf.monitor.writers import ProfileConfig
@@ -96,5 +97,8 @@ def _traced_steps(config: ProfileConfig | None, timeline: Timeline) -> range:
         return range(0)
     start = timeline.steps(config.start)
     if not 0 <= start < timeline.total_steps:
-        raise ConfigError(f"{config.start} is not within the run's {timeline.total_steps} steps.", "log.profile.start")
+        raise ConfigError(
+            f"{config.start} is not within the run's {console.count_text(timeline.total_steps, 'step')}.",
+            "log.profile.start",
+        )
     return range(start, start + config.steps)

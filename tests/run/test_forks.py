@@ -49,7 +49,7 @@ def test_a_fork_announces_the_examples_and_epochs_that_it_then_logs(batch_size, 
     train_counting("main", steps=6)
     capsys.readouterr()
     train_counting("fork", steps=12, batch_size=batch_size, **FORK)
-    seen, epochs = re.search(r"(\d+) in all: ([\d.]+) epochs", capsys.readouterr().out).groups()
+    seen, epochs = re.search(r"(\d+) in all: ([\d.]+) epoch", capsys.readouterr().out).groups()
     assert int(seen) == 48 + 6 * batch_size and float(epochs) == runs.records("fork")[-1]["train/epoch"]
 
 

@@ -1,3 +1,4 @@
+import re
 import threading
 
 import numpy as np
@@ -93,3 +94,11 @@ def test_a_loader_that_raises_gets_its_good_steps_saved_and_the_step_named(tmp_p
     assert "loading the batch of step 3" in "".join(caught.value.__notes__)
     assert "__getitem__" in [entry.name for entry in caught.traceback]
     assert (runs.saved(tmp_path), elf.load(tmp_path, weights="raw")["params"]["w"]) == ([2], -2)
+
+
+def test_a_count_of_one_is_printed_in_the_singular(tmp_path, capsys):
+    data = {"x": np.ones((1, 2), np.float32)}
+    elf.train(runs.config(steps=1, batch_size=1), tmp_path, task=toys.Linear(), train_data=data, eval_data=data)
+    assert runs.command("export", f"--workdir={tmp_path}", f"--out={tmp_path}/weights.npz") == 0
+    output = capsys.readouterr().out
+    assert "1 step of 1 example" in output and not re.search(r"(?<![\d.,/])1 (step|example|epoch|array)s", output)

@@ -96,7 +96,8 @@ def tables(step: int, metrics: Metrics, best_config: BestConfig | None) -> Itera
             by_set.setdefault(prefix, {}).setdefault(name, {})[metric] = value
     for prefix, rows in by_set.items():
         examples = metrics.get(f"{prefix}/examples")
-        yield f"{prefix} at step {step}, on {examples:,} examples:" if examples else f"{prefix} at step {step}:"
+        size = f", on {console.count_text(int(examples), 'example')}" if examples else ""
+        yield f"{prefix} at step {step}{size}:"
         yield _table(rows, _mark_best(rows, best_config) if len(rows) > 1 else {})
 
 

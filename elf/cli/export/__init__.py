@@ -56,4 +56,4 @@ def main(arguments: Sequence[str]) -> None:
     name, step, variables = weights.read_step(values.workdir, values.step, read)
     arrays = export.named(variables)
     export.write(out, arrays, notes={"weights": name, "step": str(step)})
-    console.say(f"Wrote {len(arrays)} arrays, the weights {name} of step {step}, to {out}.")
+    console.say(f"Wrote {console.count_text(len(arrays), 'array')}, the weights {name} of step {step}, to {out}.")

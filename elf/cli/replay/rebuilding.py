@@ -73,8 +73,8 @@ class Rebuilder:
         legs = [start for start in self._starts if start.step < step]
         legs = legs[sum(start.step <= restored.step for start in legs) - 1 :]
         last_job, _ = self._job(legs[-1])
-        if step > last_job.timeline.total_steps:
-            raise ConfigError(f"{step} is beyond the run's {last_job.timeline.total_steps} steps.", "step")
+        if step > (last := last_job.timeline.total_steps):
+            raise ConfigError(f"{step} is beyond the run's {console.count_text(last, 'step')}.", "step")
         origin = f"the checkpoint of step {restored.step}" if restored.manifest else "the seed"
         console.say(f"Rebuilding from {origin}: {console.count_text(step - 1 - restored.step, 'step')} to make.")
 
