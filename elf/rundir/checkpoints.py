@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from elf.cluster.sharding import place
 from elf.errors import ConfigError, listing
 from elf.rundir import faults, manifest, writer
 from elf.rundir.checksums import checksums, checksums_like
@@ -131,7 +132,7 @@ def _restore(folder: Path, wanted: Mapping[str, StoredArray], shardings: Mapping
         is_array = isinstance(array, jax.Array | np.ndarray | np.generic)
         if not is_array or (array.shape, array.dtype) != (shape.shape, shape.dtype):
             raise ValueError(f"{name} is missing, or has another shape or type")
-        arrays[name] = array
+        arrays[name] = place(array, shardings[name]) if shardings[name] and not shape.size else array
     return arrays
 
 

@@ -75,7 +75,7 @@ def may_compute_otherwise(version: str, config: Mapping[str, Any], *, is_affecte
 
     `is_affected` says that it has frozen statistics, or draws from a global generator.
     """
-    has_corrected_step = is_affected or config["precision"] != "float32" or config["accumulation"]["steps"] > 1
+    has_corrected_step = is_affected or config["precision"] != "float32"
     return version in _BEFORE_0_3 and has_corrected_step
 
 

@@ -35,6 +35,7 @@ _ARCHIVE_LOCK = threading.Lock()
 # A checksum tells a `touch` from an edit, but it takes reading the whole file. So only a few small files get one.
 _MOST_SUMMED_BYTES = 2**26
 _MOST_SUMMED_FILES = 256
+_BLOCK_BYTES = 2**18
 _SUMMED: "weakref.WeakValueDictionary[int, DataFile]" = weakref.WeakValueDictionary()
 _SUMMED_LOCK = threading.Lock()
 
@@ -126,7 +127,8 @@ class DataFile:
         return _Content(checksum, _dates(status)) if str(status.st_mtime_ns) == self.version else None
 
     def _checksum(self) -> int:
-        return google_crc32c.value(self._read(0, self.size))
+        blocks = (self._read(start, start + _BLOCK_BYTES) for start in range(0, self.size, _BLOCK_BYTES))
+        return functools.reduce(google_crc32c.extend, blocks, 0)
 
     def _look_remotely(self) -> tuple[int, bool]:
         try:

@@ -12,9 +12,9 @@ from elf.flax_task.task import notes
 from elf.optim import schedules
 from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest
-from elf.trainer import checking, data_summary
+from elf.trainer import check_inputs, data_summary
 from elf.trainer.build import Job
-from elf.trainer.resume import changed_eval_sets, config_changes
+from elf.trainer.check_task import changed_eval_sets, config_changes
 
 
 def show_overview(job: Job) -> None:
@@ -103,7 +103,7 @@ def _show_comparison(job: Job, manifest: Manifest) -> None:
         )
     if comparison.has(Match.ROUNDED):
         console.say("  The training examples are rounded otherwise here, so the run is the same only to rounding.")
-    if checking.is_sampled_only(comparison, job.info):
+    if check_inputs.is_sampled_only(comparison, job.info):
         console.say("  The training data was not read whole, so only its length and a sample of it were compared.")
     for change in changed_eval_sets(job, manifest):
         warn(change.problem)

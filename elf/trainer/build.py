@@ -29,8 +29,8 @@ from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.step import compiler, debugging
 from elf.storage import paths
 from elf.task import Task, hook
-from elf.trainer import accumulation, checking, determinism, mixture, state_arrays
-from elf.trainer.checking import Comparison
+from elf.trainer import accumulation, check_inputs, determinism, mixture, state_arrays
+from elf.trainer.check_inputs import Comparison
 from elf.trainer.config import Config
 from elf.trainer.crew import Crew
 from elf.trainer.determinism import Determinism
@@ -152,7 +152,7 @@ def build(
         start = replayed or read_starting_checkpoint(config, rundir, read_manifest, is_resume=is_resume)[0]
         past = _past(config, rundir, start, is_resume=is_resume)
     if start:
-        config = checking.with_inherited_keys(config, start.run)
+        config = check_inputs.with_inherited_keys(config, start.run)
     inputs = make_inputs(config, arguments, past, Crew(signals), cache)
     with hosts.barrier(signals):
         info = _describe_inputs(config, inputs, mesh)
@@ -168,9 +168,9 @@ def build(
         if start:
             if is_resume and not replayed:
                 changes.check_order(start.run, info)
-            comparison = checking.compare(config, inputs, info, start.run, is_resume=is_resume)
+            comparison = check_inputs.compare(config, inputs, info, start.run, is_resume=is_resume)
             if not (replayed or arguments.accept_changes):
-                checking.refuse(comparison.changes, start, is_resume=is_resume)
+                check_inputs.refuse(comparison.changes, start, is_resume=is_resume)
             info = _continued(info, start, inputs, comparison, is_resume=is_resume)
         offset = info.offset
         timeline = config.timeline(len(inputs.train.source), offset)
@@ -230,7 +230,10 @@ def build(
 
 
 def starting_from(job: Job, manifest: Manifest | None) -> Job:
-    """Returns the job with its data going on from this checkpoint. Only a mixture has anything to take from it."""
+    """Returns the job as it goes on from this checkpoint, which may be an older one than `build` has seen."""
+    if manifest and manifest.run != job.comparison.run:
+        comparison = check_inputs.compare(job.config, job.inputs, job.info, manifest.run, is_resume=job.is_resume)
+        job = dataclasses.replace(job, comparison=comparison)
     if not job.config.data.mixture:
         return job
     names = job.comparison.sources.keys()

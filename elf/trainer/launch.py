@@ -21,7 +21,7 @@ from elf.rundir.records import MetricsLog
 from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.task import tasks_within
-from elf.trainer import accumulation, announce, out_of_memory, resume
+from elf.trainer import accumulation, announce, check_task, out_of_memory, resume
 from elf.trainer.build import Job, starting_from, with_constants
 from elf.trainer.checkpointer import Checkpointer
 from elf.trainer.dispatch import Dispatcher
@@ -77,7 +77,7 @@ def launch(
     if start.manifest:  # The probe needs the step, and a refusal must come before anything is written.
         compiled = _finish_compiling(job, compiling, signals, stopwatch, evaluates=bool(steps))
         with signals.interruptible(), stopwatch.timing("starting"):
-            job, state = resume.checked(compiled.job, start.manifest, compiled.probe, start.state)
+            job, state = check_task.checked(compiled.job, start.manifest, compiled.probe, start.state)
         start = dataclasses.replace(start, state=state)
         if steps:  # An accepted change starts its count anew.
             early_stopping = resume.continued_early_stopping(job, start.manifest, rundir)
@@ -111,7 +111,7 @@ def launch(
     guard_state = resume.continued_guard(job, start.manifest)
     dispatcher = Dispatcher(job.learner, program, start.state, guard_state, chunks, signals, stopwatch, job.norms)
 
-    changed = resume.history_entry(job, start.manifest) if start.manifest and job.is_resume else {}
+    changed = check_task.history_entry(job, start.manifest) if start.manifest and job.is_resume else {}
     with hosts.barrier(signals):
         if hosts.is_primary():
             if job.is_resume and has_work:

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
 from elf.config.durations import Timeline
 from elf.data.loader import DataLoader
 from elf.data.mixture import MixtureSampler, Progress, Weights, seed_for
+from elf.data.sampler import Samples
 from elf.errors import ConfigError, under
 from elf.optim import schedules
 from elf.rundir.manifest import Manifest
@@ -42,6 +44,31 @@ def continued(
     sizes = [len(reader.source) for reader in loader.readers]
     sampler = MixtureSampler(sizes, start, _weights(config, timeline), steps, config.batch_size, config.seed)
     return dataclasses.replace(loader, sampler=sampler, seeds=tuple(progress.seed for progress in start))
+
+
+def as_saved(loader: DataLoader, config: Config, manifest: Manifest, names: Collection[str]) -> DataLoader:
+    """Returns a loader of just the checkpoint's last step. `names` are its sources, in the order that they had then."""
+    start = list(_earlier_progress(config, manifest, names, is_resume=True).values())
+    numbers = [loader.names.index(name) for name in names]
+    sizes = [len(loader.readers[number].source) for number in numbers]
+    no_steps = range(manifest.step, manifest.step)
+    sampler = MixtureSampler(sizes, start, np.ones_like, no_steps, config.batch_size, config.seed)
+    seeds = dict(zip(names, (source.seed for source in start), strict=True))
+    return dataclasses.replace(
+        loader,
+        sampler=_OfSomeSources(sampler, np.array(numbers)),
+        seeds=tuple(seeds.get(name, config.seed) for name in loader.names),
+    )
+
+
+class _OfSomeSources(NamedTuple):
+    sampler: MixtureSampler
+    numbers: np.ndarray
+    """The loader's number for each of the sampler's sources."""
+
+    def sample(self, positions: np.ndarray) -> Samples:
+        samples = self.sampler.sample(positions)
+        return samples._replace(sources=self.numbers[samples.sources])
 
 
 def progress(loader: DataLoader, step: int) -> dict[str, Progress]:

@@ -21,15 +21,14 @@ from elf import trees
 from elf.cluster import hosts, stalls
 from elf.cluster.signals import StopSignals
 from elf.config.schema import validate
-from elf.data.feed import Chunk
 from elf.diagnostics import changes
 from elf.errors import ElfWarning
 from elf.monitor.timing import Stopwatch
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.step import compiler
 from elf.step.state import TrainState
-from elf.trainer import accumulation
-from elf.trainer.build import Job, starting_from
+from elf.trainer import accumulation, mixture
+from elf.trainer.build import Job
 from elf.trainer.config import Config
 from elf.trainer.dispatch import Dispatcher
 from elf.trainer.learner import Learner
@@ -53,7 +52,7 @@ class Prober:
 
     def __init__(self, job: Job, manifest: Manifest, program: Any, state: TrainState) -> None:
         """`state` is that of the checkpoint, and `program` is that of `Job.compile_probe`."""
-        self._job = starting_from(dataclasses.replace(job, is_resume=True), manifest)  # A fork too needs that batch.
+        self._job = job
         self._manifest = manifest
         self._learner = job.learner
         self._program = program
@@ -90,8 +89,12 @@ class Prober:
 
     def _measure(self, dropout_rng: jax.Array | None = None) -> list[float]:
         step, state = self._manifest.step, self._state
+        feed = self._job.feed
+        if self._job.config.data.mixture:
+            names = self._job.comparison.sources
+            feed = feed.with_loader(mixture.as_saved(feed.loader, self._job.config, self._manifest, names))
         with stalls.waiting(f"the batch of step {step}"):
-            chunk: Chunk = self._job.feed.chunk_of_step(step)
+            chunk = feed.chunk_of_step(step)
         guard_state = self._learner.train_step.guard.initial_state(0)
         given = state if dropout_rng is None else state.replace(dropout_rng=dropout_rng)
         dispatcher = Dispatcher(self._learner, self._program, given, guard_state, None, StopSignals(), Stopwatch())

@@ -7,7 +7,7 @@ import time
 from elf.trainer import state_arrays
 from tests import toys
 
-_GOOD_READS = 24  # These are enough to set a run up, so the trouble comes in its steps.
+_GOOD_READS = 12  # These are enough to set a run up, so the trouble comes in its steps.
 
 
 class Task(toys.Linear):

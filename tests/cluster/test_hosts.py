@@ -30,9 +30,8 @@ def test_two_hosts_read_their_own_rows_stop_together_and_resume_on_any_devices(t
     assert runs.records(whole)[-1]["eval/ema/ids"] == sum(range(37))
     assert ["Finished at step" in output for _, output in results] == [True, False]
     rows = runs.order(np.arange(24 * 16), 400, seed=0).reshape(24, 2, 8)
-    fingerprinted = set(rows.flat[:4])  # Every host reads these, to notice a changed `transform`.
     for host in (0, 1):
-        assert set(np.loadtxt(tmp_path / f"reads{host}")) == set(rows[:, host].flat) | fingerprinted
+        assert set(np.loadtxt(tmp_path / f"reads{host}")) == set(rows[:, host].flat)
 
     pod.assert_ends(pod.train(stopped, config, last_env={"EVENT": "SIGTERM 2"}), 75, 75)
     assert runs.saved(stopped)[0] in range(4, 12)

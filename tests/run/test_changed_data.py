@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -186,3 +187,35 @@ def test_other_data_can_be_accepted_and_the_checkpoint_from_before_stays():
     elf.train(config, "run", train_data=rows(labels()[:50]))
     assert runs.saved("run") == [2, 6]
     assert [list(changes) for _, changes in runs.history("run")] == [[], ["train/examples"], []]
+
+
+class Noisy(toys.Fit):
+    """A row's loss depends on its place in the batch, and on the seed of its source."""
+
+    def transform(self, example, rng, *, train):
+        return example | {"x": example["x"] + np.float32(rng.normal())}
+
+    def loss(self, variables, batch, context):
+        return super().loss(
+            variables, batch | {"y": batch["y"] * jax.vmap(jax.random.normal)(context.row_keys)}, context
+        )
+
+
+def test_sources_that_join_or_change_places_are_no_change_and_hide_none():
+    a, b, c = ({"name": name, "source": f"python:tests.toys:line[{start}:]"} for start, name in enumerate("abc"))
+    for stop, sources in enumerate([a["source"], [b, a], [a, c, b | {"weight": 0}], [c, b, a]], 1):
+        config = runs.config(data={"train": sources})
+        if stop > 1:
+            with pytest.raises(elf.ConfigError, match="the loss is not the one"):
+                runs.train(config, "run", stop, toys.Fit())
+        assert runs.train(config, "run", stop, Noisy()).step == stop
+
+
+def test_a_resume_that_falls_back_to_before_a_source_joined_makes_the_same_steps_again():
+    a, b = ({"name": name, "source": f"python:tests.toys:line[{start}:]"} for start, name in enumerate("ab"))
+    runs.train(runs.config(data={"train": [a]}), "run", 2, Noisy())
+    config = runs.config(data={"train": [b, a]})
+    calm = runs.bits(elf.train(config, "run", task=Noisy()))
+    shutil.rmtree("run/checkpoints/4/arrays")
+    with pytest.warns(elf.ElfWarning, match="step 4 is damaged"):
+        assert runs.bits(elf.train(config, "run", task=Noisy())) == calm

@@ -25,7 +25,7 @@ from elf.rundir.directory import RunDir
 from elf.rundir.manifest import Manifest, StoredArray, read_manifest
 from elf.rundir.starts import Start
 from elf.step.state import TrainState
-from elf.trainer import mixture, resume, state_arrays
+from elf.trainer import check_task, mixture, resume, state_arrays
 from elf.trainer.build import Job, build, starting_from, with_constants
 from elf.trainer.config import checked_config
 from elf.trainer.dispatch import Dispatcher, Span
@@ -83,6 +83,7 @@ class Rebuilder:
         ends = [*(start.step for start in legs[1:]), step - 1]
         for start, end in zip(legs, ends, strict=True):
             job, compile_step = self._job(start)
+            with_reference = job.comparison
             job = starting_from(dataclasses.replace(job, is_resume=is_own or start is not legs[0]), manifest)
             if manifest and start is not legs[0]:
                 state = self._fitted(state, manifest, job)
@@ -94,7 +95,7 @@ class Rebuilder:
             program, determinism = compile_step()
             job = job.with_determinism(determinism)
             if start is legs[0]:
-                state = self._checked(job, program, restored)
+                state = self._checked(dataclasses.replace(job, comparison=with_reference), program, restored)
             dispatcher = Dispatcher(job.learner, program, state, guard_state, chunks, StopSignals(), Stopwatch())
             for span in advance(dispatcher, end):
                 losses |= dict(enumerate(span.losses.tolist(), span.first_step))
@@ -151,19 +152,15 @@ class Rebuilder:
         reference = self._reference
         if not reference:
             return restored.state
-        is_there = restored.step == reference.step
-        has_same_options = reference.run.config["task"] == json.loads(json.dumps(job.info.config["task"]))
-        prober = (
-            Prober(job, reference, job.compile_probe(program), restored.state)
-            if is_there and has_same_options
-            else None
-        )
-        comparison = resume.compared(job, reference, prober).comparison if has_same_options else job.comparison
-        for change in (*comparison.changes, *comparison.corrections):
-            if change.name not in resume.config_changes(job, reference):  # Each start is replayed with its own config.
-                warn(
-                    f"{change.problem} It is no longer what the run had, so this replay may differ from what happened."
-                )
+        prober = None
+        if reference.run.config["task"] == json.loads(json.dumps(job.info.config["task"])):
+            if restored.step == reference.step:
+                prober = Prober(job, reference, job.compile_probe(program), restored.state)
+            job = check_task.compared(job, reference, prober)
+        own_settings = check_task.config_changes(job, reference)  # Each start is replayed with its own config.
+        for change in (*job.comparison.changes, *job.comparison.corrections):
+            if change.key not in own_settings:
+                warn(f"{change.problem} It is no longer what the run had, so this replay may differ from it.")
         return prober.state if prober else restored.state
 
     def _as_checkpoint(self, job: Job, dispatcher: Dispatcher) -> tuple[Manifest, Any]:

@@ -1,4 +1,4 @@
-"""Checks a run against the checkpoint that it starts at. A changed task or changed data is refused unless accepted."""
+"""Checks a run's config and data against the checkpoint that it starts at, before anything is compiled."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _INHERITED_KEYS = ("lora.alpha", "lora.rank", "data.rgb_fields")
 class Comparison:
     """What is known so far of how a job differs from its checkpoint. A job without one has the defaults."""
 
+    run: RunInfo | None = None
+    """What that checkpoint says of its run."""
     sources: dict[str, changes.Continued] = dataclasses.field(default_factory=dict)
     """The training sources that go on from the checkpoint, by their names."""
     has_same_examples: bool = False
@@ -48,7 +50,7 @@ def compare(config: Config, inputs: Inputs, now: RunInfo, then: RunInfo, *, is_r
     if has_same_examples and list(then.data) == list(now.data) and not inputs.is_described_at_random:
         found += changes.of_description(then, now, is_rounded=any(s.match is not Match.SAME for s in same.values()))
     if not is_resume:
-        return Comparison(same, has_same_examples, found)
+        return Comparison(then, same, has_same_examples, found)
 
     def may_be_corrected(name: str) -> bool:
         examples = now.data[name]["examples"]
@@ -56,8 +58,8 @@ def compare(config: Config, inputs: Inputs, now: RunInfo, then: RunInfo, *, is_r
 
     of_data = changes.of_training_data(then, now, sources)
     if len(sources) == len(then.data) and all(map(may_be_corrected, sources.keys() - same.keys())):
-        return Comparison(sources, has_same_examples, found, corrections=of_data)
-    return Comparison(sources, has_same_examples, [*found, *of_data])
+        return Comparison(then, sources, has_same_examples, found, corrections=of_data)
+    return Comparison(then, sources, has_same_examples, [*found, *of_data])
 
 
 def refuse(found: Sequence[Change], manifest: Manifest, *, is_resume: bool) -> None:
