@@ -32,7 +32,8 @@ def run_at(workdir: Path, step: int) -> None:
         early = read_manifest(rundir.checkpoints.at(10))
         arrays = read_arrays(rundir.checkpoints.at(10), early, dict.fromkeys(early.arrays))
         arrays["step"] = arrays["step"] * 0 + step
-        late = dataclasses.replace(early, step=step, accumulator=dataclasses.replace(early.accumulator, step=step))
+        accumulator = dataclasses.replace(early.accumulator, step=step)
+        late = dataclasses.replace(early, step=step, accumulator=accumulator, probe=None)  # Its batch is another.
         scoreboard = Scoreboard(rundir, None, early.run)
         saver = Saver(rundir, CheckpointConfig(keep=1), Timeline(step), 0, scoreboard, lambda: None)
         saver.save(late, arrays)
