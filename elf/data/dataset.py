@@ -69,10 +69,6 @@ class Dataset:
         return self.located.kind == "python"
 
     @property
-    def files(self) -> Sequence[Any]:
-        return self.located.files
-
-    @property
     def is_jsonl(self) -> bool:
         return self.located.kind == "jsonl"
 

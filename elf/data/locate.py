@@ -115,7 +115,7 @@ def _locate_tfds(text: str, config: DataConfig) -> Located:
     origins = [Origin(str(part.filename), rows=tfds.rows_of(part)) for part in split.parts]
     watched = [] if split.copy else [file for path in files if (file := Place(str(path)).as_file())]
     where = "example {}".format
-    return Located(text, "tfds", split.read, identity, files=files, origins=origins, where=where, watched=watched)
+    return Located(text, "tfds", split.read, identity, origins=origins, where=where, watched=watched)
 
 
 def _check_training_folder(where: str, found: Collection[str]) -> None:
@@ -143,14 +143,12 @@ def _locate_folder(
     copy = None if place.path else staging.Copy(place.address, found)
     local = _LocalCopy(place.path or copy)
     stamps = sorted((name, *file.stamp) for name, file in found.items())
-    files = [f"{local.path}/{name}" for name in found]
     if is_table:
         return Located(
             place.address,
             "table",
             lambda: tables.read(local.fetch(), rgb_fields),
             Identity(place.address, stamps, rgb_fields),
-            files=files,
             # The first file stands for the whole table, since a slice counts across all of them.
             origins=[_origin(found[name]) for name in sorted(found) if name.endswith(".arrow")][:1],
             where=functools.partial(name_row, place.address),
@@ -163,7 +161,6 @@ def _locate_folder(
         "images",
         lambda: folder.read(local.fetch()),
         identity,
-        files=files,
         origins=[_origin(found[name]) for name, _ in folder.files],
         where=folder.namer(place),
         watched=[found[name] for name, _ in folder.files] if place.path else [],
@@ -209,7 +206,6 @@ def _locate_files(files: Sequence[DataFile], config: DataConfig, rgb_fields: Col
             kind,
             reader,
             identity,
-            files=[file.address],
             origins=[_origin(file)] if file.size else [],
             size=file.size,
             is_remote=not file.is_local,
@@ -229,10 +225,6 @@ class _LocalCopy:
 
     origin: Any
     """A local path, or a `staging.Copy`."""
-
-    @property
-    def path(self) -> Path:
-        return self.origin if isinstance(self.origin, Path) else self.origin.path
 
     def fetch(self) -> Path:
         return self.origin if isinstance(self.origin, Path) else self.origin.fetch()

@@ -33,8 +33,6 @@ class Located:
     identity: Identity | None = None
     """It is None for Python data without a `cache_key`, which is never decoded into the cache."""
     bounds: Bounds = WHOLE
-    files: Sequence[Any] = ()
-    """The paths of the local files that `identity` covers. Remote ones may be there only after `read`."""
     origins: Sequence[Any] = ()
     """The `leaks.Origin` of each file that the rows come from. A folder of images has one for each row."""
     size: int = 0

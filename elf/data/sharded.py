@@ -53,10 +53,6 @@ class ShardedDataset:
         return self._identity
 
     @property
-    def files(self) -> Sequence[Any]:
-        return [file for shard in self._located.shards for file in shard.files]
-
-    @property
     def pieces(self) -> list[Located]:
         """The shards that the slice reaches, each with its own share of it."""
         return [shard.located for shard in self._shards]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from elf.cluster.sharding import to_host
 from elf.rundir import upgrade
 
 _HOST_BLOCK = 2**16  # NumPy works on this many values at a time, which stay in the processor's cache.
@@ -34,7 +35,7 @@ def _word_sums(arrays: Mapping[str, Any], terms: Terms) -> dict[str, list[int]]:
         name: _on_device(array, terms) if _needs_device(array) else _on_host(np.asarray(array), terms)
         for name, array in arrays.items()
     }
-    return {name: lanes.tolist() for name, lanes in jax.device_get(jax.block_until_ready(sums)).items()}
+    return {name: lanes.tolist() for name, lanes in to_host(sums).items()}
 
 
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:

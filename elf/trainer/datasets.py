@@ -46,7 +46,7 @@ def open_training_data(config: Config, train_data: Any, *, lenient: bool = False
 
 def numbered_alike(sources: list[Opened], first: ClassNames) -> tuple[list[Opened], ClassNames]:
     """Returns the sources with one number for each class, and the classes. They follow `first` as they come."""
-    numbering = all_classes([first, class_names(sources)]) if first else class_names(sources)
+    numbering = all_classes([first, class_names(sources)])
     return [Opened(dataset.renumbered(numbering), key) for dataset, key in sources], numbering
 
 
