@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from elf.errors import ConfigError
+from elf.hub import Repository
 from elf.selectors import Parameter
 from elf.storage import files, paths
 
@@ -31,8 +32,8 @@ def find_files(source: str) -> list[Path]:
             f"{source} is a pickle, which could run any code, so elf does not read it. "
             "Save the state dict with safetensors.torch.save_file."
         )
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix not in (".safetensors", ".npz")
-    return [_downloaded(source)] if is_hub_name and not path.exists() else [path]
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", source) and path.suffix not in (".safetensors", ".npz")
+    return [Repository(source).fetch("model.safetensors")] if is_hub_name and not path.exists() else [path]
 
 
 def converted(given: Mapping[Key, Any], wanted: Mapping[Key, Any], parameters: list[Parameter]) -> dict[Key, Any]:
@@ -60,22 +61,6 @@ def converted(given: Mapping[Key, Any], wanted: Mapping[Key, Any], parameters: l
         else:
             arrays[key] = array
     return arrays
-
-
-def _downloaded(name: str) -> Path:
-    try:
-        import huggingface_hub as hub
-    except ImportError:
-        problem = f"there is no {name}. If it is a model on the hub, run this in elf's checkout: pip install '.[text]'"
-        raise ConfigError(problem) from None
-    try:
-        cached = hub.try_to_load_from_cache(name, "model.safetensors")
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(name, "model.safetensors"))
-    except Exception as error:  # The hub's client raises many unrelated types.
-        raise ConfigError(
-            f"there is no file or folder {name}, and the Hugging Face hub gives no model.safetensors for that name "
-            f"({type(error).__name__}). Check the name and the network."
-        ) from None
 
 
 def _layer_of(name: str) -> str:
