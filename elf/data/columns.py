@@ -89,6 +89,8 @@ def _from_arrow(column: Any) -> Any:
     import pyarrow
     from pyarrow import types
 
+    from elf.data.formats.arrow import column_to_python  # That module imports this one.
+
     kind = column.type
     if len(column) and not column.null_count:
         if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
@@ -99,7 +101,7 @@ def _from_arrow(column: Any) -> Any:
             return pyarrow.chunked_array(column).combine_chunks().to_numpy_ndarray()
         if hasattr(kind, "value_field") and (rows := _from_equal_lists(column)) is not None:
             return rows
-    return np.fromiter(column.to_pylist(), object, len(column))
+    return np.fromiter(column_to_python(column), object, len(column))
 
 
 def _from_equal_lists(column: Any) -> np.ndarray | None:

@@ -9,7 +9,7 @@ PATTERN = "[0-9a-f]{32}"
 INDEX_FILE = "index.json"
 """An entry's folder counts only once it has this file."""
 
-_VERSION = 7
+_VERSION = 8
 _ADDRESS = slice(0, 12)
 _STAMP = slice(12, 20)
 

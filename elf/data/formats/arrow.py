@@ -1,6 +1,8 @@
 """What Hugging Face's saved tables and Parquet files share: Arrow's values, and the description of features."""
 
-from collections.abc import Collection, Mapping
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from elf.data.formats import images
@@ -65,4 +67,43 @@ def to_python(value: Any) -> Any:
     is_numeric_list = hasattr(items, "null_count") and str(items.type).startswith(("int", "uint", "float", "double"))
     if is_numeric_list and not items.null_count:
         return items.to_numpy()
-    return value.as_py()
+    return _as_written(value.type)(value.as_py())
+
+
+def column_to_python(column: Any) -> list[Any]:
+    """Converts each value of an Arrow column, without making arrays."""
+    convert = _as_written(column.type)
+    return column.to_pylist() if convert is _unchanged else list(map(convert, column.to_pylist()))
+
+
+@functools.cache
+def _as_written(kind: Any, in_list: bool = False) -> Callable[[Any], Any]:
+    """Returns the function that gives a value of this Arrow type the form that it has in a file of JSON lines.
+
+    Values of Arrow's JSON type are parsed. A struct has a null for each key that only other structs in its column have,
+    so within a list, such as a chat's tool calls, those are left out.
+    """
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _parsed
+    if types.is_struct(kind):
+        members = {field.name: _as_written(field.type, in_list) for field in kind}
+        return lambda struct: (
+            struct
+            and {name: members[name](value) for name, value in struct.items() if value is not None or not in_list}
+        )
+    if types.is_map(kind) and in_list:
+        convert = _as_written(kind.item_type, in_list)
+        return lambda pairs: None if pairs is None else {name: convert(value) for name, value in pairs}
+    if hasattr(kind, "value_field") and (convert := _as_written(kind.value_type, True)) is not _unchanged:
+        return lambda items: items and list(map(convert, items))
+    return _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _parsed(text: str | None) -> Any:
+    return text and json.loads(text)

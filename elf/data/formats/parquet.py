@@ -232,4 +232,4 @@ def _features(metadata: Any) -> dict[str, Any]:
 
 def _to_python(column: Any) -> list[Any]:
     is_list = hasattr(column.type, "value_field")
-    return list(map(arrow.to_python, column)) if is_list else column.to_pylist()
+    return list(map(arrow.to_python, column)) if is_list else arrow.column_to_python(column)
