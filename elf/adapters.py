@@ -1,7 +1,9 @@
 """A weight with a low-rank adapter (Hu et al., 2021, "LoRA"), and merging the two."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import jax
 from elf import trees
 
 FACTORS = ("lora_a", "lora_b")
+_OFFERED: contextvars.ContextVar[Sequence[tuple[Any, "Adapted"]]] = contextvars.ContextVar("elf_adapters", default=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +37,34 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def merged(params: trees.Tree, *, unless: Callable[[str], bool] = lambda name: False) -> trees.Tree:
-    """Returns the parameters with each adapter merged into its weight, except where `unless(name)` is true."""
+def merged(params: trees.Tree) -> trees.Tree:
+    """Returns the parameters with each adapter merged into its weight."""
+    return jax.tree.map(lambda node: node.merged() if _is_adapted(node) else node, params, is_leaf=_is_adapted)
 
-    def merge(path: Any, node: Any) -> Any:
-        return node.merged() if _is_adapted(node) and not unless(trees.name_at(path)) else node
 
-    return jax.tree.map_with_path(merge, params, is_leaf=_is_adapted)
+def removed(params: trees.Tree) -> trees.Tree:
+    """Returns the parameters without their adapters."""
+    return jax.tree.map(lambda node: node.weight if _is_adapted(node) else node, params, is_leaf=_is_adapted)
+
+
+@contextlib.contextmanager
+def offering(params: trees.Tree, merged_params: trees.Tree) -> Iterator[None]:
+    """Lets `unmerged` find the adapter behind each of these merged weights, during the block."""
+    pairs = zip(jax.tree.leaves(params, is_leaf=_is_adapted), jax.tree.leaves(merged_params), strict=True)
+    token = _OFFERED.set([(weight, node) for node, weight in pairs if _is_adapted(node)])
+    try:
+        yield
+    finally:
+        _OFFERED.reset(token)
+
+
+def unmerged(weight: jax.Array) -> Adapted | None:
+    """Returns the parts of a weight that a task's loss was given, or None if it has no adapter or has been changed.
+
+    A layer that multiplies by the factors saves the whole weight's gradient, and the compiler drops the unused merge.
+    """
+    node = next((node for offered, node in _OFFERED.get() if offered is weight), None)
+    return node and trees.cast_floats(node, weight.dtype)
 
 
 def cast_unadapted(params: trees.Tree, dtype: Any) -> trees.Tree:

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from elf.errors import ConfigError
+
 Batch = dict[str, Any]
 Variables = dict[str, Any]
 
@@ -19,8 +21,15 @@ ROW_SOURCES = "elf:source"
 PHASES_AT_INIT: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("elf_phases", default=())
 """While a task's `init` is traced, these are the names of the run's phases."""
 
+NewRows = Mapping[str, tuple[int, Sequence[int]]]
+"""By the name of a matrix: an axis, and some indices along it."""
+
 PartFunction = Callable[[Any, Any], tuple[Any, Any]]
 """Takes a state and one micro-batch, and returns the next state and the micro-batch's results."""
+
+
+class NoReferenceError(ConfigError):
+    """A task has read `context.reference`, and the state has none."""
 
 
 @jax.tree_util.register_dataclass
@@ -48,12 +57,23 @@ class Context:
     """The type to compute in."""
     phase: str | None = dataclasses.field(default=None, metadata={"static": True})
     """The name of the phase whose loss is asked for, as a Python string. It is None in a run without `phases`."""
+    _reference: Variables | None = None
     _frozen_state: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     """The state that `optimizer.freeze_statistics` keeps, by names such as `batch_stats/norm/mean`."""
     _scan_parts: Callable[[PartFunction, Any, Any], tuple[Any, Any]] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
     """With `accumulation.mode: whole`, it runs a function over the micro-batches, as `jax.lax.scan` would."""
+
+    @property
+    def reference(self) -> Variables:
+        """The run's first weights, as complete variables. They get no gradient.
+
+        A run keeps them only if its training loss reads this. Frozen weights, as under LoRA, take no more memory.
+        """
+        if self._reference is None:
+            raise NoReferenceError("context.reference is kept only if the compiled training loss reads it.")
+        return self._reference
 
     def in_parts(self, f: Callable[..., Any], *arrays: Any) -> Any:
         """Returns `f(*arrays)`. With `accumulation.mode: whole`, that takes only the memory of one micro-batch.
@@ -183,13 +203,16 @@ class Task(abc.ABC):
         """Returns the class of the module that holds each parameter, by the parameter's name. `FlaxTask` has it."""
         return {}
 
-    def _files_to_keep(self) -> Mapping[str, Path]:
-        """Returns the files that a run copies into its directory, in this order, by their paths there."""
+    def _files_to_keep(self) -> Mapping[str, Path | bytes]:
+        """Returns the files that a run keeps in its directory, in this order, by their paths there."""
         return {}
 
-    def _applies_adapter(self, name: str) -> bool:
-        """Returns whether `loss` takes this weight with its LoRA factors beside it, and not merged into it."""
-        return False
+    def _new_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> NewRows:
+        """Returns the rows of pretrained tables that these sources of examples need, and that were never trained.
+
+        They are trained even if LoRA freezes their table.
+        """
+        return {}
 
     def _class_labels(self) -> tuple[str, int] | None:
         """Returns the field that holds each example's class, and the number of classes, for elf to check every row."""

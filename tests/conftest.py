@@ -70,7 +70,8 @@ def private_folders(tmp_path_factory):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         # Many tests, on all workers, compile the same few programs.
         shared = root.parents[1 if "PYTEST_XDIST_WORKER" in os.environ else 0]
-        compiled = {"jax_compilation_cache_dir": str(shared / "xla"), "jax_persistent_cache_min_compile_time_secs": 0}
+        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(shared / "xla")
+        compiled = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}
         for name, value in compiled.items():
             patch.setenv(name.upper(), str(value))
             jax.config.update(name, value)

@@ -18,6 +18,7 @@ from elf.meters import MetricAccumulator
 from elf.rundir import faults, records, upgrade
 from elf.rundir.directory import StepDir
 from elf.rundir.faults import Damaged
+from elf.task import NewRows
 
 FORMAT = 3
 
@@ -85,6 +86,8 @@ class RunInfo:
     """A digest of what the task's `describe` gave, if that is known. The run's own `info` may be older."""
     origins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Keys such as `task.pretrained` as they were last written. The config has the values that the run uses."""
+    new_rows: NewRows = dataclasses.field(default_factory=dict)
+    """The rows of pretrained tables that had never been trained when the run began."""
     kept_steps: Sequence[int] = ()
     """The checkpoints from before each accepted change, which are kept for good."""
     is_deterministic: bool = True
@@ -226,6 +229,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "total_steps": run.total_steps,
         "described": run.described,
         "origins": run.origins,
+        "new_rows": run.new_rows or None,
         "kept_steps": run.kept_steps,
         "constants": run.constants,
         "deterministic": run.is_deterministic,
@@ -241,7 +245,7 @@ def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
         "milestone": manifest.milestone,
         "scores": manifest.scores,
     }
-    optional = ("probe", "levels", "patience", "mixture", "scores")
+    optional = ("probe", "levels", "patience", "mixture", "scores", "new_rows")
     return {key: value for key, value in metadata.items() if value is not None or key not in optional}
 
 
@@ -259,6 +263,7 @@ def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
         total_steps=metadata["total_steps"],
         constants=metadata["constants"],
         origins=metadata["origins"],
+        new_rows=metadata.get("new_rows", {}),
         kept_steps=metadata["kept_steps"],
         is_deterministic=metadata["deterministic"],
         checks_values=metadata["checks_values"],

@@ -52,7 +52,10 @@ def config_of_old_run(stored: dict[str, Any]) -> dict[str, Any]:
     data = stored.get("data")
     if not isinstance(data, Mapping) or "rgb_fields" in data:
         return stored
-    return stored | {"data": {**data, "rgb_fields": ["*"]}}
+    config = stored | {"data": {**data, "rgb_fields": ["*"]}}
+    if _is_text_recipe(config.get("task")):
+        config["task"] = {"truncate": True, **config["task"]}
+    return config
 
 
 def config_to_compare(stored: dict[str, Any], version: str, now: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +88,11 @@ def may_read_otherwise(
     """Returns whether that release may have made other examples of the same files. `source` is their fingerprint.
 
     0.1 could reuse a stale result of `prepare`, and guessed a .jsonl file's types. 0.2 decoded some fields otherwise.
+    Both could double a tokenizer's first and last tokens, and found other replies in some chats.
     """
+    task = config["task"]
+    if version in _BEFORE_0_3 and _is_text_recipe(task) and task["tokenizer"] not in (None, "characters", "bytes"):
+        return True
     has_same_count = source["examples"] == examples_now
     if version == "0.1.0" and (is_prepared or (has_same_count and ".jsonl" in str(config["data"]["train"]))):
         return True
@@ -107,6 +114,12 @@ def had_other_arrays(fingerprint: Mapping[str, Any], digest_now: Callable[[], st
 def checksum_terms(words: Any, indices: Any) -> list[Any]:
     """Formats 1 and 2 store the sum of these as an array's checksum, which is a number there."""
     return [words * (np.uint32(2) * indices + np.uint32(1))]
+
+
+def _is_text_recipe(task: Any) -> bool:
+    """Returns whether a stored `task` section has the options of `lm` or of `flow`, as a subclass's has too."""
+    names = task.keys() if isinstance(task, Mapping) else set()
+    return {"tokenizer", "text_key", "loss_chunk"} <= names or {"tokenizer", "pad_token", "latent_std"} <= names
 
 
 def _training_source(stored: Mapping[str, Any], batch_size: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -83,14 +82,14 @@ class Workdir:
                 files.replace_text(self.local.config_file, dump_yaml({**config, **imports.python_path()}))
         self.push()
 
-    def keep_task_files(self, sources: Mapping[str, Path], *, replace: bool) -> None:
+    def keep_task_files(self, sources: Mapping[str, Path | bytes], *, replace: bool) -> None:
         """Copies files into the run, by their paths there. Without `replace`, it copies only those that are missing."""
         with self._writing():
             for name, source in sources.items():
                 target = self.rundir.task_files / name
                 if replace or not target.exists():
                     with files.atomic_write(target) as unfinished:
-                        shutil.copyfile(source, unfinished)
+                        unfinished.write_bytes(source if isinstance(source, bytes) else source.read_bytes())
 
     def record_start(self, step: int, run: RunInfo, changes: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
         """Adds a line to the history. `changes` has [before, now] by key."""

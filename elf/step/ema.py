@@ -14,6 +14,8 @@ from elf.config.schema import Section
 from elf.errors import ConfigError, suggest, under
 from elf.optim import schedules
 
+REFERENCE = "reference"
+"""The name of a run's first weights, if its loss reads them."""
 STATISTICS = ("batch_stats",)
 """The state that is averaged by default. Other state, such as a queue of unit vectors, would lose its meaning."""
 
@@ -109,6 +111,13 @@ class PowerAverage(Average):
 
     def share(self, step: Any) -> Any:
         return -jnp.expm1((self.decay + 1) * jnp.log1p(-1 / (step + jnp.float32(1))))  # type: ignore[operator]
+
+
+class Reference(Average):
+    """An average that never moves, so that it keeps the run's first weights."""
+
+    def update(self, average: trees.Tree, current: trees.Tree, step: Any) -> trees.Tree:
+        return average
 
 
 def start(tree: trees.Tree) -> trees.Tree:

@@ -14,6 +14,7 @@ from elf.errors import ConfigError, listing, under
 from elf.optim.layouts import Layout, layouts
 from elf.selectors import Parameter, Selector
 from elf.step import keys
+from elf.task import NewRows
 
 
 class LoraConfig(Section):
@@ -30,7 +31,7 @@ class LoraConfig(Section):
 class Lora:
     """A `lora` section, applied to one model's parameters."""
 
-    def __init__(self, config: LoraConfig, parameters: list[Parameter]) -> None:
+    def __init__(self, config: LoraConfig, parameters: list[Parameter], new_rows: NewRows) -> None:
         self._config = config
         with under("train"):
             in_full = _selected(config.train, parameters) if config.train else set()
@@ -42,27 +43,42 @@ class Lora:
             _check_are_matrices(self.adapted)
         matrices = layouts(parameters)
         self._shapes = {p.name: _factor_shapes(p, matrices[p.name], config.rank) for p in self.adapted}
-        self.frozen = frozenset(p.name for p in parameters) - in_full
+        self.frozen_weights = frozenset(p.name for p in parameters) - in_full
+        self.new_rows = {name: rows for name, rows in new_rows.items() if name in self.frozen_weights - names}
+        """Each such table gets an adapter in which one factor is fixed, and picks the rows."""
+        for p in parameters:
+            if p.name in self.new_rows:
+                rank = len(self.new_rows[p.name][1])
+                self._shapes[p.name] = (p.shape[0], rank), (rank, p.shape[1])
+        self.frozen = self.frozen_weights | {f"{name}/{FACTORS[axis]}" for name, (axis, _) in self.new_rows.items()}
         self.parameters = [member for p in parameters for member in (p, *self._factors_of(p))]
         """The model's parameters, each followed by its adapter's."""
 
     def attach(self, params: trees.Tree, root_key: jax.Array) -> trees.Tree:
         """Returns the parameters with new adapters, which change nothing yet."""
+        scale = self._config.alpha / self._config.rank
 
         def adapt(name: str, weight: jax.Array) -> Any:
             if name not in self._shapes:
                 return weight
             a_shape, b_shape = self._shapes[name]
+            if name in self.new_rows:
+                axis, indices = self.new_rows[name]
+                factors = [jnp.zeros(a_shape, weight.dtype), jnp.zeros(b_shape, weight.dtype)]
+                picks = jax.nn.one_hot(jnp.array(indices), weight.shape[axis], dtype=weight.dtype, axis=axis)
+                factors[axis] = picks / scale
+                return Adapted(weight, factors[0], factors[1], scale)
             key = keys.derive(root_key, keys.Use.ADAPTER, zlib.crc32(name.encode()))
             bound = 1 / math.sqrt(a_shape[-2])  # This is the range in the paper's code, and in peft.
             lora_a = jax.random.uniform(key, a_shape, weight.dtype, -bound, bound)
-            return Adapted(weight, lora_a, jnp.zeros(b_shape, weight.dtype), self._config.alpha / self._config.rank)
+            return Adapted(weight, lora_a, jnp.zeros(b_shape, weight.dtype), scale)
 
         return trees.map_named(adapt, params)
 
     def _factors_of(self, weight: Parameter) -> list[Parameter]:
         shapes = zip(FACTORS, self._shapes.get(weight.name, ()), strict=False)
-        return [Parameter(f"{weight.name}/{factor}", shape, weight.owner, "matrix") for factor, shape in shapes]
+        role = weight.role if weight.name in self.new_rows else "matrix"
+        return [Parameter(f"{weight.name}/{factor}", shape, weight.owner, role) for factor, shape in shapes]
 
 
 def _selected(selector: Any, parameters: list[Parameter]) -> set[str]:

@@ -14,6 +14,7 @@ from elf.flax_task.linen import freezing_batch_norms
 from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
 from elf.step import keys, overwritten
+from elf.step.ema import REFERENCE
 from elf.step.state import TrainState, average_names, variables
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
@@ -59,8 +60,8 @@ class Objective:
         """Returns the batch's sums, with those of the loss under "loss", and the model's new state."""
         sources = batch.get(ROW_SOURCES)
         batch, context = without_sources(batch, context)
-        given = task_variables(weights, constants, self.dtype, unmerged=self.task._applies_adapter)
-        with freezing_batch_norms(weights, self.frozen_state):
+        given = task_variables(weights, constants, self.dtype)
+        with freezing_batch_norms(weights, self.frozen_state), adapters.offering(weights["params"], given["params"]):
             output = self.task.loss(given, batch, context)
         if not isinstance(output, Output):
             raise ConfigError(f"the task's loss must return elf.Output(loss), not a {type(output).__name__}.")
@@ -79,13 +80,18 @@ class Objective:
 
     def context(self, state: TrainState, constants: trees.Tree, **fields: Any) -> Context:
         """Returns the context of a call. `fields` are at least `train`, `key`, `row_keys` and `mask`."""
-        ema = {name: task_variables(variables(state, name), constants, self.dtype) for name in average_names(state)}
+        kept = {name: variables(state, name) for name in average_names(state)}
+        if REFERENCE in kept:  # Its adapters are new ones, which change nothing.
+            kept[REFERENCE]["params"] = adapters.removed(kept[REFERENCE]["params"])
+        ema = {name: task_variables(weights, constants, self.dtype) for name, weights in kept.items()}
+        reference = ema.pop(REFERENCE, None)
         step = jnp.asarray(state.step)
         return Context(
             step=step,
             progress=step / self.total_steps,
             ema=ema,
             dtype=self.dtype,
+            _reference=reference,
             _frozen_state=self.frozen_state,
             **fields,
         )
@@ -160,11 +166,9 @@ def of_phases(by_phase: Mapping[str | None, Meters]) -> Meters:
     return joined
 
 
-def task_variables(
-    weights: Variables, constants: trees.Tree, dtype: Any, *, unmerged: Callable[[str], bool] = lambda name: False
-) -> Variables:
+def task_variables(weights: Variables, constants: trees.Tree, dtype: Any) -> Variables:
     """Returns the variables as a task gets them: with adapters merged, with its constants, and with both in `dtype`."""
-    to_cast = {"params": adapters.merged(weights["params"], unless=unmerged)}
+    to_cast = {"params": adapters.merged(weights["params"])}
     if constants:
         to_cast["constants"] = constants
     return weights | trees.cast_floats(to_cast, dtype)

@@ -50,6 +50,8 @@ def lora_line(job: Job) -> str | None:
     if not (config.lora and learner.lora):
         return None
     line = f"LoRA of rank {config.lora.rank} adapts {console.count_text(len(learner.lora.adapted), 'weight')}."
+    if learner.lora.new_rows:
+        line += f" The untrained rows of {', '.join(learner.lora.new_rows)} are trained too."
     if config.init or job.is_resume or learner.initializer.brings_values:
         return line
     return f"{line} They are frozen at random values. To start from trained ones, set init.from."

@@ -135,11 +135,13 @@ def build(
     planned_devices: Sequence[Any] | None = None,
     replayed: Manifest | None = None,
     cache: RunCache | None = None,
+    reads_weights: bool = True,
 ) -> Job:
     """Returns the job, once it is checked against any checkpoint that it starts from. Every host must call this.
 
     With `planned_devices`, which exist only for the compiler, the step is made for those. Such a job cannot run.
     With `replayed`, the job is for earlier steps of the run that saved that checkpoint, which may differ from it.
+    Without `reads_weights`, no pretrained weights are fetched to find the rows that they have never trained.
     """
     writers.check_installed(config.log)
     _check_same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop_after_step})
@@ -156,6 +158,8 @@ def build(
     inputs = make_inputs(config, arguments, past, Crew(signals), cache)
     with hosts.barrier(signals):
         info = _describe_inputs(config, inputs, mesh)
+        commits = {name: str(file) for name, file in inputs.task._files_to_keep().items() if name.endswith("/commit")}
+    _check_same_on_all_hosts("pretrained models", commits)
     info = _agreed_by_hosts(info, start)
     if start and is_resume and not (arguments.accept_changes and start.run.mixes_rows is False):  # It may mix them now.
         info = dataclasses.replace(info, mixes_rows=accumulation.known_mixing(start.run))
@@ -186,7 +190,13 @@ def build(
         info = dataclasses.replace(info, element_spec=element_spec, total_steps=timeline.total_steps)
 
         stored_roles = {name: parameter.role for name, parameter in start.parameters.items()} if start else {}
-        learner = Learner(config, task, timeline, mesh, feed.first_batch, stored_roles, strict=not is_resume)
+        if start:
+            info = dataclasses.replace(info, new_rows=start.run.new_rows)
+        elif config.lora or config.optimizer.freeze:
+            sources = [reader.source for reader in inputs.train.readers]
+            info = dataclasses.replace(info, new_rows=task._new_rows(sources, reads_weights=reads_weights))
+        first_batch = feed.first_batch
+        learner = Learner(config, task, timeline, mesh, first_batch, stored_roles, info.new_rows, strict=not is_resume)
         feed.check_against(lambda: learner.traced_loss, feed.first_batch, strict=info.checks_values)
         learner.check_rounding()
         if start:
@@ -279,7 +289,8 @@ def _past(config: Config, rundir: RunDir, start: Manifest | None, *, is_resume: 
         return None
     with under("init"):
         if start:
-            return Past("fork", start.run, RunDir(paths.parse(config.init.source)).read_task_info)
+            source = RunDir(paths.parse(config.init.source))
+            return Past("fork", start.run, source.read_task_info, source.fetch_task_files())
         manifest = warm_start.source_manifest(config.init)
     return Past("warm start", manifest.run) if manifest else None
 
@@ -320,6 +331,7 @@ def _continued(info: RunInfo, start: Manifest, inputs: Inputs, comparison: Compa
         is_prepared = bool(hook(inputs.task, "prepare"))
         eval_sets = changes.continued_eval_sets(then, info, inputs.evals, is_prepared=is_prepared)
         offset = then.offset if is_one_source else 0
+        info = dataclasses.replace(info, origins={**then.origins, **info.origins})
         return dataclasses.replace(
             info, offset=offset, eval_sets=eval_sets, kept_steps=then.kept_steps, checks_values=then.checks_values
         )

@@ -16,7 +16,7 @@ from elf.trainer.inputs import Inputs
 # A resume does not read these again. A fork may have other data, which would hide another tokenizer or encoder.
 _ORIGINS_OF_A_RESUME = ("task.pretrained", "init.from")
 _ORIGINS_OF_A_FORK = ("task.pretrained", "task.tokenizer", "task.encoder")
-_INHERITED_KEYS = ("lora.alpha", "lora.rank", "data.rgb_fields")
+_INHERITED_KEYS = ("lora.alpha", "lora.rank", "data.rgb_fields", "task.pad_token", "task.truncate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,9 @@ def with_inherited_keys(config: Config, then: RunInfo) -> Config:
     for key in _INHERITED_KEYS:
         section_name, _, name = key.partition(".")
         section, stored = getattr(config, section_name), then.config.get(section_name)
-        if section and stored and name not in section.model_fields_set:
+        if not (section and stored and stored.get("name") == getattr(section, "name", None)):
+            continue
+        if name in stored and name not in section.model_fields_set:
             config = config.model_copy(update={section_name: section.model_copy(update={name: stored[name]})})
     return config
 

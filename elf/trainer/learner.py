@@ -24,14 +24,14 @@ from elf.optim.config import OptimizerConfig
 from elf.optim.phases import Phase
 from elf.rundir import posthoc
 from elf.step import compiler, control_flow, debugging, rewriting
-from elf.step.ema import PowerAverage
+from elf.step.ema import REFERENCE, Average, PowerAverage, Reference
 from elf.step.guard import Guard
 from elf.step.initial import Constants, Initializer, frozen_state_names
 from elf.step.lora import Lora
 from elf.step.loss import Objective
 from elf.step.state import TrainState
 from elf.step.train import Carry, TrainStep
-from elf.task import Batch, Task, Variables
+from elf.task import Batch, NewRows, NoReferenceError, Task, Variables
 from elf.trainer import determinism, state_arrays
 from elf.trainer.config import Config
 from elf.trainer.determinism import Determinism
@@ -48,6 +48,7 @@ class Learner:
         mesh: Mesh,
         first_batch: Batch,
         stored_roles: Mapping[str, Any],
+        new_rows: NewRows,
         *,
         strict: bool = True,
     ) -> None:
@@ -62,6 +63,7 @@ class Learner:
         self._task = task
         self._timeline = timeline
         self._stored_roles = stored_roles
+        self._new_rows = new_rows
         self._is_strict = strict
         self._precision = config.arithmetic
         self._replicated = sharding.replicated(mesh)
@@ -76,7 +78,7 @@ class Learner:
         self.task_parameters = selectors.with_roles(parameters, task.roles, stored_roles)
         """The model's own parameters, without any adapters."""
         with under("lora"):
-            self.lora = Lora(config.lora, self.task_parameters) if config.lora else None
+            self.lora = Lora(config.lora, self.task_parameters, new_rows) if config.lora else None
         self.phases = self._make_phases(variables["params"])
         self.optimizer = phases.joined(self.phases, config.optimizer)
         self.trainable_names = sorted(name for phase in self.phases for name in phase.trainable_names)
@@ -88,9 +90,10 @@ class Learner:
         self._tx = self.optimizer.transformation()
         # It is read once, since all states must have the same one, and `nnx.bridge.ToNNX` makes a new one each time.
         self._apply_fn = getattr(getattr(task, "model", None), "apply", None)
+        self._keeps_reference = False
         self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
         """The state's shapes, types and shardings."""
-        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
+        self._check_rows_train()
 
         dtype = self._precision.dtype
         self.constants = Constants(task, dtype, mesh)
@@ -101,6 +104,13 @@ class Learner:
         self.objective = Objective(
             task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names, strict=strict
         )
+        try:
+            flow = self._control_flow()
+        except NoReferenceError:  # That has traced the loss, which reads the run's first weights.
+            self._keeps_reference = True
+            self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
+            flow = self._control_flow()
+        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
         self.train_step = TrainStep(
             objective=self.objective,
             phases=self.phases,
@@ -108,7 +118,7 @@ class Learner:
             accumulation=config.accumulation,
             guard=Guard(config.guard, self.objective.prefixes),
             shardings=self._shardings,
-            control_flow=self._control_flow(),
+            control_flow=flow,
         )
 
     @functools.cached_property
@@ -138,7 +148,7 @@ class Learner:
             return
         freeze = self._config.optimizer.freeze
         meant = selectors.matching(freeze, self.task_parameters) if freeze else set()
-        if untrained := sorted(name for name in self.lora.frozen - meant if f"params/{name}" not in trained):
+        if untrained := sorted(name for name in self.lora.frozen_weights - meant if f"params/{name}" not in trained):
             raise ConfigError(
                 f"no trained weights fill {listing(untrained, 3)}, and LoRA would freeze the initial values. "
                 "Select them with this key to train them, or with optimizer.freeze if that is meant.",
@@ -150,7 +160,8 @@ class Learner:
         accumulation = self._config.accumulation.model_copy(update={"steps": micro_batches})
         config = self._config.model_copy(update={"accumulation": accumulation})
         batch = sharding.abstract(self.first_batch, sharding.rows_sharding(mesh))
-        return Learner(config, self._task, self._timeline, mesh, batch, self._stored_roles, strict=self._is_strict)
+        roles, rows = self._stored_roles, self._new_rows
+        return Learner(config, self._task, self._timeline, mesh, batch, roles, rows, strict=self._is_strict)
 
     def with_config(self, config: Config) -> "Learner":
         """Returns the learner for a config that differs only in `accumulation.mode`. It shares the constants."""
@@ -259,6 +270,14 @@ class Learner:
 
         return phases.make_phases(self._config.phases, self._config.optimizer, parameters, frozen, make)
 
+    def _check_rows_train(self) -> None:
+        if self._is_strict and not self.lora and (frozen := self._new_rows.keys() & self.optimizer.grouping.frozen):
+            raise ConfigError(
+                f"it selects {listing(sorted(frozen))}, where the embeddings of some of the data's tokens were never "
+                "trained. Leave that out, or use `lora`, which trains those rows alone.",
+                "optimizer.freeze",
+            )
+
     def _with_adapters(self, params: trees.Tree) -> trees.Tree:
         return self.lora.attach(params, jax.random.key(self._config.seed)) if self.lora else params
 
@@ -266,9 +285,11 @@ class Learner:
         ema = self._config.ema
         collections = tuple(ema.collections) if ema and ema.collections is not None else None
         tracked = posthoc.TRACKED if self._config.posthoc_every else {}
-        power_averages = (
+        extra_averages: list[Average] = [
             PowerAverage(name, posthoc.exponent(sigma), False, collections) for name, sigma in tracked.items()
-        )
+        ]
+        if self._keeps_reference:
+            extra_averages.append(Reference(REFERENCE, 1.0, False))
         return TrainState.create(
             apply_fn=self._apply_fn,
             params=self._with_adapters(variables["params"]),
@@ -279,7 +300,7 @@ class Learner:
             ema_warmup=bool(ema and ema.warmup),
             _frozen=self.optimizer.grouping.frozen,
             _collections=collections,
-            _extra_averages=tuple(power_averages),
+            _extra_averages=tuple(extra_averages),
         )
 
     def _with_shardings(self, state: TrainState) -> TrainState:

@@ -143,7 +143,8 @@ class Prober:
             config = validate(Config, job.config.plain() | {key: then.config.get(key) for key in keys})
             config = accumulation.resolved(config, accumulation.known_mixing(then))
             roles = {name: parameter.role for name, parameter in self._manifest.parameters.items()}
-            learner = Learner(config, job.task, timeline, job.learner.mesh, job.feed.first_batch, roles, strict=False)
+            mesh, batch = job.learner.mesh, job.feed.first_batch
+            learner = Learner(config, job.task, timeline, mesh, batch, roles, job.info.new_rows, strict=False)
             state = _laid_out_like(learner, self._state)
             program = learner.compile(
                 learner.lower(learner.trace(job.feed.chunk_shapes(), quiet=True)), job.determinism

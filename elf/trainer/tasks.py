@@ -47,7 +47,7 @@ def make_task(config: TaskConfig | None, past: Past | None = None) -> tuple[Task
         if hasattr(factory, "_implied_options"):  # A pretrained model sets the options that the config leaves out.
             implied = factory._implied_options(typed(factory, given | kept))
             options |= {name: value for name, value in implied.items() if name in options and name not in given}
-        _warn_if_overruled(options, kept)
+        _warn_if_overruled(given, kept)
         options |= kept
         with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
             task = checked_task(factory(**typed(factory, options)))
@@ -70,11 +70,11 @@ def _kept_options(factory: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     return {name: stored.get(name, default) for name, default in defaults.items() if name in keywords(factory)}
 
 
-def _warn_if_overruled(options: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
+def _warn_if_overruled(given: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
     for name, value in kept.items():
-        if name != "pretrained" and options.get(name) != value:  # The resume refuses other pretrained weights.
+        if name != "pretrained" and given.get(name, value) != value:  # The resume refuses other pretrained weights.
             warn(
-                f"task.{name} is {show(options[name])}, but this run began with {show(value)} and keeps that. "
+                f"task.{name} is {show(given[name])}, but this run began with {show(value)} and keeps that. "
                 "To change it, use a new workdir with init.from set to this one."
             )
 

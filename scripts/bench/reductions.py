@@ -31,7 +31,7 @@ if __name__ == "__main__":
     config = validate(Config, layers.read(_loops.settings(work)).values)
     grid, spec = mesh.make_mesh(config.mesh, devices), ElementSpec.of(work.data)
     batch = spec.shapes((work.batch_size,), sharding.rows_sharding(grid))
-    learner = Learner(config, _loops.task(work), config.timeline(1), grid, batch, {})
+    learner = Learner(config, _loops.task(work), config.timeline(1), grid, batch, {}, {})
     traced = learner.trace(spec.shapes((2, work.batch_size), None))
     options = target.compiler_options() if target else {}
     compiled = learner.compile(learner.lower(traced), learner.determinism(traced), **options)

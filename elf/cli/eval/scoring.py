@@ -19,6 +19,7 @@ from elf.pictures import Picture
 from elf.rundir import best, weights
 from elf.rundir.best import BestConfig
 from elf.rundir.directory import RunDir
+from elf.step.ema import REFERENCE
 from elf.step.initial import Constants
 from elf.step.loss import Objective
 from elf.step.state import TrainState
@@ -69,7 +70,7 @@ def score_start(config: Config) -> Metrics:
         mesh = mesh_for_this_machine(config.mesh)
         feed = Feed(next(iter(loaders.values())), row_shards(mesh) * task.row_group, mesh, config.data.prefetch)
         start = starting_weights(config, task, mesh, feed.first_batch)
-        state = bare_state(0, start, dict.fromkeys(config.weight_names[1:], start), config.seed, mesh)
+        state = bare_state(0, start, dict.fromkeys([*config.weight_names[1:], REFERENCE], start), config.seed, mesh)
 
         dtype = config.arithmetic.dtype
         objective = Objective(task, dtype, config.steps or 1, phases=config.phase_names)

@@ -11,16 +11,19 @@ from elf import adapters
 from elf.cli import outputs
 from elf.cli.flags import Overrides
 from elf.cli.stored_run import stored_task
+from elf.config.layers import Layers
 from elf.config.schema import validate
 from elf.errors import ConfigError, listing
 from elf.recipes.lm import LanguageModel
+from elf.recipes.lm.export import OPTIONS_FILE
 from elf.redaction import redacted
 from elf.rundir import export as arrays_file
-from elf.rundir import weights
+from elf.rundir import records, weights
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
 from elf.storage import files
 from elf.trainer.config import TaskConfig
+from elf.trainer.datasets import FROM_PYTHON
 
 _RECORD = "elf_export.json"
 """It says where the export came from, and lists its files. A later export replaces those and no others."""
@@ -36,16 +39,14 @@ def export(
 
     def read(folder: StepDir) -> tuple[str, int, Mapping[str, Any]]:
         manifest = read_manifest(folder)
-        config = dataclasses.replace(rundir.read_config(), values=manifest.run.config).overridden(overrides)
-        if redacted(config.values) != redacted(manifest.run.config):
-            raise ConfigError("an export is the run's own model, so a --config flag can only give a value of it again.")
+        config = _config_of(rundir, manifest, overrides)
         with config.in_use():
             task, _ = stored_task(validate(TaskConfig, config.values["task"]), folder.rundir)
         if not isinstance(task, LanguageModel):
             problem = f"--format={form} is for the recipe lm, and this run's task is a {type(task).__name__}."
             raise ConfigError(f"{problem} Leave it out, to get one file of arrays.")
         if form == "peft":
-            _check_is_adapter(manifest)
+            _check_is_adapter(rundir, manifest)
         resolved = weights.resolve_name(name, manifest)
         stored = weights.read_unmerged(folder, manifest, resolved)
         params = {key.removeprefix("params/"): array for key, array in stored.items()}
@@ -59,11 +60,26 @@ def export(
     return name, number
 
 
-def _check_is_adapter(manifest: Manifest) -> None:
+def _config_of(rundir: RunDir, manifest: Manifest, overrides: Overrides) -> Layers:
+    """Returns the checkpoint's config. A language model that was passed from Python has left its options in the run."""
+    values = manifest.run.config
+    options_file = rundir.task_files / OPTIONS_FILE
+    if values["task"]["name"] == FROM_PYTHON and files.exists(options_file):
+        values = values | {"task": {"name": "lm", **json.loads(options_file.read_bytes())}}
+    config = dataclasses.replace(rundir.read_config(), values=values).overridden(overrides)
+    if values["task"]["name"] == FROM_PYTHON:  # Only the flags can say what it was.
+        values = values | {"task": config.values["task"]}
+    if redacted(config.values) != redacted(values):
+        raise ConfigError("an export is the run's own model, so a --config flag can only give a value of it again.")
+    return config
+
+
+def _check_is_adapter(rundir: RunDir, manifest: Manifest) -> None:
     config = manifest.run.config
     if not config.get("lora"):
         raise ConfigError("--format=peft writes adapters, and this run has no `lora`. Use --format=huggingface.")
-    if config.get("init"):
+    starts = [config, *(start.get("config", {}) for start in records.read(rundir.history_file))]
+    if "init.from" in manifest.run.origins or any(start.get("init") for start in starts):
         raise ConfigError(
             "peft would put the adapters on the weights of task.pretrained, and this run took its weights from "
             "init.from. Use --format=huggingface, which merges the adapters in."
@@ -78,7 +94,7 @@ def _earlier_export(out: Path) -> list[str]:
     if not present:
         return []
     try:
-        return [name for name in json.loads((out / _RECORD).read_bytes())["files"] if name in present]
+        return [name for name in json.loads((out / _RECORD).read_bytes())["files"] if (out / name).exists()]
     except (OSError, ValueError, KeyError, TypeError):
         problem = f"{out} holds {listing(sorted(present), 3)}, which elf did not export. Give --out a new folder."
         raise ConfigError(problem) from None

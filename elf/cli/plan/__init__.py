@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
         rundir = RunDir(paths.parse(values.workdir) if values.workdir else Path(empty))
         with files.accessing(rundir.path):
             ownership.is_run(rundir)  # This refuses a directory that a run could not use.
-        job = build(config, Arguments(), rundir, StopSignals(), planned_devices=planned_devices)
+        job = build(config, Arguments(), rundir, StopSignals(), planned_devices=planned_devices, reads_weights=False)
         if not job.is_resume:
             read_warm_start(job)  # This refuses weights that do not fit.
         job.check_reaches(job.expected_step)

@@ -37,6 +37,8 @@ class Options:
     """The tokens in a row: the condition, then the target, then padding."""
     max_input_length: PositiveInt | None = None
     """The most tokens that a condition keeps."""
+    truncate: bool = False
+    """Lets more than 1% of the targets lose their end because their row is longer than `max_length`."""
     pad_token: Literal["pad", "eos"] = "pad"
     """With `eos` the padding is learnt, which is how an output comes to end."""
     encoder: str = "google-t5/t5-small"

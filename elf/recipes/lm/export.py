@@ -24,6 +24,9 @@ from elf.recipes.text.transformer import Shape
 Files = dict[str, bytes | dict[str, np.ndarray]]
 """Each file's bytes or arrays, by its name. A folder does not load without the last one."""
 
+OPTIONS_FILE = "lm.json"
+"""A run keeps the task's options under this name, for the export of one that was passed from Python."""
+
 _PEFT_PREFIX = "base_model.model."
 _MERGE_INSTEAD = "Use --format=huggingface, which merges the adapters in."
 

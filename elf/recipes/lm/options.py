@@ -63,6 +63,8 @@ class Options(_RemembersKeywords):
     packing: Packing = "windows"
     """How tokens become examples: at random offsets, one after the other, or as whole documents that do not attend to
     each other. With `pretrained` it is `documents` by default."""
+    truncate: bool = False
+    """Lets more than 1% of the fine-tuning examples lose their end because they are longer than the context."""
     layers: Depth = 4
     """The number of blocks."""
     heads: PositiveInt = 4

@@ -160,10 +160,6 @@ class LanguageModel(Options, elf.Task):
             return {}
         return self._base.files_to_keep() | self._tokenizer_source.files_to_keep()
 
-    def _applies_adapter(self, name: str) -> bool:
-        # Merging would make the step compute each whole weight's gradient, on the way to those of its factors.
-        return name.endswith("/kernel") and type(self).loss is LanguageModel.loss
-
     def _huggingface_files(self, params: Mapping[str, np.ndarray]) -> export.Files:
         base = self._base
         source = self._tokenizer_source

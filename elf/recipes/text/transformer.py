@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, traverse_util
 
+from elf import adapters
 from elf.kernels.attention import attend
 from elf.kernels.embedding import look_up
 from elf.kernels.hints import recomputed, row_major
@@ -209,11 +210,11 @@ def abstract_variables(shape: Shape) -> dict[str, Any]:
 
 
 def with_factors_apart(params: Any) -> dict[str, Any]:
-    """Returns a `Transformer`'s variables, from parameters in which a kernel may come with its LoRA factors."""
+    """Returns a `Transformer`'s variables, in which each kernel that has a LoRA adapter comes with its factors."""
     flat = traverse_util.flatten_dict(params)
     factors = {}
-    for path, kernel in flat.items():
-        if hasattr(kernel, "lora_a"):
+    for path, array in flat.items():
+        if path[-1] == "kernel" and (kernel := adapters.unmerged(array)):
             flat[path] = kernel.weight
             factors[path[:-1]] = {"a": kernel.lora_a, "b": kernel.scale * kernel.lora_b}
     return {"params": traverse_util.unflatten_dict(flat), _FACTORS: traverse_util.unflatten_dict(factors)}
