@@ -3,6 +3,7 @@ task:
   name: flow
   model: ELF-B
   max_length: 1024
+  truncate: true
   samplers:
     - {method: sde, steps: 32, gamma: 1.5, self_guidance: 3}
     - {method: sde, steps: 64, gamma: 1.0, self_guidance: 3}

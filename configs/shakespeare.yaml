@@ -1,5 +1,5 @@
 # nanoGPT's run for a CPU, on the characters of Tiny Shakespeare. docs/lm.md says where to get the text.
-task: {name: lm, tokenizer: characters, context: 64, layers: 4, heads: 4, width: 128}
+task: {name: lm, tokenizer: characters, context: 64, packing: windows, layers: 4, heads: 4, width: 128}
 data:
   train: "data/tinyshakespeare/input.txt[:90%]"
   eval: "data/tinyshakespeare/input.txt[90%:]"

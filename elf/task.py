@@ -3,7 +3,7 @@
 import abc
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -199,6 +199,15 @@ class Task(abc.ABC):
         """Returns arrays `[B, ...]` by name, for `elf predict`. It gets the context of an evaluation."""
         return {}
 
+    def export(self, format: str, params: Mapping[str, Any], frozen: Collection[str]) -> Mapping[str, Any]:
+        """Returns the files of `elf export --format`, by their paths. A folder must not load without the last one.
+
+        A file is bytes, or arrays by name for a `.safetensors` file. `params` are NumPy arrays by name. One with a LoRA
+        adapter has `weight`, `lora_a`, `lora_b`, `scale` and `merged()` instead. `frozen` names those not trained.
+        """
+        problem = f"--format={format} is for the recipe lm, and this run's task is a {type(self).__name__}."
+        raise ConfigError(f"{problem} Leave it out, to get one file of arrays.")
+
     def owners(self) -> Mapping[str, type]:
         """Returns the class of the module that holds each parameter, by the parameter's name. `FlaxTask` has it."""
         return {}
@@ -206,6 +215,10 @@ class Task(abc.ABC):
     def _files_to_keep(self) -> Mapping[str, Path | bytes]:
         """Returns the files that a run keeps in its directory, in this order, by their paths there."""
         return {}
+
+    def _config_section(self) -> dict[str, Any] | None:
+        """Returns the config's `task` section that makes this task. A run keeps it if the task came from Python."""
+        return None
 
     def _new_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> NewRows:
         """Returns the rows of pretrained tables that these sources of examples need, and that were never trained.

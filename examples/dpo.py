@@ -30,7 +30,9 @@ class Preferences(LanguageModel):
         file = Path(self.tokenizer, "tokenizer.json")
         if not file.exists():
             file = huggingface_hub.hf_hub_download(self.tokenizer, "tokenizer.json")
-        tokenizer = tokenizers.Tokenizer.from_file(str(file)).compile()
+        tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        if hasattr(tokenizer, "compile"):  # Release 1 of the library needs this.
+            tokenizer = tokenizer.compile()
         for number, row in enumerate(source):
             prompt = tokenizer.encode(row["prompt"]).ids
             ids = np.zeros((2, self.context + 1), np.int32)
@@ -46,13 +48,10 @@ class Preferences(LanguageModel):
     def examples(self, source, *, train):
         return source  # The pairs are not packed.
 
-    def constants(self):
-        """The reference is the pretrained model. As a constant it is never trained, and is in no checkpoint."""
-        return self.init(jax.random.key(0), {})
-
     def loss(self, variables, batch, context):
+        """The reference is the weights that the run began with."""
         ids = batch["ids"].reshape(-1, self.context + 1)
-        gains = self.token_losses(variables["constants"], ids) - self.token_losses(variables, ids, context)
+        gains = self.token_losses(context.reference, ids) - self.token_losses(variables, ids, context)
         rewards = self.beta * (gains.reshape(-1, 2, self.context) * batch["is_answer"][..., 1:]).sum(-1)
         margin = rewards[:, 0] - rewards[:, 1]
         return elf.Output(-jax.nn.log_sigmoid(margin), metrics={"accuracy": margin > 0, "margin": margin})

@@ -7,11 +7,11 @@ FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safete
 
 if __name__ == "__main__":
     from elf.errors import ConfigError
-    from elf.recipes.text import pretrained
+    from elf.recipes.text.pretrained import PretrainedModel
 
     try:
         for model in MODELS:
             for file in FILES:
-                pretrained.fetch(model, file, "")
+                PretrainedModel(model, "").file(file)
     except ConfigError as error:
         sys.exit(f"{error} The tests that need it will skip.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from elf import console
 from elf.cli.flags import Flags
 from elf.config import layers
-from elf.errors import ConfigError
+from elf.errors import ConfigError, warn
 
 USAGE = "Usage: elf prepare --config=gpt2_small [--part=0/8] [--config.data.cache_dir=gs://bucket/cache ...]"
 
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from elf.data.cache import keys
     from elf.data.cache.catalog import Part
+    from elf.data.views import ViewError
     from elf.task import hook
     from elf.trainer.config import checked_config
     from elf.trainer.inputs import Arguments, make_inputs, prepare_part
@@ -30,7 +31,12 @@ def main(arguments: Sequence[str]) -> None:
             for name, count in prepare_part(config, Part(*part)).items():
                 console.say(f"{name}: part {values.part} is ready, with {console.count_text(count, 'shard')}.")
         else:
-            inputs = make_inputs(config, Arguments())
+            try:
+                inputs = make_inputs(config, Arguments())
+            except ViewError as error:  # The cache does not depend on the view, and serves other options as well.
+                prepare_part(config, Part(0, 1))
+                warn(f"the cache is ready, but a run with this config would be refused: {error}")
+                return
             if hook(inputs.task, "prepare") and keys.declared_by(inputs.task) is None:
                 console.say("The task has no `cache_key`, so a run will call its `prepare` again.")
             for name, loader in {"train": inputs.train, **inputs.evals}.items():

@@ -46,7 +46,7 @@ class Joined(Source):
     @classmethod
     def of_mixture(cls, sources: Sequence[Source]) -> "Joined":
         """Joins a mixture's sources. They may be of different kinds, and they already number their classes alike."""
-        joined = cls(sources, class_names=all_classes(source.class_names for source in sources))
+        joined = _Mixed(sources, class_names=all_classes(source.class_names for source in sources))
         joined.is_one_text = all(source.is_one_text for source in sources)
         joined.is_tokens = all(source.is_tokens for source in sources)
         return joined
@@ -142,6 +142,12 @@ def widest_types(types: Sequence[DTypes]) -> DTypes:
 def numeric_types(example: Mapping[str, Any]) -> DTypes:
     arrays = {path: _as_numbers(value) for path, value in fields(example).items()}
     return {path: array.dtype for path, array in arrays.items() if array is not None}
+
+
+class _Mixed(Joined):
+    @property
+    def mixed(self) -> Sequence[Source]:
+        return self._parts
 
 
 def cast(example: Batch, dtypes: DTypes) -> Batch:

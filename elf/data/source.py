@@ -81,6 +81,11 @@ class Source(abc.ABC):
         """The name of each value of `label`, where the source knows them."""
         return self.class_names.get("label")
 
+    @property
+    def mixed(self) -> Sequence["Source"]:
+        """The sources of a mixture, or else this one alone."""
+        return [self]
+
     def column(self, field: str) -> np.ndarray | None:
         """Returns one field of all rows as an array, or None if that would take reading every example."""
         return None

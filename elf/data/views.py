@@ -11,6 +11,10 @@ from elf.errors import ConfigError, during
 from elf.task import Batch, Task, hook
 
 
+class ViewError(ConfigError):
+    """The task's `examples` has refused rows that were prepared without any fault."""
+
+
 class View(Source):
     def __init__(self, rows: Source, view: Any) -> None:
         self.rows = rows
@@ -47,7 +51,12 @@ def viewed(task: Task, rows: Source, name: str, *, train: bool) -> Source:
     if not _has_view(task):
         return rows
     with during(f"making the examples of {name}"):
-        view = task.examples(rows, train=train)
+        try:
+            view = task.examples(rows, train=train)
+        except ConfigError as error:
+            if type(error) is not ConfigError:
+                raise
+            raise ViewError(error.problem, error.key) from None
     if view is rows:
         return rows
     if isinstance(view, Iterator):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from elf.task import tasks_within
 from elf.trainer import accumulation, announce, check_task, out_of_memory, resume
 from elf.trainer.build import Job, starting_from, with_constants
 from elf.trainer.checkpointer import Checkpointer
+from elf.trainer.datasets import FROM_PYTHON
 from elf.trainer.dispatch import Dispatcher
 from elf.trainer.health import Health
 from elf.trainer.loop import Runtime
@@ -171,6 +173,8 @@ def _open_directory(job: Job, start: Restored, workdir: Workdir, newest_saved_st
         _record_start(job, start.step, workdir, {})
     for task in tasks_within(job.task):
         workdir.keep_task_files(task._files_to_keep(), replace=not job.is_resume)
+    if job.info.config["task"]["name"] == FROM_PYTHON and (section := job.task._config_section()):
+        workdir.keep_task_files({"task.json": json.dumps(section).encode()}, replace=True)
     workdir.clear_after(newest_saved_step, start.damaged)
     workdir.check_before_logging()
 

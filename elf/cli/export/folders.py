@@ -7,15 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from elf import adapters
 from elf.cli import outputs
 from elf.cli.flags import Overrides
 from elf.cli.stored_run import stored_task
 from elf.config.layers import Layers
 from elf.config.schema import validate
 from elf.errors import ConfigError, listing
-from elf.recipes.lm import LanguageModel
-from elf.recipes.lm.export import OPTIONS_FILE
 from elf.redaction import redacted
 from elf.rundir import export as arrays_file
 from elf.rundir import records, weights
@@ -42,18 +39,13 @@ def export(
         config = _config_of(rundir, manifest, overrides)
         with config.in_use():
             task, _ = stored_task(validate(TaskConfig, config.values["task"]), folder.rundir)
-        if not isinstance(task, LanguageModel):
-            problem = f"--format={form} is for the recipe lm, and this run's task is a {type(task).__name__}."
-            raise ConfigError(f"{problem} Leave it out, to get one file of arrays.")
         if form == "peft":
             _check_is_adapter(rundir, manifest)
         resolved = weights.resolve_name(name, manifest)
         stored = weights.read_unmerged(folder, manifest, resolved)
         params = {key.removeprefix("params/"): array for key, array in stored.items()}
-        if form == "huggingface":
-            return resolved, manifest.step, task._huggingface_files(adapters.merged(params))
         frozen = {key.removeprefix("raw/params/") for key in manifest.frozen.names} if manifest.frozen else set()
-        return resolved, manifest.step, task._peft_files(params, frozen)
+        return resolved, manifest.step, task.export(form, params, frozen)
 
     name, number, contents = weights.read_step(rundir.path, step, read)
     _write(out, contents, replaced, {"format": form, "weights": name, "step": number})
@@ -63,9 +55,9 @@ def export(
 def _config_of(rundir: RunDir, manifest: Manifest, overrides: Overrides) -> Layers:
     """Returns the checkpoint's config. A language model that was passed from Python has left its options in the run."""
     values = manifest.run.config
-    options_file = rundir.task_files / OPTIONS_FILE
+    options_file = rundir.task_files / "task.json"
     if values["task"]["name"] == FROM_PYTHON and files.exists(options_file):
-        values = values | {"task": {"name": "lm", **json.loads(options_file.read_bytes())}}
+        values = values | {"task": json.loads(options_file.read_bytes())}
     config = dataclasses.replace(rundir.read_config(), values=values).overridden(overrides)
     if values["task"]["name"] == FROM_PYTHON:  # Only the flags can say what it was.
         values = values | {"task": config.values["task"]}

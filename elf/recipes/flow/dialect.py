@@ -22,6 +22,7 @@ _ORIGINAL_DEFAULTS = {
     "denoiser_noise_scale": 1.0,
     "decoder_prob": 0.5,
     "decoder_noise_scale": 1.0,
+    "truncate": True,
 }
 _WITHOUT_EFFECT = {"attn_dropout", "encoder_checkpoint", "num_workers", "output_dir", "use_compile", "wandb_resume"}
 _ADVICE = {"resume": "To go on from that checkpoint, set init.from."}

@@ -39,8 +39,9 @@ class Options:
     """The most tokens that a condition keeps."""
     truncate: bool = False
     """Lets more than 1% of the targets lose their end because their row is longer than `max_length`."""
-    pad_token: Literal["pad", "eos"] = "pad"
-    """With `eos` the padding is learnt, which is how an output comes to end."""
+    pad_token: Literal["auto", "pad", "eos"] = "auto"
+    """With `eos` the padding is learnt, which is how an output comes to end. `auto` is `eos` for data with
+    conditions, and else `pad`."""
     encoder: str = "google-t5/t5-small"
     """A T5 v1.0 model's name or folder."""
     tokenizer: str | None = None
@@ -117,6 +118,7 @@ class Options:
     """The most tokens of a sample that it scores."""
 
     def __post_init__(self) -> None:
+        self._kept_files = elf.Task._kept_folder.get()
         _, width, heads = self.size
         if width % (2 * heads):
             raise elf.ConfigError(f"{width} does not split into {heads} heads of an even width.", "width")

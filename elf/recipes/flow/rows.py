@@ -1,13 +1,14 @@
 """Turns a source into rows of ids, and trims generated ids for decoding. All of it runs on the host."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+import elf
 from elf.recipes.flow.options import Options
-from elf.recipes.text import corpus
+from elf.recipes.text import corpus, masks
 from elf.recipes.text.tokenizers import Pretrained, Tokenizer
 
 Batch = dict[str, Any]
@@ -42,21 +43,34 @@ def pairs(
         return zip(itertools.repeat(NOTHING), windows)
 
     def fields() -> Iterator[tuple[int, corpus.Field]]:
-        for index, row in corpus.checked(source, _CONDITION_FIELDS + _TARGET_FIELDS):
+        for index, row in corpus.checked(source, _CONDITION_FIELDS + _TARGET_FIELDS, masks.FIELDS):
             condition = corpus.field(source, index, row, _CONDITION_FIELDS) if conditional else NOTHING
             yield index, condition
-            yield index, corpus.field(source, index, row, _TARGET_FIELDS)
+            yield index, _target(source, index, row)
 
     # Conditions and targets alternate, so zipping the iterator with itself pairs them up.
     ids = corpus.encoded(source, fields(), tokenizer)
     return zip(ids, ids, strict=True)
 
 
-def row(options: Options, tokenizer: Pretrained, condition: np.ndarray, target: np.ndarray) -> Batch:
+def _target(source: Any, index: int, row: Mapping[str, Any]) -> corpus.Field:
+    """Returns a row's target without its padding. The loss cannot leave out other tokens, so it refuses their masks."""
+    target = corpus.field(source, index, row, _TARGET_FIELDS)
+    wanted = masks.that_matter(row)
+    try:
+        if wanted == ["attention_mask"] and isinstance(target, np.ndarray):
+            return masks.applied(row, target)[0]
+        if wanted:
+            raise ValueError(f"flow cannot obey its {wanted[0]!r}. Give what is only read as `condition_input_ids`")
+    except ValueError as error:
+        raise elf.ConfigError(f"{source.where(index)} cannot be used: {error}.") from None
+    return target
+
+
+def row(options: Options, tokenizer: Pretrained, condition: np.ndarray, target: np.ndarray, fill: int) -> Batch:
     """Returns one padded row. Its `given` counts the condition's ids, and its `length` all ids before the padding."""
     condition = condition[: options.max_input_length or options.max_length]
     ids = np.concatenate([condition, target])[: options.max_length]
-    fill = end_of(tokenizer) if options.pad_token == "eos" else PAD
     padded = corpus.padded(ids, options.max_length, tokenizer.size, fill)
     return {"ids": padded, "given": np.int32(len(condition)), "length": np.int32(len(ids))}
 

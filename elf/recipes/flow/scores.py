@@ -15,6 +15,7 @@ from elf.recipes.text import pretrained
 from elf.recipes.text.head import cross_entropy
 from elf.recipes.text.huggingface.configs import Reader
 from elf.recipes.text.huggingface.weights import Weights
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.tokenizers import Pretrained
 from elf.recipes.text.transformer import Shape, Transformer
 
@@ -44,12 +45,12 @@ class Scorer:
     """Computes Gen-PPL, the perplexity of texts under a GPT-2 model. It reads the weights only when it scores."""
 
     def __init__(self, model: str, max_length: int, batch_size: int) -> None:
-        self._model = model
+        self._model = PretrainedModel(model, _KEY)
         self._max_length = max_length
         self._batch_size = batch_size
-        shape = Reader(pretrained.settings(model, "gpt2", _KEY), model, _KEY).shape()
+        shape = Reader(self._model.checked_config("gpt2"), model, _KEY).shape()
         self._shape = dataclasses.replace(shape, scan=True)
-        self._tokenizer = Pretrained(model, _KEY)
+        self._tokenizer = Pretrained(self._model)
         if max_length > self._shape.context:
             problem = f"{model} reads {self._shape.context} tokens, not {max_length}."
             raise elf.ConfigError(problem, f"{_KEY}_max_length")
@@ -63,7 +64,7 @@ class Scorer:
         rows = [ids[: self._max_length] for ids in self._tokenizer.encode(non_empty)]
         if not rows:
             return dict.fromkeys(("gen_ppl", "gen_ppl_shuffled", "entropy"), math.nan)
-        unread = Weights(self._model, _KEY, self._shape).unread()
+        unread = Weights(self._model, self._shape).unread()
         params = jax.tree.map(lambda array: jax.device_put(np.asarray(array)), linen.unbox(unread["params"]))
         rng = np.random.default_rng(0)
         shuffled = [rng.permutation(ids) for ids in rows]

@@ -9,8 +9,8 @@ import numpy as np
 import elf
 from elf.recipes.flow.network import rms
 from elf.recipes.text import pretrained
+from elf.recipes.text.pretrained import PretrainedModel
 
-_KEY = "task.encoder"
 _QUERY_BLOCK = 128
 # This maps each of a block's weights to its name in a Hugging Face checkpoint.
 _CHECKPOINT_NAMES = {
@@ -25,18 +25,20 @@ _CHECKPOINT_NAMES = {
 }
 
 
-def settings(model: str) -> dict[str, Any]:
+def settings(model: PretrainedModel) -> dict[str, Any]:
     """Returns the model's config.json, after checking that it is a T5 v1.0 model."""
-    config = pretrained.settings(model, "t5", _KEY)
+    config = model.checked_config("t5")
     if config.get("feed_forward_proj", "relu") != "relu":
-        raise elf.ConfigError(f"{model} has gated layers. Name a T5 v1.0 model, such as google-t5/t5-small.", _KEY)
+        raise elf.ConfigError(f"{model.name} has gated layers. Name a T5 v1.0 model, such as t5-small.", model.key)
     return config
 
 
-def load(model: str) -> dict[str, Any]:
+def load(model: PretrainedModel) -> dict[str, Any]:
     """Returns the encoder's weights, with the blocks stacked and each kernel as (in, out)."""
     layers = range(settings(model)["num_layers"])
-    arrays = pretrained.weights(model, _KEY, without=("decoder.", "lm_head."))
+    with pretrained.open_safetensors(model.file("model.safetensors"), model.key) as file:
+        names = [name for name in file.keys() if not name.startswith(("decoder.", "lm_head."))]  # noqa: SIM118
+        arrays = {name: file.get_tensor(name).astype(np.float32) for name in names}
 
     def stacked(name: str) -> np.ndarray:
         return np.stack([arrays[f"encoder.block.{layer}.layer.{name}.weight"].T for layer in layers])
@@ -49,7 +51,7 @@ def load(model: str) -> dict[str, Any]:
             "final_norm": arrays["encoder.final_layer_norm.weight"],
         }
     except KeyError as error:
-        raise elf.ConfigError(f"the weights of {model} lack {error}.", _KEY) from None
+        raise elf.ConfigError(f"the weights of {model.name} lack {error}.", model.key) from None
 
 
 def readable(valid: jax.Array, given: jax.Array, drop: jax.Array) -> jax.Array:

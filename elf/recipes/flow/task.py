@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -18,7 +20,8 @@ from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options, Sampler
 from elf.recipes.flow.rows import Batch
-from elf.recipes.text import pretrained
+from elf.recipes.text import corpus, pretrained
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.tokenizers import Pretrained
 
 _NUM_LOGGED_SAMPLES = 8
@@ -28,11 +31,12 @@ _NUM_LOGGED_SAMPLES = 8
 class Flow(Options, elf.Task):
     def cache_key(self) -> Any:
         key = {
-            "version": 1,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
-            "tokenizer": self._tokenizer.digests,
+            "version": 2,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
+            "tokenizer": self._tokenizer_files.digests(),
             "max_length": self.max_length,
             "max_input_length": self.max_input_length,
             "pad_token": self.pad_token,
+            "truncate": self.truncate,
             "max_vocabulary": self.max_vocabulary,
         }
         if not self.cache_latents:
@@ -49,9 +53,8 @@ class Flow(Options, elf.Task):
         info: dict[str, Any] = {"conditional": prompt is not None, "prompt": prompt}
         if self.max_vocabulary:
             pairs = rows.pairs(source, self._tokenizer, self.max_length, conditional=info["conditional"])
-            info["vocabulary"] = rows.frequent(
-                pairs, self._tokenizer, self.max_vocabulary, pads_with_end=self.pad_token == "eos"
-            )
+            pads_with_end = self._pads_with_end(info)
+            info["vocabulary"] = rows.frequent(pairs, self._tokenizer, self.max_vocabulary, pads_with_end=pads_with_end)
         return info
 
     def prepare(self, source: Any, *, train: bool) -> Iterator[Batch]:
@@ -59,6 +62,9 @@ class Flow(Options, elf.Task):
         if self.cache_latents:
             return latents.added(self, self._encoder, examples, train=train)
         return examples
+
+    def _files_to_keep(self) -> dict[str, Path | bytes]:
+        return self._encoder_files.files_to_keep() | self._tokenizer_files.files_to_keep()
 
     def _prepares_on_devices(self) -> bool:
         return self.cache_latents
@@ -85,7 +91,7 @@ class Flow(Options, elf.Task):
         valid, given = latents.masks(batch)
         is_dropped = (drop[:, None] & given)[..., None]
         x = jnp.where(is_dropped, 0, latents.of(self, variables.get("constants"), batch, drop))
-        scored = ~given & (valid | (self.pad_token == "eos"))
+        scored = ~given & (valid | self._pads_with_end(self.info))
         classes = jnp.asarray(self._classes)[batch["ids"]]
         ce_share = self.decoder_prob
         dropout_key = context.key if context.train else None
@@ -130,6 +136,8 @@ class Flow(Options, elf.Task):
         self_guidance: FiniteFloat | None = None,
     ) -> list[str]:
         """Returns generated texts. `prompt` is their condition, by default that of the first training example."""
+        if not isinstance(prompt, str | None):
+            raise elf.ConfigError(f"it is {prompt!r:.80}, and must be one text.", "prompt")
         if prompt and self.info.get("conditional") is False:
             raise elf.ConfigError("this model was trained without conditions. Leave the prompt out.", "prompt")
         arguments = {
@@ -141,6 +149,9 @@ class Flow(Options, elf.Task):
         }
         overrides = {name: value for name, value in arguments.items() if value is not None}
         sampler = self._samplers[0].model_copy(update=overrides)
+        most = self.max_input_length or self.max_length - 1
+        if prompt and (length := len(self._tokenizer.encode([prompt])[0])) > most and not self.truncate:
+            raise elf.ConfigError(f"it has {length:,} tokens, and the model reads at most {most:,}.", "prompt")
         row = self._prompted(prompt or self.info.get("prompt"))
         return self._generator.texts(variables, key, sampler, [row] * num_samples)
 
@@ -174,16 +185,38 @@ class Flow(Options, elf.Task):
     def _rows(self, source: Any, *, with_references: bool) -> Iterator[Batch]:
         tokenizer = self._tokenizer
         pairs = rows.pairs(source, tokenizer, self.max_length, conditional=self.info["conditional"])
+        count, cut, longest = 0, [], 0
         for index, (condition, target) in enumerate(pairs):
-            row = rows.row(self, tokenizer, condition, target)
+            row = rows.row(self, tokenizer, condition, target, self._fill)
+            count += 1
+            length = len(condition[: self.max_input_length]) + len(target)
+            longest = max(longest, length)
+            if length > self.max_length:
+                cut.append(index)
             if with_references:
                 row["reference"] = rows.reference(source[index], tokenizer, target)
             yield row
+        if cut and not self.truncate:
+            problem = (
+                f"{len(cut):,} of {count:,} examples are longer than task.max_length, and would lose the end of their "
+                f"target. The first is {source.where(cut[0])}. A task.max_length of {longest:,} would hold them all."
+            )
+            if len(cut) > corpus.MOST_CUT * count:
+                advice = "Or shorten the conditions with task.max_input_length, or set task.truncate to true."
+                raise elf.ConfigError(f"{problem} {advice}")
+            warnings.warn(problem, elf.ElfWarning, stacklevel=1)
+
+    def _pads_with_end(self, info: Mapping[str, Any]) -> bool:
+        return self.pad_token == "eos" or (self.pad_token == "auto" and bool(info.get("conditional")))
+
+    @property
+    def _fill(self) -> int:
+        return rows.end_of(self._tokenizer) if self._pads_with_end(self.info) else rows.PAD
 
     def _prompted(self, prompt: str | None) -> Batch:
         """Returns a row that has the prompt as its condition, and no target."""
         condition = self._tokenizer.encode([prompt or ""])[0]
-        return rows.row(self, self._tokenizer, condition, rows.NOTHING)
+        return rows.row(self, self._tokenizer, condition, rows.NOTHING, self._fill)
 
     @functools.cached_property
     def _generator(self) -> Generator:
@@ -194,20 +227,28 @@ class Flow(Options, elf.Task):
         return list(self.samplers) or [Sampler()]
 
     @functools.cached_property
-    def _tokenizer(self) -> Pretrained:
+    def _encoder_files(self) -> PretrainedModel:
+        return PretrainedModel(self.encoder, "task.encoder", self._kept_files)
+
+    @functools.cached_property
+    def _tokenizer_files(self) -> PretrainedModel:
         if self.tokenizer:
-            return Pretrained(self.tokenizer, "task.tokenizer")
-        return Pretrained(self.encoder, "task.encoder")
+            return PretrainedModel(self.tokenizer, "task.tokenizer", self._kept_files)
+        return self._encoder_files
+
+    @functools.cached_property
+    def _tokenizer(self) -> Pretrained:
+        return Pretrained(self._tokenizer_files)
 
     @functools.cached_property
     def _encoder(self) -> dict[str, Any]:
-        return t5.load(self.encoder)
+        return t5.load(self._encoder_files)
 
     @functools.cached_property
     def _encoder_digests(self) -> list[str]:
-        t5.settings(self.encoder)  # A model of another kind is refused before its weights are downloaded.
+        t5.settings(self._encoder_files)  # A model of another kind is refused before its weights are downloaded.
         files = ("config.json", "model.safetensors")
-        return [pretrained.digest(pretrained.fetch(self.encoder, file, "task.encoder")) for file in files]
+        return [pretrained.digest(self._encoder_files.file(file)) for file in files]
 
     @functools.cached_property
     def _scorer(self) -> scores.Scorer | None:
@@ -229,7 +270,7 @@ class Flow(Options, elf.Task):
 
     @functools.cached_property
     def _network(self) -> Network:
-        encoder = t5.settings(self.encoder)
+        encoder = t5.settings(self._encoder_files)
         if self._tokenizer.size > encoder["vocab_size"]:
             problem = f"it has {self._tokenizer.size} ids, and the encoder reads only {encoder['vocab_size']}."
             raise elf.ConfigError(problem, "task.tokenizer")

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import elf
-from elf.recipes.lm.marks import Kind, Marks
+from elf.recipes.lm.marks import Marks
 from elf.recipes.lm.packing import Row, Rows, rows_needed, worst_part
+from elf.recipes.text import corpus
 from elf.recipes.text.tokenizers import Tokenizer
 
 _SHARDS_AT_ONCE = 32
@@ -33,9 +34,10 @@ class Documents(Rows):
         mark_streams: Sequence[Any],
         *,
         is_one_text: bool,
+        truncate: bool,
     ) -> None:
         super().__init__(streams, context + 1, vocabulary, tokenizer)
-        self._marks = mark_streams
+        self._truncate = truncate
         self._offsets = np.cumsum([0, *self._lengths])  # The shards count as one stream here.
 
         def document_ends(stream: Any) -> np.ndarray:
@@ -113,12 +115,6 @@ class Documents(Rows):
 
         It returns how many tokens, besides each example's first, are read without being trained on.
         """
-        mislabelled = marks.rows[marks.kinds == Kind.OTHER_LABELS]
-        if len(mislabelled):
-            raise elf.ConfigError(
-                f"{self._where_token(firsts[mislabelled[0]])} has labels that are not its input_ids. "
-                "Each label must be the id in the same place, or -100. Do not shift them."
-            )
         limits = np.minimum(sizes[marks.span_rows], self._size)
         spans = marks.spans.clip(1, limits[:, None])  # An example's first token is never a target.
         is_kept = spans[:, 0] < spans[:, 1]
@@ -135,18 +131,20 @@ class Documents(Rows):
         return int(sizes[kept].sum() - len(kept) - np.diff(spans).sum())
 
     def _report_cuts(self, marks: Marks, firsts: np.ndarray, sizes: np.ndarray) -> None:
-        """Warns of the examples that were cut or left out, or raises if none is left."""
+        """Refuses to cut many examples, or to be left with none. It warns of a few, and of those without a reply."""
         long = np.unique(marks.span_rows[marks.spans[:, 1] > self._size])
         untrained = np.setdiff1d(marks.rows[sizes[marks.rows] == 0], long)
         messages = []
-        if len(long):
+        if len(long) and not (self._truncate and sizes.any()):
             emptied = int((sizes[long] == 0).sum())
             left_out = f" That leaves {emptied:,} with no token to train on, which are left out." if emptied else ""
             messages.append(
                 f"{len(long):,} of {len(marks.rows):,} examples are longer than the context of {self._size - 1:,} "
-                f"tokens, and are cut. The first is {self._where_token(firsts[long[0]])}.{left_out} "
+                f"tokens, and would lose their end. The first is {self._where_token(firsts[long[0]])}.{left_out} "
                 f"A task.context of {marks.spans.max() - 1:,} would hold them all."
             )
+            if len(long) > corpus.MOST_CUT * len(marks.rows) and not self._truncate:
+                raise elf.ConfigError(f"{messages[0]} To cut them all the same, set task.truncate to true.")
         if len(untrained):
             messages.append(
                 f"{len(untrained):,} of {len(marks.rows):,} examples have no token to train on, and are left out. "

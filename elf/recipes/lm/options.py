@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt
@@ -11,7 +11,8 @@ from pydantic import Field, PositiveInt
 import elf
 from elf.recipes.depth import Depth
 from elf.recipes.lm.packing import Packing
-from elf.recipes.text.huggingface.model import PretrainedModel
+from elf.recipes.text.huggingface.configs import Reader
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.remat import Remat
 from elf.recipes.text.rope import DEFAULT_BASE, RopeScaling
 from elf.recipes.text.transformer import Bias
@@ -52,17 +53,23 @@ class _RemembersKeywords:
 @dataclasses.dataclass(kw_only=True)
 class Options(_RemembersKeywords):
     pretrained: str | None = None
-    """A Hugging Face model's name or folder. It sets the shape, the tokenizer and the first weights."""
+    """A Hugging Face model's folder, or its name, which may end in `@revision`. It sets the shape, the tokenizer and
+    the first weights."""
     tokenizer: str = "characters"
     """`characters`, `bytes`, or a Hugging Face tokenizer's name or folder."""
+    chat_template: str | None = None
+    """A chat template's text, or a file that holds it. By default it is the tokenizer's."""
+    add_tokens: Sequence[str] = ()
+    """New tokens for a Hugging Face tokenizer. Their embeddings are trained, also under LoRA."""
     text_key: str = "text"
     """The rows' field that holds the text, or a chat. Rows without it may hold `input_ids`, `messages`, or a `prompt`
     and a `completion`."""
     context: PositiveInt = 64
     """The tokens in one example. With `pretrained` it is by default 2,048, or the model's limit if that is lower."""
-    packing: Packing = "windows"
+    packing: Packing = "auto"
     """How tokens become examples: at random offsets, one after the other, or as whole documents that do not attend to
-    each other. With `pretrained` it is `documents` by default."""
+    each other. `auto` is `documents` for fine-tuning examples, and else `stream`. With `pretrained` the default is
+    `documents`."""
     truncate: bool = False
     """Lets more than 1% of the fine-tuning examples lose their end because they are longer than the context."""
     layers: Depth = 4
@@ -114,6 +121,7 @@ class Options(_RemembersKeywords):
         self._kept_files = elf.Task._kept_folder.get()
         if self.pretrained:
             self._adopt(PretrainedModel(self.pretrained, "pretrained", self._kept_files))
+        self._check_new_tokens()
         self._check_heads()
         self._check_rope()
         if self.loss_chunk and self.loss_chunk < self.context and self.context % self.loss_chunk:
@@ -160,7 +168,7 @@ class Options(_RemembersKeywords):
                 raise elf.ConfigError(problem, name)
 
     def _check_context(self, model: PretrainedModel) -> None:
-        limit, window = model.reader.shape().context, model.reader.sliding_window()
+        limit, window = Reader.of(model).shape().context, Reader.of(model).sliding_window()
         if self.context > limit:
             raise elf.ConfigError(f"{self.context} is too long for {model.name}. Use at most {limit}.", "context")
         if window and self.context > window:
@@ -169,6 +177,12 @@ class Options(_RemembersKeywords):
                 f"implemented. Use at most {window}.",
                 "context",
             )
+
+    def _check_new_tokens(self) -> None:
+        if self.add_tokens and self.tokenizer in ("characters", "bytes"):
+            raise elf.ConfigError(f"{self.tokenizer} takes no new tokens. Set task.tokenizer.", "add_tokens")
+        if isinstance(self.add_tokens, str) or not all(self.add_tokens):
+            raise elf.ConfigError("it must be a list of texts, none of which is empty.", "add_tokens")
 
     def _check_heads(self) -> None:
         is_rotary = self.positions == "rope"
@@ -192,11 +206,11 @@ class Options(_RemembersKeywords):
 
 
 def _shape_options(model: PretrainedModel) -> dict[str, Any]:
-    shape = model.reader.shape()
+    shape = Reader.of(model).shape()
     scaling = shape.rope_scaling._asdict() if shape.rope_scaling else None
     return {name: getattr(shape, name) for name in _SHAPE_KEYS} | {"rope_scaling": scaling, "pad_vocabulary": False}
 
 
 def _other_defaults(model: PretrainedModel) -> dict[str, Any]:
-    context = min(_USUAL_CONTEXT, model.reader.shape().context)
+    context = min(_USUAL_CONTEXT, Reader.of(model).shape().context)
     return {"tokenizer": model.name, "context": context, "packing": "documents"}

@@ -14,7 +14,7 @@ import numpy as np
 import elf
 from elf.recipes.text.tokenizers import Tokenizer
 
-Packing = Literal["windows", "stream", "documents"]
+Packing = Literal["auto", "windows", "stream", "documents"]
 Row = dict[str, Any]
 
 
@@ -30,7 +30,6 @@ class Rows(abc.ABC):
     """How many tokens one epoch predicts."""
     _trained_tokens: int | None = None
     """How many of those count in the loss, where that may be fewer."""
-    _marks: Sequence[Any] = ()
 
     def __init__(self, streams: Sequence[Any], size: int, vocabulary: int, tokenizer: Tokenizer) -> None:
         self._streams = streams
@@ -59,7 +58,7 @@ class Rows(abc.ABC):
             place = int(((ids >= self._vocabulary) | (ids < 0)).argmax())
             raise elf.ConfigError(
                 f"{stream.where(start + place)} is the id {ids[place]}, and the tokenizer has only {self._vocabulary}. "
-                "Set task.tokenizer to the one that made these ids."
+                "Set task.tokenizer to the one that made these ids, or list new tokens in task.add_tokens."
             )
         return ids
 

@@ -1,11 +1,11 @@
-"""Turns rows into ids and marks: plain text, chats, prompts with completions, and ids with labels.
+"""Turns rows into ids and marks: plain text, chats, prompts with completions, and ids with masks.
 
 The result does not depend on the context or on the packing, so that one cache serves them all.
 """
 
 import collections
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,23 +13,32 @@ import numpy as np
 
 import elf
 from elf.recipes.lm import marks
-from elf.recipes.lm.marks import Kind
-from elf.recipes.text import corpus, masks
-from elf.recipes.text.chat import ChatTemplate, Message
+from elf.recipes.text import corpus, masks, offsets
+from elf.recipes.text.chat_template import Span
+from elf.recipes.text.chats import Chat, is_chat
 from elf.recipes.text.corpus import Field
+from elf.recipes.text.replies import ReplyFinder
 from elf.recipes.text.tokenizers import Tokenizer
 
-_FINE_TUNING_FIELDS = ("labels", "messages", "prompt", "completion", "tools")
+_MARKING_FIELDS = frozenset(("messages", "completion", *masks.FIELDS))
+_OTHER_FIELDS = (*sorted(_MARKING_FIELDS), "prompt", "tools", "chat_template_kwargs")
 _HINT = "Set task.text_key, or give `messages`, or a `prompt` and a `completion`."
+_ROWS_LOOKED_AT = 100
 
 
-class _Text(NamedTuple):
-    """A fine-tuning example before it is tokenised."""
+class _Completion(NamedTuple):
+    prompt: str
+    completion: str
 
-    kind: Kind
+
+class _Masked(NamedTuple):
+    ids: np.ndarray
+    is_trained: np.ndarray
+
+
+class _ChatText(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]
-    """The characters that are trained on."""
+    replies: list[Span]
 
 
 @dataclasses.dataclass
@@ -38,14 +47,27 @@ class RowReader:
 
     source: Any
     text_key: str
-    find_template: Callable[[], ChatTemplate | None]
-    _reported: set[str] = dataclasses.field(default_factory=set)
+    reply_finder: Callable[[], ReplyFinder | None]
+    """It is asked only for a chat, so that a broken template does not stop a run on plain text."""
 
-    def texts(self) -> Iterator[tuple[int, Field]]:
-        """Yields each row's index with its whole text, or with its ids. It gives no warnings."""
-        rows = self.source.numbered([*self._names, *_FINE_TUNING_FIELDS])
-        for index, _, value in self._read(rows):
-            yield index, value.text if isinstance(value, _Text) else value
+    def starts_with_marks(self) -> bool:
+        """Returns whether any of the first rows keeps tokens out of the loss."""
+        if self.source.is_one_text:
+            return False
+        first_rows = itertools.islice(self.source.numbered([*self._names, *_OTHER_FIELDS]), _ROWS_LOOKED_AT)
+        contents = self._read(first_rows, self._content)
+        return any(
+            isinstance(content, Chat | _Completion) or (isinstance(content, _Masked) and not content.is_trained.all())
+            for _, content in contents
+        )
+
+    def texts(self) -> Iterator[tuple[int, str | None]]:
+        """Yields each row's index with its whole text, which is None if the row is tokenised already."""
+        for index, content in self._read(self.source.numbered([*self._names, *_OTHER_FIELDS]), self._rendered):
+            if isinstance(content, _ChatText):
+                yield index, content.text
+            else:
+                yield index, "".join(content) if isinstance(content, str | _Completion) else None
 
     def prepared(self, tokenizer: Tokenizer, beginning: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
         """Yields the rows to cache. A document gets the ids `beginning` before it, and the tokenizer's ending."""
@@ -57,15 +79,14 @@ class RowReader:
         waiting: collections.deque[np.ndarray] = collections.deque()  # Rows are read well ahead of their ids.
 
         def fields() -> Iterator[tuple[int, Field]]:
-            for index, row, value in self._read(corpus.checked(self.source, self._names, _FINE_TUNING_FIELDS)):
-                if isinstance(value, _Text):
-                    ids, spans = _tokenised(value, tokenizer, beginning)
-                    waiting.append(marks.encoded(value.kind, spans))
-                    yield index, ids
+            for index, content in self._read(corpus.checked(self.source, self._names, _OTHER_FIELDS), self._rendered):
+                if isinstance(content, str | np.ndarray):
+                    waiting.append(marks.NONE)
+                    yield index, content
                 else:
-                    is_plain = row.keys().isdisjoint(_FINE_TUNING_FIELDS)
-                    waiting.append(marks.NONE if is_plain else self._marks_of_labels(index, row, value))
-                    yield index, value
+                    ids, row_marks = _tokenised(content, tokenizer, beginning)
+                    waiting.append(row_marks)
+                    yield index, ids
 
         for ids in corpus.ended(self.source, fields(), tokenizer, dtype, beginning):
             yield {"input_ids": ids, marks.FIELD: waiting.popleft()}
@@ -76,142 +97,87 @@ class RowReader:
         text_field = "text" if self.source.is_one_text else self.text_key
         return text_field, "input_ids"
 
-    def _read(self, rows: Iterator[tuple[int, Mapping[str, Any]]]) -> Iterator[tuple[int, Any, Field | _Text]]:
-        """Yields each row with its index and its content. A row that has no usable content counts as unreadable."""
+    def _read(
+        self, rows: Iterator[tuple[int, Mapping[str, Any]]], read: Callable[[int, Mapping[str, Any]], Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields each row's index with its content. A row that has no usable content counts as unreadable."""
         key, _ = self._names
         for index, row in rows:
             try:
-                value = row[key] if type(row.get(key)) is str else self._value(index, row)
+                is_plain = type(row.get(key)) is str and _MARKING_FIELDS.isdisjoint(row)
+                content = row[key] if is_plain else read(index, row)
             except elf.ConfigError as error:
                 self.source.reject(index, error)
+            except ValueError as error:
+                self.source.reject(index, elf.ConfigError(f"{self.source.where(index)} cannot be used: {error}."))
             else:
-                yield index, row, value
+                yield index, content
 
-    def _value(self, index: int, row: Mapping[str, Any]) -> Field | _Text:
-        """Returns a row's text or ids, or the fine-tuning example that it holds."""
+    def _content(self, index: int, row: Mapping[str, Any]) -> Field | _Masked | _Completion | Chat:
+        """A field that says which tokens to train on comes before `text`, which is often made from it."""
         present = {name: value for name, value in row.items() if value is not None}  # A table has null for a gap.
-        try:
-            if _is_chat(present.get(self.text_key)):
-                return self._chat([], present[self.text_key], present.get("tools"))
-            if present.keys().isdisjoint(self._names):
-                if "messages" in present:
-                    return self._chat([], present["messages"], present.get("tools"))
-                if "prompt" in present and "completion" in present:
-                    return self._completion(present["prompt"], present["completion"], present.get("tools"))
-                present = dict(row)  # The nulls go back in, so that the error below can name one.
-        except elf.ConfigError:
-            raise
-        except ValueError as error:
-            raise elf.ConfigError(f"{self.source.where(index)} cannot be used: {error}.") from None
-        return corpus.field(self.source, index, present, self._names, _HINT)
+        if is_chat(present.get(self.text_key)):
+            return Chat.of_row(present, [], present[self.text_key])
+        if self.text_key not in ("text", "input_ids") and self.text_key in present:
+            return corpus.field(self.source, index, row, [self.text_key])
+        wanted_masks = masks.that_matter(present)
+        has_text = self.text_key in present
+        if "input_ids" in present and (wanted_masks or self.text_key == "input_ids"):
+            return self._ids(index, present)
+        if is_chat(present.get("messages")) or ("messages" in present and not has_text):
+            return Chat.of_row(present, [], present["messages"])
+        if "prompt" in present and "completion" in present:
+            return _completion(present)
+        if wanted_masks:
+            raise ValueError(f"it has {wanted_masks[0]!r}, and no `input_ids` to which that could belong")
+        if "input_ids" in present and not has_text:
+            return self._ids(index, present)
+        return corpus.field(self.source, index, row, self._names, _HINT)
 
-    def _completion(self, prompt: Any, completion: Any, tools: Any) -> _Text:
-        if _is_chat(prompt) and _is_chat(completion):
-            return self._chat(prompt, completion, tools)
-        prompt, completion = (text.decode() if isinstance(text, bytes) else text for text in (prompt, completion))
-        if not (isinstance(prompt, str) and isinstance(completion, str)):
-            raise ValueError(
-                f"its prompt is {prompt!r:.60} and its completion {completion!r:.60}. "
-                "Both must be text, or both lists of messages"
-            )
-        return _Text(Kind.COMPLETION, prompt + completion, [(len(prompt), len(prompt + completion))])
+    def _ids(self, index: int, row: Mapping[str, Any]) -> Field | _Masked:
+        ids = corpus.field(self.source, index, row, ["input_ids"])
+        if isinstance(ids, str):
+            return ids
+        ids, is_trained = masks.applied(row, ids)
+        return ids if is_trained is None else _Masked(ids, is_trained)
 
-    def _chat(self, prompt: Any, rest: Any, tools: Any) -> _Text:
-        if not _is_chat(rest):
-            raise ValueError(f"its messages are {rest!r:.80}. They must be a list, each with a role and a content")
-        messages = [_message(message) for message in (*prompt, *rest)]
-        template = self.find_template()
-        if not template:
+    def _rendered(self, index: int, row: Mapping[str, Any]) -> Field | _Masked | _Completion | _ChatText:
+        content = self._content(index, row)
+        if not isinstance(content, Chat):
+            return content
+        finder = self.reply_finder()
+        if not finder:
             raise ValueError(
                 "it is a chat, and the tokenizer has no chat template. Set task.tokenizer to one that has, such as "
-                "the model's Instruct version, or give each row a `prompt` and a `completion`"
+                "the model's Instruct version, or set task.chat_template"
             )
-        text, spans = template.replies(messages, tools, first=len(prompt))
-        return _Text(Kind.MESSAGES, text, spans)
-
-    def _marks_of_labels(self, index: int, row: Mapping[str, Any], value: Field) -> np.ndarray:
-        """Returns the marks of a row whose text or ids are used. It warns of any other field that would choose some."""
-        labels = row.get("labels")
-        uses_input_ids = self.text_key == "input_ids" or row.get(self.text_key) is None
-        if uses_input_ids and isinstance(value, np.ndarray) and masks.is_per_token(labels):
-            return _labelled(value, np.asarray(labels))
-        for name in ("labels", "messages", "completion"):
-            matters = masks.changes_the_loss(name, row) if name == "labels" else row.get(name) is not None
-            if matters and name not in (*self._reported, self.text_key):
-                self._reported.add(name)
-                used = "input_ids" if uses_input_ids else self.text_key
-                warnings.warn(
-                    f"{self.source.where(index)} has {name!r}, which is ignored: every token of its {used!r} is "
-                    f"trained on, prompts too. Delete one of the two fields, or choose with task.text_key.",
-                    elf.ElfWarning,
-                    stacklevel=1,
-                )
-        return marks.NONE
+        return _ChatText(*finder.find(content))
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list | tuple | np.ndarray) and len(value) > 0 and isinstance(value[0], Mapping)
-
-
-def _message(given: Any) -> Message:
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise ValueError(f"it has the message {given!r:.80}. Each needs a `role` and a `content`")
-    role = given["role"]
-    meant = role.strip(" .").lower()
-    if role != meant and meant in ("system", "user", "assistant", "tool"):  # A template would take it for another.
-        raise ValueError(f"it has the role {role!r}. Write {meant!r}")
-    message = {name: value for name, value in given.items() if value is not None}
-    content: Any = message.get("content", "" if "tool_calls" in message else None)
-    if _is_chat(content) and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of a message from {message['role']!r} is {content!r:.80}, and must be text")
-    return message | {"content": content}
-
-
-def _labelled(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns the marks of a row that has a label for each of its ids."""
-    is_trained = labels != masks.SKIPPED_LABEL
-    if labels.shape != ids.shape or (labels != ids)[is_trained].any():
-        return marks.encoded(Kind.OTHER_LABELS, [])
-    bounds = np.flatnonzero(np.diff(is_trained, prepend=False, append=False))
-    kind = Kind.ALL_LABELS if is_trained.all() else Kind.LABELS
-    return marks.encoded(kind, bounds.reshape(-1, 2).tolist())
+def _completion(row: Mapping[str, Any]) -> _Completion | Chat:
+    prompt, completion = row["prompt"], row["completion"]
+    if is_chat(prompt) and is_chat(completion):
+        return Chat.of_row(row, prompt, completion)
+    prompt, completion = (text.decode() if isinstance(text, bytes) else text for text in (prompt, completion))
+    if not (isinstance(prompt, str) and isinstance(completion, str)):
+        raise ValueError(
+            f"its prompt is {prompt!r:.60} and its completion {completion!r:.60}. "
+            "Both must be text, or both lists of messages"
+        )
+    return _Completion(prompt, completion)
 
 
 def _tokenised(
-    example: _Text, tokenizer: Tokenizer, beginning: Sequence[int]
-) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """Returns the ids of the whole text, and the spans in those. Each span takes in the token that ends it.
-
-    Tokenizers give no offsets here, so a place in the text is found by tokenising all that comes before it.
-    """
-    prefix_texts = [example.text[:bound] for span in example.spans for bound in span]
-    ids, *prefixes = tokenizer.encode([example.text, *prefix_texts])
-    if example.kind == Kind.COMPLETION:  # A chat template writes its own beginning.
-        start = len(beginning) + _shared_length(ids, prefixes[0])
-        ids = np.concatenate([np.array(beginning, np.int64), ids])
-        return ids, [(start, len(ids) + len(tokenizer.ending))]
-    spans: list[tuple[int, int]] = []
-    for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-        previous_stop = spans[-1][1] if spans else 0
-        start = max(_shared_length(ids, before), previous_stop)
-        stop = _end_of_turn(ids, _shared_length(ids, through), tokenizer) + 1
-        spans.append((start, max(start, stop)))
-    return ids, spans
-
-
-def _shared_length(ids: np.ndarray, prefix: np.ndarray) -> int:
-    size = min(len(ids), len(prefix))
-    unequal = np.flatnonzero(ids[:size] != prefix[:size])
-    return int(unequal[0]) if len(unequal) else size
-
-
-def _end_of_turn(ids: np.ndarray, content_end: int, tokenizer: Tokenizer) -> int:
-    """Returns the place of the token that ends a turn: the special one after any white space, or else the next."""
-    for place, token in enumerate(ids[content_end:].tolist(), content_end):
-        if token in tokenizer.special_ids:
-            return place
-        if place > content_end and tokenizer.decode([token]).strip():
-            break
-    return content_end
+    content: _Masked | _Completion | _ChatText, tokenizer: Tokenizer, beginning: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids of a fine-tuning example, and its marks."""
+    if isinstance(content, _Masked):
+        bounds = np.flatnonzero(np.diff(content.is_trained, prepend=False, append=False))
+        return content.ids, marks.encoded(bounds.reshape(-1, 2).tolist(), is_whole=bool(content.is_trained.all()))
+    if isinstance(content, _ChatText):  # A chat template writes its own beginning.
+        (ids,) = tokenizer.encode([content.text])
+        return ids, marks.encoded(offsets.token_spans(content.text, ids, content.replies, tokenizer))
+    whole, prompt = tokenizer.encode([content.prompt + content.completion, content.prompt])
+    ids = corpus.begun(whole, beginning)
+    start = len(ids) - len(whole) + offsets.shared_length(whole, prompt)
+    return ids, marks.encoded([(start, len(ids) + len(corpus.missing_ending(ids, tokenizer)))])

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,16 +15,20 @@ from flax import linen
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 import elf
-from elf.recipes.lm import documents, export, marks, packing, sparse_head
+from elf.recipes.lm import documents, marks, packing, sparse_head
+from elf.recipes.lm.export import Exporter, Files
 from elf.recipes.lm.generation import Choice, generate
 from elf.recipes.lm.options import Options
 from elf.recipes.lm.rows import RowReader
-from elf.recipes.text import head, tokenizers
-from elf.recipes.text.chat import ChatTemplate
-from elf.recipes.text.huggingface.model import PretrainedModel
-from elf.recipes.text.huggingface.weights import Weights
+from elf.recipes.lm.tokens import TextFiles, Tokens
+from elf.recipes.text import head
+from elf.recipes.text.huggingface.configs import Reader
+from elf.recipes.text.huggingface.weights import VOCABULARY_AXES, Weights
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.rope import RopeScaling
 from elf.recipes.text.transformer import Shape, Transformer, with_factors_apart
+
+_EXAMPLES_LOOKED_AT = 512
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -39,35 +44,44 @@ class LanguageModel(Options, elf.Task):
     def cache_key(self) -> Any:
         """No library's version is in it. A corpus takes days to tokenise, and its cache must serve any machine."""
         return {
-            "version": 2,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
-            "tokenizer": self._tokenizer_identity,
+            "version": 3,  # Raise it with any change to what the helpers of `describe` or `prepare` give.
+            "tokenizer": self._text_files.identity,
             "is_pretrained": bool(self.pretrained),  # Only then does a text get the tokenizer's beginning.
             "text_key": self.text_key,
         }
 
     def describe(self, source: Any) -> dict[str, Any]:
+        # A mixture's sources must all be packed alike.
+        info = {"has_marks": True} if any(self._rows(part).starts_with_marks() for part in source.mixed) else {}
         if self.tokenizer != "characters":
-            return {"vocabulary": self._tokenizer.size}
+            return info | {"vocabulary": self._tokens.tokenizer.size}
         characters = set() if source.is_one_text else {"\n"}
         for index, text in self._rows(source).texts():
-            if not isinstance(text, str):
+            if text is None:
                 raise elf.ConfigError(f"{source.where(index)} holds ids. Name their tokenizer.", "task.tokenizer")
             characters.update(text)
-        return {"vocabulary": len(characters), "characters": "".join(sorted(characters))}
+        return info | {"vocabulary": len(characters), "characters": "".join(sorted(characters))}
 
     def prepare(self, source: Any, *, train: bool) -> Any:
         """Yields each document's ids, or those of one text in pieces. A file of tokens is read in place."""
-        return source if source.is_tokens else self._rows(source).prepared(self._tokenizer, self._beginning)
+        if source.is_tokens:
+            return source
+        return self._rows(source).prepared(self._tokens.tokenizer, self._tokens.beginning)
 
     def examples(self, source: Any, *, train: bool) -> Any:
-        streams = source.streams("input_ids")
-        mark_streams = [] if source.is_one_text else marks.streams_of(source)
-        arguments = streams, self.context, self._vocabulary_in_use, self._tokenizer
-        if self.packing == "documents" and source.is_tokens:
-            return packing.Delimited(*arguments, end=self._tokenizer.ending[-1])
-        if self.packing == "documents":
-            return documents.Documents(*arguments, mark_streams, is_one_text=source.is_one_text)
-        marks.warn_if_ignored(streams, mark_streams, self.packing)
+        streams, mark_streams = source.streams("input_ids"), marks.streams_of(source)
+        tokenizer = self._tokens.tokenizer
+        arguments = streams, self.context, self._vocabulary_in_use, tokenizer
+        if self._packs_documents and source.is_tokens:
+            return packing.Delimited(*arguments, end=tokenizer.ending[-1])
+        marked_row = None if self._packs_documents else marks.first_partly_trained(streams, mark_streams)
+        if marked_row and self.packing != "auto":
+            raise elf.ConfigError(
+                f"{marked_row} keeps some tokens out of the loss, and with task.packing: {self.packing} every token "
+                "would be trained on, prompts too. Set it to documents, in a new workdir if this run has begun."
+            )
+        if marked_row or self._packs_documents:
+            return documents.Documents(*arguments, mark_streams, is_one_text=source.is_one_text, truncate=self.truncate)
         if self.packing == "windows" and train:
             return packing.RandomWindows(*arguments)
         return packing.Consecutive(*arguments)
@@ -75,7 +89,7 @@ class LanguageModel(Options, elf.Task):
     def init(self, key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
         if not self._base:
             return dict(Transformer(self._shape).init(key, jnp.zeros((1, 1), jnp.int32)))
-        unread = Weights(self._base.name, self._base.key, self._shape).unread()
+        unread = Weights(self._base, self._shape).unread()
         # A run traces this call, and reads the arrays only if it is new.
         return unread if isinstance(key, jax.core.Tracer) else jax.tree.map(np.asarray, unread)
 
@@ -134,49 +148,64 @@ class LanguageModel(Options, elf.Task):
         """Returns `num_samples` texts. Each is the prompt with what follows it, or for a chat only the reply.
 
         - `variables` holds the `params` to use, and `key` seeds the random draws.
-        - `prompt` is the text to continue, or for a chat the user's message.
+        - `prompt` is the text to continue, or for a chat the user's message. It must fit the model's context.
         - `length` is the most tokens to generate for each text.
         - `temperature` divides the logits. With 0, the most likely token is always taken.
         - `top_k` draws only from that many of the most likely tokens.
         - `top_p` draws only from the fewest tokens whose probabilities add up to it.
         - `chat` puts the prompt through the tokenizer's chat template. By default that is done if there is a prompt,
-          and the model is a pretrained one that has a template.
+          and the model is a pretrained one that has a template, or `chat_template` is set.
         """
-        tokenizer = self._tokenizer
-        is_chat = bool(prompt and self._base and self._template) if chat is None else chat
-        text = self._chat_prompt(prompt) if is_chat else prompt or ""
-        prompt_ids = tokenizer.encode([text])[0].tolist()
-        first_ids = prompt_ids if is_chat else self._beginning + prompt_ids
-        if not first_ids:  # The model needs some token to start from.
-            first_ids = tokenizer.ending or [0]
-        ids = np.tile(np.array(first_ids, np.int32), (num_samples, 1))
+        if not isinstance(prompt, str | None):
+            raise elf.ConfigError(f"it is {prompt!r:.80}, and must be one text.", "prompt")
+        tokens = self._tokens
+        is_chat = bool(prompt and (self._base or self.chat_template) and tokens.template) if chat is None else chat
+        first_ids, shown_ids = tokens.prompt_ids(prompt or "", is_chat=is_chat)
+        limit = self._longest_context
+        if len(first_ids) > limit:
+            raise elf.ConfigError(f"it has {len(first_ids):,} tokens, and the model reads at most {limit:,}.", "prompt")
+
+        # A model that has read only one stream of text, or whose documents end in a newline, has not learned to end.
+        can_end = is_chat or self._base or (tokens.pretrained and self._packs_documents)
+        end_ids = tuple(tokens.end_ids(of_turns=is_chat)) if can_end else ()
         size = self._vocabulary_in_use
-        choice = Choice(temperature, top_k or size, top_p, size, self._end_ids(is_chat=is_chat))
-        generated = generate(self._shape, linen.unbox(variables["params"]), key, ids, length, choice)
-        return [tokenizer.decode(row if is_chat else prompt_ids + row) for row in generated]
+        choice = Choice(temperature, top_k or size, top_p, size, end_ids)
+        ids = np.tile(np.array(first_ids, np.int32), (num_samples, 1))
+        shape = dataclasses.replace(self._shape, context=limit)
+        generated = generate(shape, linen.unbox(variables["params"]), key, ids, length, choice)
+        return [tokens.tokenizer.decode(shown_ids + row) for row in generated]
 
-    def _files_to_keep(self) -> dict[str, Path]:
-        if not (self._base and self._tokenizer_source):
+    def export(self, format: str, params: Mapping[str, Any], frozen: Collection[str]) -> Files:
+        """Returns the files of a folder for transformers, or for peft. See `Task.export`."""
+        if type(self).token_losses is not LanguageModel.token_losses:
+            raise elf.ConfigError(
+                f"{type(self).__name__} has its own `token_losses`, which an export would not compute."
+            )
+        exporter = Exporter(self._shape, self._tokens, params)
+        return exporter.adapter(frozen) if format == "peft" else exporter.model()
+
+    def _files_to_keep(self) -> dict[str, Path | bytes]:
+        return self._text_files.to_keep()
+
+    def _config_section(self) -> dict[str, Any] | None:
+        if type(self) is not LanguageModel:
+            return None
+        return json.loads(json.dumps({"name": "lm", **dataclasses.asdict(self)}, default=str))
+
+    def _new_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> dict[str, tuple[int, list[int]]]:
+        tokenizer = self._tokens.pretrained
+        if not (self._base and tokenizer):
             return {}
-        return self._base.files_to_keep() | self._tokenizer_source.files_to_keep()
-
-    def _huggingface_files(self, params: Mapping[str, np.ndarray]) -> export.Files:
-        base = self._base
-        source = self._tokenizer_source
-        if base and base is source:
-            files = export.copied_tokenizer(base)
-        else:
-            files = export.tokenizer_files(self._tokenizer, source)
-        if base:
-            return files | export.tuned_model_files(self._shape, params, base)
-        return files | export.new_model_files(self._shape, params, self._tokenizer, source)
-
-    def _peft_files(self, params: Mapping[str, Any], frozen: Collection[str]) -> export.Files:
-        if not self._base:
-            problem = "an adapter is loaded onto a pretrained model, and this run has none. Use --format=huggingface."
-            raise elf.ConfigError(problem, "task.pretrained")
-        adapter = export.adapter_files(self._shape, params, frozen, self._base)
-        return export.tokenizer_files(self._tokenizer, self._tokenizer_source) | adapter
+        stored = Reader.of(self._base).shape().vocabulary
+        new = {*self._tokens.declared_ids(), *range(stored, self._shape.vocabulary)}
+        used = _ids_in(examples) & tokenizer.added_tokens.keys()
+        if self.info.get("has_marks") and self._tokens.is_template_borrowed:
+            new |= used - {*self._base.end_ids(), *self._tokens.beginning}
+        if reads_weights and used - new:
+            unused = [*tokenizer.added_tokens, *range(tokenizer.size, stored)]
+            new |= Weights(self._base, self._shape).untrained(used - new, unused)
+        tables = ["tokens/embedding"] if self.tied else VOCABULARY_AXES
+        return {name: (VOCABULARY_AXES[name], sorted(new)) for name in tables if new}
 
     def _features(self, params: Any, ids: jax.Array, segments: jax.Array | None, context: elf.Context | None) -> Any:
         features, _ = Transformer(self._shape).apply(
@@ -194,33 +223,11 @@ class LanguageModel(Options, elf.Task):
         return jax.lax.dynamic_slice_in_dim(ids, start, self.context + 1)
 
     def _rows(self, source: Any) -> RowReader:
-        return RowReader(source, self.text_key, lambda: self._template)
+        return RowReader(source, self.text_key, lambda: self._tokens.reply_finder)
 
-    def _chat_prompt(self, prompt: str | None) -> str:
-        if not self._template:
-            raise elf.ConfigError(f"--chat needs a chat template, and the tokenizer {self.tokenizer} has none.")
-        try:
-            return self._template.render([{"role": "user", "content": prompt or ""}], prompts_reply=True)
-        except ValueError as error:
-            raise elf.ConfigError(f"the prompt cannot be used: {error}. --chat=false gives it as plain text.") from None
-
-    def _end_ids(self, *, is_chat: bool) -> tuple[int, ...]:
-        """Returns the ids at which a sample ends.
-
-        There are none for a model that has read only one stream of text, or whose documents end in a newline.
-        """
-        has_learned_to_end = self._base or (self._tokenizer_source and self.packing == "documents")
-        if not (has_learned_to_end or is_chat):
-            return ()
-        ends = set(self._tokenizer.ending[-1:])
-        if self._base:
-            ends |= self._base.end_ids()
-        if is_chat and self._template:  # A base model's own end token need not be the one that ends a turn.
-            after_reply = self._tokenizer.encode([self._template.after_reply()])[0].tolist()
-            special_ids = [token for token in after_reply if token in self._tokenizer.special_ids]
-            if special_ids:
-                ends.add(special_ids[0])
-        return tuple(sorted(ends))
+    @property
+    def _packs_documents(self) -> bool:
+        return self.packing == "documents" or (self.packing == "auto" and "has_marks" in self.info)
 
     @functools.cached_property
     def _base(self) -> PretrainedModel | None:
@@ -228,49 +235,25 @@ class LanguageModel(Options, elf.Task):
         return PretrainedModel(self.pretrained, "task.pretrained", self._kept_files) if self.pretrained else None
 
     @functools.cached_property
-    def _tokenizer_source(self) -> PretrainedModel | None:
-        """The model whose files hold the tokenizer. It is None for characters and bytes."""
-        if self.tokenizer == self.pretrained:
-            return self._base
-        if self.tokenizer.lower() in ("char", "chars", "character", "byte"):
-            raise elf.ConfigError(f"{self.tokenizer!r} is not valid. Write characters or bytes.", "task.tokenizer")
-        if self.tokenizer in ("characters", "bytes"):
-            return None
-        return PretrainedModel(self.tokenizer, "task.tokenizer", self._kept_files)
+    def _text_files(self) -> TextFiles:
+        return TextFiles(self.tokenizer, self.chat_template, self.add_tokens, self._base, self._kept_files)
 
     @functools.cached_property
-    def _tokenizer_identity(self) -> object:
-        """What the cache knows the tokenizer by. A run's own copy of the files must count as the original does."""
-        source = self._tokenizer_source
-        return tokenizers.digests(source.location, source.key) if source else self.tokenizer
-
-    @functools.cached_property
-    def _tokenizer(self) -> tokenizers.Tokenizer:
-        if source := self._tokenizer_source:
-            tokenizer = tokenizers.Pretrained(source.location, source.key, shows_special=True)
-            if self._base and source is not self._base and "tokenizer.json" in self._base.files:
-                tokenizer.check_can_replace(tokenizers.Pretrained(self._base.location, self._base.key))
-            return tokenizer
-        if self.tokenizer == "bytes":
-            return tokenizers.Bytes()
-        if "characters" not in self.info:
-            raise elf.ConfigError("the characters come from the training text. Set this key.", "data.train")
-        return tokenizers.Characters(self.info["characters"])
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate | None:
-        source = self._tokenizer_source
-        return ChatTemplate.find(source.location, source.key) if source else None
-
-    @property
-    def _beginning(self) -> list[int]:
-        """The ids that a pretrained model has seen before each text."""
-        return self._tokenizer.beginning if self._base and isinstance(self._tokenizer, tokenizers.Pretrained) else []
+    def _tokens(self) -> Tokens:
+        return Tokens(self._text_files, lambda: self.info.get("characters"))
 
     @property
     def _vocabulary_in_use(self) -> int:
         """The number of ids that both the tokenizer and the model's tables have. Either may have more."""
-        return min(self._tokenizer.size, self._shape.vocabulary)
+        return min(self._tokens.tokenizer.size, self._shape.vocabulary)
+
+    @property
+    def _longest_context(self) -> int:
+        """A pretrained model can read more than the examples that it is tuned on."""
+        if not self._base:
+            return self.context
+        reader = Reader.of(self._base)
+        return min(reader.shape().context, reader.sliding_window() or reader.shape().context)
 
     @functools.cached_property
     def _shape(self) -> Shape:
@@ -280,9 +263,22 @@ class LanguageModel(Options, elf.Task):
         if self.rope_scaling:
             options["rope_scaling"] = RopeScaling.parse(self.rope_scaling, "task.rope_scaling")
         if self._base:
-            whole = self._base.reader.shape()
-            options.update(vocabulary=whole.vocabulary, max_positions=whole.context)
+            whole = Reader.of(self._base).shape()
+            has_other_tokenizer = self.add_tokens or self.tokenizer != self.pretrained
+            has_new_tokens = has_other_tokenizer and max(self._tokens.ids_needed(), default=0) >= whole.vocabulary
+            options["vocabulary"] = self._tokens.tokenizer.size if has_new_tokens else whole.vocabulary
+            options["max_positions"] = whole.context
         else:
-            vocabulary = self.info.get("vocabulary") or self._tokenizer.size
+            vocabulary = self.info.get("vocabulary") or self._tokens.tokenizer.size
             options["vocabulary"] = 64 * math.ceil(vocabulary / 64) if self.pad_vocabulary else vocabulary
         return Shape(**options)
+
+
+def _ids_in(sources: Sequence[Any]) -> set[int]:
+    """Returns the ids in some examples from all over these sources."""
+    found: set[int] = set()
+    for source in sources:
+        for index in range(0, len(source), math.ceil(len(source) / _EXAMPLES_LOOKED_AT)):
+            example = source[index]
+            found.update(np.unique(np.ravel(example.get("ids", ()))[: example.get("length")]).tolist())
+    return found

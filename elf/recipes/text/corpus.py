@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 import elf
-from elf.recipes.text import long_text, masks
+from elf.recipes.text import long_text
 from elf.recipes.text.tokenizers import Pretrained, Tokenizer
 
+MOST_CUT = 0.01
+"""The share of the examples that may lose their end without `task.truncate`."""
 _GROUP_CHARACTERS = 2**18  # About this much text is encoded in one call, so that the tokenizer can use its threads.
 
 Field = str | np.ndarray
@@ -37,12 +39,12 @@ def field(source: Any, index: int, row: Mapping[str, Any], names: Sequence[str],
 
 
 def checked(source: Any, names: Sequence[str], others: Sequence[str] = ()) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """Yields a source's rows with their indices. It warns of the first ignored mask, and of bad bytes in `names`.
+    """Yields a source's rows with their indices. It warns of bad bytes in the fields `names`.
 
     `others` are further fields that the caller reads.
     """
     has_warned = False
-    for index, row in masks.checked(source, [*names, *others]):
+    for index, row in source.numbered([*names, *others]):
         for name in names:
             if isinstance(row.get(name), bytes) and not has_warned and _is_bad_utf_8(row[name]):
                 has_warned = True
@@ -77,20 +79,38 @@ def ended(
     source: Any, fields: Iterable[tuple[int, Field]], tokenizer: Tokenizer, dtype: Any, beginning: Sequence[int] = ()
 ) -> Iterator[np.ndarray]:
     """Yields the ids of each field, with the tokenizer's ending. A text also gets the ids `beginning` before it."""
-    ending = np.array(tokenizer.ending, np.int64)
     for group in filter(None, _groups(fields)):
         all_ids = _encode_group(source, group, tokenizer)
         if beginning:
-            are_texts = (isinstance(value, str) for _, value in group)
-            pairs = zip(all_ids, are_texts, strict=True)
-            all_ids = [np.concatenate([beginning, ids]) if is_text else ids for ids, is_text in pairs]
+            pairs = zip(all_ids, group, strict=True)
+            all_ids = [begun(ids, beginning) if isinstance(value, str) else ids for ids, (_, value) in pairs]
         # The tokenizer is so fast that a call of NumPy for each document would show.
-        joined = np.concatenate([part for ids in all_ids for part in (ids, ending)], dtype=dtype, casting="unsafe")
+        ending = np.array(tokenizer.ending, np.int64)
+        endings = [ending[:0] if _has_end_token(ids, tokenizer) else ending for ids in all_ids]
+        parts = [part for pair in zip(all_ids, endings, strict=True) for part in pair]
+        joined = np.concatenate(parts, dtype=dtype, casting="unsafe")
         end = 0
-        for (index, _), ids in zip(group, all_ids, strict=True):
-            start, end = end, end + len(ids) + len(ending)
+        for (index, _), ids, its_ending in zip(group, all_ids, endings, strict=True):
+            start, end = end, end + len(ids) + len(its_ending)
             source.credit(index)
             yield joined[start:end]
+
+
+def begun(ids: np.ndarray, beginning: Sequence[int]) -> np.ndarray:
+    """Returns the ids with `beginning` before them, unless they have it already."""
+    if ids[: len(beginning)].tolist() == list(beginning):
+        return ids
+    return np.concatenate([np.array(beginning, np.int64), ids])
+
+
+def missing_ending(ids: np.ndarray, tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids that `ended` puts after these."""
+    return [] if _has_end_token(ids, tokenizer) else tokenizer.ending
+
+
+def _has_end_token(ids: np.ndarray, tokenizer: Tokenizer) -> bool:
+    """A newline does not count, since it is a part of the text."""
+    return len(ids) > 0 and ids.item(-1) == tokenizer.end
 
 
 def _encode_group(source: Any, group: list[tuple[int, Field]], tokenizer: Tokenizer) -> list[np.ndarray]:

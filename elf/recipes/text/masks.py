@@ -1,62 +1,53 @@
-"""Warns of fields that other trainers use to leave tokens out of the loss, and that a recipe does not read."""
+"""The fields by which a tokenised row keeps tokens out of the loss, as other trainers read them."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-import elf
+_LOSS_MASKS = ("loss_mask", "loss_masks", "loss_weights", "completion_mask", "assistant_masks")
+_SKIPPED_LABEL = -100  # Hugging Face gives this label to a token that is not trained on.
+FIELDS = ("labels", "attention_mask", *_LOSS_MASKS)
 
-_MASKS = ("loss_mask", "loss_masks", "loss_weights", "completion_mask", "assistant_masks", "attention_mask")
-SKIPPED_LABEL = -100  # Hugging Face gives this label to a token that is not trained on.
+
+def that_matter(row: Mapping[str, Any]) -> list[str]:
+    """Returns the fields that ask for another loss than that of every token."""
+    names = []
+    for name in FIELDS:
+        if _is_per_token(row.get(name)):
+            values = np.array(row[name], object)
+            if name != "labels":
+                matters = (values != 1).any()
+            elif row.get("input_ids") is None:  # They may be a document's classes.
+                matters = _SKIPPED_LABEL in values
+            else:
+                matters = not np.array_equal(values, row["input_ids"])
+            if matters:
+                names.append(name)
+    return names
 
 
-def checked(source: Any, names: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """Yields the rows with their indices, for a caller that reads the fields `names`.
+def applied(row: Mapping[str, Any], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the ids without their padding, and whether each is trained on, if the row says so.
 
-    For each mask that is not among those, it warns of the first row in which that mask would change the loss.
+    It raises a ValueError for a mask that does not fit.
     """
-    unreported = [name for name in ("labels", *_MASKS) if name not in names]
-    for index, row in source.numbered([*names, *unreported]):
-        if row.keys().isdisjoint(unreported):
-            yield index, row
-            continue
-        for name in [name for name in unreported if changes_the_loss(name, row)]:
-            unreported.remove(name)
-            warnings.warn(
-                f"{source.where(index)} has {name!r}, which is ignored: it keeps no token out of training, not even "
-                "prompts or padding. Delete the field if you mean that, or else write a task whose loss uses it.",
-                elf.ElfWarning,
-                stacklevel=1,
-            )
-        yield index, row
+    given = {name: np.asarray(row[name]) for name in FIELDS if _is_per_token(row.get(name))}
+    for name, values in given.items():
+        if name == "labels":
+            if values.shape != ids.shape or ((values != ids) & (values != _SKIPPED_LABEL)).any():
+                raise ValueError(
+                    "it has labels that are not its input_ids. Each label must be the id in the same place, or -100. "
+                    "Do not shift them"
+                )
+            given[name] = values != _SKIPPED_LABEL
+        elif values.shape != ids.shape or not np.isin(values, (0, 1)).all():
+            raise ValueError(f"its {name} must have a 0 or a 1 for each of its {len(ids)} ids")
+    is_real = given.pop("attention_mask", np.ones(len(ids))).astype(bool)
+    is_trained = np.logical_and.reduce(list(given.values()))[is_real] if given else None
+    return ids[is_real], is_trained
 
 
-def is_per_token(value: Any) -> bool:
+def _is_per_token(value: Any) -> bool:
     """Returns whether a value is a list, and not for example a document's class."""
     return isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) > 0
-
-
-def changes_the_loss(name: str, row: Mapping[str, Any]) -> bool:
-    """Returns whether a trainer that reads the row's field `name` would get another loss than one that ignores it."""
-    if not is_per_token(row.get(name)):
-        return False
-    values = _as_array(row[name])
-    if name == "labels":
-        if "input_ids" in row:
-            return not np.array_equal(values, row["input_ids"])
-        return SKIPPED_LABEL in values
-    is_masked = values != 1
-    labels = _as_array(row["labels"]) if is_per_token(row.get("labels")) else None
-    if labels is not None and labels.shape == values.shape:
-        # The labels may leave out the same tokens already.
-        matters = labels != SKIPPED_LABEL
-        if name == "attention_mask":  # A token is attended to if any trained token comes at or after it.
-            matters = matters[::-1].cumsum()[::-1] > 0
-        is_masked &= matters
-    return bool(is_masked.any())
-
-
-def _as_array(value: Any) -> np.ndarray:
-    return value if isinstance(value, np.ndarray) else np.array(value, object)

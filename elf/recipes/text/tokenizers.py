@@ -1,30 +1,37 @@
 """Converts text to ids and back: by characters, by bytes, or with a Hugging Face tokenizer."""
 
-import concurrent.futures
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 import elf
-from elf.recipes.text import end_token, pretrained
+from elf.recipes.text import pretrained
+from elf.recipes.text.pretrained import PretrainedModel
 
-# With tokenizer.json, these decide the ids of a text or a chat.
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
+AddedToken = dict[str, Any]
+"""A token's `content` and its flags, as the files of Hugging Face have them."""
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_USUAL_ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 
 class Tokenizer(Protocol):
     size: int
 
     @property
+    def end(self) -> int | None:
+        """The id of the end-of-text token, if there is one."""
+
+    @property
     def ending(self) -> list[int]:
         """The ids that follow a document: the end-of-text token, or else a newline."""
 
     @property
-    def special_ids(self) -> frozenset[int]:
-        """The ids of the tokens that were added to those learned from text, such as the ones that mark turns."""
+    def special_tokens(self) -> Mapping[str, int]:
+        """The id of each token that may end a text or a turn, by its text."""
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns the ids of each text, without adding special tokens."""
@@ -33,7 +40,8 @@ class Tokenizer(Protocol):
 
 
 class Characters:
-    special_ids: frozenset[int] = frozenset()
+    end = None
+    special_tokens: Mapping[str, int] = {}
 
     def __init__(self, characters: str) -> None:
         """`characters` is the vocabulary, which must be sorted by code point."""
@@ -70,8 +78,9 @@ def _code_points(text: str) -> np.ndarray:
 
 class Bytes:
     size = 256
+    end = None
     ending = [ord("\n")]
-    special_ids: frozenset[int] = frozenset()
+    special_tokens: Mapping[str, int] = {}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
@@ -80,83 +89,164 @@ class Bytes:
         return bytes(list(ids)).decode(errors="replace")
 
 
-def digests(model: str, key: str) -> dict[str, str]:
-    """Returns a digest of each file of a model's tokenizer, by its name. They are the same wherever the files lie."""
-    paths = {"tokenizer.json": pretrained.fetch(model, "tokenizer.json", key)}
-    with concurrent.futures.ThreadPoolExecutor(
-        len(_SETTINGS_FILES)
-    ) as pool:  # Without a network, each has to time out.
-        found = pool.map(functools.partial(pretrained.find, model), _SETTINGS_FILES)
-    paths |= {name: path for name, path in zip(_SETTINGS_FILES, found, strict=True) if path}
-    return {name: pretrained.digest(path) for name, path in paths.items()}
-
-
 class Pretrained:
-    def __init__(self, model: str, key: str, *, shows_special: bool = False) -> None:
-        """`key` is the option that named the model."""
-        library = pretrained.need("tokenizers")
-        path = pretrained.fetch(model, "tokenizer.json", key)
-        try:
-            self._tokenizer = library.Tokenizer.from_file(str(path)).compile()
-        except Exception as error:  # The library raises a plain Exception.
-            raise elf.ConfigError(f"cannot read {path}: {error}.", key) from None
-        self._model = model
-        self._key = key
+    """It is what `tokenizer.json` describes, with the tokens that the files beside that add, and with `new_tokens`."""
+
+    def __init__(self, model: PretrainedModel, new_tokens: Sequence[str] = (), shows_special: bool = False) -> None:
+        self.model = model
+        self._new_tokens = new_tokens
         self._shows_special = shows_special
+        self._settings = model.settings("special_tokens_map.json") | model.settings(pretrained.TOKENIZER_CONFIG)
+        self._load([])
+        missing = self._missing_tokens()
+        self.is_extended = bool(missing)
+        """Whether it has other tokens than `tokenizer.json` alone."""
+        if missing:
+            self._load(missing)
         self.size = max(self._tokenizer.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Pretrained, shows_special=self._shows_special), (self._model, self._key)
+        return Pretrained, (self.model, self._new_tokens, self._shows_special)
 
     @functools.cached_property
-    def digests(self) -> dict[str, str]:
-        return digests(self._model, self._key)
+    def named_tokens(self) -> dict[str, str]:
+        """The text of tokens by names such as `bos_token`."""
+        extra = self._settings.get("extra_special_tokens")
+        named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
+        contents = {
+            name: _content(token) for name, token in (named | (extra if isinstance(extra, dict) else {})).items()
+        }
+        return {name: content for name, content in contents.items() if content}
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        declared = {*self._new_tokens, self.named_tokens.get("eos_token")}
+        return {
+            token["content"]: number
+            for number, token in self.added_tokens.items()
+            if token["special"] or token["content"] in declared
+        }
 
     @functools.cached_property
     def declared_end(self) -> int | None:
-        """The id of the end token that the tokenizer's files name, if they do."""
-        return end_token.declared(self._model, self._tokenizer.get_vocab(), self._key)
+        """The id of the tokenizer's `eos_token`, or else the model's `eos_token_id`, if there is either."""
+        if token := self.named_tokens.get("eos_token"):
+            return self.id_of(token)
+        given = self.model.settings(pretrained.CONFIG).get("eos_token_id")
+        first = given[0] if given and isinstance(given, list) else given
+        return first if type(first) is int and 0 <= first < self.size else None
+
+    @functools.cached_property
+    def end(self) -> int | None:
+        """The id of the token that ends a text. If the files declare none, it is one that other tokenizers use."""
+        if self.declared_end is not None:
+            return self.declared_end
+        usual = [token for token in _USUAL_ENDS if self.id_of(token) is not None]
+        if len(usual) > 1:
+            warnings.warn(
+                f"{self.model.key}: {self.model.name} names no end token and has {', '.join(usual)}, so it is taken to "
+                f'be {usual[0]!r}. Name it as "eos_token" in {pretrained.TOKENIZER_CONFIG}.',
+                elf.ElfWarning,
+                stacklevel=1,
+            )
+        return self.id_of(usual[0]) if usual else None
 
     @functools.cached_property
     def ending(self) -> list[int]:
-        end = self.declared_end
-        if end is None:
-            end = end_token.guessed(self._model, self._tokenizer.get_vocab(), self._key)
-        return self.encode(["\n"])[0].tolist() if end is None else [end]
+        return self.encode(["\n"])[0].tolist() if self.end is None else [self.end]
 
     @functools.cached_property
-    def beginning(self) -> list[int]:
-        """The ids that the tokenizer itself would put before a text."""
-        (encoding,) = self._tokenizer.encode_batch(["a"], add_special_tokens=True, padding=None, truncation=None)
-        with_special = encoding.ids
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer itself would put before a text, and after it."""
+        framed = list(self._tokenizer.encode("a").ids)
         plain = self.encode(["a"])[0].tolist()
-        return with_special[: with_special.index(plain[0])] if plain else []
+        start = framed.index(plain[0]) if plain else 0
+        return framed[:start], framed[start + len(plain) :]
 
-    @functools.cached_property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset(self._tokenizer.added_tokens)
+    def id_of(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def token_of(self, number: int) -> str:
+        return self._tokenizer.id_to_token(number)
 
     def check_can_replace(self, original: "Pretrained") -> None:
         """Refuses to stand in for a model's own tokenizer, unless it gives the same ids to all ordinary tokens."""
         mine = self._tokenizer.get_vocab()
         theirs = sorted(original._tokenizer.get_vocab().items(), key=lambda item: item[1])
         for token, number in theirs:
-            if mine.get(token) != number and number not in original.special_ids:
+            if mine.get(token) != number and number not in original.added_tokens:
                 raise elf.ConfigError(
-                    f"{self._model} has another vocabulary than the pretrained model, in which {token!r} has the id "
-                    f"{number}. Remove this key.",
-                    self._key,
+                    f"{self.model.name} has another vocabulary than the pretrained model, in which {token!r} has the "
+                    f"id {number}. Remove this key.",
+                    self.model.key,
                 )
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        options = {"add_special_tokens": False, "padding": None, "truncation": None}
         try:
-            encodings = self._tokenizer.encode_batch(list(texts), **options)
+            return self._encode(list(texts))
         except (TypeError, UnicodeError):  # JSON can hold half of a surrogate pair, which is not valid text.
-            valid_texts = [text.encode(errors="replace").decode() for text in texts]
-            encodings = self._tokenizer.encode_batch(valid_texts, **options)
-        # Going through a list of Python integers would take four times as long as the tokenizer itself.
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+            return self._encode([text.encode(errors="replace").decode() for text in texts])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=not self._shows_special)
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        if self._is_compiled:
+            # Going through a list of Python integers would take four times as long as the tokenizer itself.
+            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
+    def _load(self, extra_tokens: Sequence[AddedToken]) -> None:
+        """Release 1 of the library compiles a tokenizer, and the one that transformers needs does not."""
+        library = pretrained.need("tokenizers")
+        path = self.model.file(pretrained.TOKENIZER)
+        self._is_compiled = hasattr(library.Tokenizer, "compile")
+        try:
+            tokenizer = library.Tokenizer.from_file(str(path))
+            tokenizer.add_tokens([library.AddedToken(**token) for token in extra_tokens])
+            if self._is_compiled:
+                tokenizer.padding = tokenizer.truncation = None
+                tokenizer = tokenizer.compile()
+            else:
+                tokenizer.no_padding()
+                tokenizer.no_truncation()
+        except Exception as error:  # The library raises a plain Exception.
+            problem = f"tokenizers {library.__version__} cannot read {path}: {error}."
+            raise elf.ConfigError(problem, self.model.key) from None
+        added = tokenizer.added_tokens if self._is_compiled else tokenizer.get_added_tokens_decoder()
+        self._tokenizer = tokenizer
+        self.added_tokens: dict[int, AddedToken] = {
+            number: {name: getattr(token, name) for name in ("content", *_FLAGS)} for number, token in added.items()
+        }
+        """The tokens that are matched in a text before the rest is split, by their ids."""
+
+    def _missing_tokens(self) -> list[AddedToken]:
+        """Returns the tokens to add, in the order in which transformers gives them their ids."""
+        present = {token["content"]: token for token in self.added_tokens.values()}
+        described = self._settings.get("added_tokens_decoder") or {
+            number: {"content": content}
+            for content, number in self.model.settings("added_tokens.json").items()
+            if content not in present
+        }
+        special = list(self.named_tokens.values())
+        for name in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(self._settings.get(name), list):
+                special += filter(None, map(_content, self._settings[name]))
+
+        missing = {}
+        for number in sorted(described, key=int):
+            token = {name: value for name, value in described[number].items() if name in ("content", *_FLAGS)}
+            if not token.items() <= present.get(token["content"], {}).items():
+                missing[token["content"]] = token
+        for content in (*special, *self._new_tokens):
+            if content not in present:
+                missing.setdefault(content, {"content": content, "special": content in special, "normalized": False})
+        return list(missing.values())
+
+
+def _content(token: Any) -> str | None:
+    """A token is stored as its text, or with its flags."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None

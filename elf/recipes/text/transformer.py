@@ -209,6 +209,11 @@ def abstract_variables(shape: Shape) -> dict[str, Any]:
     return dict(jax.eval_shape(lambda: Transformer(shape).init(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))))
 
 
+def parameter_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    params = linen.unbox(abstract_variables(shape)["params"])
+    return {name: array.shape for name, array in traverse_util.flatten_dict(params, sep="/").items()}
+
+
 def with_factors_apart(params: Any) -> dict[str, Any]:
     """Returns a `Transformer`'s variables, in which each kernel that has a LoRA adapter comes with its factors."""
     flat = traverse_util.flatten_dict(params)

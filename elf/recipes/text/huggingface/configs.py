@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import elf
 from elf.recipes.depth import MOST_LAYERS
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.rope import DEFAULT_BASE, RopeScaling
 from elf.recipes.text.transformer import Bias, Shape
 
@@ -67,6 +68,10 @@ class Reader:
             problem = f"{model} has the model_type {self._family!r}, and the ones that are implemented are {families}."
             raise elf.ConfigError(problem, key)
         self._config = {**_DEFAULTS[self._family], **config}
+
+    @classmethod
+    def of(cls, model: PretrainedModel) -> Self:
+        return cls(model.config, model.name, model.key)
 
     def shape(self) -> Shape:
         """Returns the model's shape, with the longest context that it takes."""

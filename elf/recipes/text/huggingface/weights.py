@@ -1,7 +1,9 @@
 """Reads a pretrained model's safetensors files by slices, so that each device gets its own part and no more."""
 
+import dataclasses
 import functools
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,19 @@ import numpy as np
 import elf
 from elf.recipes.text import pretrained
 from elf.recipes.text.huggingface import layout
+from elf.recipes.text.huggingface.configs import Reader
 from elf.recipes.text.huggingface.layout import Place
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.transformer import Shape, abstract_variables
 
 _ONE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _BUFFERS = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # Older models store these constants.
-_COMPARED_ROWS = 256
+_ROWS_AT_ONCE = 4096
+# Rows this close, as a share of a usual row's length, count as equal. SmolLM2's end of a turn has 0.02, or 0.14 tuned.
+_ALIKE = 0.05
+VOCABULARY_AXES = {"tokens/embedding": 0, "head": 1}
 
 
 class _Stored(NamedTuple):
@@ -31,11 +38,14 @@ class _Stored(NamedTuple):
 class Weights:
     """One model's arrays. Nothing is downloaded or opened until a slice is read."""
 
-    def __init__(self, model: str, key: str, shape: Shape) -> None:
-        self._model = model
-        self._key = key
+    def __init__(self, model: PretrainedModel, shape: Shape) -> None:
+        """The `shape` may have a larger vocabulary than the model. Each new token gets the mean of the others."""
+        self._source = model
+        self._model = model.name
+        self._key = model.key
         self._shape = shape
-        self._places = layout.places(shape)
+        self._vocabulary = Reader.of(model).shape().vocabulary
+        self._places = layout.places(dataclasses.replace(shape, vocabulary=self._vocabulary))
 
     def unread(self) -> dict[str, Any]:
         """Returns the `Transformer`'s variables, with an `Unread` for each array."""
@@ -51,7 +61,43 @@ class Weights:
         where = self._places[name]
         if layout.is_stacked(name):
             return np.stack([self._read_place(place, index[1:]) for place in where[index[0]]])
+        if name in VOCABULARY_AXES and self._shape.vocabulary > self._vocabulary:
+            return self._read_extended(where[0], index, VOCABULARY_AXES[name])
         return self._read_place(where[0], index)
+
+    def untrained(self, ids: Collection[int], others: Collection[int]) -> set[int]:
+        """Returns those `ids` whose rows are all but equal to another's among them and the `others`.
+
+        Tokens that pretraining never saw all get the same updates, and no other layer can then tell them apart.
+        """
+        compared = sorted({*ids, *others} & {*range(self._vocabulary)})
+        found: set[int] = set()
+        for name in VOCABULARY_AXES.keys() & self._places.keys():
+            # Either table is stored with a row for each token.
+            stored = self._arrays[_unprefixed(self._places[name][0].name)]
+            first_rows = self._slice(stored, (slice(min(self._vocabulary, _ROWS_AT_ONCE)),))
+            usual = np.median(np.linalg.norm(first_rows.astype(np.float32), axis=1))
+            with pretrained.open_safetensors(stored.file, self._key) as file:
+                table = file.get_slice(stored.name)
+                rows = np.array([table[number : number + 1][0] for number in compared], np.float32)
+            for number in set(ids).intersection(compared):
+                distances = np.linalg.norm(rows - rows[compared.index(number)], axis=1)
+                if (distances < _ALIKE * usual).sum() > 1:
+                    found.add(number)
+        return found
+
+    def _read_extended(self, place: Place, index: tuple[slice, ...], axis: int) -> np.ndarray:
+        """Returns a part of a table that has grown along this axis."""
+
+        def read(tokens: slice) -> np.ndarray:
+            return self._read_place(place, (*index[:axis], tokens, *index[axis + 1 :]))
+
+        start, stop, _ = index[axis].indices(self._shape.vocabulary)
+        parts = [read(slice(start, min(stop, self._vocabulary)))] if start < self._vocabulary else []
+        if stop > self._vocabulary:
+            mean = read(slice(None)).mean(axis, np.float64, keepdims=True).astype(np.float32)
+            parts.append(mean.repeat(stop - max(start, self._vocabulary), axis))
+        return np.concatenate(parts, axis)
 
     def _read_place(self, place: Place, index: tuple[slice, ...]) -> np.ndarray:
         stored = self._arrays[_unprefixed(place.name)]
@@ -83,12 +129,14 @@ class Weights:
         return arrays
 
     def _files(self) -> list[Path]:
-        if not pretrained.is_here(self._model, _INDEX) and (file := pretrained.find(self._model, _ONE_FILE)):
+        repository = self._source.repository
+        index_file = repository.find(_INDEX)
+        if not index_file and (file := repository.find(_ONE_FILE)):
             return [file]
-        index = pretrained.optional_json(self._model, _INDEX, self._key).get("weight_map")
+        index = pretrained.read_json(index_file, self._key).get("weight_map") if index_file else None
         if not (index and isinstance(index, dict)):
             raise elf.ConfigError(
-                f"{self._model} gives neither {_ONE_FILE} nor {_INDEX}. Check the network if it is on the hub. "
+                f"{self._model} gives neither {_ONE_FILE} nor {_INDEX}. "
                 "A pytorch_model.bin is never read, since a pickle can run any code: save it as safetensors.",
                 self._key,
             )
@@ -96,11 +144,13 @@ class Weights:
         if outside := [name for name in names if Path(name).name != name]:
             problem = f"the {_INDEX} of {self._model} names {outside[0]!r}, which is not a file beside it."
             raise elf.ConfigError(problem, self._key)
-        return [pretrained.fetch(self._model, name, self._key) for name in names]
+        return [repository.fetch(name) for name in names]
 
     def _check_tied(self, table: _Stored, head: _Stored) -> None:
-        rows = (slice(min(_COMPARED_ROWS, *table.shape[:1], *head.shape[:1])),)
-        if not np.array_equal(self._slice(table, rows), self._slice(head, rows)):
+        count = table.shape[0]
+        parts = [(slice(start, min(start + _ROWS_AT_ONCE, count)),) for start in range(0, count, _ROWS_AT_ONCE)]
+        are_equal = (np.array_equal(self._slice(table, rows), self._slice(head, rows)) for rows in parts)
+        if head is not table and not (table.shape == head.shape and all(are_equal)):
             raise elf.ConfigError(
                 f"the config.json of {self._model} ties {head.name} to {table.name}, but their values differ. "
                 "Set tie_word_embeddings to false there.",
