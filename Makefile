@@ -9,6 +9,8 @@ GPU_VENV = .venv-gpu
 GPU_PYTHON ?= $(if $(REHEARSE),$(BIN),$(GPU_VENV)/bin)/python
 PYTEST = $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 BENCHMARKS = $(filter-out %/gpu.py,$(sort $(wildcard scripts/bench/[a-z]*.py)))
+REPRODUCED = $(basename $(notdir $(sort $(wildcard scripts/reproduce/[a-z]*.py))))
+BESIDE_TRANSFORMERS = base_model chats
 CONFIG ?= digits
 WORKDIR ?= runs/$(basename $(notdir $(CONFIG)))
 
@@ -98,13 +100,16 @@ bench: models gpu-compiler
 	set -e; for script in $(BENCHMARKS); do $(BIN)/python -m scripts.bench.$$(basename $$script .py); done
 
 # The comparisons with PyTorch get an environment of their own, so that elf's shows that it needs none of this.
-.venv-transformers/.installed: | install
+# transformers also needs an earlier tokenizers than the pinned one.
+.venv-transformers/.installed: pyproject.toml | install
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet torch==2.13.0 transformers==5.27.1 peft==0.22.0
+	$(@D)/bin/python -m pip install --quiet --editable '.[text]' \
+		torch==2.13.0 transformers==5.27.1 peft==0.22.0 trl==1.21.0 datasets==5.2.0 lm-eval==0.4.13
 	touch $@
 
 reproduce: install .venv-transformers/.installed
-	set -e; for script in scripts/reproduce/[a-z]*.py; do $(BIN)/python -m scripts.reproduce.$$(basename $$script .py); done
+	set -e; for name in $(filter-out $(BESIDE_TRANSFORMERS),$(REPRODUCED)); do $(BIN)/python -m scripts.reproduce.$$name; done
+	set -e; for name in $(BESIDE_TRANSFORMERS); do .venv-transformers/bin/python -m scripts.reproduce.$$name; done
 
 # Moves every pin to the newest release for each Python version. Needs uv.
 constraints:

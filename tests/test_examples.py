@@ -13,6 +13,7 @@ from sklearn.datasets import load_digits
 import elf
 from tests import runs
 from tests.data.sources import write
+from tests.recipes.pretrained.models import config as tuning_config
 from tests.recipes.pretrained.models import write_model
 
 SMALL = ["--config.mesh.data=1", "--config.checkpoint.every=null", "--config.eval.every=50%"]
@@ -95,13 +96,16 @@ def test_the_own_loop_learns():
     assert runpy.run_path("own_loop.py")["main"]() > 0.88
 
 
-def test_dpo_starts_level_with_its_reference_and_learns_the_preference(tmp_path):
-    write_model()
+@pytest.mark.parametrize("lora", ["{rank: 8}", "null"])
+def test_dpo_starts_level_with_the_weights_that_it_began_with_and_learns_the_preference(tmp_path, lora):
+    elf.train(tuning_config(write_model()), "tuned")
     write("preferences.jsonl", [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(40)])
     flags = ["--config.task.pretrained=model", "--config.task.context=16", "--config.task.end_token=<|end|>"]
     flags += ["--config.optimizer.learning_rate=0.01", "--config.steps=30", "--config.log.every=1", *SMALL]
-    train_with_a_stop("--config=dpo.py", "--workdir=run", *flags)
+    train_with_a_stop("--config=dpo.py", "--workdir=run", "--config.init.from=tuned", f"--config.lora={lora}", *flags)
     first, *_, last = runs.records("run")
     assert first["train/loss"] == pytest.approx(np.log(2), abs=1e-5)
     assert last["eval/raw/loss"] < 0.5 and last["eval/raw/accuracy"] == 1
-    assert runs.command("export", "--workdir=run", "--format=peft", "--out=adapter") == 0
+    assert runs.bits(elf.load("run", weights="reference")) == runs.bits(elf.load("tuned"))
+    assert runs.command("eval", "--workdir=run") == 0
+    assert runs.command("export", "--workdir=run", "--format=huggingface", "--out=out") == 0

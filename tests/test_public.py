@@ -37,6 +37,8 @@ CHANGED = {
     "The run: accumulation.mode = fused": "`mode: fused`",
     "The run: ema.collections = null": "`collections: null`",
     "The run: optimizer.freeze_statistics = false": "`freeze_statistics: false`",
+    "Task: lm: task.packing = windows": "`packing: windows`",
+    "Task: flow: task.pad_token = pad": "`pad_token: pad`",
     "elf.Task.data_options": "`data_options`",
 }
 """Each released line that no longer holds, and words of its upgrade step."""

@@ -8,6 +8,7 @@ twenty families. Each is tried as its makers wrote it, and in TRL's form with `{
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import datetime
 import io
@@ -32,8 +33,10 @@ from elf.cluster.signals import StopSignals
 from elf.recipes.lm import LanguageModel
 from scripts.reproduce._shared import fresh_folder
 
-FAMILIES = """cohere2 deepseek_r1_distill deepseekv3 gemma3 glm4moe gptoss lfm2 llama3 llama3_1 mistral_7b_v0_3 mistral_nemo
-nemotron_3_nano olmo3_instruct phi3 phi4_mini qwen2_5 qwen3 smollm2 smollm3 tinyllama""".split()  # noqa: SIM905
+FAMILIES = """
+cohere2 deepseek_r1_distill deepseekv3 gemma3 glm4moe gptoss lfm2 llama3 llama3_1 mistral_7b_v0_3 mistral_nemo
+nemotron_3_nano olmo3_instruct phi3 phi4_mini qwen2_5 qwen3 smollm2 smollm3 tinyllama
+""".split()  # noqa: SIM905
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 CHATS = 60
 SPECIAL = re.compile(r"<\|[^<>\s]+>|<[^<>\s]+\|>|<｜[^<>\s]+>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
@@ -168,6 +171,23 @@ def templated(tokenizer: Any, row: dict[str, Any], template: str) -> list[int] |
         return None
 
 
+def is_really_dropped(tokenizer: Any, row: dict[str, Any], template: str, refusal: str) -> bool:
+    """Returns whether transformers gives the same ids when the part that elf has missed is another one."""
+    changed = copy.deepcopy(row)
+    part, number = re.search(r"leaves out the (.*?)(?: of message (\d+) .*?)?:", refusal).groups()
+    message = changed["messages"][int(number or 1) - 1]
+    if part.endswith("`tools`"):
+        changed["tools"] = [tool("lamp") | {"function": tool("lamp")["function"] | {"name": "other"}}]
+    elif part.startswith("tool call"):
+        message["tool_calls"][0]["function"]["arguments"] = {"other": 1}
+    elif part == "reasoning":
+        message |= {name: "Other" for name in ("reasoning_content", "thinking") if name in message}
+        message["content"] = message["content"].replace("<think>", "<think>Other")
+    else:
+        message["content"] += "Other"
+    return templated(tokenizer, changed, template) == templated(tokenizer, row, template)
+
+
 def verdict(ours: Example | str, ids: list[int] | None, theirs: Example | None, tokenizer: Any, first: int = 0) -> str:
     """`theirs` is TRL's example, of which the tokens from `first` on are compared."""
     if isinstance(ours, str):
@@ -220,6 +240,8 @@ def compared(
                 if kind == "as written" and number in last_replies:
                     theirs = last_replies[number]
                     first = theirs[1][0]
+                if isinstance(ours, str) and "leaves out" in ours:
+                    assert is_really_dropped(tokenizer, rows[number], template, ours), ours
                 yield kind, verdict(ours, expected[template][number], theirs, tokenizer, first)
 
 

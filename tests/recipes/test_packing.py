@@ -89,8 +89,30 @@ def test_the_prepared_tokens_are_those_of_their_version(pretrained):
     write("a.jsonl", [{"text": "Grüße, world!\n"}, {"text": ""}, {"input_ids": [7]}])
     task = LanguageModel(tokenizer=pretrained("distilbert/distilgpt2"), context=11, packing="stream")
     (row,) = inputs("a.jsonl", task).train.source
-    assert row["ids"].dtype == np.uint16 and LanguageModel().cache_key()["version"] == 2
+    assert row["ids"].dtype == np.uint16 and LanguageModel().cache_key()["version"] == 3
     assert row["ids"].tolist() == [8642, 9116, 39683, 68, 11, 995, 0, 198, 50256, 50256, 7, 50256]
+
+
+def test_by_default_an_epoch_of_plain_text_trains_on_every_token():
+    Path("a.txt").write_text("abcdefgh" * 16 + "!")
+    assert sum(row["length"] - 1 for row in rows_of("a.txt", context=8)) == 128
+
+
+@pytest.mark.parametrize("plain_rows", [0, 150])
+def test_by_default_rows_that_keep_tokens_out_of_the_loss_are_packed_as_documents(plain_rows):
+    write("a.jsonl", [{"text": ""}] * plain_rows + [{"prompt": "ab", "completion": "c"}])
+    (row,) = rows_of("a.jsonl", context=3)
+    assert bytes(row["ids"][row["trained"]]) == b"c\n"
+
+
+def test_by_default_the_plain_text_of_a_mixture_is_packed_like_its_fine_tuning_examples():
+    files = {
+        "plain": write("a.jsonl", [{"text": "abc"}]),
+        "marked": write("b.jsonl", [{"prompt": "a", "completion": "b"}]),
+    }
+    mixture = [{"name": name, "source": str(file)} for name, file in files.items()]
+    elf.train(runs.config(task=TINY | {"layers": 1}, data={"train": mixture}, steps=1, batch_size=2), "run")
+    assert runs.records("run")[-1]["train/tokens"] == 3 + 2
 
 
 def test_in_a_file_of_tokens_the_end_token_divides_the_documents():
@@ -128,7 +150,9 @@ def test_a_resume_notices_one_changed_token(packing):
 def test_the_plan_says_what_share_of_the_tokens_random_windows_will_see(steps, capsys):
     context, count = 16, 1600
     np.zeros(context * count + 1, "<u2").tofile("a.bin")
-    Path("a.json").write_text(json.dumps(runs.config(task=TINY, data={"train": "a.bin"}, steps=steps)))
+    Path("a.json").write_text(
+        json.dumps(runs.config(task=TINY | {"packing": "windows"}, data={"train": "a.bin"}, steps=steps))
+    )
     assert runs.command("plan", "--config=a.json") == 0
     said = int(re.search(r"the run will see (\d+)% of the tokens", capsys.readouterr().out)[1])
     rows = runs.order(np.arange(8 * steps), count, seed=0)

@@ -5,11 +5,16 @@ import json
 import numpy as np
 import pytest
 import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers
 
 import elf
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm.task import LanguageModel
+from elf.recipes.text import offsets
+from elf.recipes.text.pretrained import PretrainedModel
+from elf.recipes.text.tokenizers import Pretrained
 from tests.data.sources import inputs
 from tests.recipes.flow.models import write_t5
 
@@ -35,13 +40,14 @@ def write_rows(path, rows):
 
 
 def trained_ids(path, tokenizer):
-    """A training row overlaps the next one by a context."""
+    """A row overlaps the next one by a token."""
     rows = list(inputs(path, LanguageModel(tokenizer=tokenizer, context=1024)).train.source)
     return np.concatenate([row["ids"][:1024] for row in rows[:-1]] + [rows[-1]["ids"][: rows[-1]["length"]]]).tolist()
 
 
 def own_ids(tokenizer_file, text):
-    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file)).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
@@ -100,16 +106,53 @@ def test_documents_end_with_the_tokenizers_own_end_token(tmp_path, files, end):
     assert [WORDS[number] for number in trained_ids(rows, folder)] == ["a", end, "b", end]
 
 
+def test_a_doubtful_end_token_gets_a_warning(tmp_path):
+    with pytest.warns(elf.ElfWarning, match="names no end token and has </s>, <eos>, so it is taken to be '</s>'"):
+        trained_ids(write_rows(tmp_path / "a.jsonl", [{"text": "ab"}]), write_tokenizer(tmp_path / "t"))
+
+
+NEXT_ID = len(WORDS) + len(MERGES)
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
+    "files",
     [
-        ({}, "names no end token and has </s>, <eos>, so it is taken to be '</s>'"),
-        ({"without": ["<eos>"], "files": {"tokenizer_config.json": {"eos_token": "<end>"}}}, "'<end>', which its"),
+        {"tokenizer_config.json": {"added_tokens_decoder": {str(NEXT_ID): {"content": "<new>", "special": False}}}},
+        {"tokenizer_config.json": {"additional_special_tokens": ["<new>"]}},
+        {"tokenizer_config.json": {"extra_special_tokens": {"image_token": "<new>"}}},
+        {"special_tokens_map.json": {"pad_token": {"content": "<new>"}}},
+        {"added_tokens.json": {"<new>": NEXT_ID}},
     ],
 )
-def test_a_doubtful_end_token_gets_a_warning(tmp_path, options, message):
-    with pytest.warns(elf.ElfWarning, match=message):
-        trained_ids(write_rows(tmp_path / "a.jsonl", [{"text": "ab"}]), write_tokenizer(tmp_path / "t", **options))
+def test_a_token_that_only_the_files_beside_the_tokenizer_add_is_one_token(tmp_path, files):
+    folder = write_tokenizer(tmp_path / "tokenizer", files=files, without=())
+    (tmp_path / "tokenizer/config.json").write_text('{"eos_token_id": 1}')
+    assert trained_ids(write_rows(tmp_path / "a.jsonl", [{"text": "a<new>b"}]), folder) == [4, NEXT_ID, 5, 1]
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=25)
+@given(
+    parts=st.lists(
+        st.lists(st.sampled_from(["a", "b", "\n", "a" * 70, "<|im_end|>"]), max_size=9), min_size=2, max_size=6
+    )
+)
+def test_the_tokens_of_a_span_are_those_that_overlap_it(tmp_path_factory, style, parts):
+    folder = write_tokenizer(tmp_path_factory.mktemp("spans") / "tokenizer", **STYLES[style])
+    tokenizer = Pretrained(PretrainedModel(folder, ""))
+    texts = ["b" + "".join(part).replace("\n", "\n" if style == "counts from the start" else "") for part in parts]
+    text = "".join(texts)
+    (ids,) = tokenizer.encode([text])
+    ends = np.cumsum([len(tokenizer.token_of(number).replace("▁", "")) for number in ids.tolist()])
+    bounds = np.cumsum([len(part) for part in texts]).tolist()
+    spans = list(zip(bounds[::2], bounds[1::2], strict=False))
+    starts = [0, *ends[:-1]]
+    is_visible = ends > starts  # A space that the tokenizer has added belongs to either side.
+    expected = [any(a < stop and start < b for start, stop in spans) for a, b in zip(starts, ends, strict=True)]
+    found = np.zeros(len(ids), bool)
+    for start, stop in offsets.token_spans(text, ids, spans, tokenizer):
+        found[start:stop] = True
+    np.testing.assert_array_equal(found[is_visible], np.array(expected)[is_visible])
 
 
 def test_a_tokenizer_without_an_end_token_ends_documents_with_a_newline(tmp_path):
@@ -135,18 +178,34 @@ def test_flows_own_end_token_changes_its_classes_only_if_it_pads_with_it(tmp_pat
     assert inputs(write_rows(tmp_path / "a.jsonl", [{"text": "a a b"}]), task).task.info["vocabulary"] == classes
 
 
-PLAIN = {"input_ids": [5, 6, 7], "labels": [5, 6, 7], "loss_mask": [1, 1, 1], "attention_mask": [True] * 3}
+def test_conditional_flow_pads_with_the_end_token_by_default(tmp_path):
+    task = Flow(encoder=write_t5(tmp_path / "t5"), max_length=4)
+    (row,) = inputs(write_rows(tmp_path / "a.jsonl", [{"input": "a", "output": "b"}]), task).train.source
+    assert row["ids"].tolist() == [3, 4, 1, 1]
 
 
 @pytest.mark.parametrize(
-    ("field", "value"),
-    [("labels", [-100, 6, 7]), ("labels", [6, 7, 8]), ("loss_mask", [0, 1, 1]), ("attention_mask", [1, 1, 0])],
+    "row", [{"input": "a a a a", "output": "b"}, {"input": "a", "output": "b b b b"}, {"text": "a " * 5}]
 )
-def test_a_field_that_asks_for_another_loss_is_named_once_with_its_line(tmp_path, field, value):
-    rows = write_rows(tmp_path / "a.jsonl", [PLAIN] * 500 + [PLAIN | {field: value}] * 3)
-    with pytest.warns(elf.ElfWarning, match=rf"a\.jsonl:501 has '{field}', which is ignored") as told:
-        trained_ids(rows, "bytes")
-    assert len(told) == 1
+def test_flow_refuses_to_cut_many_targets_unless_it_is_told_to(tmp_path, row):
+    options, rows = {"encoder": write_t5(tmp_path / "t5"), "max_length": 4}, write_rows(tmp_path / "a.jsonl", [row])
+    assert len(inputs(rows, Flow(**options, truncate=True)).train.source) == 1
+    with pytest.raises(elf.ConfigError, match=r"1 of 1 examples are longer.*max_length of 5 would hold.*truncate"):
+        inputs(rows, Flow(**options))
+
+
+def test_flow_leaves_out_padding_and_refuses_other_masks(tmp_path):
+    task, row = Flow(encoder=write_t5(tmp_path / "t5"), max_length=4), {"input_ids": [3, 4, 0]}
+    (example,) = inputs(write_rows(tmp_path / "a.jsonl", [row | {"attention_mask": [1, 1, 0]}]), task).train.source
+    assert example["length"] == 2
+    with pytest.raises(elf.ConfigError, match="cannot obey its 'loss_mask'"):
+        inputs(write_rows(tmp_path / "b.jsonl", [row | {"loss_mask": [0, 1, 1]}]), task)
+
+
+def test_padding_and_masks_that_leave_nothing_out_suit_a_stream(tmp_path):
+    whole = {"input_ids": [5, 6], "labels": [5, 6], "loss_mask": [1, 1], "attention_mask": [True] * 2}
+    rows = write_rows(tmp_path / "a.jsonl", [whole, {"input_ids": [0, 7, 0], "attention_mask": [0, 1, 0]}])
+    assert trained_ids(rows, "bytes") == [5, 6, 10, 7, 10]
 
 
 def test_a_documents_classes_are_not_taken_for_token_labels(tmp_path):
@@ -154,19 +213,12 @@ def test_a_documents_classes_are_not_taken_for_token_labels(tmp_path):
     assert bytes(trained_ids(rows, "bytes")) == b"a\n" * 4
 
 
-def test_a_run_that_reuses_the_cached_tokens_is_warned_too(tmp_path):
-    rows = write_rows(tmp_path / "a.jsonl", [PLAIN] * 50 + [PLAIN | {"loss_mask": [0, 1, 1]}])
-    for _ in range(2):
-        with pytest.warns(elf.ElfWarning, match=r"a\.jsonl:51 has 'loss_mask'") as told:
-            trained_ids(rows, "bytes")
-        assert len(told) == 1
-
-
 def test_text_that_comes_as_bad_bytes_is_named_once(tmp_path):
     np.savez(tmp_path / "a.npz", text=np.array(["é".encode(), b"caf\xe9", b"\xff"]))
-    with pytest.warns(elf.ElfWarning, match="row 1 of .*a.npz has bytes as 'text' that are not UTF-8") as told:
-        assert bytes(trained_ids(tmp_path / "a.npz", "bytes")).decode() == "é\ncaf\ufffd\n\ufffd\n"
-    assert len(told) == 1
+    for _ in ("prepared", "from the cache"):
+        with pytest.warns(elf.ElfWarning, match="row 1 of .*a.npz has bytes as 'text' that are not UTF-8") as told:
+            assert bytes(trained_ids(tmp_path / "a.npz", "bytes")).decode() == "é\ncaf\ufffd\n\ufffd\n"
+        assert len(told) == 1
 
 
 class WithAnotherLoss(LanguageModel):

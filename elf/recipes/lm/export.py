@@ -164,7 +164,11 @@ class Exporter:
         has_other_frame = tokenizer.frame != (beginning, [])
         if tokenizer.is_extended or has_other_frame:
             content = model.settings(TOKENIZER)
-            content["added_tokens"] = [{"id": n, **token} for n, token in sorted(tokenizer.added_tokens.items())]
+            ends = self._tokens.end_ids(of_turns=True)  # Decoding leaves a special token out of a reply.
+            content["added_tokens"] = [
+                {"id": number, **token, "special": token["special"] or number in ends}
+                for number, token in sorted(tokenizer.added_tokens.items())
+            ]
             if has_other_frame:
                 content["post_processor"] = _prefixing({tokenizer.token_of(n): n for n in beginning})
             files[TOKENIZER] = _json(content)
@@ -185,11 +189,8 @@ class Exporter:
         """Returns a tokenizer of bytes or of characters."""
         tokenizer = self._tokens.tokenizer
         is_bytes = isinstance(tokenizer, tokenizers.Bytes)
-        end = tokenizer.decode([self._end])
-        tokens = [
-            f"<0x{n:02X}>" if is_bytes and n != self._end else tokenizer.decode([n]) for n in range(tokenizer.size)
-        ]
-        vocabulary = {token: number for number, token in enumerate(tokens)}
+        end = tokenizer.token_of(self._end)
+        vocabulary = {tokenizer.token_of(number): number for number in range(tokenizer.size)}
         # transformers would otherwise make the end token a special one, and leave it out of decoded text.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         decoders = [{"type": "ByteFallback"}, {"type": "Fuse"}] if is_bytes else [{"type": "Fuse"}]

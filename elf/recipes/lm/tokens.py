@@ -112,17 +112,9 @@ class Tokens:
     def reply_finder(self) -> ReplyFinder | None:
         if not self.template:
             return None
-        special_tokens = self.pretrained.special_tokens if self.pretrained else {}
-        finder = ReplyFinder(self.template, special_tokens)
-        if self.pretrained and self.files.own_template:
-            endings = finder.endings()
-            if endings and all(re.fullmatch(r"<\S+>", ending) and ending not in special_tokens for ending in endings):
-                raise elf.ConfigError(
-                    f"it ends a reply with {endings[0]}, which is not a token, so generating could never stop. "
-                    "List the template's tokens in task.add_tokens.",
-                    _TEMPLATE_KEY,
-                )
-        return finder
+        added = self._added_tokens.items()
+        ends = self.end_ids(of_turns=True)
+        return ReplyFinder(self.template, [token["content"] for n, token in added if token["special"] or n in ends])
 
     @property
     def beginning(self) -> list[int]:
@@ -132,14 +124,11 @@ class Tokens:
     def end_ids(self, *, of_turns: bool) -> list[int]:
         """Returns the ids that end a text. A base model's own need not be those that end a turn."""
         ends = [*(self.files.base.end_ids() if self.files.base else ()), *self.tokenizer.ending[-1:]]
-        if of_turns and self.reply_finder:
-            special_tokens = self.tokenizer.special_tokens
-            ends += [special_tokens[ending] for ending in self.reply_finder.endings() if ending in special_tokens]
-        return list(dict.fromkeys(ends))
+        return list(dict.fromkeys(ends + self._turn_end_ids if of_turns else ends))
 
     def declared_ids(self) -> list[int]:
         """Returns the ids of `task.add_tokens`."""
-        return [self.tokenizer.special_tokens[token] for token in self.files.add_tokens]
+        return [number for number, token in self._added_tokens.items() if token["content"] in self.files.add_tokens]
 
     def ids_needed(self) -> list[int]:
         """Returns the ids of the added tokens that the options, the template and the end of a text call for."""
@@ -156,6 +145,25 @@ class Tokens:
         (ids,) = self.tokenizer.encode([prompt])
         # The model needs some token to start from.
         return corpus.begun(ids, self.beginning).tolist() or self.tokenizer.ending or [0], ids.tolist()
+
+    @property
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self.pretrained.added_tokens if self.pretrained else {}
+
+    @functools.cached_property
+    def _turn_end_ids(self) -> list[int]:
+        if not (self.template and self.pretrained):
+            return []
+        ids = {token["content"]: number for number, token in self._added_tokens.items()}
+        endings = ReplyFinder(self.template, ids).endings()
+        found = [ids[ending] for ending in endings if ending in ids]
+        if self.files.own_template and endings and not found and re.fullmatch(r"<\S+>", endings[0]):
+            raise elf.ConfigError(
+                f"it ends a reply with {endings[0]}, which is not a token, so generating could never stop. "
+                "List the template's tokens in task.add_tokens.",
+                _TEMPLATE_KEY,
+            )
+        return found
 
     def _chat_prompt(self, prompt: str) -> str:
         if not self.template:

@@ -58,9 +58,9 @@ def _count(text: str, bounds: list[int], lead_in: int, tokenizer: Tokenizer) -> 
 
 def _tokens_within(replaced: list[int], ids: list[int], tokenizer: Tokenizer) -> Span:
     """Returns how many of the `ids` lie within the text of the tokens that they replace, wholly and in part."""
-    text = tokenizer.decode(replaced) if replaced else ""
-    for count in range(len(ids) + 1):
-        decoded = tokenizer.decode(ids[:count]) if count else ""
-        if len(decoded) >= len(text):
-            return count if len(decoded) == len(text) else count - 1, count
-    return len(ids), len(ids)
+    length = sum(len(tokenizer.token_of(number)) for number in replaced)
+    count = covered = 0
+    while covered < length and count < len(ids):
+        covered += len(tokenizer.token_of(ids[count]))
+        count += 1
+    return count - (covered > length), count

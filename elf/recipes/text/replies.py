@@ -15,6 +15,8 @@ _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _SWITCHES = re.compile(r"</?think>|/(?:no_?)?think")  # A template may take these out, or write them in its own way.
 _NOT_COMPARED = re.compile(r"\\[nrtbf]|\\u00[01].|[\s\\\"']")  # A template may trim a text, or write it as JSON.
 _ANCHOR_CHARACTERS = 16
+_WRITE_IT = "Set task.chat_template to one that writes it, or take it out of the data"
+_MARK_REPLIES = "Set task.chat_template to one that has {% generation %} and {% endgeneration %} around each reply"
 
 
 class ReplyFinder:
@@ -95,10 +97,7 @@ class ReplyFinder:
             prompted = self._template.render(chat.first(index), prompts_reply=True).text
             start = _shared_length(text, prompted)
             if start < _shared_length(before, prompted):
-                raise ValueError(
-                    f"the chat template does not show where message {index + 1} starts. Set task.chat_template to one "
-                    "that has {% generation %} and {% endgeneration %} around each reply, in a loop over the messages"
-                )
+                raise ValueError(f"the chat template does not show where message {index + 1} starts. {_MARK_REPLIES}")
             stop = _shared_length(text, self._template.render(chat.first(index + 1)).text)
             turns.append((start, max(start, stop)))
         return turns
@@ -138,9 +137,15 @@ def _check_nothing_dropped(chat: Chat, rendered: Rendered, turns: list[Span]) ->
         else:  # A template may move the system's message to any question.
             places = gaps if message["role"] in ("system", "developer") else [gaps[replies_seen]]
         for name, part in _parts(message, with_reasoning=index == last_reply):
-            _check_has(places, part, f"the {name} of message {index + 1} ({message['role']})")
-    for tool in chat.tools or ():
-        _check_has(gaps, str(chats.function_of(tool).get("name", "")), "the row's `tools`")
+            if _is_in(part, places):
+                continue
+            what = f"the {name} of message {index + 1} ({message['role']})"
+            if message["role"] == "tool" and replies_seen and _is_in(part, [text[slice(*turns[replies_seen - 1])]]):
+                raise ValueError(f"the chat template writes {what} within the assistant's turn. {_MARK_REPLIES}")
+            raise ValueError(f"the chat template leaves out {what}: {part.strip()!r:.60}. {_WRITE_IT}")
+    for name in (str(chats.function_of(tool).get("name", "")) for tool in chat.tools or ()):
+        if not _is_in(name, gaps):
+            raise ValueError(f"the chat template leaves out the row's `tools`: {name!r:.60}. {_WRITE_IT}")
 
 
 def _last_reply(chat: Chat) -> int | None:
@@ -172,14 +177,12 @@ def _texts(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _check_has(places: list[str], part: str, name: str) -> None:
+def _is_in(part: str, places: list[str]) -> bool:
     for piece in _SWITCHES.split(part):
         is_verbatim = any(piece.strip() in place for place in places)
         if not (is_verbatim or any(_compared(piece) in _compared(place) for place in places)):
-            raise ValueError(
-                f"the chat template leaves out {name}: {piece.strip()!r:.60}. "
-                "Set task.chat_template to one that writes it, or take it out of the data"
-            )
+            return False
+    return True
 
 
 def _compared(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,19 +29,17 @@ class Tokenizer(Protocol):
     def ending(self) -> list[int]:
         """The ids that follow a document: the end-of-text token, or else a newline."""
 
-    @property
-    def special_tokens(self) -> Mapping[str, int]:
-        """The id of each token that may end a text or a turn, by its text."""
-
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Returns the ids of each text, without adding special tokens."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def token_of(self, number: int) -> str:
+        """Returns a token as the vocabulary of Hugging Face writes it."""
+
 
 class Characters:
     end = None
-    special_tokens: Mapping[str, int] = {}
 
     def __init__(self, characters: str) -> None:
         """`characters` is the vocabulary, which must be sorted by code point."""
@@ -66,6 +64,9 @@ class Characters:
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self._characters[token_id] for token_id in ids)
 
+    def token_of(self, number: int) -> str:
+        return self._characters[number]
+
     def _encode_known(self, text: str) -> np.ndarray:
         code_points = _code_points(text)
         known = code_points[np.isin(code_points, self._code_points)]
@@ -80,13 +81,15 @@ class Bytes:
     size = 256
     end = None
     ending = [ord("\n")]
-    special_tokens: Mapping[str, int] = {}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(list(ids)).decode(errors="replace")
+
+    def token_of(self, number: int) -> str:
+        return "\n" if [number] == self.ending else f"<0x{number:02X}>"
 
 
 class Pretrained:
@@ -96,7 +99,11 @@ class Pretrained:
         self.model = model
         self._new_tokens = new_tokens
         self._shows_special = shows_special
-        self._settings = model.settings("special_tokens_map.json") | model.settings(pretrained.TOKENIZER_CONFIG)
+        settings = [
+            *model.settings("special_tokens_map.json").items(),
+            *model.settings(pretrained.TOKENIZER_CONFIG).items(),
+        ]
+        self._settings = {name: value for name, value in settings if value is not None}
         self._load([])
         missing = self._missing_tokens()
         self.is_extended = bool(missing)
@@ -117,15 +124,6 @@ class Pretrained:
             name: _content(token) for name, token in (named | (extra if isinstance(extra, dict) else {})).items()
         }
         return {name: content for name, content in contents.items() if content}
-
-    @functools.cached_property
-    def special_tokens(self) -> dict[str, int]:
-        declared = {*self._new_tokens, self.named_tokens.get("eos_token")}
-        return {
-            token["content"]: number
-            for number, token in self.added_tokens.items()
-            if token["special"] or token["content"] in declared
-        }
 
     @functools.cached_property
     def declared_end(self) -> int | None:

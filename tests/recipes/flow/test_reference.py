@@ -13,6 +13,7 @@ from elf.recipes.flow import dialect, objective, sampling, t5
 from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Draws, Split
 from elf.recipes.flow.options import Options, Sampler
+from elf.recipes.text.pretrained import PretrainedModel
 from elf.recipes.text.tokenizers import Pretrained
 from elf.rundir.warm_start import InitConfig, warm_start
 from tests import runs
@@ -181,7 +182,7 @@ def test_flow_samplers(reference, params, case):
 
 def test_flow_t5_encoder(reference, pretrained):
     arrays, model = reference("flow/t5_small.npz"), pretrained("google-t5/t5-small")
-    weights, tokenizer = t5.load(model), Pretrained(model, "")
+    weights, tokenizer = t5.load(PretrainedModel(model, "")), Pretrained(PretrainedModel(model, ""))
     assert tokenizer.size == 32100
     for ids, row, valid in zip(
         tokenizer.encode(arrays["texts"].tolist()), arrays["uncond/ids"], arrays["uncond/valid"], strict=True

@@ -19,6 +19,7 @@ from elf.recipes.flow.objective import Split
 from elf.recipes.flow.options import Options
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm import LanguageModel
+from elf.recipes.text.pretrained import PretrainedModel
 from tests import runs
 from tests.data.sources import inputs, write
 from tests.data.test_text import TABLE
@@ -191,7 +192,7 @@ def test_cached_latents_are_the_encoders_with_and_without_the_condition(tiny):
     batch = inputs(TABLE, Flow(**tiny, cache_latents=True, label_drop_prob=0.1)).train.source.take(np.arange(5))
     task, drop = Flow(**tiny), np.arange(5) % 2 == 1
     fresh = jax.jit(functools.partial(latents.of, task))(
-        t5.load(tiny["encoder"]), {name: batch[name] for name in ("ids", "given", "length")}, drop
+        t5.load(PretrainedModel(tiny["encoder"], "")), {name: batch[name] for name in ("ids", "given", "length")}, drop
     )
     np.testing.assert_allclose(latents.of(task, None, batch, drop), fresh, rtol=1e-3, atol=1e-4)
     assert not np.allclose(batch["latents"], batch["latents_dropped"], atol=1e-2)
@@ -200,7 +201,7 @@ def test_cached_latents_are_the_encoders_with_and_without_the_condition(tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("block", [4, 5])
 def test_the_encoder_gives_the_same_when_it_takes_its_queries_in_blocks(tiny, monkeypatch, block):
-    weights, ids = t5.load(tiny["encoder"]), np.random.default_rng(0).integers(5, size=(2, 12))
+    weights, ids = t5.load(PretrainedModel(tiny["encoder"], "")), np.random.default_rng(0).integers(5, size=(2, 12))
     allowed = t5.readable(np.arange(12) < [[12], [9]], np.arange(12) < [[3], [0]], np.array([True, False]))
     whole = t5.encode(weights, ids, allowed)
     monkeypatch.setattr(t5, "_QUERY_BLOCK", block)

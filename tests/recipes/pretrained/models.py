@@ -1,15 +1,17 @@
 """A tiny Llama with random weights, in the files that the hub would have, and rows to train it on."""
 
+import itertools
 import json
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 import tokenizers
-from tokenizers import decoders, models
+from tokenizers import decoders, models, processors
 
+from elf.recipes.lm import LanguageModel
 from tests import runs
-from tests.data.sources import write
+from tests.data.sources import inputs, write
 
 SPECIAL = ["<|end|>", "<|turn|>", "<|over|>"]
 END, TURN, OVER = range(256, 259)
@@ -50,13 +52,17 @@ def arrays():
     return {f"{name}.weight": np.float32(rng.normal(len(shape) == 1, 0.3, shape)) for name, shape in shapes.items()}
 
 
-def write_model(folder="model", weights=None, template=TEMPLATE, **config):
+def write_model(folder="model", weights=None, template=TEMPLATE, adds_first=False, **config):
     """Its tokens are the 256 bytes, and then the special ones."""
     folder = Path(folder)
     folder.mkdir()
     tokenizer = tokenizers.Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(SPECIAL)
+    if adds_first:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<|turn|> $A", special_tokens=[("<|turn|>", TURN)]
+        )
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": SPECIAL[0], "chat_template": template}))
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
@@ -67,6 +73,20 @@ def write_model(folder="model", weights=None, template=TEMPLATE, **config):
 def chat(*contents):
     """The user speaks first."""
     return {"messages": [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(contents)]}
+
+
+def marked(rows, model="model", source=None, **options):
+    """Each example as text, with its trained tokens in brackets."""
+    task, texts = LanguageModel(pretrained=str(model), **options), []
+    words = [*map(chr, range(256)), *SPECIAL, *task.add_tokens]
+    for row in inputs(source or write("rows.jsonl", rows), task).train.source:
+        for places in np.split(np.arange(row["length"]), np.flatnonzero(row["starts"])[1:]):
+            text = ""
+            for is_trained, run in itertools.groupby(places, row["trained"].__getitem__):
+                part = "".join(words[number] for number in row["ids"][list(run)].tolist())
+                text += f"[{part}]" if is_trained else part
+            texts.append(text)
+    return sorted(texts)
 
 
 def config(model="model", rows=None, task=None, **keys):

@@ -1,6 +1,5 @@
 """Which tokens of a chat, of a completion and of labelled ids are trained on."""
 
-import itertools
 import re
 from pathlib import Path
 
@@ -15,21 +14,7 @@ from elf.recipes.lm import LanguageModel, sparse_head
 from elf.recipes.text import head
 from tests import runs
 from tests.data.sources import inputs, write, write_shards
-from tests.recipes.pretrained.models import SPECIAL, TEMPLATE, chat, command, config, starting_scores, write_model
-
-
-def marked(rows, model="model", source=None, **options):
-    """Each example as text, with its trained tokens in brackets."""
-    task, texts = LanguageModel(pretrained=str(model), **options), []
-    for row in inputs(source or write("rows.jsonl", rows), task).train.source:
-        for places in np.split(np.arange(row["length"]), np.flatnonzero(row["starts"])[1:]):
-            text = ""
-            for is_trained, run in itertools.groupby(places, row["trained"].__getitem__):
-                part = "".join(SPECIAL[n - 256] if n > 255 else chr(n) for n in row["ids"][list(run)].tolist())
-                text += f"[{part}]" if is_trained else part
-            texts.append(text)
-    return sorted(texts)
-
+from tests.recipes.pretrained.models import TEMPLATE, chat, command, config, marked, starting_scores, write_model
 
 ONE_TURN = "<|turn|>user: hi<|over|>\n<|turn|>assistant: [yo<|over|>]"
 USER, ASSISTANT = chat("hi", "yo")["messages"]
@@ -46,6 +31,14 @@ USER, ASSISTANT = chat("hi", "yo")["messages"]
         ({"prompt": [USER], "completion": [ASSISTANT]}, ONE_TURN),
         ({"prompt": "2+2=", "completion": "4"}, "2+2=[4<|end|>]"),
         ({"input_ids": list(b"abcde"), "labels": [-100, 98, -100, 100, -100]}, "a[b]c[d]"),
+        ({"input_ids": list(b"abcd"), "completion_mask": [0, 0, 1, 1]}, "ab[cd]"),
+        ({"input_ids": list(b"abcd"), "assistant_masks": [0, 1, 1, 0], "loss_mask": [1, 1, 0, 1]}, "a[b]"),
+        ({"input_ids": list(b"_abc_"), "attention_mask": [0, 1, 1, 1, 0], "loss_weights": [1.0, 1, 0, 1, 1]}, "ab[c]"),
+        ({"input_ids": list(b"ab__"), "attention_mask": [1, 1, 0, 0]}, "a[b<|end|>]"),
+        ({"text": "abc", "input_ids": list(b"abc"), "labels": [-100, -100, 99]}, "ab[c]"),
+        ({"text": "user: hi", **chat("hi", "yo")}, ONE_TURN),
+        ({"text": "2+2=4", "prompt": "2+2=", "completion": "4"}, "2+2=[4<|end|>]"),
+        ({"text": "abc", "prompt": "Write abc."}, "a[bc<|end|>]"),
         ({"text": "abc"}, "a[bc<|end|>]"),
         (chat("{{ 7 * 7 }}", "{% x %}"), ONE_TURN.replace("hi", "{{ 7 * 7 }}").replace("yo", "{% x %}")),
     ],
@@ -63,13 +56,37 @@ def test_any_chats_in_any_shards_are_packed_whole_and_only_the_replies_count(tmp
     assert sorted(replies) == sorted(turns[1::2] for turns in chats)
 
 
-def test_long_examples_are_cut_and_counted_and_so_are_those_with_nothing_to_train_on():
-    rows = [{"prompt": "a" * size, "completion": "bbb"} for size in (1, 4, 9)] + [{"input_ids": [1], "labels": [-100]}]
-    with pytest.warns(elf.ElfWarning) as told:
-        assert marked(rows, write_model(), context=5) == ["a[bbb<|end|>]", "aaaa[bb]"]
-    cut, empty = (str(warning.message) for warning in told)
-    assert re.match(r"2 of 4 examples are longer .*rows\.jsonl:2\. That leaves 1 with no token.*context of 12", cut)
-    assert re.match(r"1 of 4 examples have no token to train on.*rows\.jsonl:4", empty)
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "<|turn|>ab<|end|>"},
+        {"text": "ab"},
+        {"text": "<|turn|>ab"},
+        {"input_ids": [257, 97, 98, 256]},
+        {"prompt": "<|turn|>", "completion": "ab<|end|>"},
+    ],
+)
+def test_a_text_gets_one_first_and_one_last_token(row):
+    assert marked([row], write_model(adds_first=True)) == ["<|turn|>[ab<|end|>]"]
+
+
+def test_cutting_over_one_example_in_a_hundred_has_to_be_asked_for():
+    short, long, longer = ({"prompt": "a" * size, "completion": "bbb"} for size in (1, 4, 9))
+    write_model()
+    assert marked([short, long, longer], context=5, truncate=True) == ["a[bbb<|end|>]", "aaaa[bb]"]
+    with pytest.raises(
+        elf.ConfigError, match=r"2 of 3 .*rows\.jsonl:2\. That leaves 1 with no.*of 12 .*task\.truncate"
+    ):
+        marked([short, long, longer], context=5)
+    with pytest.warns(elf.ElfWarning, match="1 of 100 examples are longer"):
+        assert len(marked([short] * 99 + [long], context=5)) == 100
+    with pytest.warns(elf.ElfWarning, match="the cache is ready, but a run with this config would be refused"):
+        assert command("prepare", config(rows=[long], task={"context": 5})) == 0
+
+
+def test_examples_with_nothing_to_train_on_are_counted():
+    with pytest.warns(elf.ElfWarning, match=r"1 of 2 examples have no token to train on.*rows\.jsonl:2"):
+        assert marked([chat("hi", "yo"), {"input_ids": [1], "labels": [-100]}], write_model()) == [ONE_TURN]
 
 
 @pytest.mark.parametrize(
@@ -82,6 +99,13 @@ def test_long_examples_are_cut_and_counted_and_so_are_those_with_nothing_to_trai
         ({"messages": [{"role": " user ", "content": "a"}, ASSISTANT]}, "the role ' user '. Write 'user'"),
         ({"prompt": "a", "completion": [ASSISTANT]}, "Both must be text, or both lists"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "Do not shift them"),
+        ({"input_ids": [1, 2, 3], "loss_weights": [0, 0.5, 1]}, "a 0 or a 1 for each of its 3 ids"),
+        ({"input_ids": [1, 2, 3], "completion_mask": [0, 1]}, "a 0 or a 1 for each of its 3 ids"),
+        ({"text": "abc", "loss_mask": [0, 1, 1]}, "'loss_mask', and no `input_ids`"),
+        ({"messages": [USER, {"role": "gpt", "content": "a"}]}, "the role 'gpt', and no reply"),
+        ({"messages": [USER, ASSISTANT | {"weight": 0.5}]}, "must be 0 or 1"),
+        ({**chat("hi", "yo"), "tools": "lamp"}, "its tools are the text 'lamp', which is not JSON"),
+        ({**chat("hi", "yo"), "chat_template_kwargs": {"messages": []}}, "the template's own variables"),
         ({"question": "a"}, "give `messages`"),
     ],
 )
@@ -96,7 +120,7 @@ def test_a_bad_row_is_named_with_its_line(row, message):
         (None, "the tokenizer has no chat template"),
         ("{% for m in messages %}", "line 1 of the chat template .* is not valid"),
         ("{{ raise_exception('Roles must alternate.') }}", r"rows\.jsonl:1 .*Roles must alternate"),
-        ("{{ messages[0].content }}", "leaves out message 2"),
+        ("{{ messages[0].content }}", "leaves out the content of message 2"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
         ("{{ messages.pop() }}", "SecurityError"),
     ],
@@ -107,10 +131,25 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(template, messa
 
 
 @pytest.mark.parametrize("packing", ["windows", "stream"])
-def test_with_another_packing_a_chat_gets_a_warning(packing):
+@pytest.mark.parametrize("row", [chat("hi", "yo"), {"input_ids": [1, 2], "completion_mask": [0, 1]}])
+def test_another_packing_is_refused_for_a_row_that_keeps_tokens_out(packing, row):
     task = LanguageModel(pretrained=write_model(), packing=packing, context=8)
-    with pytest.warns(elf.ElfWarning, match=r"rows\.jsonl:2 has 'messages'.*Set it to documents"):
-        inputs(write("rows.jsonl", [{"text": "plain"}, chat("hi", "yo")]), task)
+    with pytest.raises(elf.ConfigError, match=r"rows\.jsonl:2 keeps some tokens out.*Set it to documents"):
+        inputs(write("rows.jsonl", [{"text": "plain"}, row]), task)
+
+
+def test_a_prompt_is_read_whole_or_refused():
+    short, whole = (LanguageModel(pretrained=model, context=n) for model in [write_model()] for n in (8, 128))
+    variables = whole.init(jax.random.key(0), {})
+
+    def sample(task, prompt):
+        return task.sample(variables, jax.random.key(0), num_samples=1, prompt=prompt, length=8, temperature=0)
+
+    assert sample(short, "a long question " * 4) == sample(whole, "a long question " * 4)
+    with pytest.raises(elf.ConfigError, match="the model reads at most 128"):
+        sample(short, "a" * 120)
+    with pytest.raises(elf.ConfigError, match="must be one text"):
+        sample(short, ["a", "b"])
 
 
 def test_a_changed_template_is_not_answered_from_the_cache():

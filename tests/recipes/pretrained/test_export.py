@@ -1,16 +1,19 @@
 """Folders for transformers and for peft. scripts/reproduce/exports.py has those libraries load them."""
 
 import json
+import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import elf
+from elf.recipes.lm import LanguageModel
 from tests import runs, toys
 from tests.data.sources import write
-from tests.recipes.pretrained.models import CONFIG, arrays, config, starting_scores, write_model
+from tests.recipes.pretrained.models import CONFIG, END, arrays, config, starting_scores, write_model
 
 SMALL = {"name": "lm", "tokenizer": "bytes", "context": 16, "layers": 1, "heads": 2, "width": 16}
 LLAMA = {"positions": "rope", "norm": "rms", "activation": "swiglu"}
@@ -96,6 +99,53 @@ def test_a_tokenizer_that_leaves_its_own_config_behind_says_what_it_took_from_th
     assert export(form) == 0
     expected = {"model_max_length": 9, "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}
     assert json.loads(Path("out/tokenizer_config.json").read_text()) == expected
+
+
+def settings_in(file):
+    return json.loads(Path(file).read_text())
+
+
+class Bigram(LanguageModel):
+    def init(self, key, batch):
+        return {"params": {"table": jax.random.normal(key, (256, 256))}}
+
+    def loss(self, variables, batch, context):
+        return elf.Output(variables["params"]["table"][batch["ids"]].sum(-1) ** 2)
+
+
+def test_a_subclass_with_a_network_of_its_own_is_refused(capsys):
+    elf.train(from_scratch(name=f"{__name__}:Bigram") | {"steps": 1}, "run")
+    assert export("huggingface") == 2
+    assert "not those of lm's transformer" in capsys.readouterr().err
+
+
+def test_a_task_from_python_is_exported_with_the_tokenizer_that_it_read_and_without_a_first_token_that_it_never_saw():
+    Path(write_model(adds_first=True), "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "GPT2Tokenizer", "add_bos_token": true, "additional_special_tokens": ["<new>"]}'
+    )
+    task = LanguageModel(tokenizer="model", layers=1, heads=2, width=16, context=16)
+    elf.train(runs.config(steps=1, batch_size=1, ema=None), "run", task=task, train_data=[{"text": "a<new>"}])
+    shutil.rmtree("model")
+    assert export("huggingface") == 0
+    tokenizer, its_settings = settings_in("out/tokenizer.json"), settings_in("out/tokenizer_config.json")
+    assert tokenizer["post_processor"] is None and tokenizer["added_tokens"][-1]["content"] == "<new>"
+    assert its_settings["tokenizer_class"] == "PreTrainedTokenizerFast" and "add_bos_token" not in its_settings
+    assert its_settings["eos_token"] == "<|end|>" and settings_in("out/config.json")["eos_token_id"] == END
+
+
+def test_a_model_on_bytes_names_an_end_token_but_does_not_stop_at_each_line():
+    elf.train(from_scratch() | {"steps": 1}, "run")
+    assert export("huggingface") == 0
+    assert settings_in("out/tokenizer_config.json")["eos_token"] == "\n"
+    assert [settings_in(f"out/{name}.json")["eos_token_id"] for name in ("config", "generation_config")] == [10, None]
+
+
+def test_an_adapter_is_refused_after_a_warm_start_even_if_a_resume_has_forgotten_that(capsys):
+    elf.train(config(write_model(), steps=1), "first")
+    runs.train(config(lora={}, steps=2, init={"from": "first"}), "run", 1)
+    elf.train(config(lora={}, steps=2), "run")
+    Path("run/history.jsonl").unlink()
+    assert export("peft") == 2 and "took its weights from init.from" in capsys.readouterr().err
 
 
 def test_another_task_and_an_unknown_format_are_refused(capsys):

@@ -94,6 +94,16 @@ def test_a_cut_file_a_pickle_and_a_false_tie_are_named():
         weights_of(write_model("tied", tie_word_embeddings=True))
 
 
+def test_a_tied_head_is_compared_with_all_of_the_table(monkeypatch):
+    monkeypatch.setattr("elf.recipes.text.huggingface.weights._ROWS_AT_ONCE", 100)
+    weights = arrays()
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    assert "head" not in weights_of(write_model("same", weights, tie_word_embeddings=True))["params"]
+    weights["lm_head.weight"][-1] += 1
+    with pytest.raises(elf.ConfigError, match="their values differ"):
+        weights_of(write_model("other", weights, tie_word_embeddings=True))
+
+
 def test_weights_in_many_files_are_those_of_one():
     expected, whole = runs.bits(weights_of(write_model())), arrays()
     Path("model/model.safetensors").unlink()
