@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elf import metrics, optim
-    from elf.cli.predict.predictor import predict
-    from elf.cli.replay.examining import replay
     from elf.data.prefetch import prefetch_to_device
     from elf.errors import ConfigError, ElfWarning, RunError, Stopped
     from elf.flax_task import FlaxTask
     from elf.rundir.weights import load
+    from elf.runs.export import export
+    from elf.runs.inference import evaluate, predict, sample
+    from elf.runs.plan import plan
+    from elf.runs.replay import replay
+    from elf.runs.stored import load_task
     from elf.step.state import TrainState
     from elf.task import Context, Output, Task
     from elf.trainer.api import iterate, train
@@ -27,13 +30,18 @@ __all__ = [
     "Stopped",
     "Task",
     "TrainState",
+    "evaluate",
+    "export",
     "iterate",
     "load",
+    "load_task",
     "metrics",
     "optim",
+    "plan",
     "predict",
     "prefetch_to_device",
     "replay",
+    "sample",
     "train",
 ]
 
@@ -48,11 +56,16 @@ _HOMES = {
     "Stopped": "errors",
     "Task": "task",
     "TrainState": "step.state",
+    "evaluate": "runs.inference",
+    "export": "runs.export",
     "iterate": "trainer.api",
     "load": "rundir.weights",
-    "predict": "cli.predict.predictor",
+    "load_task": "runs.stored",
+    "plan": "runs.plan",
+    "predict": "runs.inference",
     "prefetch_to_device": "data.prefetch",
-    "replay": "cli.replay.examining",
+    "replay": "runs.replay",
+    "sample": "runs.inference",
     "train": "trainer.api",
 }
 

@@ -21,6 +21,8 @@ ROW_SOURCES = "elf:source"
 PHASES_AT_INIT: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("elf_phases", default=())
 """While a task's `init` is traced, these are the names of the run's phases."""
 
+KEPT_FOLDER: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
+
 NewRows = Mapping[str, tuple[int, Sequence[int]]]
 """By the name of a matrix: an axis, and some indices along it."""
 
@@ -115,14 +117,14 @@ class Task(abc.ABC):
     """Maps a glob to a role, for parameters whose role is guessed wrong. The first match wins."""
     row_group: int = 1
     """How many consecutive rows of a batch stay in one micro-batch. Of K, group j goes to number j mod K."""
-    _kept_on_resume: Mapping[str, Any] = {}
-    """The options that a resume takes from the checkpoint, each with the value of a run from before it existed."""
-    _kept_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("elf_kept_folder", default=None)
-    """While the task of a stored run is being made, this is a local folder with the run's `_files_to_keep`."""
 
     @abc.abstractmethod
     def init(self, key: jax.Array, batch: Batch) -> Variables:
-        """Returns the initial Flax variables: `{"params": ..., other collections}`."""
+        """Returns the initial Flax variables: `{"params": ..., other collections}`.
+
+        In place of an array that is in a file, give an object with `is_lazy = True`, `shape`, `dtype` and indexing by
+        slices. Only a new run reads it, and each device reads only its own part.
+        """
 
     @abc.abstractmethod
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Output:
@@ -153,9 +155,17 @@ class Task(abc.ABC):
         return None
 
     def examples(self, source: Any, *, train: bool) -> Any:
-        """Returns a view of the prepared rows, with a length, an index and optionally `where`.
+        """Returns a view of the prepared rows, with a length and an index.
 
         The view is made at each start and is not cached, so its options may change freely. `lm` cuts its windows here.
+        It may also have any of these methods:
+
+        - `where(index)` names an example's place in the data, for messages.
+        - `read_batch(indices)` returns these examples as one batch, which is faster than one at a time.
+        - `explain_row(index, losses)` returns the place and the text behind these losses, for `elf replay`.
+        - `count_tokens(epochs)` returns how many tokens are in the `data`, and how many of them these epochs `read`.
+          It may add how many are `trained` on, and how many different ones are `seen`. A run prints them.
+        - `show_example()` returns a text that a run prints at its start, or None.
         """
         return source
 
@@ -212,28 +222,42 @@ class Task(abc.ABC):
         """Returns the class of the module that holds each parameter, by the parameter's name. `FlaxTask` has it."""
         return {}
 
-    def _files_to_keep(self) -> Mapping[str, Path | bytes]:
-        """Returns the files that a run keeps in its directory, in this order, by their paths there."""
-        return {}
-
-    def _config_section(self) -> dict[str, Any] | None:
-        """Returns the config's `task` section that makes this task. A run keeps it if the task came from Python."""
-        return None
-
-    def _new_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> NewRows:
-        """Returns the rows of pretrained tables that these sources of examples need, and that were never trained.
-
-        They are trained even if LoRA freezes their table.
-        """
-        return {}
-
-    def _class_labels(self) -> tuple[str, int] | None:
+    def labels_to_check(self) -> tuple[str, int] | None:
         """Returns the field that holds each example's class, and the number of classes, for elf to check every row."""
         return None
 
-    def _prepares_on_devices(self) -> bool:
+    def prepares_on_devices(self) -> bool:
         """Returns whether `prepare` needs the accelerators, which worker processes do not have."""
         return False
+
+    def untrained_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> NewRows:
+        """Returns the rows of pretrained tables that these sources of examples need, and that were never trained.
+
+        Each is `(axis, indices)`, by the table's name. They are trained even if LoRA freezes their table.
+        `reads_weights` is false in `elf plan`, which fetches no weights.
+        """
+        return {}
+
+    def files_to_keep(self) -> Mapping[str, Path | bytes]:
+        """Returns files that the run stores, such as a tokenizer's, by their paths. They are written in this order."""
+        return {}
+
+    @staticmethod
+    def kept_folder() -> Path | None:
+        """Returns a local folder with a stored run's `files_to_keep`, while elf makes that run's task."""
+        return KEPT_FOLDER.get()
+
+    @classmethod
+    def resolve_options(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """Returns options that take the place of the config's and of the defaults. The run stores them.
+
+        `given` are those of the config's `task` section. In a resume, `stored` are those that the run had.
+        """
+        return {}
+
+    def config_section(self) -> dict[str, Any] | None:
+        """Returns a `task` section that makes this task, with which `elf export` can open a run made from Python."""
+        return None
 
 
 def tasks_within(task: Task) -> list[Task]:

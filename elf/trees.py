@@ -109,15 +109,8 @@ def literal_keys(tree: Tree) -> list[str]:
     return sorted(names)
 
 
-def with_literal_keys(path: Path, names: Collection[str] | None) -> tuple[Any, ...]:
-    """Returns the path with the keys that `literal_keys` named turned from text back into literals.
-
-    elf 0.1 stored no such names, so `names` may be None. Then only the last key of a batch statistic is converted,
-    since `nnx.SpectralNorm` makes that key a tuple.
-    """
-    if names is None:
-        is_tuple = path[0] == "batch_stats" and str(path[-1]).startswith("(")
-        names = [name_of(path)] if is_tuple else []
+def with_literal_keys(path: Path, names: Collection[str]) -> tuple[Any, ...]:
+    """Returns the path with the keys that `literal_keys` named turned from text back into literals."""
     keys: list[Any] = list(path)
     for depth, key in enumerate(path, 1):
         if name_of(path[:depth]) in names:

@@ -8,7 +8,7 @@ from typing import Any
 
 import elf
 from elf.recipes.lm import LanguageModel
-from elf.trainer.record import Record
+from elf.trainer.log import Record
 from scripts.config_keys import docstrings
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -20,7 +20,8 @@ These are all of elf's public Python names. [Your model and loss](tasks.md) show
 number of rows in a batch, and `elf.__version__` is the release."""
 
 SECTIONS = {
-    "Running": ["train", "iterate", "Record", "load", "predict", "replay"],
+    "Running": ["train", "iterate", "Record", "plan"],
+    "Using a run": ["load", "load_task", "evaluate", "predict", "sample", "export", "replay"],
     "Tasks": ["FlaxTask", "Task", "Output", "Context", *(f"metrics.{name}" for name in elf.metrics.__all__)],
     "Language models": ["recipes.lm.LanguageModel"],
     "For your own loop": ["TrainState", "prefetch_to_device", *(f"optim.{name}" for name in elf.optim.__all__)],

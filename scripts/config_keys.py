@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elf.cli.sweep.definition import SweepConfig
+from elf.cli.sweep.search import SweepConfig
 from elf.config.schema import Section
 from elf.data.config import SourceConfig
 from elf.optim.muon import MuonConfig

@@ -10,8 +10,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from elf.kernels import fused_attention, sharding
-from elf.step import control_flow
-from elf.trainer import determinism
+from elf.trainer import step_program
 
 DEVICES = {
     "cpu": AbstractDevice(device_kind="cpu", num_cores=None, platform="cpu"),
@@ -27,11 +26,17 @@ def mesh(data=1, fsdp=1, tensor=1):
 
 def choose_as_on(platform, monkeypatch):
     """elf chooses its kernels, loops, branches and determinism as if each mesh had such devices."""
-    choose_kernel, choose_flow, choose_determinism = fused_attention.choose, control_flow.choose, determinism.choose
+    choose_kernel, choose_flow, choose_determinism = (
+        fused_attention.choose,
+        step_program.choose_control_flow,
+        step_program.choose_determinism,
+    )
     pretended = AbstractMesh((1,), ("data",), abstract_device=DEVICES[platform])
     monkeypatch.setattr(fused_attention, "choose", lambda _, *arrays: choose_kernel(pretended, *arrays))
-    monkeypatch.setattr(control_flow, "choose", lambda _, **facts: choose_flow(platform, **facts))
-    monkeypatch.setattr(determinism, "choose", lambda setting, _, *step: choose_determinism(setting, platform, *step))
+    monkeypatch.setattr(step_program, "choose_control_flow", lambda _, *step: choose_flow(platform, *step))
+    monkeypatch.setattr(
+        step_program, "choose_determinism", lambda setting, _, *step: choose_determinism(setting, platform, *step)
+    )
     monkeypatch.setattr(sharding, "platform_of", lambda _: platform)
 
 

@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import jax
@@ -20,15 +19,14 @@ from elf.cli.main import main
 from elf.cluster.signals import StopSignals
 from elf.config import layers, syntax
 from elf.config.schema import validate
+from elf.data import batches
 from elf.data.sampler import shuffled
 from elf.rundir.directory import RunDir
-from elf.trainer import mixture
 from elf.trainer.api import run
 from elf.trainer.build import build
-from elf.trainer.config import Config
-from elf.trainer.inputs import Arguments, make_inputs
+from elf.trainer.config import Config, source_weights
+from elf.trainer.inputs import Arguments, make_inputs, make_task
 from elf.trainer.restore import restore
-from elf.trainer.tasks import make_task
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,7 +35,7 @@ flatten, nest, dump_yaml = trees.flatten, trees.nest, syntax.dump_yaml
 
 def config(**keys):
     """A run on one device that does as little as it can besides training."""
-    quiet = {"checkpoint": {"every": None}, "eval": {"every": None}, "log": {"tensorboard": False}}
+    quiet = {"checkpoint": {"every": None}, "eval": {"every": None}, "log": {"tensorboard": False, "report": False}}
     return {"steps": 4, "batch_size": 8, "mesh": {"data": 1}, **quiet, **keys}
 
 
@@ -61,24 +59,32 @@ def inputs(config, task=None, train_data=None):
     return make_inputs(checked(config), Arguments(task, train_data))
 
 
-def host_batches(config, task, train_data, steps):
-    """The training batches of these steps, before they go to the devices."""
-    size = config["batch_size"]
-    return inputs(config, task, train_data).train.training_batches(steps, size, np.arange(size))
-
-
-def mixture_leg(config, task, checkpoint, stop):
-    """The loader with which a mixture goes on from a checkpoint, and what its next one at `stop` would say of the data.
+class Order:
+    """A run's training batches before they go to the devices, from its start or from the data's state in a checkpoint.
 
     Nothing is compiled, so a property test can afford many of these.
     """
-    config = checked(config)
-    found = make_inputs(config, Arguments(task))
-    info = types.SimpleNamespace(config=found.stored_config, data=found.train.names)
-    continued = checkpoint.run.data if checkpoint else ()
-    loader = mixture.continued(found.train, config, config.timeline(0), checkpoint, continued, is_resume=True)
-    stored = json.loads(json.dumps(mixture.stored_progress(loader, stop)))
-    return loader, types.SimpleNamespace(step=stop, run=info, mixture=stored)
+
+    def __init__(self, config, task, train_data=None, saved=None):
+        config = checked(config)
+        self.loader = make_inputs(config, Arguments(task, train_data)).train
+        self.size = config.batch_size
+        self.data = batches.shuffled_batches(self.loader, self.size, source_weights(config, config.timeline(1)))
+        names = {name: name for name in saved["sources"]} if saved else {}
+        self.state = batches.first_state(self.loader, self.size, json.loads(json.dumps(saved)), names, is_fork=False)
+
+    def read(self, stop, rows=None):
+        """Yields each batch up to this step, with the state after it."""
+        steps = range(self.state["step"], stop)
+        return self.data.read(self.state, steps, np.arange(self.size) if rows is None else rows)
+
+
+def host_batches(config, task, train_data, steps):
+    """The training batches of these steps, read from the state that the steps before them leave."""
+    order = Order(config, task, train_data)
+    for loaded in order.read(steps.start):
+        order.state = loaded.state
+    return (batch for batch, _ in order.read(steps.stop))
 
 
 def job(config, workdir, task=None, train_data=None):
@@ -94,7 +100,7 @@ def restorer(config, workdir, task, train_data):
 
 def lowered(config, workdir, task, train_data):
     """A run's step, ready to compile."""
-    return job(config, workdir, task, train_data).lowered_step
+    return job(config, workdir, task, train_data).program.lowered
 
 
 def lower_for(platform, monkeypatch):

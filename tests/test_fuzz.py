@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import elf
 from elf.config import layers
-from elf.config.durations import Duration, Interval, Timeline
-from elf.config.schema import validate
+from elf.config.schema import Duration, Interval, Timeline, validate
 from elf.data.config import DataConfig
-from elf.data.locate import locate
+from elf.data.dataset import Dataset
+from elf.data.resolve import resolve
 from elf.selectors import KEYS
 from elf.trainer.config import Config
 from scripts import config_keys
@@ -80,8 +80,7 @@ BOUND = typed(*NUMBERS, "%")
 def test_source_strings(folder, start, rest):
     for split in ("", "test") if start.endswith("@") else ("",):
         with refusing():
-            located = locate(start.format(folder) + split + rest, DataConfig())
-            assert located.sliced(located.read())[-1]
+            assert Dataset(resolve(start.format(folder) + split + rest, DataConfig()), DataConfig()).raw[-1]
 
 
 PATTERN = typed(*"*?[]()|!@+{}^$\\-/,", "a", "z", "head", "kernel", "(?", "[:alpha:]", "9" * 20, "flax.linen.")

@@ -1,4 +1,4 @@
-"""Programs keep working: public.txt pins every public name, argument, config key and flag.
+"""public.txt pins every public name, argument, config key and flag.
 
 A line there may be added, and a required argument may gain a default. Any other change needs its upgrade step in
 CHANGELOG.md, and an entry in CHANGED.
@@ -20,18 +20,16 @@ from elf import selectors
 from elf.cli.main import COMMANDS
 from elf.config.layers import PRESETS
 from elf.data.prefetch import Prefetcher
-from elf.data.source import Source
-from elf.data.streams import Stream
+from elf.data.source import FlatArray, Source
 from elf.optim import rules, schedules
 from elf.recipes import lm
 from elf.recipes.flow.task import Flow
 from elf.recipes.lm import LanguageModel
-from elf.trainer.record import Record
+from elf.trainer.log import Record
 from scripts import config_keys
 from tests import runs
 
 PINNED = runs.ROOT / "tests/public.txt"
-# The digests keep a released line from being deleted here and in public.txt together.
 CHANGED = {
     "The run: deterministic = false": "`deterministic: false`",
     "The run: accumulation.mode = fused": "`mode: fused`",
@@ -42,6 +40,7 @@ CHANGED = {
     "elf.Task.data_options": "`data_options`",
 }
 """Each released line that no longer holds, and words of its upgrade step."""
+# The digests keep a released line from being deleted there and in public.txt together.
 RELEASES = {
     "0.1.txt": "1a5f07c119dcc76da651b975097dddb1035034476e7b6cb2397832df9332d598",
     "0.2.txt": "38eb19f8da0a4968d42271514974f77eaa5c071480534c1a93d3a262bacc3e23",
@@ -107,7 +106,7 @@ def surface():
         *(["elf.__version__"] if elf.__version__ else []),
         *members("record", Record),
         *members("source", Source, ["classes", "is_one_text", "where", "streams"]),
-        *members("stream", Stream, ["ends", "where"]),
+        *members("stream", FlatArray, ["ends", "where"]),
         *members("prefetcher", Prefetcher, ["close"]),
         *members("lm", LanguageModel, ["sample", "token_losses"]),
         *(f"elf.recipes.lm.{name}" for name in lm.__all__),
@@ -130,7 +129,7 @@ def broken(released, pinned):
 
 
 @pytest.mark.parametrize("name", RELEASES)
-def test_every_released_line_is_still_pinned(name):
+def test_a_released_line_changes_only_with_an_upgrade_step(name):
     content = (runs.ROOT / "tests/releases" / name).read_bytes()
     assert hashlib.sha256(content).hexdigest() == RELEASES[name], "the record of a release never changes"
     changed = broken(content.decode().splitlines(), PINNED.read_text().splitlines())

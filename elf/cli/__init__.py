@@ -1,1 +1,1 @@
-"""The command line. Each command is a file or a folder, whose `main` parses its flags before it imports JAX."""
+"""The command line: flags, printing and exit codes. Each command parses its flags before it imports JAX."""

@@ -6,9 +6,7 @@ from typing import Any
 
 from absl import flags
 
-from elf.config import layers
 from elf.errors import ConfigError, suggest
-from elf.rundir.directory import RunDir
 
 Overrides = list[tuple[str, str]]
 _OVERRIDE = "config."
@@ -71,17 +69,6 @@ class Flags:
             raise ConfigError(f"{stray[0]!r} is not a flag. Write --name=value, and quote a value that has spaces.")
         overrides = [(name.removeprefix(_OVERRIDE), text) for name, text in overrides]
         return types.SimpleNamespace(**values.flag_values_dict(), overrides=overrides, others=dict(others))
-
-
-def run_or_config(values: Any) -> tuple[RunDir | None, layers.Layers]:
-    """Returns the run that --workdir names, with its config, or else the config that --config names."""
-    if not (values.workdir or values.config):
-        raise ConfigError("--workdir must be given, or else --config.")
-    if values.config and (values.workdir or values.weights or values.step is not None):
-        raise ConfigError("give --workdir, or else --config with init.from, init.weights and init.step.")
-    rundir = RunDir.open(values.workdir) if values.workdir else None
-    config_layers = rundir.read_config() if rundir else layers.read(values.config)
-    return rundir, config_layers.overridden(values.overrides)
 
 
 class _StepParser(flags.ArgumentParser[Any]):

@@ -24,7 +24,19 @@ COMMANDS = {
     "export": "Writes a run's weights to one file, or as a Hugging Face model.",
     "report": "Makes one HTML page about a run, or several.",
 }
-_RECIPES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "recipes")
+_HOMES = {
+    "train": "train.train",
+    "plan": "train.plan",
+    "prepare": "train.prepare",
+    "eval": "weights.evaluate",
+    "predict": "weights.predict",
+    "sample": "weights.sample",
+    "export": "weights.export",
+    "replay": "replay.main",
+    "sweep": "sweep.main",
+    "report": "report.main",
+}
+"""Each command's module in this package, and its function."""
 
 
 def script(*command: str) -> NoReturn:
@@ -46,11 +58,12 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         try:
             if name not in COMMANDS:
                 raise ConfigError(f"{name!r} is not a command. {suggest(name, COMMANDS)}")
-            command = importlib.import_module(f"elf.cli.{name}")
+            module, function = _HOMES[name].split(".")
+            command = getattr(importlib.import_module(f"elf.cli.{module}"), function)
             if trains:
-                command.main(rest, signals)
+                command(rest, signals)
             else:
-                command.main(rest)
+                command(rest)
         except (ConfigError, RunError) as error:
             print(f"elf: error: {error}", *activities(error), sep="\n", file=sys.stderr)
             return 1 if isinstance(error, RunError) else 2
@@ -66,7 +79,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def show_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
-    if issubclass(category, ElfWarning) or filename.startswith(_RECIPES):
+    if issubclass(category, ElfWarning):
         text = f"elf: warning: {message}\n"
     else:
         text = warnings.formatwarning(message, category, filename, lineno, line)

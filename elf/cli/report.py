@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 
 from elf import console
-from elf.cli import outputs
 from elf.cli.flags import Flags
 from elf.errors import ConfigError
 from elf.rundir.directory import REPORT_HEAD, RunDir
 from elf.rundir.trials import SweepDir
-from elf.storage import files, paths
+from elf.runs import outputs
+from elf.storage import access, files, paths
 
 USAGE = "Usage: elf report --workdir=runs/a[,runs/b ...] [--out=page.html]"
 _REPORT = outputs.Kind("a report", lambda file: file.read(len(REPORT_HEAD)) == REPORT_HEAD.encode())
@@ -52,7 +52,7 @@ def _runs(name: str) -> list[RunDir]:
     if not glob.has_magic(name) or files.exists(path):
         return [RunDir.open(name)]
     root = next(parent for parent in path.parents if not glob.has_magic(str(parent)) or files.exists(parent))
-    with files.accessing(root):
+    with access.accessing(root):
         matches = [RunDir(match) for match in root.glob("/".join(path.parts[len(root.parts) :]))]
         found = [rundir for rundir in matches if rundir.config_file.exists()]
     if not found:

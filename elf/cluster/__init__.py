@@ -1,1 +1,1 @@
-"""The devices and processes that a run uses."""
+"""The processes of a run: its peers, its children, and the signals and timers that stop it."""

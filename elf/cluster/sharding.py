@@ -10,9 +10,8 @@ from flax import linen
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from elf import trees
-from elf.errors import ConfigError
-
-_ROWS = ("data", "fsdp")
+from elf.errors import ConfigError, listing
+from elf.mesh import AXES, BATCH_AXES
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -21,12 +20,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def rows_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
     """Returns the sharding of arrays whose examples run along `axis`."""
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, BATCH_AXES))
 
 
 def row_shards(mesh: Mesh) -> int:
     """Returns how many parts a batch is split into."""
-    return math.prod(mesh.shape[axis] for axis in _ROWS)
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
 
 
 def by_shape(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
@@ -60,7 +59,7 @@ def _of_box(mesh: Mesh, name: str, box: Any) -> NamedSharding:
     spec = []
     for size, entry in zip(shape, names, strict=False):
         if unknown := [axis for axis in jax.tree.leaves(entry) if axis not in mesh.shape]:
-            problem = f"{name} is partitioned over {unknown[0]!r}. The mesh's axes are data, fsdp and tensor."
+            problem = f"{name} is partitioned over {unknown[0]!r}. The mesh's axes are {listing(AXES)}."
             raise ConfigError(problem, "mesh")
         axes = tuple(axis for axis in jax.tree.leaves(entry) if mesh.shape[axis] > 1)
         if size % (parts := math.prod(mesh.shape[axis] for axis in axes)):
@@ -93,7 +92,7 @@ def to_host(tree: trees.Tree) -> trees.Tree:
 
 
 def place(array: Any, sharding: NamedSharding) -> jax.Array:
-    """Puts an array that every host has in full on the devices. No host waits for another."""
+    """Puts an array that every process has in full on the devices. No process waits for another."""
     if isinstance(array, jax.Array) and (array.sharding == sharding or not array.is_fully_addressable):
         return jax.device_put(array, sharding)
     array = np.asarray(array)

@@ -17,7 +17,7 @@ class StopSignals:
     """Turns SIGTERM and its kin into a stop at a safe place.
 
     A signal only sets `reason`, which the loop checks between steps. In an `interruptible` block it raises at once.
-    With many hosts it only sets `is_requested`, until all of them `agree` at the same step.
+    With several processes it only sets `is_requested`, until all of them `agree` at the same step.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class StopSignals:
         self._had_ctrl_c = False
 
     def begin_launch(self, *, has_peers: bool) -> None:
-        """Until `end_launch`, a signal may end the process at once, unless other hosts would wait for this one."""
+        """Until `end_launch`, a signal may end the process at once, unless its peers would wait for this one."""
         self.set_peers(has_peers)
         if has_peers:
             self.reason = None  # An earlier signal has to wait for them too.
@@ -51,7 +51,7 @@ class StopSignals:
         with contextlib.ExitStack() as undo:
             if not self._is_caught and threading.current_thread() is threading.main_thread():
                 self._install(undo)
-                # A loader's worker processes must still end on SIGTERM.
+                # A process that the user's code forks must still end on SIGTERM.
                 os.register_at_fork(after_in_child=undo.close)
             yield
 

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from elf import console
-from elf.cluster import hosts
+from elf.cluster import distributed
 from elf.cluster.signals import StopSignals, exit_now
 from elf.errors import RunError
 
 T = TypeVar("T")
+
+_GRACE_SECONDS = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,51 +62,39 @@ def each_waited_for(items: Iterator[T], what: str) -> Iterator[T]:
         yield item
 
 
-_GRACE_SECONDS = 3
-
-
 @contextlib.contextmanager
 def timed(limit: float | None, signals: StopSignals) -> Iterator[None]:
     """Within the block, a marked wait of this thread that lasts over `limit` seconds stops the run."""
     if not limit:
         yield
         return
-    before = _WAITER.get()
     waiter = _Waiter()
+    is_over = threading.Event()
+    timer = threading.Thread(target=_watch, args=(waiter, limit, signals, is_over), name="elf-stalls", daemon=True)
+    timer.start()
+    before = _WAITER.get()
     _WAITER.set(waiter)
     try:
-        with contextlib.closing(_StallTimer(waiter, limit, signals)):
-            yield
+        yield
     finally:
         _WAITER.set(before)
+        is_over.set()
+        timer.join()
 
 
-class _StallTimer:
-    def __init__(self, waiter: _Waiter, limit: float, signals: StopSignals) -> None:
-        self._waiter = waiter
-        self._signals = signals
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(limit,), name="elf-stalls", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _watch(self, limit: float) -> None:
-        tick = min(1, limit / 10)
-        while not self._closed.wait(tick):
-            if wait := self._waiter.wait:
-                wait.seconds += tick  # By the clock, a process that was suspended would seem to have stalled.
-                if wait.seconds > limit + wait.patience:
-                    who = f"{hosts.name()} " if hosts.is_multihost() else ""
-                    self._give_up(wait, f"Stalled: {who}waited over {limit:g} s (guard.stall_seconds) for {wait.what}.")
-
-    def _give_up(self, wait: _Wait, message: str) -> None:
-        console.write(sys.stderr, f"elf: {message} The threads are at:\n\n{_stacks()}\n")
-        self._signals.interrupt(RunError(message))
-        if not self._closed.wait(_GRACE_SECONDS) and self._waiter.wait is wait:
-            exit_now(1, f"error: {message} That wait cannot be interrupted, so nothing more is saved.")
+def _watch(waiter: _Waiter, limit: float, signals: StopSignals, is_over: threading.Event) -> None:
+    tick = min(1, limit / 10)
+    while not is_over.wait(tick):
+        if not (wait := waiter.wait):
+            continue
+        wait.seconds += tick  # By the clock, a process that was suspended would seem to have stalled.
+        if wait.seconds > limit + wait.patience:
+            who = f"{distributed.name()} " if distributed.is_multihost() else ""
+            message = f"Stalled: {who}waited over {limit:g} s (guard.stall_seconds) for {wait.what}."
+            console.write(sys.stderr, f"elf: {message} The threads are at:\n\n{_stacks()}\n")
+            signals.interrupt(RunError(message))
+            if not is_over.wait(_GRACE_SECONDS) and waiter.wait is wait:
+                exit_now(1, f"error: {message} That wait cannot be interrupted, so nothing more is saved.")
 
 
 def _stacks() -> str:

@@ -15,8 +15,7 @@ from typing import Any
 import pydantic
 
 from elf.config import trust
-from elf.config.leaves import flag, texts_in
-from elf.config.schema import Integer, Real, show, validate
+from elf.config.schema import Integer, Real, flag, show, texts_in, validate
 from elf.errors import ConfigError, suggest, under
 
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"

@@ -1,15 +1,24 @@
-"""The base of every config section, and pydantic's errors put in plain words."""
+"""What config sections are made of: their base class, numbers and durations, and errors in plain words.
 
+A duration is a number of steps, `"5%"` of the run, or `"2 epochs"`.
+"""
+
+import dataclasses
+import math
 import re
 import reprlib
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from elf.errors import ConfigError, suggest
-from elf.redaction import redacted
+from elf.redaction import is_redacted, redacted
+
+_DURATION = re.compile(r"([-+]?(?:\d{1,18}\.?\d{0,18}|\.\d{1,18})(?:e[-+]?\d\d?)?)\s*(%|epochs?|steps?|)", re.ASCII)
 
 
 def _not_bool(value: Any) -> Any:
@@ -55,7 +64,7 @@ def validate(kind: Any, value: Any) -> Any:
         raise _explain(errors.errors()[0], value) from None
 
 
-def natural_or(word: str, number: str) -> pydantic.PlainValidator:
+def natural_or(word: str, number: str) -> PlainValidator:
     """Returns a validator that accepts `word` or an integer from 0. `number` describes that integer in the message."""
 
     def check(value: Any) -> int | str:
@@ -64,7 +73,7 @@ def natural_or(word: str, number: str) -> pydantic.PlainValidator:
         except ConfigError:
             raise ConfigError(f"{show(value)} is not valid: it should be {word}, or {number}.") from None
 
-    return pydantic.PlainValidator(check)
+    return PlainValidator(check)
 
 
 def show(value: Any) -> str:
@@ -108,3 +117,83 @@ def _choices(error: Any) -> list[str]:
     """Returns the values of a Literal, which pydantic gives only as text such as `'a', 'b' or 'c'`."""
     text = error["ctx"]["expected"].replace(" or ", " ").replace("'", "")
     return re.findall(r"[^ ,]+", text)
+
+
+def _parse_duration(value: Any) -> tuple[Fraction, str]:
+    """Returns a duration's amount and its unit, which is "step", "epoch" or "%"."""
+    text = str(value).strip().lower().replace("_", "")
+    match = _DURATION.fullmatch(" ".join(text.split()))
+    if not match:
+        raise ConfigError(f"{show(value)} is not a duration. Write steps (500), a share (5%) or epochs (2 epochs).")
+    amount = Fraction(match[1])
+    unit = match[2].rstrip("s") or "step"
+    if unit == "step" and amount.denominator != 1:
+        raise ConfigError(f"{show(value)} is not a whole number of steps. For a share of the run, write it as in 5%.")
+    return amount, unit
+
+
+def _duration(value: Any) -> int | str:
+    amount, unit = _parse_duration(value)
+    return int(amount) if unit == "step" else str(value).strip()
+
+
+def _interval(value: Any) -> int | str:
+    amount, _ = _parse_duration(value)
+    if amount <= 0:
+        raise ConfigError(f"{show(value)} is not valid: an interval must be above 0.")
+    return _duration(value)
+
+
+Duration = Annotated[Any, PlainValidator(_duration)]
+Interval = Annotated[Any, PlainValidator(_interval)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """The length of a run and of an epoch, which convert durations to steps."""
+
+    total_steps: int
+    steps_per_epoch: Fraction | None = None
+    is_mixture: bool = False
+
+    def steps(self, duration: int | str) -> int:
+        """Returns the duration in steps, rounded down."""
+        amount, unit = _parse_duration(duration)
+        if unit == "%":
+            amount *= Fraction(self.total_steps, 100)
+        elif unit == "epoch":
+            if self.is_mixture:
+                raise ConfigError(
+                    f"{show(duration)} counts epochs, and each source of a mixture has its own. Write steps or a %."
+                )
+            if self.steps_per_epoch is None:
+                raise ConfigError(f"{show(duration)} counts epochs, so steps_per_epoch must be given.")
+            amount *= self.steps_per_epoch
+        return math.floor(amount)
+
+    def interval(self, duration: int | str) -> int:
+        """Returns the duration in steps, but at least 1."""
+        return max(1, self.steps(duration))
+
+
+def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each text in a nest of mappings and lists, with its dotted key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from texts_in(item, f"{key}.{name}" if key else str(name))
+
+
+def flag(key: str, text: str) -> str:
+    return shlex.quote(f"--config.{key}={text}")
+
+
+def check_not_redacted(value: Any, key: str) -> None:
+    """Refuses to use an address of a stored config that has lost its password or signature."""
+    for inner_key, text in texts_in(value, key):
+        if is_redacted(text):
+            raise ConfigError(
+                f"a run stores no password or signature, so {text} cannot be opened. "
+                f"Give the whole address again, with {flag(inner_key, 'ADDRESS')}."
+            )

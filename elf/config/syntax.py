@@ -3,19 +3,20 @@
 The parsers also return the line of each key, for messages, and enforce the limits on a config's size.
 """
 
-import dataclasses
+import contextlib
 import io
 import json
 import numbers
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import Reader
 from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.scanner import Scanner
@@ -26,11 +27,10 @@ from elf.errors import ConfigError, first_line, under
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
-SIZE_ADVICE = "Put a large table in a file of its own, and give the task its path."
+_SIZE_ADVICE = "Put a large table in a file of its own, and give the task its path."
 
 _STRING_TAG = "tag:yaml.org,2002:str"
 _OLD_LINE_BREAKS = "\x85\u2028\u2029"  # Since YAML 1.2 they are plain characters, but ruamel still folds them.
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}\[\]]|[^\s{}\[\],:"]+')
 
 
 def plain(value: Any) -> Any:
@@ -62,55 +62,13 @@ def plain(value: Any) -> Any:
 
 def parse_yaml(text: str, where: str) -> tuple[Any, dict[str, int]]:
     """Returns the value of a YAML 1.2 text, and the line of each dotted key."""
-    yaml = yaml_parser()
-    yaml.Constructor = _Constructor
-    try:
-        check_limits(text, where)
-        node = yaml.compose(text)
-        lines = _yaml_lines(node, "", where)
-        value = None if node is None else yaml.constructor.construct_document(node)
-        return plain(value), lines
-    except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        source_lines = text.split("\n")
-        source = source_lines[line - 1] if line <= len(source_lines) else ""
-        raise ConfigError(f"{where}:{line}: {error.problem}, in {show(source.strip())}. {_advice(source)}") from None
-    except ConfigError:
-        raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
-        reason = first_line(error)
-        raise ConfigError(f"{where} is not valid YAML: {reason}.") from None
-
-
-def _advice(line: str) -> str:
-    if line.startswith("```"):
-        return "Delete the lines of Markdown around the config."
-    if "\t" in line:
-        return "Indent with spaces, not tabs."
-    return "Check the indentation, commas and brackets, and quote any text with :, *, % or #."
-
-
-def _yaml_lines(node: Any, prefix: str, where: str) -> dict[str, int]:
-    """Returns the line of each dotted key below the node. A duplicate key is an error."""
-    if isinstance(node, MappingNode):
-        children = [(key.value, key, value) for key, value in node.value]
-    elif isinstance(node, SequenceNode):
-        children = [(index, item, item) for index, item in enumerate(node.value)]
-    else:
-        return {}
-    lines: dict[str, int] = {}
-    for name, start, child in children:
-        key = f"{prefix}{name}"
-        line = start.start_mark.line + 1
-        if key in lines:
-            raise duplicate_key(f"{where}:{line}", key, lines[key])
-        lines[key] = line
-        lines |= _yaml_lines(child, f"{key}.", where)
-    return lines
-
-
-def duplicate_key(where: str, key: str, other_line: int) -> ConfigError:
-    return ConfigError(f"{where}: {key}: duplicate key, also on line {other_line}. Keep one.")
+    with _explaining_errors(text, where):
+        yaml = _parser()
+        root = yaml.compose(text)
+        if root is None:
+            return None, {}
+        lines = _key_lines(root, where)  # This checks the limits, before any value is built.
+        return plain(yaml.constructor.construct_document(root)), lines
 
 
 def parse_json(text: str, where: str) -> tuple[Any, dict[str, int]]:
@@ -120,67 +78,20 @@ def parse_json(text: str, where: str) -> tuple[Any, dict[str, int]]:
     try:
         value = json.loads(text, strict=False)  # An editor leaves tabs in a string as they are.
     except json.JSONDecodeError as error:
-        return _parse_as_yaml(error, where)
+        rest = text[error.pos :].partition("\n")[0]
+        if rest.startswith(("//", "/*")):  # YAML would take it for part of a value.
+            raise ConfigError(
+                f"{where}:{error.lineno}: {show(rest)} is not JSON. Put a comment on a line of its own, after //."
+            ) from None
+        return parse_yaml(text, where)  # It allows # comments, single quotes and trailing commas.
     except RecursionError:
-        _json_lines(text, where)  # This raises a ConfigError that names the line that nests too deep.
-        raise
+        return parse_yaml(text, where)  # It names the line that nests too deep.
     except ValueError:
         raise ConfigError(f"{where} holds a number that is too large. Quote it, if it is text.") from None
-    lines = _json_lines(text, where)
+    # YAML's parser knows the lines, and checks the limits. It takes no tab, control character or break before a colon.
+    as_yaml = Reader.NON_PRINTABLE.sub(lambda match: f"?{ord(match[0])}", text.replace("\t", " "))
+    _, lines = parse_yaml(re.sub(r'"(\s+):', r'":\1', as_yaml), where)
     return plain(value), lines
-
-
-def _parse_as_yaml(error: json.JSONDecodeError, where: str) -> tuple[Any, dict[str, int]]:
-    """Reads what YAML allows and JSON does not, such as # comments, single quotes and trailing commas."""
-    rest = error.doc[error.pos :].partition("\n")[0]
-    if rest.startswith(("//", "/*")):  # YAML would take it for part of a value.
-        raise ConfigError(
-            f"{where}:{error.lineno}: {show(rest)} is not JSON. Put a comment on a line of its own, after //."
-        )
-    return parse_yaml(error.doc, where)
-
-
-@dataclasses.dataclass
-class _Container:
-    """A JSON object or array that is still open."""
-
-    prefix: str
-    is_object: bool
-    items: int = 0  # In an object, keys and values both count.
-
-
-def _json_lines(text: str, where: str) -> dict[str, int]:
-    """Returns the line of each key of valid JSON, which json.loads does not tell. It checks the limits on the way."""
-    lines: dict[str, int] = {}
-    unclosed: list[_Container] = []
-    key = ""
-    line = 1
-    position = 0
-    values = 0
-    for match in _JSON_TOKEN.finditer(text):
-        token = match[0]
-        line += text.count("\n", position, match.start())
-        position = match.start()
-        if token in ("}", "]"):
-            unclosed.pop()
-            continue
-        values += 1
-        refuse_past(Size(values=values, depth=len(unclosed) + 1), f"{where}:{line}")
-        if unclosed:
-            parent = unclosed[-1]
-            if not parent.is_object:
-                key = f"{parent.prefix}{parent.items}"
-                lines[key] = line
-            elif parent.items % 2 == 0:
-                key = parent.prefix + json.loads(token, strict=False)
-                if key in lines:
-                    raise duplicate_key(f"{where}:{line}", key, lines[key])
-                lines[key] = line
-            parent.items += 1
-        if token in ("{", "["):
-            prefix = f"{key}." if unclosed else ""
-            unclosed.append(_Container(prefix, is_object=token == "{"))
-    return lines
 
 
 def dump_yaml(value: Any) -> str:
@@ -194,83 +105,96 @@ def dump_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-class Size(NamedTuple):
-    """The size of a YAML node with its aliases written out. Keys count as values."""
-
-    values: int = 1
-    characters: int = 0
-    depth: int = 0
-
-
 def check_storable(config: Any) -> None:
-    """Raises a ConfigError if the config would be too large to read back once it is stored.
+    """Raises a ConfigError if the config could not be read back once it is stored.
 
     That can happen to layers that are each within the limits, and to a config from Python.
     """
     text = dump_yaml(config)
     if len(text.encode()) > MAX_BYTES:
-        raise ConfigError(f"stored, the config would be larger than {MAX_BYTES:,} bytes. {SIZE_ADVICE}")
-    check_limits(text, "the config as stored")
+        raise ConfigError(f"stored, the config would be larger than {MAX_BYTES:,} bytes. {_SIZE_ADVICE}")
+    parse_yaml(text, "the config as stored")
 
 
-def check_limits(text: str, where: str) -> None:
-    """Raises a ConfigError at the first line of a YAML text that passes a limit.
+def _key_lines(root: Node, where: str) -> dict[str, int]:
+    """Returns the line of each dotted key. A duplicate key is an error, and so is passing a limit.
 
-    A few lines of aliases can stand for billions of values. So this builds no values, and counts each alias as if it
-    were written out.
+    A few lines of aliases can stand for billions of values. The walk follows each alias, and so stops at the limit.
     """
-    anchors: dict[str | None, Size] = {}
-    # This holds the anchor and the size so far of each collection that is still open, below an entry for the root.
-    unclosed: list[tuple[str | None, Size]] = [(None, Size(values=0))]
-    values = characters = 0
-    for event in yaml_parser().parse(text):
-        if isinstance(event, events.CollectionEndEvent):
-            anchor, size = unclosed.pop()
-        elif isinstance(event, events.NodeEvent):
-            anchor = event.anchor
-            size = Size(characters=len(getattr(event, "value", "")))
-            if isinstance(event, events.AliasEvent):
-                size = anchors.get(anchor, size)
-                anchor = None  # An alias refers to an anchor, and defines none.
-            values += size.values
-            characters += size.characters
-            total = Size(values, characters, depth=len(unclosed) + size.depth)
-            refuse_past(total, f"{where}:{event.start_mark.line + 1}")
-        else:
-            continue
+    lines: dict[str, int] = {}
+    values = characters = last_line = 0
 
-        if isinstance(event, events.CollectionStartEvent):
-            unclosed.append((anchor, size))
-            anchors[anchor] = Size(depth=MAX_DEPTH)  # An alias inside its own anchor would nest without end.
-        else:
-            anchors[anchor] = size
-            parent_anchor, parent_size = unclosed[-1]
-            unclosed[-1] = (parent_anchor, _with_child(parent_size, size))
+    def visit(node: Node, prefix: str, depth: int) -> None:
+        nonlocal values, characters, last_line
+        values += 1
+        characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        last_line = max(last_line, _line(node))  # An alias has the earlier line of its anchor.
+        if depth > MAX_DEPTH:
+            raise _too_deep(f"{where}:{last_line}")
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise ConfigError(
+                f"{where}:{last_line}: with its aliases written out, a config may hold {MAX_VALUES:,} keys and values, "
+                f"and {MAX_BYTES:,} characters. {_SIZE_ADVICE}"
+            )
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                lines[f"{prefix}{index}"] = _line(item)
+                visit(item, f"{prefix}{index}.", depth + 1)
+        elif isinstance(node, MappingNode):
+            seen = set()
+            for name, item in node.value:
+                visit(name, prefix, depth + 1)
+                key = f"{prefix}{name.value}"
+                if key in seen:
+                    problem = f"duplicate key, also on line {lines[key]}. Keep one."
+                    raise ConfigError(f"{where}:{_line(name)}: {key}: {problem}")
+                seen.add(key)
+                lines[key] = _line(name)
+                visit(item, f"{key}.", depth + 1)
 
-
-def _with_child(parent: Size, child: Size) -> Size:
-    return Size(
-        values=parent.values + child.values,
-        characters=parent.characters + child.characters,
-        depth=max(parent.depth, child.depth + 1),
-    )
+    visit(root, "", 1)
+    return lines
 
 
-def refuse_past(size: Size, where: str) -> None:
-    """Raises a ConfigError if the size is past a limit."""
-    if size.depth > MAX_DEPTH:
-        raise ConfigError(f"{where}: a config may nest {MAX_DEPTH} levels deep, and this goes deeper. Flatten it.")
-    if size.values > MAX_VALUES or size.characters > MAX_BYTES:
-        raise ConfigError(
-            f"{where}: with its aliases written out, a config may hold {MAX_VALUES:,} keys and values, "
-            f"and {MAX_BYTES:,} characters. {SIZE_ADVICE}"
-        )
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1
 
 
-def yaml_parser() -> YAML:
+def _too_deep(where: str) -> ConfigError:
+    return ConfigError(f"{where}: a config may nest {MAX_DEPTH} levels deep, and this goes deeper. Flatten it.")
+
+
+@contextlib.contextmanager
+def _explaining_errors(text: str, where: str) -> Iterator[None]:
+    try:
+        yield
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if isinstance(error, MaxDepthExceededError):
+            raise _too_deep(f"{where}:{line}") from None
+        source_lines = text.split("\n")
+        source = source_lines[line - 1] if line <= len(source_lines) else ""
+        raise ConfigError(f"{where}:{line}: {error.problem}, in {show(source.strip())}. {_advice(source)}") from None
+    except ConfigError:
+        raise
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
+        raise ConfigError(f"{where} is not valid YAML: {first_line(error)}.") from None
+
+
+def _advice(line: str) -> str:
+    if line.startswith("```"):
+        return "Delete the lines of Markdown around the config."
+    if "\t" in line:
+        return "Indent with spaces, not tabs."
+    return "Check the indentation, commas and brackets, and quote any text with :, *, % or #."
+
+
+def _parser() -> YAML:
     yaml = YAML(typ="safe", pure=True)
     yaml.Reader = _Reader
     yaml.Scanner = _Scanner
+    yaml.Constructor = _Constructor
+    yaml.max_depth = MAX_DEPTH
     return yaml
 
 

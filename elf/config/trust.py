@@ -4,6 +4,7 @@ It may name the user's own code, an optax function, a `Task` class, or a functio
 Importing a module already runs it, so a module is judged by its files before it is imported.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -15,6 +16,8 @@ import sysconfig
 import typing
 from pathlib import Path
 from typing import Any
+
+from elf.cache_folder import user_cache
 
 _ELF = Path(__file__).resolve().parents[1]
 _IMPORTS_ELF = re.compile(rb"^[ \t]*(from elf\b|import ([\w.]+, *)*elf\b)", re.MULTILINE)
@@ -67,17 +70,13 @@ def may_search(folder: str, run: Path, *, is_chosen: bool) -> bool:
 def remember(folder: str) -> None:
     """Notes that the user has run code from this folder. The note is in their cache, where no run can put one."""
     note = _note_of(folder)
-    try:
-        for parent in (note.parents[1], note.parent):
-            parent.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # A later command then asks for the folder again.
+        note.parent.mkdir(0o700, exist_ok=True)
         note.touch(0o600)
-    except OSError:  # A later command then asks for the folder again.
-        pass
 
 
 def _note_of(folder: str) -> Path:
-    cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
-    return cache / "elf" / "own-folders" / hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
+    return user_cache() / "own-folders" / hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
 
 
 def _gives_a_task(function: Any) -> bool:

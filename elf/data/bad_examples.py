@@ -1,16 +1,24 @@
-"""Examples that cannot be read. Up to `data.max_bad_examples` of them are named and masked, and do not stop the run."""
+"""Examples that cannot be used: those that are unreadable, and those that lack a number which others have.
+
+Up to `data.max_bad_examples` unreadable ones are named and masked, and do not stop the run.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from elf.data.source import Content, DamagedShardError, Reject, Source
-from elf.data.streams import Stream
-from elf.errors import ConfigError, RunError, warn
-from elf.storage import retries
+from elf import console
+from elf.config.schema import show
+from elf.data.source import DamagedShardError, FieldPath, FlatArray, Reject, Source, Wrapper, fields
+from elf.data.spec import numeric
+from elf.errors import ConfigError, RunError, during, warn
+from elf.storage import access
 from elf.storage.datafiles import ChangedError
 from elf.task import Batch
+
+if TYPE_CHECKING:
+    from elf.data.reader import Reader
 
 T = TypeVar("T")
 
@@ -37,47 +45,30 @@ class BadExamples:
             warn(f"{message} It is left out: {len(self._messages)} of {self.limit} (data.max_bad_examples).")
 
 
-class Tolerant(Source):
-    """A source that passes over unreadable rows. Asked for one by its index, it gives the next readable one."""
+class Tolerant(Wrapper):
+    """A source that skips unreadable rows. Asked for one by its index, it gives the next readable one."""
 
     def __init__(self, source: Source, limit: int) -> None:
-        self.source = source
-        self.class_names = source.class_names
-        self.is_one_text = source.is_one_text
-        self.is_tokens = source.is_tokens
-        self.is_sequential = source.is_sequential
-        self.is_in_memory = source.is_in_memory
+        super().__init__(source)
         self.rejected: dict[int, str] = {}
-        """Why each row that was passed over could not be read."""
+        """Why each row that was skipped could not be read."""
         self._limit = limit
 
-    def __len__(self) -> int:
-        return len(self.source)
-
     def is_empty(self) -> bool:
-        return self.source.is_empty()
+        return self.inner.is_empty()
 
     def example(self, index: int) -> Batch:
-        return first_readable(self.source.example, index, len(self), self.reject)
+        return first_readable(self.inner.example, index, len(self), self.reject)
 
     def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
-        return self.source.scan(rows, names, self.reject)
+        return self.inner.scan(rows, names, self.reject)
 
     def reject(self, index: int, error: Exception) -> None:
-        self.rejected[index] = describe(error, self.source, index)
+        self.rejected[index] = describe(error, self.inner, index)
         check_count(len(self.rejected), self._limit, self.rejected[index])
 
-    def contents(self, rows: range) -> list[Content] | None:
-        return self.source.contents(rows)
-
-    def where(self, index: int) -> str:
-        return self.source.where(index)
-
-    def column(self, field: str) -> np.ndarray | None:
-        return self.source.column(field)
-
-    def streams(self, field: str) -> list[Stream]:
-        return self.source.streams(field)
+    def streams(self, field: str) -> list[FlatArray]:
+        return self.inner.streams(field)
 
 
 def tolerant(source: Source, limit: int) -> Source:
@@ -99,7 +90,7 @@ def first_readable(read: Callable[[int], T], index: int, size: int, reject: Reje
 def describe(error: Exception, source: Source, index: int) -> str:
     """Returns a sentence that names the example and the cause. An error that is not the example's own is raised."""
     not_its_own = RunError | DamagedShardError | ChangedError | MemoryError | Warning
-    if isinstance(error, not_its_own) or retries.is_system_error(error):
+    if isinstance(error, not_its_own) or access.is_system_error(error):
         raise error
     if isinstance(error, BadExampleError):
         return error.problem
@@ -115,3 +106,45 @@ def check_count(count: int, limit: int, message: str) -> None:
             f"{message} With it, {count} examples are unreadable, and data.max_bad_examples is {limit}. "
             "Correct the data, or raise that."
         )
+
+
+def check_gaps(readers: Iterable["Reader"], first_batch: Batch) -> None:
+    """Names each field's first gap: a row that has a null, text or nothing there, although other rows have numbers.
+
+    The first batch decides which fields go to the devices. A gap in one of those would stop the run midway, so it is
+    refused now. Any other field stays on the host, where a gap does no harm.
+    """
+    on_devices = fields(numeric(first_batch))
+    on_host = {path: column for path, column in fields(first_batch).items() if path not in on_devices}
+    reasons = {path: "the first batch has a null there" for path, column in on_host.items() if _has_gap(column)}
+    for reader in readers:
+        for path, index in reader.first_gaps.items():
+            if index >= len(reader.source) or not (gap := _describe_gap(reader, index, path)):
+                continue
+            if path in on_devices:
+                raise ConfigError(
+                    f"{gap}, where the batch needs numbers. Correct or delete that row, or fill the field in with the "
+                    "task's `prepare` or `transform`."
+                )
+            if path in on_host:
+                reasons[path] = gap
+    for path, reason in reasons.items():
+        console.say(f"The loss does not get {'/'.join(path)!r}, because {reason}.")
+
+
+def _has_gap(column: np.ndarray) -> bool:
+    """Returns whether a column of a batch has both nulls and numbers."""
+    kinds = set(map(type, column.flat))
+    return type(None) in kinds and any(issubclass(kind, int | float | np.number) for kind in kinds)
+
+
+def _describe_gap(reader: "Reader", index: int, path: FieldPath) -> str | None:
+    """Returns the words that say what a row has in a field, or None if the task's `transform` makes numbers of it."""
+    where = reader.source.where(index)
+    with during(f"reading {where}"):
+        row = reader.read(np.array([index]), np.array([index]), seed=0).batch
+    if path in fields(numeric(row)):
+        return None
+    name = "/".join(path)
+    column = fields(row).get(path)
+    return f"{where} has no {name!r}" if column is None else f"{where} has {show(column.tolist()[0])} as {name!r}"

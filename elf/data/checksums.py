@@ -1,7 +1,7 @@
 """Checksums over every value of a field or a file. Checkpoints store them, so their values must not change."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import google_crc32c
@@ -9,7 +9,6 @@ import numpy as np
 
 from elf.storage.datafiles import DataFile
 
-_BLOCK_BYTES = 2**24
 # Costs are in bytes of a file. Memory is faster to read than that, and a value of Python's is slower.
 _COST_OF_A_BYTE_IN_MEMORY = 1 / 8
 _COST_OF_A_VALUE = 1024
@@ -32,15 +31,6 @@ def of_values(value: Any, checksum: int = 0) -> int:
         return checksum
     checksum = of_values(f"{array.dtype.str}{array.shape}", checksum)
     return int(google_crc32c.extend(checksum, np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
-
-
-def of_bytes(read: Callable[[int, int], Any], span: range) -> int:
-    """Returns the CRC32C of what `read` gives from the start of the span to its stop."""
-    checksum = 0
-    for start in span[::_BLOCK_BYTES]:
-        block = np.frombuffer(read(start, min(start + _BLOCK_BYTES, span.stop)), np.uint8)
-        checksum = google_crc32c.extend(checksum, block)
-    return checksum
 
 
 def cost_of_file(file: DataFile) -> float:

@@ -40,9 +40,7 @@ def of_table(data: Any) -> Mapping[str, Any] | None:
         return data
     if hasattr(data, "iloc") and hasattr(data, "columns"):  # This is pandas, whose cells may hold any object.
         return _by_name([(name, column.to_numpy()) for name, column in data.items()])
-    if hasattr(data, "__arrow_c_stream__") and hasattr(
-        data, "schema"
-    ):  # Arrow's own tables have this, and so do those of Polars.
+    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):  # This is Arrow or Polars.
         import pyarrow  # It is slow to import.
 
         table = pyarrow.table(data)

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
+from elf import cache_folder
+from elf.cache_folder import user_cache
 from elf.config.schema import Natural, Positive, Section, natural_or, show, validate
 from elf.errors import ConfigError, under
-from elf.storage import paths, private
-from elf.storage.paths import user_cache
+from elf.storage import paths
 
 
 def _source(value: Any) -> str:
@@ -126,7 +127,7 @@ class DataConfig(Section):
             return user_cache()
         with under("data.cache_dir"):
             root = paths.parse(self.cache_dir)
-        private.make_folder(paths.on_this_machine(root))
+        cache_folder.make_private_folder(paths.on_this_machine(root))
         return root
 
     @property

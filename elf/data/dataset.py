@@ -1,24 +1,33 @@
-"""Turns one located file or folder into a run's examples, through the cache, the slice and the task's `prepare`."""
+"""Turns the shards of a source into a run's examples, through the slice, the cache and the task's `prepare`.
 
-import contextlib
+Each shard goes through the cache by itself, and a start opens none of them before it reads it.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from elf.data import fingerprint, labels
+from elf.data import labels
 from elf.data.bad_examples import tolerant
-from elf.data.cache import names, reading, remarks, space
-from elf.data.cache.entries import Work
-from elf.data.cache.names import Identity
+from elf.data.cache import eviction, reading, store
+from elf.data.cache.building import Job, Record, Stage
+from elf.data.cache.catalog import Catalog, Part
 from elf.data.cache.reading import StoredRows
-from elf.data.cache.slots import Slot
+from elf.data.cache.store import Identity
 from elf.data.config import DataConfig
-from elf.data.formats import json_types
-from elf.data.located import WHOLE, Located, slice_range
-from elf.data.preparing import Preparer
+from elf.data.preparing import Preparer, Preparing
+from elf.data.shard_rows import Counting, ShardRows, Storing
+from elf.data.shards import WHOLE, Bounds, Shard, ShardSet, slice_range
 from elf.data.source import ClassNames, Gaps, Source
+from elf.data.wrappers import Joined
+from elf.errors import ConfigError
 from elf.storage import paths
 from elf.task import hook
+
+_OPEN_AT_ONCE = 8
 
 
 class Examples(NamedTuple):
@@ -26,180 +35,264 @@ class Examples(NamedTuple):
 
     source: Source
     unreadable: Sequence[str] = ()
-    """Why some rows were passed over or masked when they were cached."""
+    """Why some rows were skipped or masked when they were cached."""
     first_gaps: Gaps | None = None
     has_latency: bool = False
     """Whether reading a row means waiting for a remote store."""
 
 
 class Dataset:
-    """One source of a run, or one shard. Each stage is read only if it is asked for and the cache lacks it."""
+    """One source of a run, with one shard or many."""
 
-    def __init__(self, located: Located, config: DataConfig, numbering: ClassNames | None = None) -> None:
+    def __init__(self, found: ShardSet, config: DataConfig, numbering: ClassNames | None = None) -> None:
         """`numbering` has the class names by which the run numbers labels, if they may not be this source's own."""
-        self.name = located.name
-        self.located = located
-        self.config = config
-        self.numbering = numbering or {}
-        self.leases: list[space.Lease] = []
+        self.name = found.name
+        self.leases: list[eviction.Lease] = []
         """They keep this data's entries from being evicted."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.located, self.config, self.numbering)
+        self._found = found
+        self._config = config
+        self._numbering = numbering or {}
+        self._first = found.shards[0]
+        self._all = [ShardRows(shard, config, self._numbering) for shard in found.shards]
+        self._entries: dict[Path, StoredRows] = {}
+        """The entries that have been opened, by their folders."""
+        self.class_names = labels.renumbered_names(self._first.class_names, self._numbering)
+        self.is_sharded = len(found.shards) > 1
+        self.is_from_python = self._first.kind == "python"
 
     def renumbered(self, numbering: ClassNames) -> "Dataset":
-        return self if numbering == self.class_names else Dataset(self.located, self.config, numbering)
+        return self if numbering == self.class_names else Dataset(self._found, self._config, numbering)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The shards that the slice reaches, each with its own share of it."""
+        return [rows.shard for rows in self._selected]
+
+    @functools.cached_property
+    def raw_identity(self) -> Identity | None:
+        """What the cache knows `raw` by, if it can know it at all."""
+        if not self._first.identity:
+            return self._selected[0].identity
+        identities = [shard.identity for shard in self._found.shards if shard.identity]
+        stamps = store.digest([(identity.address, identity.stamp) for identity in identities])
+        choices = self._first.identity.reading, self._found.bounds, sorted(self._numbering.items())
+        # The address must be no shard's own. Another stamp there would make that shard's entry look out of date.
+        return Identity(f"all of {self._found.address}", stamps, choices)
 
     @functools.cached_property
     def raw(self) -> Source:
         """The examples as the files hold them. They are not cached yet, since `prepare` may make them far smaller."""
-        return tolerant(self.selected(self._whole), self.config.max_bad_examples)
-
-    @functools.cached_property
-    def raw_identity(self) -> Identity | None:
-        identity = self.located.identity
-        if not identity and (content := fingerprint.of_whole(self.raw)):
-            identity = Identity(content, None)
-        if not identity:
-            return None
-        return identity._replace(reading=(identity.reading, self.located.bounds, sorted(self.numbering.items())))
-
-    @property
-    def is_from_python(self) -> bool:
-        return self.located.kind == "python"
-
-    @property
-    def is_jsonl(self) -> bool:
-        return self.located.kind == "jsonl"
-
-    @functools.cached_property
-    def class_names(self) -> ClassNames:
-        if self.located.kind in ("txt", "jsonl", "tar", "tokens"):
-            return {}
-        if self.located.kind == "parquet":
-            return labels.renumbered(self._file_rows, self.numbering).class_names
-        return self.raw.class_names
-
-    @property
-    def file_class_names(self) -> ClassNames:
-        """A shard's own class names. Of the formats that come in shards, only Parquet has any."""
-        return self._file_rows.class_names if self.located.kind == "parquet" else {}
+        limit = self._config.max_bad_examples
+        if self._first.is_in_place:
+            rows = tolerant(reading.as_one(self._unprepared(self._selected)), limit)
+        elif len(self._selected) == 1:
+            rows = self._selected[0].raw
+        else:
+            rows = tolerant(Joined(_OpenedAsNeeded(self._selected), self._row_counts, self.class_names), limit)
+        if not self._first.is_remote and rows.is_empty():  # `describe` may not need to download anything.
+            raise ConfigError(f"{self.name} has no examples.")
+        return rows
 
     def examples(self, preparer: Preparer, *, train: bool) -> Examples:
-        if hook(preparer.task, "prepare") and (prepared := preparer.prepare(self, train=train)) is not None:
-            return self._examples_of(prepared, reading.as_one([prepared]))
-        if not self.located.identity or self.located.kind == "tokens":
-            return Examples(self.selected(self._whole), has_latency=self.located.is_remote)
-        stored = self.stored
-        examples = self._examples_of(stored, self.selected(self.with_index(reading.as_one([stored]))))
-        if self.located.is_in_place and self.located.is_remote:
-            return examples._replace(has_latency=True)
-        if self.located.kind not in ("jsonl", "parquet") or hook(preparer.task, "prepare"):
-            return examples
-        if isinstance(stored, StoredRows):
-            return examples._replace(first_gaps=self.gaps_in(stored))
-        return examples._replace(first_gaps=json_types.find_gaps(self.raw) if self.is_jsonl else None)
+        prepared = self._prepared(preparer, train=train) if hook(preparer.task, "prepare") else []
+        is_prepared = any(part is not None for part in prepared)
+        gaps = None
+        if is_prepared:
+            given_back = [shard for shard, part in zip(self._selected, prepared, strict=True) if part is None]
+            unchanged = iter(self._unprepared(given_back))
+            source = reading.as_one([next(unchanged) if part is None else part for part in prepared])
+        elif self._is_read_itself or self._first.unit != "row":
+            source = reading.as_one(self._unprepared(self._selected))
+        else:
+            stored = self._stored(self._selected)
+            source = self._sliced_as_one(stored)
+            gaps = None if prepared else _first_gaps(self.shards, stored)
+        if not len(source):
+            if is_prepared and not self.raw.is_empty():
+                raise ConfigError(f"the task's `prepare` left no examples of {self.name}.")
+            raise ConfigError(f"{self.name} has no examples.")
+        self._note_entries(prepared)
+        entries = self._entries.values()
+        reads_files = self._is_read_itself and not (prepared and all(part is not None for part in prepared))
+        reads_cache = not all(rows.is_in_memory for rows in entries)
+        has_remote_cache = reads_cache and paths.has_latency(self._config.cache_root)
+        return Examples(
+            source,
+            unreadable=[problem for rows in entries for problem in rows.entry.index["unreadable"]],
+            first_gaps=gaps,
+            has_latency=has_remote_cache or (reads_files and self._first.is_remote),
+        )
 
-    def selected(self, whole: Source) -> Source:
-        """Returns the rows within the slice, with the run's numbers for the classes."""
-        return labels.renumbered(self.located.sliced(whole), self.numbering)
+    def index_part(self, part: Part) -> None:
+        """Does a part of the work that has to come before `describe`. Machines share out the parts."""
+        if self._first.with_index:
+            self._storing(self._all).build_part(part)
+        elif self._needs_counts:
+            self._counting.build_part(part)
 
-    def with_index(self, stored: Source) -> Source:
-        """Returns the examples, given what the cache holds for them: their index, or the examples themselves."""
-        return self.located.with_index(stored) if self.located.with_index else stored
-
-    def gaps_in(self, stored: StoredRows) -> Gaps:
-        """Returns the entry's first gaps that lie within the slice, counted from its start."""
-        rows = slice_range(self.located.bounds, "row", len(stored))
-        return {path: row - rows.start for path, row in stored.first_gaps.items() if row in rows}
-
-    def hold(self, name: str) -> None:
-        """Keeps the entry with this name from being evicted."""
-        self.leases.append(space.Lease(self.config.cache_root, [name]))
-
-    def prepared_slot(self, name: str) -> Slot:
-        return Slot(self.config.cache_root / name, self.name, self.where_in_raw, self._options)
-
-    @functools.cached_property
-    def stored_name(self) -> str:
-        """The name of the entry with the decoded rows, or with their index. Slices of rows share it."""
-        assert self.located.identity
-        bounds = WHOLE if self.located.unit == "row" else self.located.bounds
-        return names.name_for(self.located.identity, "rows", bounds)
-
-    @functools.cached_property
-    def stored_slot(self) -> Slot:
-        return Slot(self.config.cache_root / self.stored_name, self.name, self.where_in_file, self._options)
-
-    @contextlib.contextmanager
-    def storing(self) -> Iterator[Work]:
-        """Yields the work of filling `stored_slot`, which has to be done in the block."""
-        located, config = self.located, self.config
-        with remarks.recording(shows=not located.is_shard) as messages:
-            rows = tolerant(self._file_rows, config.max_bad_examples)
-            # Only a lone, plain and local file is quick to read out of order.
-            is_plain_file = not (located.is_shard or located.is_remote or located.is_compressed)
-            yield Work(
-                self.name,
-                rows,
-                rows,
-                notes=lambda: {"warnings": messages},
-                threads=0 if located.is_shard else config.threads,
-                max_bytes=config.max_cache_bytes,
-                may_pack=located.kind == "parquet" or (self.is_jsonl and not is_plain_file),
-            )
-
-    def where_in_file(self, index: int) -> str:
-        where = self.located.where or self._file_rows.where
-        return where(index)
-
-    def where_in_raw(self, index: int) -> str:
-        return self.raw.where(index)
-
-    @functools.cached_property
-    def _file_rows(self) -> Source:
-        return self.located.read()
-
-    @functools.cached_property
-    def _cached(self) -> StoredRows | None:
-        self.hold(self.stored_name)
-        return self.stored_slot.read()
-
-    @functools.cached_property
-    def stored(self) -> Source:
-        """The decoded rows or their index, from the cache if it can hold them."""
-        if self._cached is not None:
-            remarks.repeat(self._cached.entry.index["notes"]["warnings"])
-            return self._cached
-        self.located.sliced(self._file_rows)  # A slice that does not fit is refused before any long work.
-        with self.storing() as work:
-            if self.located.is_shard:  # The catalog makes room for all shards at once.
-                return self.stored_slot.write(work)
-            with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [self.stored_name]):
-                return self.stored_slot.write(work)
-
-    def unstored(self) -> Source:
-        """Returns what `stored` would, for a shard that the cache cannot hold."""
-        rows = tolerant(self._file_rows, self.config.max_bad_examples)
-        return self.stored_slot.without_entry(Work(self.name, rows, rows))
-
-    @functools.cached_property
-    def _whole(self) -> Source:
-        """The examples before `selected`. They come from the cache if it already has them and may stand in."""
-        located = self.located
-        if located.with_index:
-            return located.with_index(reading.as_one([self.stored]))
-        is_read_itself = located.is_text or located.is_shard or located.kind == "tokens" or not located.identity
-        if is_read_itself or self._cached is None:
-            return self._file_rows
-        return reading.as_one([self._cached])
+    def prepare_part(self, preparer: Preparer, part: Part, *, train: bool) -> int:
+        """Does a part of the work of `examples`, and returns how many shards that part has."""
+        own = self._selected[part.number :: part.total]
+        unchanged = own
+        if hook(preparer.task, "prepare"):
+            catalog, _, _ = self._preparing(preparer, train=train)
+            with preparer.timed():
+                records = catalog.build_part(part)
+            unchanged = [shard for shard, record in zip(own, records, strict=True) if "unchanged" in record]
+        if unchanged and not self._is_read_itself:
+            self._storing(unchanged).build_part(Part())
+        return len(own)
 
     @property
-    def _options(self) -> reading.Options:
-        return reading.Options(self.config.max_cache_bytes)
+    def _is_read_itself(self) -> bool:
+        """Whether the cache holds no copy of the unprepared rows."""
+        return self._first.is_in_place or not self._first.identity
 
-    def _examples_of(self, stored: Source, source: Source) -> Examples:
-        if not isinstance(stored, StoredRows):
-            return Examples(source)
-        has_latency = not stored.is_in_memory and paths.has_latency(self.config.cache_root)
-        return Examples(source, stored.entry.index["unreadable"], has_latency=has_latency)
+    @property
+    def _needs_counts(self) -> bool:
+        """Whether a slice has to be shared out among the shards. A single shard takes it as it is written."""
+        return self.is_sharded and self._found.bounds != WHOLE
+
+    @functools.cached_property
+    def _selected(self) -> list[ShardRows]:
+        """The shards that the slice reaches, each with its own share of it."""
+        if self._found.bounds == WHOLE:
+            return self._all
+        if not self._needs_counts:
+            return [self._share(dataclasses.replace(self._first, name=self.name), self._found.bounds)]
+        sizes = [count["units"] for count in self._counts.values()]
+        wanted = slice_range(self._found.bounds, self._first.unit, sum(sizes))
+        if not wanted:
+            raise ConfigError(f"{self.name} has no examples: without the slice it has {sum(sizes)}.")
+        selected = []
+        for rows, size, end in zip(self._all, sizes, itertools.accumulate(sizes), strict=True):
+            offset = end - size
+            start = max(wanted.start - offset, 0)
+            stop = min(wanted.stop - offset, size)
+            if size > 0 and stop - start == size:
+                selected.append(rows)
+            elif start < stop:
+                selected.append(self._share(rows.shard, (str(start), str(stop))))
+        return selected
+
+    def _share(self, shard: Shard, bounds: Bounds) -> ShardRows:
+        return ShardRows(dataclasses.replace(shard, bounds=bounds), self._config, self._numbering)
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, Record]:
+        """The rows and the units of each whole shard, by the name of its count in the cache."""
+        if self._first.with_index:
+            records = [{"rows": length, "units": length} for length in map(len, self._stored(self._all))]
+        else:
+            records = self._counting.records()
+        return {rows.count_name: record for rows, record in zip(self._all, records, strict=True)}
+
+    def _row_counts(self) -> list[int]:
+        return [
+            self._counts[rows.count_name]["rows"] if rows.shard.bounds == WHOLE else len(rows.raw)
+            for rows in self._selected
+        ]
+
+    def _prepared(self, preparer: Preparer, *, train: bool) -> list[Source | None]:
+        """Returns each shard's prepared rows, or None where `prepare` gives the shard back."""
+        shards = self._selected
+        if not self.raw_identity:
+            with preparer.timed():
+                return [preparer.prepare_uncached(shard, eviction.new_id(), train=train) for shard in shards]
+        if self._first.with_index:
+            self._storing(self._all).records()
+        catalog, stage, names = self._preparing(preparer, train=train)
+        with preparer.timed():
+            results = catalog.open([shard.where_in_raw for shard in shards])
+            return list(map(stage.examples, shards, names, results))
+
+    def _unprepared(self, shards: list[ShardRows]) -> list[Source]:
+        if not shards:
+            return []
+        if self._first.kind == "tokens":
+            return [rows.shard.read(tokens=self._counts[rows.count_name]["units"]) for rows in shards]
+        if not self._first.identity:
+            return [rows.examples(rows.whole) for rows in shards]
+        return list(map(ShardRows.examples, shards, self._stored(shards)))
+
+    def _stored(self, shards: list[ShardRows]) -> list[Source]:
+        """Returns each shard's decoded rows, or its index."""
+        results = self._storing(shards).open([shard.where_in_file for shard in shards])
+        stored = [shard.unstored() if rows is None else rows for shard, (_, rows) in zip(shards, results, strict=True)]
+        self._note_entries(stored)
+        return stored
+
+    def _note_entries(self, parts: Sequence[Source | None]) -> None:
+        self._entries |= {part.entry.folder: part for part in parts if isinstance(part, StoredRows)}
+
+    def _sliced_as_one(self, stored: list[Source]) -> Source:
+        """Joins the shards and only then slices them, so that they give just what one file would."""
+        whole = reading.as_one(stored)
+        start = self._selected[0].shard.rows_within(len(stored[0])).start
+        left_out = len(stored[-1]) - self._selected[-1].shard.rows_within(len(stored[-1])).stop
+        part = whole.part(range(start, len(whole) - left_out)) if start or left_out else whole
+        return labels.renumbered(part, self._numbering)
+
+    @functools.cached_property
+    def _counting(self) -> Catalog:
+        names = [rows.count_name for rows in self._all]
+        return self._catalog(Counting(self._has_workers), self._all, names, store.name_for)
+
+    def _storing(self, shards: list[ShardRows]) -> Catalog:
+        stage = Storing(self._has_workers, is_alone=not self.is_sharded)
+        return self._catalog(stage, shards, [shard.stored_name for shard in shards], store.name_for)
+
+    def _preparing(self, preparer: Preparer, *, train: bool) -> tuple[Catalog, Preparing, list[str]]:
+        """Returns the catalog, its stage, and the name of each shard's result."""
+        uses_workers = self._has_workers and not preparer.task.prepares_on_devices()
+        stage = Preparing(uses_workers, not self.is_sharded, preparer, train)
+        names = preparer.prepared_names(self._selected, train=train)
+        return self._catalog(stage, self._selected, names, preparer.name_for), stage, names
+
+    def _catalog(
+        self, stage: Stage, shards: list[ShardRows], names: list[str], name_for: Callable[..., str]
+    ) -> Catalog:
+        name = name_for(self.raw_identity, "catalog", names)
+        catalog = Catalog(self.name, name, stage, list(map(Job, shards, names)), self._config)
+        self.leases.append(catalog.lease)
+        return catalog
+
+    @property
+    def _has_workers(self) -> bool:
+        return not self._found.address.startswith("memory://")  # Those files exist only in this process.
+
+
+def _first_gaps(shards: list[Shard], stored: list[Source]) -> Gaps:
+    """Returns each field's first row without numbers, where other rows of the same or another shard have some."""
+    parts = [rows for rows in stored if isinstance(rows, StoredRows)]
+    if len(parts) < len(stored):
+        return {}
+    numeric = {path for rows in parts for path in rows.types}
+    gaps: Gaps = {}
+    start = 0
+    for shard, rows in zip(shards, parts, strict=True):
+        within = shard.rows_within(len(rows))
+        if within:
+            never_numeric = dict.fromkeys(numeric - rows.types.keys(), start)
+            own = {path: start + row - within.start for path, row in rows.first_gaps.items() if row in within}
+            gaps = never_numeric | own | gaps
+        start += len(within)
+    return gaps
+
+
+class _OpenedAsNeeded(Sequence[Source]):
+    """The shards' own rows. Only a few stay open, since each may hold a temporary file or a row group."""
+
+    def __init__(self, shards: list[ShardRows]) -> None:
+        self._shards = shards
+        self._opened = functools.lru_cache(_OPEN_AT_ONCE)(self._open)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._opened(number)
+
+    def _open(self, number: int) -> Source:
+        shard = self._shards[number].copy()
+        return shard.examples(shard.whole)

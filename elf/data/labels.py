@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.source import ClassNames, Columns, Content, Source
+from elf.data.source import ClassNames, Columns, Source, Wrapper
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.task import Batch
 
@@ -19,21 +19,30 @@ _SAMPLE_ROWS = 256
 _BLOCK_VALUES = 2**22  # A column is checked this many values at a time, to bound the memory that it takes.
 
 
-def renumbered(source: Source, training: ClassNames) -> Source:
-    """Returns the source with each class under the number that the training data gives to its name.
+def renumbered_names(own: ClassNames, training: ClassNames) -> ClassNames:
+    """Returns a source's class names, in the order of the numbers that the training data gives to them.
 
-    Classes that the training data lacks are numbered after those that it has. A field that shares no class name with
-    the training data keeps its numbers.
+    Classes that the training data lacks come after those that it has. A field that shares no class name with the
+    training data keeps its order.
     """
-    numbers = {}
-    class_names = dict(source.class_names)
-    for field, names in source.class_names.items():
+    class_names = dict(own)
+    for field, names in own.items():
         known = training.get(field, names)
         already_matches = names == known[: len(names)]
         if not already_matches and set(names) & set(known):
             unknown = [name for name in names if name not in known]
             class_names[field] = (*known, *unknown)
-            numbers[field] = _number_table(names, known, class_names[field])
+    return class_names
+
+
+def renumbered(source: Source, training: ClassNames) -> Source:
+    """Returns the source with each class under its number in `renumbered_names`."""
+    class_names = renumbered_names(source.class_names, training)
+    numbers = {
+        field: _number_table(names, training[field], class_names[field])
+        for field, names in source.class_names.items()
+        if names != class_names[field]
+    }
     if not numbers:
         return source
     if isinstance(source, Columns) and source.is_even:
@@ -117,28 +126,17 @@ def _new_numbers(labels: Any, table: np.ndarray) -> Any:
     return np.where(is_class, looked_up, array.astype(np.int64))[()]
 
 
-class _Renumbered(Source):
+class _Renumbered(Wrapper):
     def __init__(self, source: Source, numbers: Mapping[str, np.ndarray], class_names: ClassNames) -> None:
-        self._source = source
+        super().__init__(source)
         self._numbers = numbers
         self.class_names = class_names
-        self.is_sequential = source.is_sequential
-        self.is_in_memory = source.is_in_memory
-
-    def __len__(self) -> int:
-        return len(self._source)
 
     def example(self, index: int) -> Batch:
-        return _renumber(self._source.example(index), self._numbers)
-
-    def contents(self, rows: range) -> list[Content] | None:
-        return self._source.contents(rows)
-
-    def where(self, index: int) -> str:
-        return self._source.where(index)
+        return _renumber(self.inner.example(index), self._numbers)
 
     def column(self, field: str) -> np.ndarray | None:
-        column = self._source.column(field)
+        column = self.inner.column(field)
         if column is None or field not in self._numbers:
             return column
         return _new_numbers(column, self._numbers[field])

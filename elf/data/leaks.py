@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from elf.data.located import WHOLE, Bounds, Located, slice_range
+from elf.data.shards import WHOLE, Bounds, Origin, Shard, slice_range
 from elf.errors import ConfigError, listing
 
 _TRAINING_WORDS = {"train", "training"}
@@ -18,24 +18,14 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(sorted(_TRAINING_WORDS | _HELD_
 _ANY_LENGTH = 10**18
 
 
-class Origin(NamedTuple):
-    """A file that a source takes rows from, or the function that gives them."""
-
-    address: str
-    stamp: object = None
-    """A value that is the same under every name of the file, and that is known without asking the disk again."""
-    rows: range | None = None
-    """The rows that a TFDS split takes from the file."""
-
-
 class _Use(NamedTuple):
     origin: Origin
-    located: Located
+    shard: Shard
     bounds: Bounds
 
 
-def shared_rows(first: Sequence[Located], second: Sequence[Located]) -> str | None:
-    """Returns words that name some rows which two sources share, or None. Each is given as its files or shards."""
+def shared_rows(first: Sequence[Shard], second: Sequence[Shard]) -> str | None:
+    """Returns words that name some rows which two sources share, or None."""
     by_stamp = collections.defaultdict(list)
     for use in _uses(second):
         by_stamp[use.origin.stamp].append(use)
@@ -87,13 +77,13 @@ def refuse_split_folders(root: str, image_names: Collection[str]) -> None:
         )
 
 
-def _uses(pieces: Sequence[Located]) -> Iterator[_Use]:
-    for located in pieces:
-        if located.kind == "images":  # Each row is a file, so the slice chooses among the files.
-            for row in slice_range(located.bounds, "row", len(located.origins)):
-                yield _Use(located.origins[row], located, WHOLE)
+def _uses(shards: Sequence[Shard]) -> Iterator[_Use]:
+    for shard in shards:
+        if shard.kind == "images":  # Each row is a file, so the slice chooses among the files.
+            for row in slice_range(shard.bounds, "row", len(shard.origins)):
+                yield _Use(shard.origins[row], shard, WHOLE)
         else:
-            yield from (_Use(origin, located, located.bounds) for origin in located.origins)
+            yield from (_Use(origin, shard, shard.bounds) for origin in shard.origins)
 
 
 def _file_key(address: str) -> object:
@@ -110,7 +100,7 @@ def _file_key(address: str) -> object:
 
 def _shared(first: _Use, second: _Use) -> str | None:
     """Returns words that name the rows which two uses of one file share, or None."""
-    address, unit = first.origin.address, first.located.unit
+    address, unit = first.origin.address, first.shard.unit
     if first.origin.rows is not None and second.origin.rows is not None:
         rows = _common(first.origin.rows, second.origin.rows)
     elif WHOLE in (first.bounds, second.bounds):
@@ -125,7 +115,7 @@ def _shared(first: _Use, second: _Use) -> str | None:
         forms = {"%" if bound.endswith("%") else int(bound) < 0 for bound in bounds}
         if len(forms) == 1 and not common(_ANY_LENGTH):
             return None
-        rows = common(dataclasses.replace(first.located, bounds=WHOLE).read().units)
+        rows = common(dataclasses.replace(first.shard, bounds=WHOLE).read().units)
     return f"{unit}s {rows.start:,} to {rows.stop - 1:,} of {address}" if rows else None
 
 

@@ -1,4 +1,4 @@
-"""The data loader. It has workers read the examples that a sampler chooses, and gives their batches in order."""
+"""The data loader. It has threads or processes read chosen examples, and gives their batches in order."""
 
 import contextlib
 import dataclasses
@@ -7,19 +7,19 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
 from elf import console
-from elf.data import fingerprint, generators, joined, workers
-from elf.data.bad_examples import BadExamples, tolerant
-from elf.data.cache.space import Lease
+from elf.data import fingerprint, generators, workers, wrappers
+from elf.data.bad_examples import BadExamples
+from elf.data.cache.eviction import Lease
 from elf.data.config import DataConfig
 from elf.data.prefetch import parallel_ordered
 from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
-from elf.data.sampler import Sampler, Samples
+from elf.data.sampler import Samples, shuffled
 from elf.data.source import NUMBER_KINDS, FieldPath, Source, fields, map_fields
 from elf.data.spec import numeric
 from elf.errors import ConfigError, during, first_line, listing
@@ -28,18 +28,11 @@ from elf.trees import nest
 
 T = TypeVar("T")
 
-# So many positions are sampled at once. For one small batch, the shuffle would cost more than reading the rows.
-_SAMPLED_AT_ONCE = 16384
-_MOST_STEPS_AHEAD = 4096  # A mixture keeps only some thousands of steps at hand.
 _SHARE_FOR_COPIES = 1 / 8  # Processes that nobody asked for may take this much of the free memory for the data.
 
 
-class Order(Protocol):
-    def sample(self, positions: np.ndarray) -> Samples: ...
-
-
 @dataclasses.dataclass(frozen=True)
-class _Mixer:
+class _BatchReader:
     """Reads a batch from one or several sources. It is all that a worker process needs."""
 
     readers: tuple[Reader, ...]
@@ -47,20 +40,21 @@ class _Mixer:
     """For a mixture: the fields of numbers, which all sources have, with the type that holds each one's values."""
 
     def __call__(self, samples: Samples) -> Read:
+        seeds = samples.seeds or [reader.seed for reader in self.readers]
         if self.shared_fields is None:
             reader = self.readers[0]
-            read = reader.read(samples.indices, samples.positions)
+            read = reader.read(samples.indices, samples.positions, seeds[0])
             return _marked(read, source=0) if reader.max_bad else read
         reads = []
         for number in np.unique(samples.sources).tolist():
             rows = samples.sources == number
-            read = self.readers[number].read(samples.indices[rows], samples.positions[rows])
+            read = self.readers[number].read(samples.indices[rows], samples.positions[rows], seeds[number])
             flat = fields(read.batch)
             shared = nest(
                 (path, _at_least(flat[path], dtype)) for path, dtype in self.shared_fields.items() if path in flat
             )
             reads.append(_marked(read._replace(batch=shared), source=number))
-        batch = joined.in_row_order([read.batch for read in reads], samples.sources)
+        batch = wrappers.in_row_order([read.batch for read in reads], samples.sources)
         return Read(batch, problems=tuple(problem for read in reads for problem in read.problems))
 
 
@@ -76,11 +70,8 @@ class _GlobalGenerators:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataLoader:
     readers: tuple[Reader, ...]
-    sampler: Order
     names: tuple[str, ...] = ()
     """The sources' names, if the loader is that of a mixture."""
-    seeds: tuple[int, ...] = ()
-    """The seeds of those sources' transforms. The readers have the run's own."""
     shared_fields: dict[FieldPath, np.dtype] | None = None
     threads: int = 0
     pool: workers.Pool | None = None
@@ -90,75 +81,45 @@ class DataLoader:
     """A message for each field whose classes have no name in common with the training data's."""
     bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
     leases: Sequence[Lease] = ()
-    offset: int = 0
-    """Is added to every training position, so that a fork with another batch size goes on at the next example."""
 
     @property
-    def train(self) -> bool:
-        return self.readers[0].train
+    def seed(self) -> int:
+        return self.readers[0].seed
+
+    @property
+    def readers_by_name(self) -> dict[str, Reader]:
+        """A lone source has the empty name."""
+        return dict(zip(self.names or [""], self.readers, strict=True))
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {name: reader.source for name, reader in self.readers_by_name.items()}
 
     @functools.cached_property
     def source(self) -> Source:
         """The examples. Those of a mixture's sources follow one another."""
-        sources = [reader.source for reader in self.readers]
-        return sources[0] if len(sources) == 1 else joined.Joined(sources)
+        sources = list(self.sources.values())
+        return sources[0] if len(sources) == 1 else wrappers.Joined(sources)
 
     @property
-    def readable(self) -> Source:
-        """The examples, with stand-ins for unreadable examples where the run allows any."""
-        return tolerant(self.source, self.bad.limit)
+    def examples(self) -> int:
+        return len(self.source)
+
+    @property
+    def uses_global_generators(self) -> bool:
+        """It is known once the first batch has been read."""
+        return self.global_generators.are_used
 
     def singles(self) -> list["DataLoader"]:
-        """Returns a plain loader for each source, as a run on that source alone would have."""
-        if not self.names:
-            return [self]
-        seed = self.readers[0].seed
+        """Returns a loader for each source alone."""
         shared: dict[str, Any] = {"bad": self.bad, "global_generators": self.global_generators}
-        return [DataLoader(readers=(r,), sampler=Sampler(len(r.source), seed), **shared) for r in self.readers]
+        return [DataLoader(readers=(reader,), **shared) for reader in self.readers]
 
-    def training_batches(
-        self, steps: range, batch_size: int, rows: np.ndarray, patience: float | None = None
-    ) -> Generator[Batch, None, None]:
-        """Yields these `rows` of each step's batch. Row r of step s has position offset + s x batch_size + r.
-
-        If a worker needs more than `patience` seconds for a batch, a None comes before that batch.
-        """
-        in_worker = self._in_worker()
-
-        def worker(steps: range) -> Iterator[Read]:
-            block_steps = max(1, min(_SAMPLED_AT_ONCE // batch_size, _MOST_STEPS_AHEAD // steps.step))
-            for start in range(0, len(steps), block_steps):
-                block = steps[start : start + block_steps]
-                positions = self.offset + np.array(block, np.int64)[:, None] * batch_size + rows
-                for step, *samples in zip(block, *self.sampler.sample(positions), strict=True):
-                    with during(f"loading the batch of step {step + 1}"):
-                        read = in_worker(Samples(*samples))
-                    yield read
-
-        return self._counted(parallel_ordered(worker, steps, self._threads(len(rows)), patience))
-
-    def ordered_batches(self, batch_size: int, rows: np.ndarray | None = None) -> Generator[Batch, None, None]:
-        """Yields every example once, in order.
-
-        Without `rows`, the last batch is short, and unreadable examples are left out. With them, it is padded with
-        real examples, which give finite losses.
-        """
-        in_worker = self._in_worker()
-
-        def worker(starts: range) -> Iterator[Read]:
-            for start in starts:
-                count = min(batch_size, len(self.source) - start)
-                wanted = np.arange(count) if rows is None else rows % count
-                distinct, repeats = np.unique(wanted, return_inverse=True)
-                read = in_worker(Samples.at(start + distinct))
-                batch = read.batch
-                if rows is None and ROW_SOURCES in batch:
-                    repeats = np.flatnonzero(batch.pop(ROW_SOURCES) >= 0)
-                yield read._replace(batch=map_fields(operator.itemgetter(repeats), batch) if len(repeats) else {})
-
-        starts = range(0, len(self.source), batch_size)
-        threads = self._threads(batch_size if rows is None else len(rows))
-        return self._counted(parallel_ordered(worker, starts, threads))
+    def read(self, samples: Samples) -> Batch:
+        """Returns these examples as one batch, from this very thread."""
+        read = self._watched(lambda: self._batch_reader()(samples))
+        self.bad.add(read.problems)
+        return read.batch
 
     def first_batch(self, batch_size: int, rows: np.ndarray) -> Batch:
         """Returns a batch that shows the shapes. A mixture's takes its sources in turn, whatever their weights."""
@@ -166,16 +127,56 @@ class DataLoader:
             turns, sources = np.divmod(rows, len(self.readers))
             sizes = np.array([len(reader.source) for reader in self.readers])
             return self.read(Samples(sources, turns % sizes[sources], turns))
-        loader = dataclasses.replace(self, threads=0, pool=None, offset=0)  # Workers would read ahead.
-        if self.train:
-            return self._watched(lambda: next(loader.training_batches(range(1), batch_size, rows)))
-        return self._watched(lambda: next(loader.ordered_batches(batch_size, rows)))
+        if self.readers[0].train:
+            with during("loading the batch of step 1"):
+                return self.read(Samples(np.zeros_like(rows), shuffled(rows, self.examples, self.seed), rows))
+        distinct, repeats = np.unique(rows % min(batch_size, self.examples), return_inverse=True)
+        return map_fields(operator.itemgetter(repeats), self.read(Samples.at(distinct)))
 
-    def read(self, samples: Samples) -> Batch:
-        """Returns these examples as one batch, from this very thread."""
-        read = self._watched(lambda: self._mixer()(samples))
-        self.bad.add(read.problems)
-        return read.batch
+    def ordered_batches(self, batch_size: int, rows: np.ndarray | None = None) -> Generator[Batch, None, None]:
+        """Yields every example once, in order.
+
+        Without `rows`, the last batch is short, and unreadable examples are left out. With them, it is padded with
+        real examples, which give finite losses.
+        """
+
+        def work(read: Callable[[Samples], Read], starts: range) -> Iterator[tuple[Read, np.ndarray]]:
+            for start in starts:
+                count = min(batch_size, self.examples - start)
+                wanted = np.arange(count) if rows is None else rows % count
+                distinct, repeats = np.unique(wanted, return_inverse=True)
+                yield read(Samples.at(start + distinct)), repeats
+
+        starts = range(0, self.examples, batch_size)
+        with contextlib.closing(self.in_workers(work, starts, batch_size if rows is None else len(rows))) as results:
+            for batch, repeats in filter(None, results):
+                kept = np.flatnonzero(batch.pop(ROW_SOURCES) >= 0) if rows is None and ROW_SOURCES in batch else repeats
+                if len(kept):
+                    yield map_fields(operator.itemgetter(kept), batch)
+
+    def in_workers(
+        self,
+        work: Callable[[Callable[[Samples], Read], range], Iterator[tuple[Read, T]]],
+        items: range,
+        rows: int,
+        patience: float | None = None,
+    ) -> Generator[tuple[Batch, T] | None, None, None]:
+        """Yields a batch of this many `rows` for each of the items, in order, with whatever `work` adds to it.
+
+        Each worker calls `work` with a function that reads, and with its share of the items. If a batch takes more
+        than `patience` seconds, a None comes before it.
+        """
+        needs_processes = self.pool or (self.threads and self.uses_global_generators)
+        read = self._in_processes if needs_processes else self._batch_reader()
+        results = parallel_ordered(functools.partial(work, read), items, self._threads(rows), patience)
+        with contextlib.closing(results):
+            for result in results:
+                if result is None:
+                    yield None
+                    continue
+                (batch, _, problems), addition = result
+                self.bad.add(problems)  # They are counted here, so that they count in the order of the steps.
+                yield batch, addition
 
     def close(self) -> None:
         """Ends the worker processes, and lets the cache evict this data."""
@@ -192,25 +193,19 @@ class DataLoader:
         result, self.global_generators.are_used = generators.watched(read)
         return read() if self.global_generators.are_used else result
 
-    def _mixer(self) -> _Mixer:
-        are_used = self.global_generators.are_used
-        seeds = self.seeds or [reader.seed for reader in self.readers]
+    def _batch_reader(self) -> _BatchReader:
         readers = (
-            dataclasses.replace(reader, seed=seed, seeds_globals=are_used and reader.may_run_user_code)
-            for reader, seed in zip(self.readers, seeds, strict=False)
+            dataclasses.replace(reader, seeds_globals=self.uses_global_generators and reader.may_run_user_code)
+            for reader in self.readers
         )
-        return _Mixer(tuple(readers), self.shared_fields)
-
-    def _in_worker(self) -> Callable[[Samples], Read]:
-        needs_processes = self.pool or (self.threads and self.global_generators.are_used)
-        return self._in_processes if needs_processes else self._mixer()
+        return _BatchReader(tuple(readers), self.shared_fields)
 
     @functools.cached_property
     def _in_processes(self) -> Callable[[Samples], Read]:
         if self.pool:
-            return _InProcesses(self.pool, self._mixer())
+            return _InProcesses(self.pool, self._batch_reader())
         assert self.global_generators.pool
-        return _InProcessesIfPossible(self.global_generators.pool, self._mixer(), self.threads)
+        return _InProcessesIfPossible(self.global_generators.pool, self._batch_reader(), self.threads)
 
     def _threads(self, rows: int) -> int:
         """Returns how many threads read batches of this many rows. With 0, the caller reads them itself."""
@@ -220,28 +215,17 @@ class DataLoader:
             return max(self.threads, math.ceil(REQUESTS_AT_ONCE / rows), 2)
         return 0 if all(reader.is_quick for reader in self.readers) else self.threads
 
-    def _counted(self, reads: Generator[Read | None, None, None]) -> Generator[Any, None, None]:
-        """Yields the batches. Bad examples are counted here, so that they count in the order of the steps."""
-        with contextlib.closing(reads):
-            for read in reads:
-                if read is None:
-                    yield None
-                    continue
-                self.bad.add(read.problems)
-                if read.batch:
-                    yield read.batch
-
 
 class _InProcesses:
     """Reads in worker processes. The first batch is also read here, to be sure that they give the same."""
 
-    def __init__(self, pool: workers.Pool, mixer: _Mixer, most_bytes: float = math.inf) -> None:
+    def __init__(self, pool: workers.Pool, read_here: _BatchReader, most_bytes: float = math.inf) -> None:
         self._pool = pool
-        self._mixer = mixer
+        self._read_here = read_here
         self._lock = threading.Lock()
         self._is_compared = False
         with _sending():
-            self._function = workers.Function(mixer, most_bytes)
+            self._function = workers.Function(read_here, most_bytes)
 
     def __call__(self, samples: Samples) -> Read:
         with _sending():
@@ -256,7 +240,7 @@ class _InProcesses:
 
     def _compare(self, samples: Samples, read: Read) -> None:
         def here() -> str:
-            return fingerprint.of_examples([self._mixer(samples).batch])
+            return fingerprint.of_examples([self._read_here(samples).batch])
 
         first = here()
         if first != fingerprint.of_examples([read.batch]) and first == here():  # Random data differs in any case.
@@ -273,9 +257,9 @@ class _InProcessesIfPossible:
     Both give the same examples, since threads take turns at the global generators. Processes are only faster.
     """
 
-    def __init__(self, pool: workers.Pool, mixer: _Mixer, count: int) -> None:
+    def __init__(self, pool: workers.Pool, read_here: _BatchReader, count: int) -> None:
         self._pool = pool
-        self._mixer = mixer
+        self._read_here = read_here
         self._most_bytes = psutil.virtual_memory().available * _SHARE_FOR_COPIES / count
         self._lock = threading.Lock()
         self._read: Callable[[Samples], Read] | None = None
@@ -289,14 +273,14 @@ class _InProcessesIfPossible:
 
     def _choose(self, samples: Samples) -> tuple[Callable[[Samples], Read], Read]:
         try:
-            in_processes = _InProcesses(self._pool, self._mixer, self._most_bytes)
+            in_processes = _InProcesses(self._pool, self._read_here, self._most_bytes)
             return in_processes, in_processes(samples)
         except Exception as error:
-            first = self._mixer(samples)  # If the data itself is at fault, this raises too.
+            first = self._read_here(samples)  # If the data itself is at fault, this raises too.
             self._pool.close()
             cause = first_line(error).removeprefix("data.worker_kind: ").partition(". ")[0]
             console.say(f"The examples use a global random generator, and load one at a time, because {cause}.")
-            return self._mixer, first
+            return self._read_here, first
 
 
 @contextlib.contextmanager
@@ -311,11 +295,10 @@ def _sending() -> Iterator[None]:
 def make_loader(
     readers: Sequence[Reader], names: Sequence[str], config: DataConfig, bad: BadExamples, leases: Sequence[Lease]
 ) -> DataLoader:
-    """Returns the loader of one source or, with `names`, of a mixture. That gets its order later, from its weights."""
+    """Returns the loader of one source or, with `names`, of a mixture."""
     gains_from_processes = config.threads and not all(reader.is_quick for reader in readers)
     loader = DataLoader(
         readers=tuple(readers),
-        sampler=Sampler(len(readers[0].source), readers[0].seed),
         names=tuple(names),
         threads=config.threads,
         pool=workers.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,

@@ -11,18 +11,19 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from elf import console
-from elf.data.cache import entries, keys, names, owners, remarks, space, values
-from elf.data.cache.entries import Entry, Work
-from elf.data.cache.names import Identity
-from elf.data.cache.owners import Owner
-from elf.data.cache.slots import Slot
-from elf.data.cache.task_changes import Snapshot
+from elf.data.cache import entries, eviction, keys, reading, store
+from elf.data.cache.building import Record
+from elf.data.cache.catalog import Result, record_of
+from elf.data.cache.entries import UncacheableError, Work
+from elf.data.cache.eviction import Owner
+from elf.data.cache.keys import Snapshot
+from elf.data.cache.store import Identity
 from elf.data.config import DataConfig
-from elf.data.located import Located
+from elf.data.shard_rows import ShardRows, ShardStage
 from elf.data.source import Source, as_source
 from elf.errors import ConfigError, during, listing
 from elf.task import Task
@@ -33,22 +34,6 @@ _SLOW_START = (
     "To share it with other runs and commands, give the task a `cache_key` method."
 )
 _KEEP_IT_UNCHANGED = "Return what is fitted from `describe`, and load what is only read in a functools.cached_property."
-
-
-class Preparable(Protocol):
-    """One file or shard, as `prepare` needs it."""
-
-    located: Located
-
-    @property
-    def raw(self) -> Source: ...
-
-    @property
-    def raw_identity(self) -> Identity | None: ...
-
-    def prepared_slot(self, name: str) -> Slot: ...
-
-    def hold(self, name: str) -> None: ...
 
 
 @dataclasses.dataclass
@@ -62,85 +47,69 @@ class Preparer:
     owner: Owner | None = None
     """The run that the results belong to, if the task has no `cache_key`."""
     is_resume: bool = False
-    _fits: list[str] = dataclasses.field(default_factory=list)
-    """The names of the calls that have changed the task. What later calls give depends on those."""
+    _changing_calls: list[str] = dataclasses.field(default_factory=list)
     _seconds: float = 0.0
 
     @functools.cached_property
     def key(self) -> keys.Key:
         return keys.of_task(self.task, self.options)
 
-    @property
-    def treats_shards_alike(self) -> bool:
-        """Whether `prepare` gives back either all the shards of a source or none, as those of elf's recipes do."""
-        return str(getattr(self.task.prepare, "__module__", "")).startswith("elf.")
-
     def name_for(self, identity: Identity, *call: object) -> str:
         """Returns the name of a result that the task makes from this data."""
         if not self.key.is_declared:
             assert self.owner
             identity = self.owner.identity(identity)
-        return names.name_for(identity, self.key.digest, self._fits, call)
+        return store.name_for(identity, self.key.digest, self._changing_calls, call)
 
-    def prepared_names(self, identities: list[Identity | None], *, train: bool) -> list[str]:
+    def prepared_names(self, shards: Sequence[ShardRows], *, train: bool) -> list[str]:
         """Returns the name of what `prepare` makes of each. That may read `info`, which comes from other data."""
-        info = names.digest(json.dumps(dict(self.task.info)))
-        return [self.name_for(identity, "prepare", train, info) for identity in identities if identity]
+        info = store.digest(json.dumps(dict(self.task.info)))
+        return [self.name_for(shard.identity, "prepare", train, info) for shard in shards if shard.identity]
 
     def describe(self, identity: Identity | None, describe: Callable[[], Any]) -> Any:
         """Returns what `describe` gives, or gave before for data with this `identity`."""
-        if not identity:
-            with self.timed(), self._noting_changes(owners.new_id()):
-                return describe()
-        name = self.name_for(identity, "describe")
+        name = self.name_for(identity, "describe") if identity else eviction.new_id()
         file = self.config.cache_root / f"{name}.json"
-        stored = values.recall(file)
-        if stored and not stored["changes"]:
-            remarks.repeat(stored["warnings"])
-            return stored["info"]
-        if stored:
-            with self._noting_changes(name, is_known=True):
-                return describe()
-        with self.timed(), self._noting_changes(name) as before, remarks.recording() as messages:
-            info = describe()
-        values.remember(file, {"info": info, "warnings": messages, "changes": before.changed()})
-        return info
+        result = store.recall(file) if identity else None
+        if not result or result["changes"]:
+            before = Snapshot(self.task)
+            with self.timed(), store.recording_warnings() as messages:
+                info = describe()
+            # An earlier run in this process may have made the change already.
+            changes = result["changes"] if result else before.changed()
+            if changes:
+                self.note_change(name)
+            result = {"info": info, "warnings": messages, "changes": changes}
+            if identity:
+                store.remember(file, result)
+        store.repeat_warnings(result["warnings"])
+        return result["info"]
 
-    def prepare(self, data: Preparable, *, train: bool) -> Source | None:
-        """Returns the prepared examples of a lone source, or None if `prepare` gives its source back."""
-        with during(f"preparing {data.located.name}"):
-            if not data.raw_identity:
-                with self.timed(), self._noting_changes(owners.new_id()):
-                    return self.uncached(data, train=train)
-            (name,) = self.prepared_names([data.raw_identity], train=train)
-            data.hold(name)
-            slot = data.prepared_slot(name)
-            if changes := _changes_in(entries.find(slot.folder)):
-                console.say(
-                    f"`prepare` runs on {data.located.name} at every start, because it changes the task's "
-                    f"{listing(changes)}. {_KEEP_IT_UNCHANGED}"
-                )
-                with self._noting_changes(name, is_known=True):
-                    return self.uncached(data, train=train)
-            if (cached := slot.read()) is not None:
-                remarks.repeat(cached.entry.index["notes"]["warnings"])
-                return cached
-            with self.timed(), self._noting_changes(name) as before:
-                return self._store(data, slot, before, train=train)
+    def prepare_uncached(self, shard: ShardRows, name: str, *, train: bool) -> Source | None:
+        """Returns what `prepare` makes of a shard, or None if it gives the shard back. Nothing is stored."""
+        before = Snapshot(self.task)
+        with during(f"preparing {shard.name}"):
+            work = self.call_prepare(shard, train=train)
+            examples = reading.without_entry(work, shard.where_in_raw) if work else None
+        if before.changed():
+            self.note_change(name)
+        return examples
 
-    def prepare_shard(self, data: Preparable, slot: Slot, *, train: bool) -> Entry | None:
-        """Returns the new entry, or None if `prepare` gives the shard back. Its warnings are not shown."""
-        with during(f"preparing {data.located.name}"), self._work(data, Snapshot(self.task), train=train) as work:
-            return slot.write_shard(work) if work else None
+    def note_change(self, name: str) -> None:
+        """Notes that the call with this name has changed the task. What later calls give depends on that."""
+        if name not in self._changing_calls:
+            self._changing_calls.append(name)
 
-    def uncached(self, data: Preparable, *, train: bool) -> Source | None:
-        """Like `prepare`, but it keeps nothing."""
-        prepared = self.task.prepare(data.raw, train=train)
-        if prepared is data.raw:
+    def call_prepare(self, shard: ShardRows, *, train: bool) -> Work | None:
+        """Returns the work of storing what `prepare` gives, or None if it gives the shard back."""
+        prepared = self.task.prepare(shard.raw, train=train)
+        if prepared is shard.raw:
             return None
-        return data.prepared_slot("").without_entry(
-            Work(data.located.name, _examples(prepared, data.located), data.raw)
-        )
+        if isinstance(prepared, Iterator):
+            # A generator runs up to its first row here, so that its own errors are not taken for the cache's.
+            first = list(itertools.islice(prepared, 1))
+            return Work(shard.name, itertools.chain(first, prepared), shard.raw)
+        return Work(shard.name, as_source(prepared), shard.raw)
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
@@ -155,68 +124,72 @@ class Preparer:
             timer.cancel()
             self._seconds += time.monotonic() - start
 
-    @contextlib.contextmanager
-    def _noting_changes(self, name: str, *, is_known: bool = False) -> Iterator[Snapshot]:
-        """Wraps a call. One that `is_known` to change the task may find the task already changed by an earlier run."""
-        before = Snapshot(self.task)
-        yield before
-        if is_known or before.changed():
-            self._fits.append(name)
 
-    def _store(self, data: Preparable, slot: Slot, before: Snapshot, *, train: bool) -> Source | None:
-        with self._work(data, before, train=train) as work:
-            if work is None:
-                return None
-            with space.making_room(self.config.cache_root, self.config.max_cache_bytes, [slot.folder.name]):
-                examples = slot.write(work)
-            if isinstance(work.examples, Iterator) and _changes_in(entries.find(slot.folder)):
-                for _ in work.examples:  # If another run has stored them meanwhile, the change is still to be made.
-                    pass
-            return examples
+@dataclasses.dataclass(frozen=True)
+class Preparing(ShardStage):
+    """Calls `prepare` on each shard.
 
-    @contextlib.contextmanager
-    def _work(self, data: Preparable, before: Snapshot, *, train: bool) -> Iterator[Work | None]:
-        """Calls `prepare`, for the block to store its rows. It yields None if `prepare` gives its source back."""
-        located = data.located
+    A record has `unchanged` if `prepare` gave the shard back, and `changes` with the task's attributes that it set.
+    """
 
-        def changes() -> list[str]:
-            changed = before.changed()
-            if not (changed and located.is_shard):
-                return changed
-            if self.is_resume and not self.key.is_declared:  # The run has begun like this, and no other gets its rows.
-                return []
-            raise ConfigError(
-                f"the task's `prepare` changes its {listing(changed)}. It is called once for each shard, in any order "
-                f"and in several processes, so no shard could see that change. {_KEEP_IT_UNCHANGED}"
-            )
+    preparer: Preparer
+    train: bool
+    _called: set[str] = dataclasses.field(default_factory=set)
+    """The names of the results for which this process has called `prepare`."""
+    _uncached: dict[str, Source] = dataclasses.field(default_factory=dict)
+    """Those of the results that the cache could not hold."""
+    verb = "Preparing"
 
-        with remarks.recording(shows=not located.is_shard) as messages:
-            prepared = self.task.prepare(data.raw, train=train)
-            if prepared is data.raw:
-                changes()
-                yield None
-                return
-            yield Work(
-                located.name,
-                _examples(prepared, located),
-                data.raw,
-                notes=lambda: {"warnings": messages, "changes": changes()},
-                threads=0 if located.is_shard else self.config.threads,
-                max_bytes=self.config.max_cache_bytes,
-            )
+    def settings(self) -> dict[str, str]:
+        return keys.user_globals()  # A worker imports the modules anew, so it lacks what the program has set since.
 
+    def find(self, shard: ShardRows, name: str) -> Record | None:
+        entry = entries.find(shard.config.cache_root / name)
+        if entry and entry.index["notes"]["changes"] and not self.is_alone:
+            entry.discard()  # It was made before the source had other shards.
+            return None
+        return record_of(entry) if entry else None
 
-def _changes_in(entry: Entry | None) -> list[str]:
-    """Returns the task's attributes that changed while the entry was made."""
-    return entry.index["notes"]["changes"] if entry else []
+    def make(self, shard: ShardRows, name: str) -> Record:
+        before = Snapshot(self.preparer.task)
+        self._called.add(name)
+        with during(f"preparing {shard.name}"), store.recording_warnings() as messages:
 
+            def notes() -> Record:
+                return {"warnings": messages, "changes": self._allowed(before.changed())}
 
-def _examples(prepared: Any, located: Located) -> entries.Examples:
-    """Returns the result of `prepare` as a source or a stream. Only a shard may be left without examples."""
-    if isinstance(prepared, Iterator):
-        first = list(itertools.islice(prepared, 1))
-        if first or located.is_shard:
-            return itertools.chain(first, prepared)
-    elif len(source := as_source(prepared)) or located.is_shard:
-        return source
-    raise ConfigError(f"the task's `prepare` left no examples of {located.name}.")
+            work = self.preparer.call_prepare(shard, train=self.train)
+            if not work:
+                return {"unchanged": True, **notes()}
+            try:
+                return self.write(shard, name, work._replace(notes=notes))
+            except UncacheableError as error:
+                self._uncached[name] = reading.without_entry(work, shard.where_in_raw)
+                return {"not_cached": str(error), **notes()}
+
+    def examples(self, shard: ShardRows, name: str, result: Result) -> Source | None:
+        """Returns a shard's prepared examples, or None if `prepare` gives the shard back."""
+        if changes := result.record.get("changes"):
+            self.preparer.note_change(name)
+            if name not in self._called:
+                console.say(
+                    f"`prepare` runs on {shard.name} at every start, because it changes the task's "
+                    f"{listing(changes)}. {_KEEP_IT_UNCHANGED}"
+                )
+                return self.preparer.prepare_uncached(shard, name, train=self.train)
+        if result.rows is not None or "unchanged" in result.record:
+            return result.rows
+        if name in self._uncached:
+            return self._uncached[name]
+        return self.preparer.prepare_uncached(shard, name, train=self.train)
+
+    def _allowed(self, changes: list[str]) -> list[str]:
+        """Returns the changes to the task, which `prepare` may make only if the source has one shard."""
+        if not changes or self.is_alone:
+            return changes
+        if self.preparer.is_resume and not self.preparer.key.is_declared:
+            return []  # The run has begun like this, and no other gets its rows.
+        raise ConfigError(
+            f"the task's `prepare` changes its {listing(changes)}. It is called once for each shard, in any order "
+            f"and in several processes, so no shard could see that change. {_KEEP_IT_UNCHANGED}"
+        )

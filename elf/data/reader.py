@@ -4,23 +4,24 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import statistics
-import time
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
-from elf.data import bad_examples, generators, labels, views
+from elf.data import bad_examples, generators, labels, wrappers
+from elf.data.config import DataConfig
 from elf.data.dataset import Examples
 from elf.data.source import Columns, Gaps, Source, as_example, collate, map_fields
-from elf.errors import ConfigError, RunError, during
+from elf.errors import during
 from elf.task import Batch, Task, hook
 
 REQUESTS_AT_ONCE = 64
 """So many examples are on their way from a remote store at a time."""
-_PROBES = 15
-_SLOW_SECONDS = 5e-4
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "panfs", "afs", "fuse.")
 
 
 class Read(NamedTuple):
@@ -37,6 +38,7 @@ class Reader:
     transform: Callable[..., Batch] | None
     train: bool
     seed: int
+    """The run's seed. A source of a mixture may be read with another."""
     max_bad: int = 0
     has_latency: bool = False
     check: labels.BatchCheck | None = None
@@ -53,14 +55,16 @@ class Reader:
     @property
     def may_run_user_code(self) -> bool:
         source = self.source
-        is_plain_data = source.is_quick or (source.is_in_memory and not isinstance(source, views.View))
+        is_plain_data = source.is_quick or (source.is_in_memory and not isinstance(source, wrappers.View))
         return bool(self.transform) or not is_plain_data
 
-    def read(self, indices: np.ndarray, positions: np.ndarray) -> Read:
+    def read(self, indices: np.ndarray, positions: np.ndarray, seed: int) -> Read:
+        """Returns these examples. The seed and an example's position decide the random numbers of its transform."""
         may_be_bad = self.max_bad and not isinstance(self.source, Columns)
         if self.transform or self.has_latency or self.seeds_globals or may_be_bad:
             each = _requests().map if self.has_latency else map
-            examples, problems = zip(*each(self._readable, indices.tolist(), positions.tolist()), strict=True)
+            read = functools.partial(self._readable, seed)
+            examples, problems = zip(*each(read, indices.tolist(), positions.tolist()), strict=True)
             is_bad = np.array([bool(found) for found in problems])
             batch = collate(examples, lambda row: self.source.where(int(indices[row])))
             result = Read(batch, is_bad, tuple(problem for found in problems for problem in found))
@@ -70,21 +74,21 @@ class Reader:
             self.check(result.batch, indices)
         return result
 
-    def _readable(self, index: int, position: int) -> tuple[Batch, list[str]]:
+    def _readable(self, seed: int, index: int, position: int) -> tuple[Batch, list[str]]:
         """Returns the example, or else a stand-in for it, with the reasons."""
         problems: list[str] = []
         if not self.max_bad:
-            return self._example(index, position), problems
+            return self._example(index, position, seed), problems
 
         def reject(index: int, error: Exception) -> None:
             problems.append(bad_examples.describe(error, self.source, index))
             bad_examples.check_count(len(problems), self.max_bad, problems[-1])
 
-        read = functools.partial(self._example, position=position)
+        read = functools.partial(self._example, position=position, seed=seed)
         return bad_examples.first_readable(read, index, len(self.source), reject), problems
 
-    def _example(self, index: int, position: int) -> Batch:
-        entropy = [self.seed, int(self.train), position]
+    def _example(self, index: int, position: int, seed: int) -> Batch:
+        entropy = [seed, int(self.train), position]
         fetched = self.source.example(index) if self.has_latency else None  # Requests must not wait for each other.
         with self._global_generators(entropy):
             example = self.source.example(index) if fetched is None else fetched
@@ -112,13 +116,14 @@ def make_reader(
     *,
     train: bool,
     strict: bool,
+    config: DataConfig,
 ) -> Reader:
     """Returns the reader of the first `most` examples, after the task's view and the checks of their labels.
 
     `class_labels` are the labels' field and the number of classes. With `strict`, a bad label is an error, and
     otherwise a warning.
     """
-    source = views.viewed(task, examples.source, name, train=train)
+    source = wrappers.viewed(task, examples.source, name, train=train)
     has_same_rows = source is examples.source
     if most is not None and most < len(source):
         source = source.part(range(most))
@@ -137,35 +142,20 @@ def make_reader(
         train=train,
         seed=seed,
         max_bad=max_bad,
-        has_latency=examples.has_latency or _is_on_a_slow_disk(source),
+        has_latency=examples.has_latency or _is_on_network(source, name, config, is_tokens=examples.source.is_tokens),
         check=check,
         first_gaps=first_gaps,
     )
 
 
-def _is_on_a_slow_disk(source: Source) -> bool:
-    """Returns whether reading at random mostly waits, as on NFS. Otherwise threads would only fight over the GIL.
-
-    The rows differ at each start, so that none is warm from the last one. The answer changes no result.
-    """
+def _is_on_network(source: Source, name: str, config: DataConfig, *, is_tokens: bool) -> bool:
+    """Returns whether a large source of arrays is on a mount such as NFS, where reading at random mostly waits."""
     if source.is_in_memory or not source.is_quick:
         return False
-    cold = []
-    warm = []
-    for indices in np.random.default_rng().integers(len(source), size=(_PROBES, 1)):
-        cold.append(_seconds_to_take(source, indices))
-        warm.append(_seconds_to_take(source, indices))
-    return statistics.median(cold) > statistics.median(warm) + _SLOW_SECONDS
-
-
-def _seconds_to_take(source: Source, indices: np.ndarray) -> float:
-    started = time.perf_counter()
-    try:
-        source.take(indices)
-    except ConfigError as error:  # A bad row is named if the run comes to it.
-        if isinstance(error, RunError):
-            raise
-    return time.perf_counter() - started
+    path = Path(os.path.realpath(name if is_tokens else config.cache_root))  # Tokens are read where they are.
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "")
+    return kind.startswith(_NETWORK_FILE_SYSTEMS)
 
 
 @functools.cache

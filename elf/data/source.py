@@ -2,10 +2,11 @@
 
 import abc
 import bisect
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,10 +15,9 @@ from elf.cluster import stalls
 from elf.config.schema import show
 from elf.data import checksums
 from elf.data.columns import LazyArray, as_column, of_table
-from elf.data.streams import Stream
 from elf.errors import ConfigError, during, listing
 from elf.redaction import redacted
-from elf.storage.datafiles import DataFile
+from elf.storage.datafiles import DataFile, crc32c
 from elf.task import Batch
 
 FieldPath = tuple[str, ...]
@@ -27,7 +27,7 @@ Gaps = dict[FieldPath, int]
 ClassNames = Mapping[str, tuple[str, ...]]
 """The names of each field's classes, in the order of their numbers."""
 Reject = Callable[[int, Exception], None]
-"""Takes the index of an unreadable row and its error. It raises, or else the row is passed over."""
+"""Takes the index of an unreadable row and its error. It raises, or else the row is skipped."""
 
 NUMBER_KINDS = "biufc"
 """NumPy's kinds for booleans, signed and unsigned integers, floats and complex numbers."""
@@ -52,9 +52,39 @@ class Content(NamedTuple):
 
     @classmethod
     def of_file(cls, file: DataFile) -> "Content":
-        return cls(
-            "file", 0, checksums.cost_of_file(file), lambda: {"file": checksums.of_bytes(file.read, range(file.size))}
-        )
+        return cls("file", 0, checksums.cost_of_file(file), lambda: {"file": crc32c(file.read, range(file.size))})
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatArray:
+    """One long array, such as a shard's tokens, of which only the parts that are asked for are read."""
+
+    length: int
+    read: Callable[[int, int], np.ndarray]
+    """Returns the values from a start to a stop, both within the array."""
+    ends: Callable[[], np.ndarray]
+    """Returns the position at which each row ends."""
+    where: Callable[[int], str]
+    """Returns the words that name a position in a message."""
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise TypeError(f"a stream takes a slice without a step, such as [10:20], not {part!r}.")
+        start, stop, _ = part.indices(self.length)
+        return self.read(start, max(start, stop))
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[np.ndarray], where_row: Callable[[int], str]) -> Self:
+        values = np.concatenate(rows) if rows else np.zeros(0, np.int32)
+        ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
+
+        def where(position: int) -> str:
+            return where_row(int(ends.searchsorted(position, "right")))
+
+        return cls(len(values), lambda start, stop: values[start:stop], lambda: ends, where)
 
 
 class Source(abc.ABC):
@@ -120,7 +150,7 @@ class Source(abc.ABC):
                 yield index, row
 
     def reject(self, index: int, error: Exception) -> None:
-        """Raises the error of an unreadable row, unless the run may pass over such rows."""
+        """Raises the error of an unreadable row, unless the run may skip such rows."""
         raise error
 
     def credit(self, index: int) -> None:
@@ -139,9 +169,9 @@ class Source(abc.ABC):
     def is_empty(self) -> bool:
         return not len(self)
 
-    def streams(self, field: str) -> list[Stream]:
-        """Returns a stream for each shard: the field's one-dimensional arrays in all of its rows, end to end."""
-        return [Stream.of_rows([np.asarray(row[field]) for row in self], self.where)]
+    def streams(self, field: str) -> list[FlatArray]:
+        """Returns an array for each shard: the field's one-dimensional arrays in all of its rows, end to end."""
+        return [FlatArray.of_rows([np.asarray(row[field]) for row in self], self.where)]
 
     def where(self, index: int) -> str:
         """Returns the words that name a row in a message: its file and line, if the source has them."""
@@ -158,38 +188,59 @@ class Source(abc.ABC):
         return _Part(self, rows)
 
 
-class _Part(Source):
+class Wrapper(Source):
+    """A source on top of another. It has the same rows and properties, until a subclass overrides them."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+        self.class_names = inner.class_names
+        self.is_one_text = inner.is_one_text
+        self.is_tokens = inner.is_tokens
+        self.is_in_memory = inner.is_in_memory
+        self.is_sequential = inner.is_sequential
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def where(self, index: int) -> str:
+        return self.inner.where(index)
+
+    def column(self, field: str) -> np.ndarray | None:
+        return self.inner.column(field)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self.inner.contents(rows)
+
+
+class _Part(Wrapper):
     def __init__(self, whole: Source, rows: range) -> None:
-        self._whole = whole
+        super().__init__(whole)
         self._rows = rows
-        self.class_names = whole.class_names
-        self.is_sequential = whole.is_sequential
-        self.is_in_memory = whole.is_in_memory
         self.is_quick = whole.is_quick
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def example(self, index: int) -> Batch:
-        return self._whole.example(self._rows[index])
+        return self.inner.example(self._rows[index])
 
     def where(self, index: int) -> str:
-        return self._whole.where(self._rows[index])
+        return self.inner.where(self._rows[index])
 
     def take(self, indices: np.ndarray) -> Batch:
-        return self._whole.take(indices + self._rows.start)
+        return self.inner.take(indices + self._rows.start)
 
     def column(self, field: str) -> np.ndarray | None:
-        column = self._whole.column(field)
+        column = self.inner.column(field)
         return None if column is None else column[self._rows.start : self._rows.stop]
 
     def contents(self, rows: range) -> list[Content] | None:
-        return self._whole.contents(self._rows[rows.start : rows.stop])
+        return self.inner.contents(self._rows[rows.start : rows.stop])
 
     def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
         start = self._rows.start
         wanted = self._rows if rows is None else self._rows[rows.start : rows.stop]
-        for index, row in self._whole.scan(wanted, names, lambda index, error: reject(index - start, error)):
+        for index, row in self.inner.scan(wanted, names, lambda index, error: reject(index - start, error)):
             yield index - start, row
 
 

@@ -1,48 +1,36 @@
-"""Worker processes, for work that plain Python cannot do in threads. `main` is one worker.
+"""Worker processes, for work that plain Python cannot do in threads.
 
-A worker is a new interpreter, since forking a process that runs JAX can deadlock. Each is driven by one thread at a
-time, over a socket. So its death is an error in that thread, and it ends as soon as its parent does.
+One thread at a time drives each worker, so a worker's death is an error in that thread.
 """
 
 import contextlib
 import io
 import math
-import os
 import pickle
 import queue
 import signal
-import socket
-import subprocess
 import sys
-import threading
-import time
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
 from elf import console
-from elf.cluster.signals import SIGNALS
+from elf.cluster import children
 from elf.config.imports import search_path, working_directory_on_path
 from elf.errors import RunError
 
-_MAIN = f"import {__name__} as workers; workers.main()"
+Warnings = list[tuple[str, type[Warning]]]
+
 # A program may have set these in Python. They change what JAX computes.
 _JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
 class UnsendableError(Exception):
     """A function cannot be carried to another process. The message says why."""
-
-
-class _Reply(NamedTuple):
-    value: Any
-    error: Exception | None
-    warnings: list[tuple[str, type[Warning]]]
 
 
 class Function:
@@ -78,27 +66,27 @@ class Pool:
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(size):
             self._idle.put(None)
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._close = weakref.finalize(self, _end, self._processes)
+        self._children: list[children.Child] = []
+        self._close = weakref.finalize(self, children.kill_all, self._children)
 
-    def call(self, function: Function, argument: Any) -> tuple[Any, list[tuple[str, type[Warning]]]]:
+    def call(self, function: Function, argument: Any) -> tuple[Any, Warnings]:
         """Returns what the function gives in an idle worker, and its warnings. Any thread may call it."""
         worker = self._idle.get()
         try:
-            if not worker:
-                worker = _Worker(self._threads_each)
-                self._processes.append(worker.process)
-                if not self._close.alive:
-                    _end(self._processes)
-            reply = worker.call(function, argument)
+            worker = worker or self._start_worker()
+            return worker.call(function, argument)
         finally:
             self._idle.put(worker)
-        if reply.error:
-            raise reply.error
-        return reply.value, reply.warnings
 
     def close(self) -> None:
         self._close()
+
+    def _start_worker(self) -> "_Worker":
+        child = children.Child(f"{__name__}:_serve", path=search_path(), env=_environment(self._threads_each))
+        self._children.append(child)
+        if not self._close.alive:  # Another thread has closed the pool meanwhile.
+            children.kill_all([child])
+        return _Worker(child)
 
 
 def show(caught: Iterable[tuple[str, type[Warning]]]) -> None:
@@ -108,61 +96,38 @@ def show(caught: Iterable[tuple[str, type[Warning]]]) -> None:
 
 
 class _Worker:
-    def __init__(self, threads: int | None) -> None:
-        ours, theirs = socket.socketpair()
-        command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid())]
-        with theirs, _signals_blocked():  # A scheduler signals every process, and only the run itself is to stop.
-            self.process = subprocess.Popen(command, env=_environment(threads), pass_fds=[theirs.fileno()])
-        self._connection = Connection(ours.detach())
+    """A child, and the functions that it has. Each is sent only once."""
+
+    def __init__(self, child: children.Child) -> None:
+        self._child = child
         self._known: list[Function] = []
 
-    def call(self, function: Function, argument: Any) -> _Reply:
+    def call(self, function: Function, argument: Any) -> tuple[Any, Warnings]:
         is_new = function not in self._known
         if is_new:
             self._known.append(function)
+        self._child.send((self._known.index(function), function.pickled if is_new else None, argument))
         try:
-            self._connection.send((self._known.index(function), function.pickled if is_new else None, argument))
-            reply: _Reply = self._connection.recv()
-        except (EOFError, OSError):
-            raise RunError(_explain_death(self.process)) from None
-        if is_new and isinstance(reply.error, UnsendableError):
+            value, error, caught = self._child.receive()
+        except children.Exited as how:
+            hint = " The machine may be out of memory: lower data.workers." if how.code == -signal.SIGKILL else ""
+            problem = f"a data worker (process {self._child.pid}) {how}."
+            raise RunError(f"{problem}{hint} Run the same command to go on.") from None
+        if is_new and isinstance(error, UnsendableError):
             self._known.pop()  # The worker does not have it, so the next call must send it again.
-        return reply
-
-
-def _explain_death(process: subprocess.Popen[bytes]) -> str:
-    code = process.wait()
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    hint = " The machine may be out of memory: lower data.workers." if code == -signal.SIGKILL else ""
-    return f"a data worker (process {process.pid}) {how}.{hint} Run the same command to go on."
-
-
-def _end(processes: list[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        process.kill()
-    for process in processes:
-        process.wait()
+        if error:
+            raise error
+        return value, caught
 
 
 def _environment(threads: int | None) -> dict[str, str]:
     import jax  # A worker that needs no JAX does not import it.
 
-    settings = {name.upper(): str(getattr(jax.config, name)) for name in _JAX_OPTIONS}
-    settings["JAX_PLATFORMS"] = "cpu"  # The accelerators belong to the run.
-    settings["PYTHONPATH"] = os.pathsep.join(os.path.abspath(folder) for folder in search_path())
+    variables = {name.upper(): str(getattr(jax.config, name)) for name in _JAX_OPTIONS}
+    variables["JAX_PLATFORMS"] = "cpu"  # The accelerators belong to the run.
     if threads:
-        settings["RAYON_NUM_THREADS"] = str(threads)
-    return dict(os.environ) | settings
-
-
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Blocks the signals that elf handles. A process that is started in the block inherits that from its start."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        variables["RAYON_NUM_THREADS"] = str(threads)
+    return variables
 
 
 @contextlib.contextmanager
@@ -187,10 +152,12 @@ def _is_unimportable(name: str, module: Any) -> bool:
     return not any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(parent: children.Parent) -> None:
+    """The worker's program."""
+    console.mute()
     functions: dict[int, Any] = {}
     while True:
-        number, pickled, argument = connection.recv()
+        number, pickled, argument = parent.receive()
         value = error = None
         with warnings.catch_warnings(record=True) as caught:
             try:
@@ -199,8 +166,7 @@ def _serve(connection: Connection) -> None:
             except Exception as raised:
                 error = _portable(raised)
         sys.stdout.flush()
-        reply = _Reply(value, error, [(str(warning.message), warning.category) for warning in caught])
-        connection.send_bytes(cloudpickle.dumps(reply))
+        parent.send((value, error, [(str(warning.message), warning.category) for warning in caught]))
 
 
 def _load(pickled: bytes) -> Any:
@@ -219,17 +185,3 @@ def _portable(error: Exception) -> Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     error.add_note(note)
     return error
-
-
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
-    console.mute()
-    threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(descriptor))

@@ -14,8 +14,8 @@ from elf import trees
 from elf.flax_task.linen import freezing_batch_norms
 from elf.flax_task.task import FlaxTask
 from elf.step import rewriting
+from elf.step.compiler import Precision
 from elf.step.loss import Objective, task_variables, weight_of, without_sources
-from elf.step.precision import Precision
 from elf.step.state import TrainState, variables
 from elf.task import Batch, PartFunction, tasks_within
 

@@ -1,4 +1,4 @@
-"""What a traced program shows before it is compiled: its FLOPs, the types of its products, and its convolutions."""
+"""What a traced program shows before it is compiled: its FLOPs, the types of its matmuls, and its convolutions."""
 
 import collections
 import math
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from elf.errors import warn
-from elf.step.phases import RARE_SCOPE
+from elf.step.train import RARE_SCOPE
 
 # The kinds of FLOPs. The last two are names of scopes: JAX's for what rematerialisation repeats, and elf's.
 MODEL = "model"
@@ -24,7 +24,7 @@ _MOST_FLOAT32_SHARE = 2 / 3  # A model may keep its attention or its head in flo
 def count_flops(
     jaxpr: Any, *, only: Callable[[Any], bool] | None = None, outer_scopes: str = ""
 ) -> collections.Counter[str]:
-    """Returns the FLOPs of matrix products, convolutions and kernels by kind. `only` picks the equations that count.
+    """Returns the FLOPs of matmuls, convolutions and kernels by kind. `only` picks the equations that count.
 
     A scan counts for its length, a `cond` for its costliest branch, and any other loop once. Causal attention counts
     half, whether or not the device skips the masked half. A phase that a branch runs on one step in n counts 1/n.
@@ -86,7 +86,7 @@ def warn_if_float32(jaxpr: Any) -> None:
 
 
 def _has_float32_operands(equation: Any) -> bool:
-    """Both must be, since a bfloat16 product that returns float32 has one float32 operand in its gradient."""
+    """Both must be, since a bfloat16 matmul that returns float32 has one float32 operand in its gradient."""
     return all(getattr(variable.aval, "dtype", None) == jnp.float32 for variable in equation.invars)
 
 
@@ -112,9 +112,9 @@ def _primitive_flops(equation: Any) -> int:
     if name == "conv_general_dilated":
         kernel = equation.invars[1].aval
         taps = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-        dilation = math.prod(params["lhs_dilation"])  # Of so many taps, all but one meet zeros.
+        dilation = math.prod(params["lhs_dilation"])  # Of this many taps, all but one meet zeros.
         return 2 * equation.outvars[0].aval.size * taps // dilation
-    if name.startswith("dot_product_attention_"):  # cuDNN's kernel has two products forward, and four back.
+    if name.startswith("dot_product_attention_"):  # cuDNN's kernel has two matmuls forward, and four back.
         query, key = (variable.aval for variable in equation.invars[:2])
         return (8 if "bwd" in name else 4) * query.size * key.shape[1]
     if name == "pallas_call":
@@ -131,4 +131,4 @@ def _kernel_flops(equation: Any) -> int:
     if not str(params.get("name")).startswith("splash_"):
         return int(params["cost_estimate"].flops) if params.get("cost_estimate") else 0
     query, key = (variable.aval for variable in equation.invars[params["grid_mapping"].num_index_operands :][:2])
-    return 4 * query.size * key.shape[-2]  # The three kernels, for the output, dq and dkv, have two products each.
+    return 4 * query.size * key.shape[-2]  # The three kernels, for the output, dq and dkv, have two matmuls each.

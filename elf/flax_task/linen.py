@@ -16,8 +16,7 @@ from flax import core, linen
 from elf import trees
 from elf.errors import ConfigError
 from elf.flax_task import calling
-from elf.flax_task.calling import Invoke, Mode, Observations
-from elf.flax_task.streams import StreamFinder, Streams
+from elf.flax_task.calling import Invoke, Mode, Observations, StreamFinder, Streams
 from elf.task import Variables
 
 # Flax writes the transforms that a scope lies in into its debug path. These are the ones that take `split_rngs`.

@@ -19,8 +19,7 @@ from flax import linen, nnx
 from elf import trees
 from elf.errors import ConfigError, listing
 from elf.flax_task import calling
-from elf.flax_task.calling import Invoke, LayerKind, Mode, Observations
-from elf.flax_task.streams import StreamFinder, Streams
+from elf.flax_task.calling import Invoke, LayerKind, Mode, Observations, StreamFinder, Streams
 from elf.task import Variables
 
 _COLLECTIONS = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Intermediate: "intermediates"}
@@ -99,7 +98,7 @@ def _load_variables(module: nnx.Module, variables: Variables, key: jax.Array) ->
 
 
 def _look_up(variables: Variables, path: tuple[Any, ...]) -> Any:
-    """Returns the value at `path`. A tuple or an index also matches its string, as exports and elf 0.1 store it."""
+    """Returns the value at `path`. A tuple or an index also matches its string, as an export stores it."""
     node: Any = variables
     for key in path:
         if key not in node and str(key) not in node:

@@ -1,8 +1,11 @@
-"""FlaxTask, which holds the logic that Linen and NNX models share."""
+"""FlaxTask, which holds what Linen and NNX models share: the call of the loss, and the casting of the inputs."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import glob
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +14,17 @@ import jax.numpy as jnp
 import optax
 from flax import linen, nnx
 
-from elf import trees
+from elf import rounding, trees
 from elf.errors import ConfigError, listing, refuse, suggest
-from elf.flax_task import calling, input_rounding
+from elf.flax_task import calling
 from elf.flax_task.calling import Caller, Invoke, MethodCall, Mode, Observations
 from elf.flax_task.linen import LinenModel
 from elf.flax_task.nnx import NnxModel, layers_that_overwrite_weights
 from elf.task import PHASES_AT_INIT, Batch, Context, Output, Task, Variables, tasks_within
+
+# So few numbers in a row are a time, a position or a box. Each digit of those counts, and casting them saves nothing.
+_FEW_NUMBERS = 8
+_IS_CHECKING = contextvars.ContextVar("elf_checks_inputs", default=False)
 
 
 class FlaxTask(Task):
@@ -140,7 +147,7 @@ class FlaxTask(Task):
         for name in self._inputs:
             if name not in batch:
                 raise ConfigError(f"the batch has no input {name!r}. {suggest(name, batch)}")
-        inputs = input_rounding.cast({name: batch[name] for name in self._inputs}, context.dtype)
+        inputs = _cast_inputs({name: batch[name] for name in self._inputs}, context.dtype)
         types = {jnp.result_type(x) for x in jax.tree.leaves(inputs) if trees.is_float(x)}
         self._casts_no_input = bool(types) and jnp.dtype(context.dtype) not in types
         return MethodCall(inputs=[inputs[name] for name in self._inputs], train=context.train)
@@ -273,13 +280,8 @@ def notes(task: Task) -> Iterator[str]:
 
 
 def _phase_keyword(function: Callable[..., Any], positional: int, phase: str | None) -> dict[str, str | None]:
-    """Returns `phase` as a keyword, if the function declares it after so many positional arguments.
-
-    In a run without phases a default is left alone, since the name may then mean something else.
-    """
-    declared = calling.parameters_after(function, positional).get("phase")
-    is_wanted = declared and (phase or declared.default is declared.empty)
-    return {"phase": phase} if is_wanted else {}
+    """Returns `phase` as a keyword, if the function declares it after its `positional` arguments."""
+    return {"phase": phase} if "phase" in calling.parameters_after(function, positional) else {}
 
 
 def _folded_if_key(value: Any, number: jax.Array) -> Any:
@@ -302,3 +304,74 @@ def _first_context(key: jax.Array, batch: Batch, phase: str | None) -> Context:
         ema={},
         dtype=jnp.float32,
     )
+
+
+class _ReachedModel(BaseException):
+    """Ends the trace at the model's call. It is a BaseException, so that a task's handlers do not catch it."""
+
+    def __init__(self, inputs: Batch) -> None:
+        self.inputs = inputs
+
+
+def _cast_inputs(inputs: Batch, dtype: Any) -> Batch:
+    """Returns the model's inputs, with the floating-point ones cast to `dtype`, unless they have few numbers a row."""
+    wide = jax.tree.map(lambda x: x if math.prod(jnp.shape(x)[1:]) > _FEW_NUMBERS else None, inputs)
+    if _IS_CHECKING.get():
+        raise _ReachedModel(wide)
+    # Under JAX's 64-bit mode an input may be float64, which would make the whole model compute in that.
+    narrow = jax.tree.map(lambda x: x.astype(jnp.float32) if getattr(x, "dtype", None) == jnp.float64 else x, inputs)
+    return trees.fill(trees.cast_floats(wide, dtype), narrow)
+
+
+def refuse_rounded_inputs(loss: Callable[[Batch], Any], batch: Batch, dtype: Any, *, strict: bool) -> None:
+    """Refuses each input of a FlaxTask's model that loses more in `dtype` than ordinary rounding does.
+
+    An input may be made on the device, by `preprocess` or by a task's `loss`. So this traces `loss(batch)` up to the
+    model's call, and computes the inputs that it finds there.
+    """
+    for name, array in _inputs_to_round(loss, batch, dtype).items():
+        if change := rounding.worst_loss(array, jnp.dtype(dtype)):
+            refuse(
+                f"precision: {jnp.dtype(dtype)} rounds the model's input {name!r}, so that {change}. Scale or shift "
+                "it in `preprocess`, or cast it to `context.dtype` there if this is meant. To pass it unrounded, give "
+                "FlaxTask `call=` in place of `inputs=`, which casts nothing.",
+                strict=strict,
+            )
+
+
+def _inputs_to_round(loss: Callable[[Batch], Any], batch: Batch, dtype: Any) -> dict[str, Any]:
+    """Returns the inputs that will be rounded. Images that would have to be computed are skipped, to save compiling."""
+    from_batch = {}
+
+    def computed_inputs(traced: Batch) -> dict[str, Any]:
+        # An input that is still one of the batch's tracers has a known value, and need not be computed.
+        tracer_ids = map(id, jax.tree.leaves(traced))
+        array_of_tracer = dict(zip(tracer_ids, jax.tree.leaves(batch), strict=True))
+        computed = {}
+        for name, x in trees.flatten(_trace_to_model(loss, traced)).items():
+            if not trees.is_float(x) or jnp.result_type(x) == dtype:
+                continue
+            if id(x) in array_of_tracer:
+                from_batch[name] = array_of_tracer[id(x)]
+            elif jnp.squeeze(x).ndim <= 2:
+                computed[name] = x
+        return computed
+
+    # This fails if the model is called inside a transform. A real bug in the task shows when the step is traced.
+    with contextlib.suppress(Exception):
+        program = jax.jit(computed_inputs).trace(batch)
+        if program.out_info:
+            return from_batch | program.lower().compile()(batch)
+    return from_batch
+
+
+def _trace_to_model(loss: Callable[[Batch], Any], batch: Batch) -> Batch:
+    """Runs `loss` until it calls `_cast_inputs`, and returns the inputs of that call. Without one, it returns none."""
+    token = _IS_CHECKING.set(True)
+    try:
+        loss(batch)
+    except _ReachedModel as reached:
+        return reached.inputs
+    finally:
+        _IS_CHECKING.reset(token)
+    return {}

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from elf.kernels import fused_attention, sharding
 from elf.kernels.fused_attention import Segments
+from elf.mesh import BATCH_AXES
 
 _MASKED_SCORE = -1e30  # It is finite, so that a query without any key gives no NaN.
 _CAUSAL_SCOPE = "causal_attention"  # elf counts half of the FLOPs in a scope of this name.
@@ -93,7 +94,7 @@ def _on_each_device(
     call = functools.partial(fused_attention.padded, kernel, causal=causal)
     if not mesh.auto_axes:  # This is already one device's part.
         return call(q, k, v, ids)
-    rows = sharding.axes_that_split(mesh, len(q), sharding.BATCH_AXES)
+    rows = sharding.axes_that_split(mesh, len(q), BATCH_AXES)
     heads = sharding.axes_that_split(mesh, q.shape[2], ("tensor",))
     # Devices that share a group of heads each get a copy of its keys and values.
     copies = math.lcm(k.shape[2], sharding.count(mesh, heads)) // k.shape[2]

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from elf.kernels import sharding
 from elf.kernels.matmul import float32_matmul, gradients, matmul
+from elf.mesh import BATCH_AXES
 
 Terms = tuple[jax.Array, jax.Array]
 """For each token, the log of the softmax's denominator, and the target's logit. That is 0 if it is out of range."""
@@ -114,7 +115,7 @@ def _sharded_in_chunks(
 
     Left to itself, the compiler gathers the weights and sums their gradient again for every chunk.
     """
-    rows = sharding.axes_that_split(mesh, len(features), sharding.BATCH_AXES)
+    rows = sharding.axes_that_split(mesh, len(features), BATCH_AXES)
     width = sharding.axes_that_split(mesh, matrix.shape[0], ("fsdp",))
     vocabulary = sharding.axes_that_split(mesh, matrix.shape[1], ("tensor",))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from elf.kernels import sharding
+from elf.mesh import BATCH_AXES
 
 _BLOCK = 128
 
@@ -38,7 +39,7 @@ def _backward(size: int, row_axis: str | None, ids: jax.Array, cotangent: jax.Ar
     mesh = sharding.mesh_of(cotangent)
     if sharding.count(mesh, mesh.auto_axes) == 1:
         return _sums_by_id(ids, cotangent, jnp.arange(size)), None
-    batch_axes = sharding.axes_that_split(mesh, len(ids), sharding.BATCH_AXES)
+    batch_axes = sharding.axes_that_split(mesh, len(ids), BATCH_AXES)
     table_axes = sharding.axes_that_split(mesh, size, [row_axis] if row_axis else [])
 
     def of_device(ids: jax.Array, cotangent: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh
 
 OUTPUT_NAME = "attention"
@@ -17,6 +18,12 @@ NO_SEGMENT = -1
 _WIDTH_UNIT = 8
 _CUDNN_MOST_WIDTH = 128
 _SPLASH_BLOCKS = (512, 384, 256, 128)  # Larger blocks are faster, but a block must divide the length.
+
+stand_in = jax.make_user_context(False)
+"""Under `stand_in(True)`, attention needs a fused kernel's memory on any device, and computes something else.
+
+It is for a program that is compiled only to be measured. JAX keys its caches on it, so no real step gets such a trace.
+"""
 
 
 class Segments(NamedTuple):
@@ -47,6 +54,8 @@ def choose(mesh: AbstractMesh, q: jax.Array, k: jax.Array) -> Kernel | None:
     is_decoding = q.shape[1] == 1 or q.shape[1] != k.shape[1]  # One query's scores are small.
     if device is None or is_decoding:
         return None
+    if stand_in.value:
+        return Kernel(_linear, length_unit=1)
     if device.platform == "tpu":
         return Kernel(_splash, length_unit=min(_SPLASH_BLOCKS))
     if _has_cudnn(device.device_kind) and q.dtype.itemsize == 2 and q.shape[-1] <= _CUDNN_MOST_WIDTH:
@@ -79,6 +88,12 @@ def _has_cudnn(device_kind: str) -> bool:
     """
     cards = [device for device in jax.local_devices() if device.device_kind == device_kind]
     return "NVIDIA" in device_kind and all(float(card.compute_capability) >= 8 for card in cards)
+
+
+def _linear(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    """Linear attention keeps what a fused kernel keeps for the backward pass: `q`, `k`, `v` and no scores."""
+    by_head = jnp.repeat(jnp.einsum("bthk,bthv->bhkv", k, v), q.shape[2] // k.shape[2], 1)
+    return checkpoint_name(jnp.einsum("bthk,bhkv->bthv", q, by_head), OUTPUT_NAME)
 
 
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, ids: Segments | None, *, causal: bool, scale: float) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-BATCH_AXES = ("data", "fsdp")
+from elf.mesh import BATCH_AXES
 
 
 def mesh_of(x: jax.Array) -> AbstractMesh:

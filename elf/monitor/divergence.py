@@ -1,10 +1,11 @@
 """Notices a loss that blows up while it stays finite, which the guard against NaN cannot see."""
 
+import copy
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 _BLOCK = 50
 """The lowest loss so far is a mean over so many steps. A mild rise must also last this long to count."""
@@ -50,6 +51,12 @@ class Divergence:
     """It is None again once the loss has recovered."""
     latest: float | None = None
     latest_losses: list[float] = dataclasses.field(default_factory=list)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(Divergence(**copy.deepcopy(state))))
 
     def add(self, first_step: int, losses: Iterable[float], batch_size: int, *, may_rebound: bool) -> None:
         """Takes the losses of consecutive steps. That of a skipped step is NaN."""

@@ -16,8 +16,7 @@ from typing import Annotated, Any, Protocol
 from PIL import Image
 from pydantic import PlainValidator
 
-from elf.config.durations import Duration, Interval
-from elf.config.schema import Count, Section
+from elf.config.schema import Count, Duration, Interval, Section
 from elf.errors import ConfigError, MachineError, warn
 from elf.pictures import Picture
 from elf.redaction import redacted

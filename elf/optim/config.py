@@ -1,19 +1,37 @@
-"""The config's `optimizer` section."""
+"""The config's `optimizer` section, and the optimizers that it can name: optax's, optax.contrib's or the user's."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
+import optax
 import pydantic
 
-from elf.config.imports import keywords, with_defaults
+from elf.config.imports import find_function, keywords, with_defaults
 from elf.config.schema import Count, Positive, Section, show, validate
 from elf.errors import ConfigError, suggest, under
-from elf.optim import factories, rules, schedules
+from elf.optim import rules, schedules
 from elf.optim.muon import MuonConfig
 from elf.optim.rules import Modifier
 from elf.selectors import Selector
 
 _DECAYS = ("b1", "b2", "b3", "momentum")
+Factory = Callable[..., optax.GradientTransformation]
+
+DECAY_NAMES = ("weight_decay", "weight_decay_rate")
+MASK_NAMES = ("mask", "weight_decay_mask")  # Rules for `weight_decay` replace these.
+
+NEEDS_LOSS = "needs the loss as well as its gradient"
+_REFUSED = {
+    **dict.fromkeys(("lbfgs", "polyak_sgd", "momo", "momo_adam", "reduce_on_plateau"), NEEDS_LOSS),
+    **dict.fromkeys(
+        ("schedule_free", "schedule_free_adamw", "schedule_free_sgd"),
+        "must be evaluated at other weights than those it trains",
+    ),
+    **dict.fromkeys(("lookahead", "mechanize", "sam"), "wraps another optimizer"),
+    "dpsgd": "needs each example's own gradient",
+    "sophia": "needs the loss function, to estimate curvature",
+}
 
 
 class ClipConfig(Section):
@@ -55,13 +73,13 @@ class OptimizerConfig(Section):
             return given
         with under("name"):
             name = validate(str, given.get("name", "adamw"))
-            factory = None if name == "muon" else factories.find(name)
+            factory = None if name == "muon" else find_factory(name)
         extra = {key: value for key, value in given.items() if key not in cls.model_fields}
         if factory is None:
             _refuse_unknown(extra, name, [*cls.model_fields, *MuonConfig.model_fields])
             return {**given, **validate(MuonConfig, extra).plain()}
 
-        supplied = ("learning_rate", *factories.DECAY_NAMES, *factories.MASK_NAMES)
+        supplied = ("learning_rate", *DECAY_NAMES, *MASK_NAMES)
         defaults = {key: parameter.default for key, parameter in keywords(factory).items()}
         if ":" not in name:
             settable = [key for key in defaults if key not in supplied]
@@ -86,7 +104,7 @@ class OptimizerConfig(Section):
 def _refuse_unknown(options: Mapping[str, Any], name: str, valid_keys: list[str]) -> None:
     for key, value in options.items():
         if key not in valid_keys:
-            hint = "Give `weight_decay` rules instead." if key in factories.MASK_NAMES else suggest(key, valid_keys)
+            hint = "Give `weight_decay` rules instead." if key in MASK_NAMES else suggest(key, valid_keys)
             raise ConfigError(f"unknown option of {name} (set to {show(value)}). {hint}", key)
 
 
@@ -116,3 +134,53 @@ def _check_range(option: str, value: Any) -> None:
         raise ConfigError(
             f"`end` ({value['end']}) is above `base` ({value['base']}), so the rate would climb. Lower `end`.", "end"
         )
+
+
+def catalogue() -> dict[str, Factory]:
+    """Returns the optimizers of optax and optax.contrib that elf can run, by name."""
+    optimizers = {}
+    for module in (optax.contrib, optax):
+        for name, value in vars(module).items():
+            if name.startswith(("scale_by", "_")) or name in _REFUSED:
+                continue
+            is_function = inspect.isfunction(value) or name.startswith("nadam")  # nadam and nadamw are partials.
+            if is_function and "learning_rate" in keywords(value):
+                optimizers[name] = value
+    return optimizers
+
+
+def find_factory(name: str) -> Factory:
+    """Returns the factory for an optimizer's name or a `module:function`."""
+    if ":" in name:
+        factory = find_function(name)
+        if "learning_rate" not in keywords(factory):
+            raise ConfigError(f"{name} must take `learning_rate`, and return an optax transformation.")
+        return factory
+    if name in _REFUSED:
+        raise refusal(name, _REFUSED[name])
+    known = catalogue()
+    if name not in known:
+        raise ConfigError(f"{name!r} is not an optimizer. {suggest(name, sorted(known))}")
+    return known[name]
+
+
+def refusal(name: str, reason: str, key: str = "") -> ConfigError:
+    advice = f" {schedules.INSTEAD_OF_PLATEAU}" if "plateau" in name else ""
+    return ConfigError(f"{name!r} {reason}. elf runs optimizers that need only gradients and parameters.{advice}", key)
+
+
+def with_weight_decay(factory: Factory) -> Factory:
+    """Returns a factory that takes `weight_decay`.
+
+    The decay goes to the optimizer's own option if it has one. Otherwise it is added to the gradient.
+    """
+    decay_name = next((name for name in DECAY_NAMES if name in keywords(factory)), None)
+
+    def decayed(weight_decay: Any, **options: Any) -> optax.GradientTransformation:
+        if decay_name:
+            return factory(**{decay_name: weight_decay}, **options)
+        if isinstance(weight_decay, float) and weight_decay == 0:
+            return factory(**options)
+        return optax.chain(optax.add_decayed_weights(weight_decay), factory(**options))
+
+    return decayed

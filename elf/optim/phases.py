@@ -12,9 +12,8 @@ from elf import selectors
 from elf.config import layers
 from elf.config.schema import Count, Section, show, validate
 from elf.errors import ConfigError, listing, under
-from elf.optim import groups
-from elf.optim.chain import Optimizer
 from elf.optim.config import OptimizerConfig
+from elf.optim.optimizer import Optimizer, frozen_names
 from elf.selectors import Parameter, Selector
 
 _RUN_WIDE_KEYS = ("freeze", "freeze_statistics")
@@ -86,7 +85,7 @@ def make_phases(
         with under("optimizer"):
             return [Phase(None, make_optimizer(run, already_frozen))]
     with under("optimizer.freeze"):
-        frozen = groups.frozen_names(run.freeze, parameters, already_frozen)
+        frozen = frozen_names(run.freeze, parameters, already_frozen)
     phase_of = _assign_phases(configs, parameters, frozen)
     phases = []
     for number, config in enumerate(configs):
@@ -101,7 +100,14 @@ def joined(phases: Sequence[Phase], run: OptimizerConfig) -> Optimizer:
     """Returns one optimizer with the groups of all phases. Its state is the one that a run holds and stores."""
     if phases[0].name is None:
         return phases[0].optimizer
-    optimizer = Optimizer(groups.joined([phase.optimizer.grouping for phase in phases]), run.clip)
+    groupings = [phase.optimizer.grouping for phase in phases]
+    grouping = dataclasses.replace(
+        groupings[0],  # The run's learning rate is the first phase's.
+        frozen=frozenset.intersection(*(each.frozen for each in groupings)),
+        groups=[group for each in groupings for group in each.groups],
+        matrices={name: layout for each in groupings for name, layout in each.matrices.items()},
+    )
+    optimizer = Optimizer(grouping, run.clip)
     for phase in phases:
         optimizer.logged[f"train/{phase.name}/learning_rate"] = phase.optimizer.grouping.learning_rate
     return optimizer

@@ -10,9 +10,8 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from elf import selectors, trees
-from elf.config.durations import Timeline
 from elf.config.imports import find_function, keywords, typed, with_defaults
-from elf.config.schema import Positive, show
+from elf.config.schema import Positive, Timeline, show
 from elf.config.syntax import plain
 from elf.errors import ConfigError, listing, suggest, under
 from elf.optim import schedules

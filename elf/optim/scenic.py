@@ -8,8 +8,7 @@ from elf.config.imports import keywords
 from elf.config.schema import validate
 from elf.config.syntax import plain
 from elf.errors import ConfigError, listing, suggest, under, warn
-from elf.optim import factories
-from elf.optim.config import OptimizerConfig
+from elf.optim.config import DECAY_NAMES, OptimizerConfig, catalogue, find_factory
 
 _SKIP = "skip_scale_and_bias_regularization"
 _FREEZE = "freeze_params_reg_exp"
@@ -99,7 +98,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_section(config: Mapping[str, Any]) -> bool:
     """Returns whether the mapping holds only optimizer settings. A whole config also has a model, data and a rate."""
-    options = {option for factory in factories.catalogue().values() for option in keywords(factory)}
+    options = {option for factory in catalogue().values() for option in keywords(factory)}
     return set(config) <= {"optimizer", "grad_clip", _FREEZE, *_OUTER, *_RENAMED, *options}
 
 
@@ -142,8 +141,8 @@ def _with_max_grad_norm(clip: dict[str, Any] | None, norm: float | None) -> dict
 def _decay_parameter(name: str) -> inspect.Parameter | None:
     """Returns the optimizer's parameter for weight decay. Where it has none, elf adds the decay to the gradient."""
     with under("optimizer"):
-        declared = keywords(factories.find(name))
-    return next((declared[key] for key in factories.DECAY_NAMES if key in declared), None)
+        declared = keywords(find_factory(name))
+    return next((declared[key] for key in DECAY_NAMES if key in declared), None)
 
 
 def _decay(name: str, decay: float | None, *, skips_vectors: bool) -> Any:

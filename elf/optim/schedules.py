@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from elf.config.durations import Duration, Interval, Timeline
 from elf.config.imports import find_function
-from elf.config.schema import Integer, Positive, Real, Section, show, validate
+from elf.config.schema import Duration, Integer, Interval, Positive, Real, Section, Timeline, show, validate
 from elf.errors import ConfigError, suggest, under, warn
-from elf.optim import factories
 
 Value = float | Callable[[Any], Any]
 """A number, or a function of the step."""
+INSTEAD_OF_PLATEAU = "Use a schedule, and `stop` to end a run that no longer improves."
 
 
 class ScheduleConfig(Section):
@@ -82,7 +81,9 @@ def check_value(value: Any) -> Any:
             find_function(kind)
         return dict(value)
     if "plateau" in kind:
-        raise factories.refusal("reduce_on_plateau", factories.NEEDS_LOSS, "schedule")
+        raise ConfigError(
+            f"'reduce_on_plateau' needs the loss as well as its gradient. {INSTEAD_OF_PLATEAU}", "schedule"
+        )
     if kind not in KINDS:
         raise ConfigError(f"{show(value['schedule'])} is not a schedule. {suggest(kind, KINDS)}", "schedule")
     return validate(KINDS[kind], value).plain()

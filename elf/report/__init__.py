@@ -1,5 +1,1 @@
 """One self-contained HTML page about a run, or several. It is made from their files alone, and has no script."""
-
-from elf.report.page import write
-
-__all__ = ["write"]

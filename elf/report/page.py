@@ -1,4 +1,4 @@
-"""Chooses the tables and charts of the page, and fills the template with them."""
+"""Chooses the tables and charts of the page about runs or a sweep, and fills the template with them."""
 
 import base64
 import collections
@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from elf.errors import ConfigError
 from elf.redaction import redacted
-from elf.report import charts, history, norms, sweep
+from elf.report import charts, history
 from elf.report.charts import Line
 from elf.report.history import Curve, History
 from elf.rundir.directory import REPORT_HEAD, RunDir
-from elf.rundir.trials import SweepDir
+from elf.rundir.trials import SweepDir, Trial, place_of, ranked, value_text
 from elf.storage import files
 
 _COLOURS = ("#2563eb", "#ea7a12", "#0f9d6b", "#a23bd6", "#d6336c", "#0e9bb5", "#8a6d1d", "#5b6270")
@@ -38,6 +38,7 @@ _MOST_CHARTS = 40
 _MOST_TEXTS = 16
 _MOST_SKIPS = 50
 _LONGEST_TEXT = 4000
+_TRIAL_COLOURS = {"finished": "#2563eb", "pruned": "#8a8f98", "failed": charts.SKIP}
 
 
 class _Table(NamedTuple):
@@ -51,13 +52,33 @@ class _Chart(NamedTuple):
     svg: str
 
 
+class Plot(NamedTuple):
+    key: str
+    choices: list[str]
+    """The values of a list. The axis has their numbers, from 1."""
+    svg: str
+
+
+class Sweep(NamedTuple):
+    """What the page shows of a sweep: the ranked trials, and the score against each varied key."""
+
+    name: str
+    metric: str
+    trials: list[Trial]
+    header: list[str]
+    rows: list[list[Any]]
+    plots: list[Plot]
+    runs: list[RunDir]
+    """The runs of the trials that have a score, the best first. Those that were deleted are left out."""
+
+
 def write_sweep(folder: SweepDir, out: Path) -> None:
     """Writes the page about a sweep, with the curves of its best trials."""
-    found = sweep.read(folder)
+    found = _read_sweep(folder)
     write(found.runs[: len(_COLOURS)], out, found)
 
 
-def write(rundirs: Sequence[RunDir], out: Path, of_sweep: sweep.Sweep | None = None) -> None:
+def write(rundirs: Sequence[RunDir], out: Path, of_sweep: Sweep | None = None) -> None:
     """Writes the page about these runs."""
     runs = [history.read(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
     lines = _curve_lines(runs)
@@ -65,12 +86,12 @@ def write(rundirs: Sequence[RunDir], out: Path, of_sweep: sweep.Sweep | None = N
     page = REPORT_HEAD + _template().render(
         runs=runs,
         sweep=of_sweep,
-        heat_maps=[(run, heat_map) for run in runs for heat_map in norms.heat_maps(run.curves)],
+        heat_maps=[(run, heat_map) for run in runs for heat_map in charts.heat_maps(run.curves)],
         summary=_summary(runs),
         curves=curves,
         curves_left_out=len(lines) - len(curves),
         metrics_file=rundirs[0].metrics_file.name,
-        sweeps=_sweep_charts(runs),
+        sweeps=_posthoc_charts(runs),
         differences=_config_differences(runs),
     )
     try:
@@ -99,7 +120,7 @@ def _template() -> jinja2.Template:
         "colours": _COLOURS,
         "restart_colour": charts.RESTART,
         "skip_colour": charts.SKIP,
-        "trial_colours": sweep.COLOURS,
+        "trial_colours": _TRIAL_COLOURS,
         "most_skips": _MOST_SKIPS,
         "most_texts": _MOST_TEXTS,
         "longest_text": _LONGEST_TEXT,
@@ -199,7 +220,7 @@ def _curve_charts(runs: list[History], lines: dict[str, list[Line]]) -> list[_Ch
     return [_Chart(title, lines[title], charts.draw(lines[title], "step", restarts, skips)) for title in shown]
 
 
-def _sweep_charts(runs: list[History]) -> list[_Chart]:
+def _posthoc_charts(runs: list[History]) -> list[_Chart]:
     lines: dict[str, list[Line]] = collections.defaultdict(list)
     for run in runs:
         for metric, sweeps in run.sweeps.items():
@@ -233,3 +254,33 @@ def _group_table(groups: list[dict[str, Any]]) -> _Table:
 
 def _with_commas(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _read_sweep(folder: SweepDir) -> Sweep:
+    definition = (folder.read_definition() or {})["sweep"]
+    trials = ranked(folder.read_trials(), definition["mode"])
+    if all(trial.score is None for trial in trials):
+        raise ConfigError(f"no trial in {folder.path} has a score yet.")
+    varied = definition["vary"]
+    rows = []
+    for trial in trials:
+        score = trial.error if trial.score is None else f"{trial.score:.6g}"
+        rows.append(
+            [trial.trial, trial.state, f"{trial.step:,}", *(value_text(trial.values[key]) for key in varied), score]
+        )
+    header = ["trial", "state", "step", *varied, definition["metric"]]
+    plots = [_trial_plot(key, choices, trials) for key, choices in varied.items()]
+    runs = [folder.run(trial.trial) for trial in trials if trial.score is not None and folder.has_run(trial.trial)]
+    if not runs:
+        raise ConfigError(f"the runs of the trials in {folder.path} are gone. Run the sweep again, to train the best.")
+    return Sweep(folder.path.name, definition["metric"], trials, header, rows, plots, runs)
+
+
+def _trial_plot(key: str, choices: Any, trials: list[Trial]) -> Plot:
+    is_list = isinstance(choices, list)
+    places = [place_of(trial.values[key], choices) + 1 if is_list else trial.values[key] for trial in trials]
+    points = [
+        charts.Point(x, trial.score, _TRIAL_COLOURS[str(trial.state)]) for x, trial in zip(places, trials, strict=True)
+    ]
+    svg = charts.scatter(points, is_log="log" in choices and not is_list, categories=len(choices) if is_list else 0)
+    return Plot(key, list(map(value_text, choices)) if is_list else [], svg)

@@ -1,35 +1,39 @@
-"""The arrays of a checkpoint in Orbax's format: what to write, reading them back verified, and finding a good step."""
+"""The arrays of a checkpoint in Orbax's format: writing them, reading them back verified, and finding a good step."""
 
+import asyncio
 import contextlib
 import dataclasses
+import itertools
 import math
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
 
 from elf.cluster.sharding import place
 from elf.errors import ConfigError, listing
-from elf.rundir import faults, manifest, writer
+from elf.rundir import faults, manifest, upgrade
 from elf.rundir.checksums import checksums, checksums_like
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.faults import Damaged, Gather
 from elf.rundir.manifest import ArrayManifest, StoredArray
-from elf.storage import files, for_orbax
+from elf.storage import for_orbax, paths
 
 T = TypeVar("T")
-
-
-class Checkpoint(NamedTuple):
-    """What is saved for one step."""
-
-    manifest: ArrayManifest
-    arrays: dict[str, Any]
+_CHUNK_BYTES = 2 * 2**20
+_FEWEST_CHUNKS_AT_ONCE = 8
+_SMALL_BYTES = 2**16
+# A save is written in about this many rounds. In a bucket each one waits for the network.
+_ROUNDS_ON_A_DISK = 64
+_ROUNDS_IN_A_BUCKET = 8
+# A file is uploaded in one request, so smaller ones let a single host upload several at once.
+_FILE_BYTES_OF_ONE_HOST = 64 * 2**20
+_FILE_BYTES_OF_MANY_HOSTS = 400 * 2**20
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, StoredArray]:
@@ -37,12 +41,35 @@ def describe(arrays: Mapping[str, Any]) -> dict[str, StoredArray]:
     return {name: StoredArray(array.shape, str(array.dtype), sums[name]) for name, array in arrays.items()}
 
 
-def save_arguments(checkpoint: Checkpoint) -> ocp.args.Composite:
-    """Returns what Orbax is to write: the arrays, and the manifest with their checksums."""
-    described = {**checkpoint.manifest.arrays, **describe(checkpoint.arrays)}
-    content = manifest.to_json(dataclasses.replace(checkpoint.manifest, arrays=described))
-    stored = {_key(name): array for name, array in checkpoint.arrays.items() if array.size}  # Orbax refuses empty ones.
-    return writer.arguments(stored, content)
+class Writer:
+    """Writes one checkpoint at a time, in the background."""
+
+    def __init__(self, rundir: RunDir) -> None:
+        self._before_commit: Callable[[], None] = lambda: None
+        self._orbax = _make_checkpointer(rundir, self._on_written)
+
+    def start(
+        self, folder: StepDir, described: ArrayManifest, arrays: Mapping[str, Any], before_commit: Callable[[], None]
+    ) -> None:
+        """Starts to write the arrays, and the manifest with their checksums. The write before must have finished.
+
+        The primary host calls `before_commit` once those are written, and before the folder counts as a checkpoint.
+        """
+        self._before_commit = before_commit
+        content = manifest.to_json(dataclasses.replace(described, arrays={**described.arrays, **describe(arrays)}))
+        stored = {_key(name): array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones.
+        file_bytes = _FILE_BYTES_OF_MANY_HOSTS if jax.process_count() > 1 else _FILE_BYTES_OF_ONE_HOST
+        items = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes),
+            manifest=ocp.args.JsonSave(content),
+        )
+        self._orbax.save(for_orbax.path(folder.path), args=items)
+
+    def wait(self) -> None:
+        self._orbax.wait_until_finished()
+
+    def _on_written(self) -> None:
+        self._before_commit()
 
 
 def _only_this_host(value: Any) -> list[Any]:
@@ -121,9 +148,13 @@ def _restore(folder: Path, wanted: Mapping[str, StoredArray], shardings: Mapping
     target = {key: shapes[name] for key, name in names.items()}
     options = {key: _restore_options(shardings[name]) for key, name in names.items()}
     handler = ocp.PyTreeCheckpointHandler()
-    with faults.without_repeated_errors(), contextlib.closing(handler), _merged(folder, handler) as merged:
+    with (
+        for_orbax.without_repeated_errors(),
+        contextlib.closing(handler),
+        upgrade.finalized_arrays(folder, lambda links: handler.finalize(for_orbax.path(links))) as finalized,
+    ):
         restored = handler.restore(
-            for_orbax.path(merged), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
+            for_orbax.path(finalized), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
         )
     arrays = {}
     for name, shape in shapes.items():
@@ -140,23 +171,70 @@ def _restore_options(sharding: Any) -> ocp.RestoreArgs:
     return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
 
 
-@contextlib.contextmanager
-def _merged(folder: Path, handler: ocp.PyTreeCheckpointHandler) -> Iterator[Path]:
-    """Yields a folder in which Orbax has joined what each process wrote.
-
-    elf 0.1 left that step out where the path had `[` in it. It is then done in a temporary folder of links, since
-    a reader changes nothing.
-    """
-    if (folder / "manifest.ocdbt").exists() or (folder / "d").exists():
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix="elf-") as links:
-        for entry in files.local_copy(folder).iterdir():
-            Path(links, entry.name).symlink_to(entry)
-        handler.finalize(for_orbax.path(links))
-        yield Path(links)
-
-
 def _key(name: str) -> str:
     """Returns an array's key for Orbax, which makes paths of keys. Only these characters could make two paths equal."""
     return name.replace("%", "%25").replace(".", "%2E").replace("/", ".")
+
+
+def _make_checkpointer(rundir: RunDir, before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
+    """Returns Orbax's writer, set up to need little more memory than the host's copy of the arrays."""
+    rounds = _ROUNDS_ON_A_DISK if paths.can_append(rundir.path) else _ROUNDS_IN_A_BUCKET
+    types = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _HostArrayHandler(rounds)),
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
+    )
+    items = ocp.DefaultCheckpointHandlerRegistry()
+    items.add("arrays", ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(type_handler_registry=types))
+    items.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+    atomicity = for_orbax.atomicity(rundir.path)
+    handler = ocp.CompositeCheckpointHandler(
+        handler_registry=items, composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
+    )
+    # If a folder cannot be made in the background, Orbax waits for it until its timeout.
+    options = ocp.options.AsyncOptions(
+        timeout_secs=3600, create_directories_asynchronously=False, post_finalization_callback=before_commit
+    )
+    return ocp.AsyncCheckpointer(handler, async_options=options, atomicity_options=atomicity)
+
+
+class _HostArrayHandler(ocp.type_handlers.NumpyHandler):
+    """Writes a few chunks at a time. Orbax's own handler copies every array, and compresses all of them at once."""
+
+    def __init__(self, rounds: int) -> None:
+        super().__init__(deepcopy_host_arrays=False)  # Nothing changes the host's copy.
+        self._rounds = rounds
+
+    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> Any:
+        chunks = sum(value.nbytes for value in values) // _CHUNK_BYTES
+        self._turns = asyncio.Semaphore(max(_FEWEST_CHUNKS_AT_ONCE, chunks // self._rounds))
+        return await super().serialize(values, infos, args)
+
+    async def _open_and_write(self, value: np.ndarray, tspec: dict[str, Any], ts_context: ts.Context) -> None:
+        """Orbax calls this for each array, all at the same time."""
+        chunk_shape = _chunk_shape(value)
+        tspec = tspec | {"metadata": tspec["metadata"] | {"chunks": chunk_shape}}
+        store = await ts.open(ts.Spec(tspec), create=True, open=True, context=ts_context)
+        if value.nbytes <= _SMALL_BYTES:
+            await store.write(value)
+            return
+
+        async def write(chunk: tuple[slice, ...]) -> None:
+            async with self._turns:
+                await store[chunk].write(value[chunk], can_reference_source_data_indefinitely=True)
+
+        cuts = [
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(value.shape, chunk_shape, strict=True)
+        ]
+        await asyncio.gather(*map(write, itertools.product(*cuts)))
+
+
+def _chunk_shape(array: np.ndarray) -> list[int]:
+    """Orbax would choose only among the divisors of each axis, and cut an axis of prime length into single values."""
+    shape: list[int] = []
+    room = _CHUNK_BYTES // array.itemsize
+    for size in reversed(array.shape):
+        chunks = math.ceil(size / room)
+        shape.insert(0, math.ceil(size / chunks))
+        room //= shape[0]
+    return shape

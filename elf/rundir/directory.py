@@ -1,6 +1,7 @@
-"""The layout of a run's directory. No other file spells out a name in it. docs/run-directory.md describes the files.
+"""The layout of a run's directory, and whether a directory is a run of elf's. docs/run-directory.md lists the files.
 
-Nothing here takes the lock, imports JAX or runs any of the run's code, so the run may be live or somebody else's.
+No other file spells out a name in it. Nothing here takes the lock or runs any of the run's code, so the run may be
+live or somebody else's.
 """
 
 import contextlib
@@ -14,10 +15,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from elf.config import layers
-from elf.errors import ConfigError, suggest, warn
+from elf.errors import ConfigError, listing, suggest, warn
 from elf.pictures import Picture
-from elf.rundir import records, upgrade
-from elf.storage import files, paths, retries
+from elf.rundir import records, samples, upgrade
+from elf.storage import access, files, locks, paths
 
 SWEEP_DEFINITION = "sweep.json"
 """A folder with this file holds a sweep, and is not a run itself."""
@@ -36,6 +37,8 @@ _COMMIT_MARKER = "commit_success.txt"
 _SCORES = "scores.json"
 _CHECKPOINT_PARTS = {"arrays", "manifest", "_CHECKPOINT_METADATA", _COMMIT_MARKER, _SCORES}
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_HISTORY_KEYS = {"step", "time", "changes", "platform"}
+_MANIFEST_KEYS = {"format", "arrays", "sha256"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +68,11 @@ class StepDir:
 
     @property
     def scores_file(self) -> Path:
-        """It holds the scores of a checkpoint that was saved before its evaluation."""
         return self.path / _SCORES
+
+    def while_saving(self) -> "StepDir":
+        """Returns the folder that Orbax fills. On a disk it gets this one's name only once it is complete."""
+        return StepDir(files.before_commit(self.path, _UNFINISHED_SUFFIX))
 
     def has_manifest(self) -> bool:
         return self.manifest_file.parent.exists()
@@ -108,7 +114,7 @@ class StepDirs:
         def committed() -> list[int]:
             return sorted(folder.step for folder in self.numbered() if files.is_committed(folder.path, _COMMIT_MARKER))
 
-        return retries.retrying_any_error(self.path, committed)
+        return access.retrying_any_error(self.path, committed)
 
     def numbered(self) -> list[StepDir]:
         """Returns the entries that are named like a step."""
@@ -121,11 +127,6 @@ class StepDirs:
     def expired(self) -> list[StepDir]:
         """Returns the folders whose removal did not finish."""
         return self._matching(f"({_STEP}){_EXPIRED_SUFFIX}")
-
-    def manifest_files(self) -> list[Path]:
-        """Returns the manifests in all of the folders, even in those that were set aside."""
-        candidates = (StepDir(path).manifest_file for path in self.path.glob("*"))
-        return [file for file in candidates if file.exists()]
 
     def _matching(self, pattern: str) -> list[StepDir]:
         return [StepDir(path) for path in files.children(self.path) if re.fullmatch(pattern, path.name)]
@@ -171,7 +172,7 @@ class RunDir:
     def open(cls, workdir: paths.PathLike) -> Self:
         """Returns the run that a user has named, or raises a ConfigError if there is none."""
         rundir = cls(paths.parse(workdir))
-        with files.accessing(rundir.path):
+        with access.accessing(rundir.path):
             if not rundir.config_file.exists():
                 if (rundir.path / SWEEP_DEFINITION).exists():
                     raise ConfigError(
@@ -246,19 +247,12 @@ class RunDir:
         if not self.saved_marker.exists():
             self.saved_marker.write_text("")
 
-    def has_report(self) -> bool:
-        """Returns whether there is a report, and elf wrote it."""
-        if not self.report_file.exists() or self.report_file.is_dir():
-            return False
-        with self.report_file.open("rb") as page:
-            return page.read(len(REPORT_HEAD)) == REPORT_HEAD.encode()
-
     def check_report_place(self) -> None:
         """Refuses to let a report replace somebody's own page. A link or an empty file may be replaced."""
         file = self.report_file
-        if not file.exists() or os.path.islink(file) or self.has_report():
+        if not file.exists() or os.path.islink(file):
             return
-        if file.is_dir() or file.read_bytes():
+        if file.is_dir() or file.read_bytes()[: len(REPORT_HEAD)] not in (b"", REPORT_HEAD.encode()):
             raise ConfigError(f"{file} is not a report of elf's, so it is kept. Move it, or use `elf report --out`.")
 
 
@@ -275,3 +269,89 @@ def warning_if_unwritable(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         warn(f"{what} are not kept, since {error.filename or 'their file'} cannot be written: {error.strerror}.")
+
+
+def is_run(rundir: RunDir) -> bool:
+    """Returns whether elf has trained in this directory. It is an error if the directory cannot become a run."""
+    _check_writable(rundir.path)
+    has_trained = access.retrying_any_error(rundir.path, lambda: bool(_starts(rundir)) or _has_manifest(rundir))
+    if not has_trained and (in_the_way := _files_in_the_way(rundir)):
+        raise ConfigError(
+            f"{rundir} is not a run of elf's, and its {listing(in_the_way)} would be written over. "
+            "Choose another workdir."
+        )
+    _check_step_folders(rundir.checkpoints)
+    _check_step_folders(rundir.snapshots)
+    _check_link(rundir.frozen.path)
+    return has_trained
+
+
+def check_never_saved(rundir: RunDir) -> None:
+    """Refuses to start over in a run whose checkpoints have been moved away, since that would wipe its logs."""
+    starts = _starts(rundir)
+    if starts and (rundir.saved_marker.exists() or upgrade.may_have_saved(starts[0], rundir.metrics_file)):
+        raise ConfigError(
+            f"the run in {rundir} has saved before, but {rundir.checkpoints.path} holds no checkpoint now. "
+            "Nothing was changed. Put the checkpoints back. To start over, use a new workdir or delete this one."
+        )
+
+
+def _check_writable(path: Path) -> None:
+    existing = paths.nearest_existing(path)
+    if existing is None:
+        return
+    _check_link(existing)
+    if not existing.is_dir():
+        raise ConfigError(f"{existing} is not a directory. Choose another workdir.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise ConfigError(f"there is no permission to write in {existing}. Choose another workdir.")
+
+
+def _check_link(path: Path) -> None:
+    if paths.is_broken_link(path):
+        raise ConfigError(
+            f"{path} is a link to {os.readlink(path)}, which is not there. Nothing was changed. "
+            "Mount it or put it back, and run again."
+        )
+
+
+def _check_step_folders(folders: StepDirs) -> None:
+    """Refuses a folder that is named like a step but is somebody else's."""
+
+    def check() -> None:
+        for folder in folders.numbered():
+            if not folder.has_manifest() and folder.foreign_files():
+                raise ConfigError(
+                    f"{folder} is named like a step of the run, but elf did not write it. Move it elsewhere."
+                )
+
+    _check_link(folders.path)
+    access.retrying_any_error(folders.path, check)
+
+
+def _starts(rundir: RunDir) -> list[records.Record]:
+    """Returns the lines of the history that elf wrote. The file may be another program's, so others get no warning."""
+    try:
+        lines = rundir.history_file.read_bytes().splitlines()
+    except (FileNotFoundError, IsADirectoryError):
+        return []
+    return [record for record in map(records.parse, lines) if record and record.keys() >= _HISTORY_KEYS]
+
+
+def _has_manifest(rundir: RunDir) -> bool:
+    """Returns whether any folder of checkpoints, even one that was set aside, has a manifest that elf wrote."""
+    candidates = (StepDir(path).manifest_file for path in rundir.checkpoints.path.glob("*"))
+    contents = (records.parse(file.read_bytes()) or {} for file in candidates if file.exists())
+    return any(content.keys() >= _MANIFEST_KEYS for content in contents)
+
+
+def _files_in_the_way(rundir: RunDir) -> list[str]:
+    """Returns the entries of a directory that a run there would write over."""
+    in_the_way = [file for file in rundir.plain_files() if file.exists() or os.path.islink(file)]
+    if rundir.checkpoints.path.exists():
+        in_the_way.append(rundir.checkpoints.path)
+    in_the_way += [entry for entry in rundir.snapshots.path.glob("*") if entry.name.isdecimal()]
+    in_the_way += [entry for entry in rundir.samples.glob("*") if samples.is_sample_name(entry.name)]
+    if locks.is_foreign(rundir.lock_file):
+        in_the_way.append(rundir.lock_file)
+    return [entry.relative_to(rundir.path).as_posix() for entry in in_the_way]

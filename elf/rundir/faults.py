@@ -4,22 +4,16 @@ Only a missing file, a parse error or a wrong checksum is damage. Any other fail
 the program with nothing changed.
 """
 
-import contextlib
-import gc
-import logging
 import os
 import re
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 
 from elf.errors import ConfigError, MachineError, on_all_hosts
-from elf.storage import paths, retries
+from elf.storage import access, paths
 
 T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
@@ -31,8 +25,6 @@ _UNPARSED = (ValueError, LookupError, TypeError, AttributeError, AssertionError,
 _DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 # S3 answers an expired token with 400, which TensorStore calls INVALID_ARGUMENT. Only 404 and 416 are about a file.
 _REFUSED_REQUEST = re.compile(r"http_response_code='(?!404|416)[45]")
-_LOGGERS = ("absl", "asyncio")
-_ABANDONED_SECONDS = 0.1
 
 
 class Damaged(Exception):
@@ -55,10 +47,10 @@ def reading(folder: Path, what: str, read: Callable[[], T]) -> T:
         except Exception as error:
             if isinstance(error, ConfigError) or not _looks_like_damage(error):
                 raise
-            cause = retries.root_cause(error)
+            cause = access.root_cause(error)
             raise Damaged(f"its {what} cannot be read ({type(cause).__name__}: {str(cause)[:100].strip()})") from None
 
-    return retries.retrying_any_error(folder, attempt, lasting=(Damaged, jax.errors.JaxRuntimeError))
+    return access.retrying_any_error(folder, attempt, lasting=(Damaged, jax.errors.JaxRuntimeError))
 
 
 def read_on_all_hosts(folder: Path, gather: Gather, read: Callable[[], T], *, same_files: bool) -> T:
@@ -89,7 +81,7 @@ def read_on_all_hosts(folder: Path, gather: Gather, read: Callable[[], T], *, sa
 
 
 def _looks_like_damage(error: BaseException) -> bool:
-    cause = retries.root_cause(error)
+    cause = access.root_cause(error)
     if isinstance(cause, OSError):
         return isinstance(cause, _MISSING)
     if _REFUSED_REQUEST.search(str(cause)):
@@ -112,70 +104,3 @@ def _open_every_file(path: Path) -> None:
                 file.read(1)
     except _MISSING:
         pass
-
-
-class _TracebackFilter:
-    """When one read or write fails, Orbax abandons the others, and each prints a traceback. This drops only those.
-
-    It is installed while it has been entered more often than left. After a failure the hook for unraisable errors
-    and the filter of asyncio's log stay, because an abandoned read may end at any later time.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._has_failed = False
-        self._other_hook = sys.unraisablehook
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                if not self._has_failed:
-                    self._other_hook, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
-                for name in _LOGGERS:
-                    logging.getLogger(name).addFilter(self._shows)
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            self._has_failed |= error_type is not None
-            if self._users == 0:
-                if sys.unraisablehook == self._on_unraisable and not self._has_failed:
-                    sys.unraisablehook = self._other_hook
-                logging.getLogger("absl").removeFilter(self._shows)
-                if not self._has_failed:
-                    logging.getLogger("asyncio").removeFilter(self._shows)
-
-    def _shows(self, record: logging.LogRecord) -> bool:
-        if record.levelno < logging.ERROR:
-            return True
-        if record.name == "asyncio":
-            return not re.search("orbax|tensorstore", record.getMessage())
-        return not (record.exc_info and "orbax" in record.pathname)
-
-    def _on_unraisable(self, unraisable: Any) -> None:
-        code = getattr(unraisable.object, "cr_code", None)
-        is_abandoned_task = code is not None and "orbax" in code.co_filename
-        if not is_abandoned_task and str(unraisable.exc_value) != "Event loop is closed":
-            self._other_hook(unraisable)
-
-
-_FILTER = _TracebackFilter()
-
-
-@contextlib.contextmanager
-def without_repeated_errors() -> Iterator[None]:
-    """Wraps a call to Orbax whose exception the caller reports. Orbax's warnings always get through."""
-    with _FILTER:
-        try:
-            yield
-        except Exception:
-            time.sleep(_ABANDONED_SECONDS)  # The abandoned operations end in other threads.
-            gc.collect()
-            raise
-
-
-def hide_late_errors() -> None:
-    """Keeps the filter for good. Orbax holds on to the tasks of a failed save, which may end at any later time."""
-    _FILTER.__enter__()

@@ -8,38 +8,16 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from elf import meters, trees
+from elf import trees
 from elf.errors import ConfigError
-from elf.meters import MetricAccumulator
-from elf.rundir import faults, records, upgrade
+from elf.rundir import faults, upgrade
 from elf.rundir.directory import StepDir
 from elf.rundir.faults import Damaged
 from elf.task import NewRows
 
 FORMAT = 3
-
-
-class Fingerprint(TypedDict):
-    """What tells one source of examples from another."""
-
-    digest: str
-    """A name for its content. An evaluation set keeps its name while it stays the same to rounding."""
-    examples: int
-    fields: dict[str, str]
-    """A digest of each field over all examples. It is empty if they are too many to read."""
-    basis: str | None
-    """How those were computed, which depends on how the source is stored. Only equal ways can be compared."""
-    is_whole: bool
-    """Whether they cover every value."""
-    sample: str
-    """A digest of `sampled` examples, which does not depend on that."""
-    sampled: int
-    sizes: dict[str, float]
-    """A sum for each field of computed numbers, which rounding hardly changes."""
 
 
 class StoredArray(NamedTuple):
@@ -72,12 +50,10 @@ class RunInfo:
     """The version of each library that the run has imported, and the kind of processor."""
     config: dict[str, Any]
     class_names: Mapping[str, tuple[str, ...]]
-    data: Mapping[str, Fingerprint]
-    """The training sources by their names. A lone one has the empty name."""
-    eval_sets: Mapping[str, Fingerprint]
-    """The evaluation sets, by the prefix of their metrics."""
-    offset: int = 0
-    """How many more examples a fork has seen than its own batch size would give."""
+    data: Mapping[str, Mapping[str, Any]]
+    """Each training source's fingerprint, by its name. A lone one has the empty name. See `data/comparing.py`."""
+    eval_sets: Mapping[str, Mapping[str, Any]]
+    """Each evaluation set's, by the prefix of their metrics."""
     element_spec: list[Any] | None = None
     total_steps: int | None = None
     constants: str | None = None
@@ -94,8 +70,8 @@ class RunInfo:
     """Whether the step gives the same bits each time. On a GPU it may not."""
     mixes_rows: bool | None = None
     """Whether the loss needs the whole batch, as `accumulation.mode: auto` has found. None until it has looked."""
-    checks_values: bool = True
-    """Whether wrong values in a field that the loss reads are refused. A run that began without that is warned."""
+    is_strict: bool = True
+    """Whether a doubtful setting or value is refused. A run that began without those checks is only warned."""
 
     @property
     def examples(self) -> int:
@@ -119,27 +95,16 @@ class Manifest(ArrayManifest):
     """The kinds of weights: `raw`, `ema`, ..."""
     variables: Sequence[trees.Path]
     """The path of each variable, whose keys a name alone could not tell apart."""
-    literal_keys: Sequence[str] | None
+    literal_keys: Sequence[str]
     """See `trees.literal_keys`."""
     parameters: Mapping[str, StoredParameter]
     run: RunInfo
-    accumulator: MetricAccumulator
-    divergence: Mapping[str, Any]
-    """The state of the detector of a diverging loss."""
-    health: Mapping[str, Any] | None = None
-    """The recent skipped steps, and why the run has failed, if it has."""
+    state_dicts: Mapping[str, Any]
+    """What each stateful part of the trainer has saved, by the part's name."""
     probe: Sequence[float] | None = None
     """The loss and the gradient's norm of this state, on the batch of its last step. Each phase has such a pair."""
-    levels: Mapping[str, Any] | None = None
-    """What `guard.spike` knows of the recent steps."""
-    patience: Mapping[str, Any] | None = None
-    """The state of early stopping, in a run that has `stop`."""
-    mixture: Mapping[str, Mapping[str, int]] | None = None
-    """How far each source of a mixture has got, by its name. `data/mixture.py` describes the numbers."""
     milestone: bool = False
     """Whether `checkpoint.keep_every` keeps it for good."""
-    scores: Mapping[str, float] | None = None
-    """The metrics of this step, in a run that has `checkpoint.best`."""
 
 
 def to_json(manifest: ArrayManifest) -> dict[str, Any]:
@@ -147,7 +112,7 @@ def to_json(manifest: ArrayManifest) -> dict[str, Any]:
         "format": FORMAT,
         "step": manifest.step,
         "arrays": {name: array._asdict() for name, array in manifest.arrays.items()},
-        "facts": _metadata_to_json(manifest) if isinstance(manifest, Manifest) else {},
+        "facts": _facts_to_json(manifest) if isinstance(manifest, Manifest) else {},
     }
     if manifest.frozen:
         content["frozen"] = {"step": manifest.frozen.step, "names": sorted(manifest.frozen.names)}
@@ -164,31 +129,22 @@ def read_array_manifest(folder: StepDir) -> ArrayManifest:
 def read_manifest(folder: StepDir) -> Manifest:
     """Returns a checkpoint's manifest, or raises Damaged."""
     content = _read_verified(folder)
-    metadata = upgrade.facts(content["facts"], content["format"])
+    facts = upgrade.facts(content["facts"], content["format"], content["step"])
+    run = {field.name: facts[field.name] for field in dataclasses.fields(RunInfo)}
+    run["class_names"] = {field: tuple(names) for field, names in run["class_names"].items() if names}
     return Manifest(
         step=content["step"],
         arrays=_arrays_from_json(content["arrays"]),
         frozen=_frozen_of(content),
-        weights=metadata["weights"],
-        variables=[tuple(path) for path in metadata["variables"]],
-        literal_keys=metadata["literal_keys"],
-        parameters={name: StoredParameter(p["role"], p["group"]) for name, p in metadata["parameters"].items()},
-        run=_run_from_json(metadata),
-        accumulator=_accumulator_from_json(metadata["tally"]),
-        divergence=metadata["divergence"],
-        health=metadata.get("health"),
-        probe=metadata.get("probe"),
-        levels=metadata.get("levels"),
-        patience=metadata.get("patience"),
-        mixture=metadata.get("mixture"),
-        milestone=metadata["milestone"],
-        scores=metadata.get("scores"),
+        weights=facts["weights"],
+        variables=[tuple(path) for path in facts["variables"]],
+        literal_keys=facts["literal_keys"],
+        parameters={name: StoredParameter(p["role"], p["group"]) for name, p in facts["parameters"].items()},
+        run=RunInfo(**run),
+        state_dicts=facts["state_dicts"],
+        probe=facts["probe"],
+        milestone=facts["milestone"],
     )
-
-
-def is_manifest(text: bytes) -> bool:
-    """Returns whether elf wrote this text as a manifest, whether or not it is still intact."""
-    return (records.parse(text) or {}).keys() >= {"facts", "sha256"}
 
 
 def _read_verified(folder: StepDir) -> dict[str, Any]:
@@ -210,66 +166,17 @@ def _digest(content: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _metadata_to_json(manifest: Manifest) -> dict[str, Any]:
-    run = manifest.run
-    metadata = {
+def _facts_to_json(manifest: Manifest) -> dict[str, Any]:
+    return {
+        **vars(manifest.run),
         "weights": manifest.weights,
         "variables": manifest.variables,
         "literal_keys": manifest.literal_keys,
         "parameters": {name: parameter._asdict() for name, parameter in manifest.parameters.items()},
-        "version": run.version,
-        "platform": run.platform,
-        "libraries": run.libraries,
-        "config": run.config,
-        "class_names": dict(run.class_names),
-        "data": run.data,
-        "offset": run.offset,
-        "eval_sets": run.eval_sets,
-        "row": run.element_spec,
-        "total_steps": run.total_steps,
-        "described": run.described,
-        "origins": run.origins,
-        "new_rows": run.new_rows or None,
-        "kept_steps": run.kept_steps,
-        "constants": run.constants,
-        "deterministic": run.is_deterministic,
-        "checks_values": run.checks_values,
-        "mixes_rows": run.mixes_rows,
-        "tally": _accumulator_to_json(manifest.accumulator),
-        "divergence": manifest.divergence,
-        "health": manifest.health,
+        "state_dicts": manifest.state_dicts,
         "probe": manifest.probe,
-        "levels": manifest.levels,
-        "patience": manifest.patience,
-        "mixture": manifest.mixture,
         "milestone": manifest.milestone,
-        "scores": manifest.scores,
     }
-    optional = ("probe", "levels", "patience", "mixture", "scores", "new_rows")
-    return {key: value for key, value in metadata.items() if value is not None or key not in optional}
-
-
-def _run_from_json(metadata: Mapping[str, Any]) -> RunInfo:
-    return RunInfo(
-        version=metadata["version"],
-        platform=metadata["platform"],
-        libraries=metadata["libraries"],
-        config=metadata["config"],
-        class_names={field: tuple(names) for field, names in metadata["class_names"].items() if names},
-        data=metadata["data"],
-        eval_sets=metadata["eval_sets"],
-        offset=metadata["offset"],
-        element_spec=metadata["row"],
-        total_steps=metadata["total_steps"],
-        constants=metadata["constants"],
-        origins=metadata["origins"],
-        new_rows=metadata.get("new_rows", {}),
-        kept_steps=metadata["kept_steps"],
-        is_deterministic=metadata["deterministic"],
-        checks_values=metadata["checks_values"],
-        described=metadata["described"],
-        mixes_rows=metadata["mixes_rows"],
-    )
 
 
 def _arrays_from_json(stored: Mapping[str, Any]) -> dict[str, StoredArray]:
@@ -279,37 +186,3 @@ def _arrays_from_json(stored: Mapping[str, Any]) -> dict[str, StoredArray]:
 def _frozen_of(content: Mapping[str, Any]) -> FrozenArrays | None:
     stored = content.get("frozen")
     return FrozenArrays(stored["step"], frozenset(stored["names"])) if stored else None
-
-
-def _accumulator_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
-    return {
-        "step": accumulator.step,
-        "window": {name: _meter_to_json(meter) for name, meter in accumulator.window.items()},
-        "applied": accumulator.hyperparameters,
-        "skipped": accumulator.skipped,
-        "streak": accumulator.streak,
-        "worst": accumulator.worst,
-        "due": [_accumulator_to_json(record) for record in accumulator.pending],
-    }
-
-
-def _meter_to_json(meter: meters.Meter) -> dict[str, Any]:
-    return {name: np.asarray(sums).tolist() for name, sums in vars(meter).items() if name != "shape"}
-
-
-def _meter_from_json(sums: Mapping[str, Any]) -> meters.Meter:
-    if "weight" in sums:
-        return meters.Mean(**sums)
-    return meters.Total(np.float64(sums["high"]), np.float64(sums["low"]), np.shape(sums["low"]))
-
-
-def _accumulator_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
-    return MetricAccumulator(
-        step=stored["step"],
-        window={name: _meter_from_json(sums) for name, sums in stored["window"].items()},
-        hyperparameters=stored["applied"],
-        skipped=stored["skipped"],
-        streak=stored["streak"],
-        worst=tuple(stored["worst"]) if stored.get("worst") else None,
-        pending=tuple(_accumulator_from_json(record) for record in stored["due"]),
-    )

@@ -8,17 +8,20 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from elf.cluster import hosts, malloc
-from elf.config.durations import Interval, Timeline
-from elf.config.schema import Count, Positive, Section
+import jax
+
+from elf.cluster import distributed, malloc
+from elf.cluster.sharding import bytes_on_device, to_host
+from elf.config.schema import Count, Interval, Positive, Section, Timeline
 from elf.errors import ConfigError, RunError, listing, warn
-from elf.rundir import checkpoints, copies, faults, writer
-from elf.rundir.best import BestConfig, Scoreboard
-from elf.rundir.checkpoints import Checkpoint
+from elf.rundir import checkpoints, faults
+from elf.rundir.best import BestConfig, Scoreboard, Scores
 from elf.rundir.checksums import not_finite
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import ArrayManifest, FrozenArrays, Manifest, read_manifest
-from elf.storage import files, for_orbax, retries
+from elf.storage import access, files, for_orbax
+
+_USABLE_MEMORY_SHARE = 0.9
 
 
 class CheckpointConfig(Section):
@@ -36,6 +39,15 @@ class CheckpointConfig(Section):
 
 class NotFiniteError(RunError):
     """A save was refused, because of the values that it would have stored."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Save:
+    folder: StepDir
+    manifest: ArrayManifest
+    arrays: dict[str, Any]
+    scores: Scores | None = None
+    """A checkpoint has them. A snapshot and the frozen parameters do not."""
 
 
 class Saver:
@@ -80,17 +92,24 @@ class Saver:
         self._steps_to_go_back_to: Collection[int] = ()
         self._kept_for_good = set(kept_steps)
         self._has_failed = False
-        self._orbax = writer.make(rundir, before_commit=upload_logs)
+        self._upload_logs = upload_logs
+        self._writer = checkpoints.Writer(rundir)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
         self._commits: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        for old_step, scores in scoreboard.upgraded.items():
+            with contextlib.suppress(OSError):  # The next start finds them again.
+                scores.write(rundir.checkpoints.at(old_step))
 
     def add_scores(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Takes in the metrics of a step that can still be saved, and returns whether it is the best so far."""
         is_best = self._scoreboard.add(step, metrics)
-        if is_best and step == self.step and hosts.is_primary():  # A stop put the evaluation off until now.
+        if (
+            metrics and step == self.step and distributed.is_primary()
+        ):  # A stop put the evaluation off until after the save.
             self.wait()
-            with self._saving(self._rundir.checkpoints.at(step)):
-                self._scoreboard.attach(step)
+            folder = self._rundir.checkpoints.at(step)
+            with self._saving(folder):
+                self._scoreboard.scores(step).write(folder)
         return is_best
 
     def keep_newest_up_to(self, steps: Collection[int]) -> None:
@@ -105,14 +124,12 @@ class Saver:
             described = {name: self._frozen_described[name] for name in sorted(frozen)}
             manifest = dataclasses.replace(manifest, arrays=described, frozen=self._frozen)
             arrays = {name: array for name, array in arrays.items() if name not in described}
-        manifest = dataclasses.replace(
-            manifest, milestone=self._is_milestone(step), scores=self._scoreboard.scores(step)
-        )
-        self._enqueue(self._rundir.checkpoints.at(step), Checkpoint(manifest, dict(arrays)))
+        manifest = dataclasses.replace(manifest, milestone=self._is_milestone(step))
+        self._enqueue(_Save(self._rundir.checkpoints.at(step), manifest, dict(arrays), self._scoreboard.scores(step)))
         self.step = step
 
     def save_snapshot(self, step: int, averages: Mapping[str, Any]) -> None:
-        self._enqueue(self._rundir.snapshots.at(step), Checkpoint(ArrayManifest(step=step), dict(averages)))
+        self._enqueue(_Save(self._rundir.snapshots.at(step), ArrayManifest(step=step), dict(averages)))
         self.snapshot_step = step
 
     def check(self) -> None:
@@ -127,7 +144,7 @@ class Saver:
     def finish(self) -> None:
         """Waits for all saves, and removes any old checkpoints that an earlier process did not get to."""
         self.wait()
-        if not self._has_failed and hosts.is_primary():
+        if not self._has_failed and distributed.is_primary():
             with self._saving(self._rundir.checkpoints.at(self.step)):
                 self._remove_old(self._scoreboard.steps_to_keep(), self._steps_to_go_back_to)
 
@@ -137,13 +154,13 @@ class Saver:
     def _save_frozen_once(self, step: int, arrays: dict[str, Any]) -> None:
         self._wait_for_earlier(step)
         stored = self._frozen if self._frozen and self._frozen.names == arrays.keys() else None
-        if stored and hosts.broadcast(hosts.is_primary() and self._frozen_still_opens(stored.step, step)):
+        if stored and distributed.broadcast(distributed.is_primary() and self._frozen_still_opens(stored.step, step)):
             return
         folder = self._rundir.frozen.at(step)
         with self._explaining(folder):
             self._frozen_described = checkpoints.describe(arrays)
         self._frozen = FrozenArrays(step, frozenset(arrays))
-        self._enqueue(folder, Checkpoint(ArrayManifest(step=step), arrays))
+        self._enqueue(_Save(folder, ArrayManifest(step=step), arrays))
 
     def _frozen_still_opens(self, frozen_step: int, step: int) -> bool:
         """Without them no checkpoint is of any use, and while the run lives it can store them again."""
@@ -160,48 +177,55 @@ class Saver:
 
     def _wait_for_earlier(self, step: int) -> None:
         """The host holds the arrays of one step at most, but the saves of one step need not wait for each other."""
-        if hosts.is_multihost() or step != self._enqueued_step:
+        if distributed.is_multihost() or step != self._enqueued_step:
             self.wait()
 
-    def _enqueue(self, folder: StepDir, checkpoint: Checkpoint) -> None:
-        self._wait_for_earlier(folder.step)
-        self._enqueued_step = folder.step
+    def _enqueue(self, save: _Save) -> None:
+        self._wait_for_earlier(save.folder.step)
+        self._enqueued_step = save.folder.step
         if self._has_failed:
             return
-        copy = None
-        if hosts.is_multihost():
+        if distributed.is_multihost():
             # No host has whole arrays, so the devices compute the checksums. Only this thread may ask that of them.
-            self._start_write(folder, checkpoint)
+            self._start_write(save)
+            save.arrays.clear()  # Orbax has its own copy now.
         else:
-            with self._explaining(folder):
-                copy = checkpoint._replace(arrays=copies.make(checkpoint.arrays, self._step_bytes))
+            with self._explaining(save.folder):
+                save.arrays.update(_copy(save.arrays, self._step_bytes))
         # What to keep is settled now, so that it does not depend on how long the save takes.
         remove_old = functools.partial(self._remove_old, self._scoreboard.steps_to_keep(), self._steps_to_go_back_to)
-        self._commits.append(self._thread.submit(self._commit, folder, copy, remove_old))
+        self._commits.append(self._thread.submit(self._commit, save, remove_old))
         self._thread.submit(malloc.release_unused)  # The host's copy is dropped by then.
 
-    def _start_write(self, folder: StepDir, checkpoint: Checkpoint) -> None:
-        with self._saving(folder):
+    def _start_write(self, save: _Save) -> None:
+        with self._saving(save.folder):
             # The step itself guards the model's other collections, where a mask may hold infinities.
             prefixes = ("raw/params/", "optimizer/")
-            learned = {name: array for name, array in checkpoint.arrays.items() if name.startswith(prefixes)}
+            learned = {name: array for name, array in save.arrays.items() if name.startswith(prefixes)}
             if bad := not_finite(learned):
                 raise FloatingPointError(
                     f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate"
                 )
-            self._orbax.save(for_orbax.path(folder.path), args=checkpoints.save_arguments(checkpoint))
+            before_commit = functools.partial(self._before_commit, save.folder, save.scores)
+            self._writer.start(save.folder, save.manifest, save.arrays, before_commit)
 
-    def _commit(self, folder: StepDir, unwritten: Checkpoint | None, remove_old: Callable[[], None]) -> None:
+    def _before_commit(self, folder: StepDir, scores: Scores | None) -> None:
+        """A checkpoint is never without its scores, and never ahead of the logs."""
+        if scores:
+            scores.write(folder.while_saving())
+        self._upload_logs()
+
+    def _commit(self, save: _Save, remove_old: Callable[[], None]) -> None:
         if self._has_failed:
             return
-        if unwritten:
+        folder = save.folder
+        if not distributed.is_multihost():
             with self._explaining(folder):
-                copies.move_to_host(unwritten.arrays)
-            self._start_write(folder, unwritten)
-        # What follows cannot be Orbax's post_finalization_callback, which runs before the folder gets its name.
+                save.arrays.update(to_host(save.arrays))  # The devices get their memory back.
+            self._start_write(save)
         with self._saving(folder):
-            self._orbax.wait_until_finished()
-        if hosts.is_primary():
+            self._writer.wait()
+        if distributed.is_primary():
             with self._saving(folder):
                 files.sync(folder.path)
                 checkpoints.check_opens(folder)
@@ -249,16 +273,35 @@ class Saver:
     def _explaining(self, folder: StepDir) -> Iterator[None]:
         """Turns any failure into one RunError, which says what is still kept."""
         try:
-            with faults.without_repeated_errors():
+            with for_orbax.without_repeated_errors():
                 yield
         except Exception as error:  # Orbax raises every kind.
             self._has_failed = True
-            faults.hide_late_errors()
             self._check_owner()
             earlier = []
             with contextlib.suppress(ConfigError):
                 earlier = [step for step in self._rundir.checkpoints.steps() if step < folder.step]
             kept = f" The checkpoint of step {earlier[-1]} is kept." if earlier else ""
-            cause = retries.explain(error).rstrip(".")
+            cause = access.explain(error).rstrip(".")
             kind = NotFiniteError if isinstance(error, FloatingPointError) else RunError
             raise kind(f"Saving {folder} failed: {cause}.{kept} Fix that, and run again to resume.") from None
+
+
+def _copy(arrays: Mapping[str, Any], step_bytes: int) -> dict[str, Any]:
+    """Returns a save's own copy of the arrays. The loop waits for it, since the next step overwrites the state.
+
+    The copy stays on the devices if they have room beside the step, since that is faster. Else it goes to the host.
+    """
+    on_devices = {name: array for name, array in arrays.items() if isinstance(array, jax.Array)}
+    needed = bytes_on_device(on_devices) + step_bytes
+    devices = {device for array in on_devices.values() for device in array.devices()}
+    if any(needed > _free_bytes(device) for device in devices):
+        return dict(jax.device_get(arrays))
+    shardings = {name: array.sharding for name, array in on_devices.items()}
+    return dict(arrays) | jax.device_put(on_devices, shardings, may_alias=False)
+
+
+def _free_bytes(device: Any) -> float:
+    """A CPU device reports none, and its copy to the host is free anyway."""
+    statistics = device.memory_stats() or {}
+    return float(_USABLE_MEMORY_SHARE * statistics.get("bytes_limit", 0) - statistics.get("bytes_in_use", 0))

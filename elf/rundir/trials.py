@@ -13,7 +13,7 @@ from elf.errors import ConfigError, listing, warn
 from elf.redaction import redacted
 from elf.rundir import records
 from elf.rundir.directory import SWEEP_DEFINITION, RunDir, StepDir
-from elf.storage import files, locks
+from elf.storage import access, files, locks
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Trial:
     step: int = 0
     """The step that had the score, or at which the trial failed."""
     error: str | None = None
-    """Why it has failed. For a trial that has not ended, it is why the last try did."""
+    """Why it has failed."""
     scored_on: dict[str, str | None] | None = None
     """The `digest` of the metric's evaluation set when the trial began, and the `version` of elf that made that."""
 
@@ -46,7 +46,7 @@ class SweepDir:
 
     def check_usable(self) -> None:
         """Refuses a folder in which a sweep would write over something else."""
-        with files.accessing(self.path):
+        with access.accessing(self.path):
             if self.path.exists() and not self.path.is_dir():
                 raise ConfigError(f"{self.path} is not a directory. Choose another workdir.")
             entries = [entry.name for entry in files.children(self.path)]
@@ -128,7 +128,7 @@ class SweepDir:
     def _try_lock(self, name: str) -> locks.Lock | None:
         file = self._states / name
         try:
-            with files.writing(file), files.accessing(file):
+            with files.writing(file), access.accessing(file):
                 return locks.take(file, landmark=self.definition_file)
         except locks.TakenError:
             return None
@@ -139,7 +139,7 @@ class SweepDir:
 
     def _read(self, file: Path, kind: Callable[..., T], remedy: str) -> T:
         try:
-            with files.accessing(file, passing=ValueError):
+            with access.accessing(file, passing=ValueError):
                 return kind(**json.loads(file.read_bytes()))
         except (ValueError, TypeError) as error:
             raise ConfigError(f"{file} is damaged ({error}). {remedy}") from None

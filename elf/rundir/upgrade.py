@@ -1,12 +1,19 @@
 """Turns what earlier releases stored into today's form, as it is read. No other file knows of those releases."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from elf import trees
 from elf.redaction import redacted
+from elf.rundir import records
+from elf.storage import files
 
 _BEFORE_0_3 = ("0.1.0", "0.2.0")
 _SAMPLED_BY_0_2 = 32
@@ -19,31 +26,34 @@ _CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
 """The default before 0.3 and since, by the dotted key."""
 
 
-def facts(stored: Mapping[str, Any], file_format: int) -> Mapping[str, Any]:
+def facts(stored: Mapping[str, Any], file_format: int, step: int) -> Mapping[str, Any]:
     """Returns the `facts` of a manifest as format 3 has them."""
     if file_format >= 3:
         return stored
     config, data = stored["config"], stored["data"]
     sources = data.get("sources", {"": data})
     devices = stored["platform"].get("devices", "")
+    is_deterministic = bool(config.get("deterministic")) or "cpu" in devices or "TPU" in devices
     return {
-        **dict.fromkeys(("literal_keys", "row", "total_steps")),
+        **dict.fromkeys(("total_steps", "probe", "scores")),
         "version": "0.1.0",
-        "divergence": {},
-        "deterministic": bool(config.get("deterministic")) or "cpu" in devices or "TPU" in devices,
+        "literal_keys": _literal_keys(stored["variables"]),
         **stored,
+        "config": redacted(config_of_old_run(config)),
         "class_names": stored.get("class_names") or {"label": stored.get("classes")},
-        "libraries": {},
         "data": {name: _training_source(source, config["batch_size"]) for name, source in sources.items()},
-        "offset": data.get("offset", 0),
         "eval_sets": {prefix: _eval_set(each) for prefix, each in stored.get("eval_sets", {}).items()},
+        "element_spec": stored.get("row"),
+        "is_deterministic": stored.get("deterministic", is_deterministic),
+        "is_strict": False,
+        "libraries": {},
         "constants": None,
         "described": None,
         "origins": {},
+        "new_rows": {},
         "kept_steps": [],
-        "checks_values": False,
         "mixes_rows": None,
-        "config": redacted(config_of_old_run(config)),
+        "state_dicts": _state_dicts(stored, step),
     }
 
 
@@ -56,6 +66,35 @@ def config_of_old_run(stored: dict[str, Any]) -> dict[str, Any]:
     if _is_text_recipe(config.get("task")):
         config["task"] = {"truncate": True, **config["task"]}
     return config
+
+
+def history(starts: list[dict[str, Any]], config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the lines of history.jsonl, each with its whole `config`. The `config` given is that of the last.
+
+    0.1 stored only the changes, so its configs are found by undoing those.
+    """
+    upgraded = []
+    for start in reversed(starts):
+        config = config_of_old_run(start.get("config", config))
+        upgraded.append(start | {"config": config})
+        config = _before(config, start.get("changes", {}))
+    return upgraded[::-1]
+
+
+def _before(config: Mapping[str, Any], changes: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Returns the config with these changes undone. `changes` has [before, now] by dotted key."""
+    earlier = copy.deepcopy(dict(config))
+    for key, (before, _) in changes.items():
+        *sections, name = key.split(".")
+        if key.partition(".")[0] not in earlier:  # It is a change of the code or the data.
+            continue
+        section = earlier
+        for part in sections:
+            section = section.get(part) or {}
+        section[name] = before
+        if before is None and sections[:1] in (["optimizer"], ["task"]) and name != "clip":
+            del section[name]  # Another optimizer or task would refuse the key.
+    return earlier
 
 
 def config_to_compare(stored: dict[str, Any], version: str, now: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,9 +138,49 @@ def may_read_otherwise(
     return version in _BEFORE_0_3 and has_same_count and not source["whole"]
 
 
-def lacks_scores(version: str) -> bool:
-    """Returns whether that release stored neither a checkpoint's scores nor the data that they were measured on."""
-    return version == "0.1.0"
+def predates_scores_file(manifest_file: Path) -> bool:
+    return bool(json.loads(manifest_file.read_bytes())["format"] < 3)
+
+
+def scores(
+    manifest_file: Path, metrics_file: Path, config_now: Mapping[str, Any], eval_sets_now: Mapping[str, str]
+) -> tuple[Mapping[str, Any], Mapping[str, str]] | None:
+    """Returns an old checkpoint's metrics and the digests of their data, or None if they are unknown.
+
+    0.2 had them in the manifest. 0.1 had them only in the log, and knew its evaluation sets only by the config.
+    """
+    content = json.loads(manifest_file.read_bytes())
+    step, stored = content["step"], content["facts"]
+    if "version" in stored:
+        return stored.get("scores") or {}, {prefix: each["digest"] for prefix, each in stored["eval_sets"].items()}
+    logged = records.find(metrics_file, [step])
+    if step not in logged:
+        return None
+    then, now = ([config["data"]["eval"], config["eval"]["max_examples"]] for config in (stored["config"], config_now))
+    if then == now:
+        return logged[step], eval_sets_now
+    return logged[step], {name.partition("/")[0]: json.dumps(then) for name in logged[step] if name.startswith("eval")}
+
+
+def may_have_saved(first_start: Mapping[str, Any], metrics_file: Path) -> bool:
+    """0.1 left no mark of a save, so any run of that release which has logged a record counts as saved."""
+    return "version" not in first_start and any(records.read(metrics_file))
+
+
+@contextlib.contextmanager
+def finalized_arrays(folder: Path, finalize: Callable[[Path], None]) -> Iterator[Path]:
+    """Yields a folder in which Orbax has joined what each process wrote. 0.1 left that out if the path had a `[`.
+
+    It is then done in a temporary folder of links, since a reader changes nothing.
+    """
+    if (folder / "manifest.ocdbt").exists() or (folder / "d").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="elf-") as links:
+        for entry in files.local_copy(folder).iterdir():
+            Path(links, entry.name).symlink_to(entry)
+        finalize(Path(links))
+        yield Path(links)
 
 
 def had_other_arrays(fingerprint: Mapping[str, Any], digest_now: Callable[[], str | None]) -> bool:
@@ -114,6 +193,50 @@ def had_other_arrays(fingerprint: Mapping[str, Any], digest_now: Callable[[], st
 def checksum_terms(words: Any, indices: Any) -> list[Any]:
     """Formats 1 and 2 store the sum of these as an array's checksum, which is a number there."""
     return [words * (np.uint32(2) * indices + np.uint32(1))]
+
+
+def _literal_keys(variables: Sequence[Sequence[Any]]) -> list[str]:
+    """0.1 did not list them. It had such keys only in the statistics of NNX's spectral norm."""
+    return [
+        trees.name_of(tuple(path)) for path in variables if path[0] == "batch_stats" and str(path[-1]).startswith("(")
+    ]
+
+
+def _state_dicts(stored: Mapping[str, Any], step: int) -> dict[str, Any]:
+    streak = stored["tally"]["streak"]
+    state_dicts = {
+        "data": _data_state(stored, step),
+        "metrics": _sums(stored["tally"], stored),
+        "guard": {"streak": streak, "levels": stored.get("levels"), "not_finite": []},
+        "health": {"last_accepted": step - streak},
+        "divergence": stored.get("divergence"),
+        "early_stopping": stored.get("patience"),
+    }
+    return {name: state for name, state in state_dicts.items() if state}
+
+
+def _data_state(stored: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """The position of a lone source followed from the step, and from a fork's offset."""
+    seed, batch_size = stored["config"]["seed"], stored["config"]["batch_size"]
+    count = stored["data"].get("offset", 0) + step * batch_size
+    sources = stored.get("mixture") or {"": {"seed": seed, "count": count, "owed": 0, "last": batch_size}}
+    return {
+        "step": step,
+        "sources": {name: {key: source[key] for key in ("seed", "count", "owed")} for name, source in sources.items()},
+        "last": {name: source["last"] for name, source in sources.items()},
+    }
+
+
+def _sums(tally: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The epoch of a lone source was not among the latest values, since it followed from the step."""
+    latest = dict(tally["applied"])
+    if lone := _data_state(stored, tally["step"])["sources"].get(""):
+        latest["train/epoch"] = lone["count"] / stored["data"]["examples"]
+    return {
+        **{key: tally.get(key) for key in ("step", "window", "skipped", "streak", "worst")},
+        "latest": latest,
+        "pending": [_sums(record, stored) for record in tally["due"]],
+    }
 
 
 def _is_text_recipe(task: Any) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from elf import rounding, selectors, trees
 from elf.config.imports import find_function
 from elf.config.schema import Section, natural_or, show
 from elf.errors import ConfigError, listing, under, warn
-from elf.rundir import export, foreign, torch_layout
+from elf.rundir import foreign
 from elf.rundir.manifest import Manifest, read_manifest
 from elf.rundir.weights import load, read_step
 from elf.selectors import Parameter
@@ -64,7 +63,7 @@ def warm_start(
     given = read(config, {*shapes, "batch_stats"} - {"params"}, layers)
     if config.layout == "torch":
         with under("layout"):
-            given = torch_layout.converted(given, wanted, parameters)
+            given = foreign.from_torch(given, wanted, parameters)
     if config.skip:
         with under("skip"):
             skipped = _skipped(config.skip, parameters, given | wanted)
@@ -110,9 +109,9 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
     path = paths.parse(config.source)
     is_function = not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", config.source)
     may_be_run = not is_function and config.layout == "flax"
-    if may_be_run and (checkpoint := foreign.find(path, config.step)):
-        return _by_collection({"params": foreign.read(checkpoint, config.weights)})
-    if may_be_run and (path.is_dir() or not (path.exists() or path.suffix in export.SUFFIXES)):
+    if may_be_run and (checkpoint := foreign.find_checkpoint(path, config.step)):
+        return _by_collection({"params": foreign.read_checkpoint(checkpoint, config.weights)})
+    if may_be_run and (path.is_dir() or not (path.exists() or path.suffix in foreign.ARRAY_SUFFIXES)):
         try:
             return _by_collection(load(config.source, weights=config.weights, step=config.step))
         except ConfigError as error:
@@ -127,22 +126,12 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
         if is_function:
             flat = trees.flatten(find_function(config.source)())
         else:
-            found = torch_layout.find_files(config.source) if config.layout == "torch" else [path]
-            flat = _read_files(found)
+            found = foreign.find_torch_files(config.source) if config.layout == "torch" else [path]
+            flat = foreign.read_files(found)
     # An export leaves `params/` off. Whole variables, as a function may return them, have it.
     if any(name.startswith("params/") for name in flat):
         collections = {name.partition("/")[0] for name in flat if "/" in name}
     return {_collection_and_name(name, collections, default="params"): array for name, array in flat.items()}
-
-
-def _read_files(found: list[Path]) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
-    for file in found:
-        more = trees.flatten(export.read(file))
-        if repeated := sorted(arrays.keys() & more.keys()):
-            raise ConfigError(f"{file} and a file beside it both hold {listing(repeated, 3)}. Name one file.")
-        arrays |= more
-    return arrays
 
 
 def _renamed(arrays: Arrays, pattern: str, replacement: str, collections: Collection[str]) -> Arrays:

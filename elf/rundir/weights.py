@@ -11,7 +11,7 @@ from elf.rundir import checkpoints, faults, posthoc
 from elf.rundir.best import Scoreboard, goal_of
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, read_manifest
-from elf.storage import files, paths
+from elf.storage import access, paths
 from elf.task import Variables
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def default_name(workdir: paths.PathLike, step: Step) -> str | None:
 def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T]) -> T:
     """Returns what `read` gives for that step's checkpoint, or raises a ConfigError that says what the run has."""
     rundir = RunDir(paths.parse(workdir))
-    with files.accessing(rundir.path):
+    with access.accessing(rundir.path):
         if not rundir.checkpoints.steps():
             raise ConfigError(_why_no_checkpoint(rundir, os.fspath(workdir)))
     if step is None:
@@ -84,7 +84,8 @@ def read_variables(folder: StepDir, manifest: Manifest, weights: str | None) -> 
             arrays[name] = array.merged()
     kept_paths = (path for path in manifest.variables if trees.name_of(path) in arrays)
     return trees.nest(
-        (trees.with_literal_keys(path, manifest.literal_keys), arrays[trees.name_of(path)]) for path in kept_paths
+        (trees.with_literal_keys(path, _literal_keys(path, manifest)), arrays[trees.name_of(path)])
+        for path in kept_paths
     )
 
 
@@ -125,7 +126,7 @@ def best_step(rundir: RunDir) -> int:
         problem = f"the run in {rundir} has no checkpoint.best and no stop, so no step is best. Give a number."
         raise ConfigError(problem, "step")
     step = Scoreboard(rundir, goal, manifest.run).best_step()
-    count = manifest.patience or {}
+    count = manifest.state_dicts.get("early_stopping") or {}
     counted = count.get("best_step") if (count.get("metric"), count.get("mode")) == (goal.metric, goal.mode) else None
     if counted and counted not in rundir.checkpoints.steps() and (step or 0) <= manifest.step:
         return int(counted)  # Its checkpoint is gone, and a worse one must not pass for it.
@@ -133,3 +134,9 @@ def best_step(rundir: RunDir) -> int:
         problem = f"no saved step in {rundir} has a finite {goal.metric} on the run's present evaluation data yet."
         raise ConfigError(problem, "step")
     return step
+
+
+def _literal_keys(path: trees.Path, manifest: Manifest) -> Any:  # This belongs in upgrade.py.
+    if manifest.literal_keys is not None:
+        return manifest.literal_keys
+    return [trees.name_of(path)] if path[0] == "batch_stats" and str(path[-1]).startswith("(") else []

@@ -1,25 +1,30 @@
-"""The directory of a live run: its lock, and the writes that only the holder of the lock may make."""
+"""The directory of a live run: its lock, the writes that only the lock's holder may make, and the upload of logs."""
 
 import contextlib
 import datetime
 import json
+import struct
+import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from elf.cluster import hosts
+from elf import cache_folder
+from elf.cluster import distributed
 from elf.cluster.signals import StopSignals
 from elf.config import imports
 from elf.config.syntax import dump_yaml
 from elf.errors import ConfigError, RunError, warn
-from elf.rundir import ownership
-from elf.rundir.directory import RunDir, StepDirs
+from elf.rundir.directory import RunDir, StepDirs, is_run
 from elf.rundir.manifest import RunInfo
-from elf.rundir.mirror import Mirror
-from elf.storage import files, locks, parts, paths
+from elf.storage import access, files, locks, parts, paths
 
 _SHARING_SECONDS = 10  # A network file system may take this long to show a new file.
+_UPLOAD_SECONDS = 30
+_EVENT_HEADER = struct.Struct("<QI")  # A TensorBoard event is its length and a checksum, its bytes, and a checksum.
+_EVENT_FOOTER_BYTES = 4
 
 
 class Workdir:
@@ -33,17 +38,17 @@ class Workdir:
         self._stack = stack
         self._lock: locks.Lock | None = None
         self._mirror: Mirror | None = None
-        with hosts.barrier(signals):
+        with distributed.barrier(signals):
             self.given = paths.parse(workdir)
             # Links are followed once, so that moving one cannot lead the run into another run's directory.
             self.rundir = RunDir(paths.follow_links(self.given))
             with self._writing():
-                self._was_run = hosts.is_primary() and ownership.is_run(RunDir(self.given))
-                if self._was_run or (hosts.is_primary() and hosts.is_multihost()):
+                self._was_run = distributed.is_primary() and is_run(RunDir(self.given))
+                if self._was_run or (distributed.is_primary() and distributed.is_multihost()):
                     self._take_lock()
-        owner = hosts.broadcast(self._lock and self._lock.owner)
-        with hosts.barrier(signals), self._writing():
-            if not hosts.is_primary():
+        owner = distributed.broadcast(self._lock and self._lock.owner)
+        with distributed.barrier(signals), self._writing():
+            if not distributed.is_primary():
                 self._check_shared(owner)
 
     @property
@@ -54,14 +59,14 @@ class Workdir:
     @property
     def scratch(self) -> Path:
         """A local folder that outlasts the process, for the files of other programs."""
-        return paths.user_cache() if self._mirror else self.given
+        return cache_folder.user_cache() if self._mirror else self.given
 
     def claim(self) -> None:
         """Makes the directory ready to be written to."""
         with self._writing():
             if not self._lock:
                 self._take_lock()
-                if ownership.is_run(self.rundir):
+                if is_run(self.rundir):
                     raise ConfigError(f"another run has just used {self.rundir}. Run again to resume it.")
             self.check_owner()
             if self.rundir.checkpoints.steps():
@@ -155,7 +160,7 @@ class Workdir:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with files.accessing(self.rundir.path):
+            with access.accessing(self.rundir.path):
                 yield
         except OSError as error:
             where = error.filename or self.rundir
@@ -170,7 +175,7 @@ class Workdir:
         while not locks.holder(self.rundir.lock_file).startswith(owner):
             if time.monotonic() > deadline:
                 raise ConfigError(
-                    f"{self.rundir} is not shared: {hosts.name()} cannot see what host 0 wrote there. "
+                    f"{self.rundir} is not shared: {distributed.name()} cannot see what host 0 wrote there. "
                     "Use a gs:// or s3:// workdir, or a file system that all hosts mount."
                 )
             time.sleep(0.2)
@@ -191,3 +196,101 @@ def _drop_after(folders: StepDirs, last_step: int, *, keeps_whole_ones: bool) ->
         elif folder.has_manifest():
             aside = folder.set_aside("replaced")
             warn(f"{folder} holds files that elf did not write, so it is set aside as {aside}.")
+
+
+class Mirror:
+    """The logs of a run in a bucket. They are written to a local folder, and a thread uploads what is new.
+
+    An upload costs the same however long the run is, since the files that grow are sent in parts.
+    """
+
+    def __init__(self, remote: RunDir, check_owner: Callable[[], None]) -> None:
+        """`check_owner` raises if the directory in the bucket is no longer this run's."""
+        self._remote = remote
+        self._check_owner = check_owner
+        self._temporary = tempfile.TemporaryDirectory(prefix="elf-")
+        self.local = RunDir(Path(self._temporary.name))
+        for file in (remote.history_file, remote.skipped_file, remote.wandb_id_file):
+            if file.exists():
+                (self.local.path / file.name).write_bytes(file.read_bytes())
+        self._metrics = parts.Uploader(self.local.metrics_file, remote.metrics_file)
+        self._event_starts: dict[Path, int] = {}
+        """For each file of events, the byte at which its next upload starts."""
+        self._uploaded = self._stamps()
+        self._pushing = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_pushing, name="elf-mirror", daemon=True).start()
+
+    def push(self) -> None:
+        """The metrics are read first and sent last, since a resume keeps the events of the steps that they have."""
+        with self._pushing:
+            metrics_file = self.local.metrics_file
+            changed = {file: stamp for file, stamp in self._stamps().items() if self._uploaded.get(file) != stamp}
+            if not changed:
+                return
+            new_metrics = self._metrics.read_changes() if metrics_file in changed else None
+            self._check_owner()
+            try:
+                for file in self._stamps().keys() - {metrics_file}:
+                    self._upload_if_changed(file)
+                if new_metrics is not None:
+                    self._metrics.upload(new_metrics)
+                    self._uploaded[metrics_file] = changed[metrics_file]
+            except Exception as error:  # The buckets' clients raise every kind.
+                raise RunError(
+                    f"Cannot write the logs in {self._remote}: {error}. Fix that, and run again to resume."
+                ) from None
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._temporary:
+            self.push()
+            with self._pushing, contextlib.suppress(Exception):  # The parts then stay, and they hold every record.
+                self._check_owner()
+                self._metrics.finish()
+
+    def _keep_pushing(self) -> None:
+        while not self._closed.wait(_UPLOAD_SECONDS):
+            with contextlib.suppress(RunError):  # The next save tries again, and stops the run if it fails.
+                self.push()
+
+    def _stamps(self) -> dict[Path, tuple[int, int]]:
+        return {file: _stamp(file) for file in self.local.path.rglob("[!.]*") if file.is_file()}
+
+    def _upload_if_changed(self, file: Path) -> None:
+        stamp = _stamp(file)
+        if self._uploaded.get(file) == stamp:
+            return
+        target = self._remote.path / file.relative_to(self.local.path).as_posix()
+        if "tfevents" in file.name:
+            self._upload_events(file, target)
+        else:
+            target.write_bytes(file.read_bytes())
+        self._uploaded[file] = stamp
+
+    def _upload_events(self, file: Path, target: Path) -> None:
+        """TensorBoard reads a folder's files in the order of their names, so each part is simply another file."""
+        start = self._event_starts.get(file, 0)
+        with file.open("rb") as events:
+            events.seek(start)
+            data = _whole_events(events.read())
+        (target.with_name(f"{target.name}.{start:012}") if start else target).write_bytes(data)
+        if len(data) > parts.PART_BYTES:
+            self._event_starts[file] = start + len(data)
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    stat = file.stat()
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _whole_events(data: bytes) -> bytes:
+    """Leaves out an event that is still being written."""
+    end = 0
+    while end + _EVENT_HEADER.size <= len(data):
+        length, _ = _EVENT_HEADER.unpack_from(data, end)
+        next_end = end + _EVENT_HEADER.size + length + _EVENT_FOOTER_BYTES
+        if next_end > len(data):
+            break
+        end = next_end
+    return data[:end]

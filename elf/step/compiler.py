@@ -1,18 +1,73 @@
-"""What elf asks of XLA. Training, evaluation and `elf plan` all compile with these options."""
+"""How a run's programs are traced and compiled: its precision, and the options that it gives XLA."""
 
+import contextlib
+import dataclasses
+import functools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.mlir import ir
+from jax.sharding import Mesh
+
+from elf.step import debugging, rewriting
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
 # The kinds of operation that XLA records into CUDA graphs. CUDNN is left out, since its attention has failed while it
 # was being recorded, with "capturing stream has unjoined work".
 _RECORDED = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION"
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    name: str
+    """`float32` or `bfloat16`."""
+    matmul: str | None
+    """JAX's matmul precision, or None to leave that as it is."""
+    deterministic: bool
+    """Whether a GPU has to give the same bits each time. The train step may do without, if that costs too much."""
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(jnp, self.name)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context that a task's code runs in, so that the matmul precision holds for it."""
+        if self.matmul is None:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.matmul)
+
+    def jit(self, function: Callable[..., Any], **jit_options: Any) -> Any:
+        """Returns `jax.jit` of the function, with the matmul precision, and with its 16-bit sums in float32."""
+
+        @functools.wraps(function)
+        def in_context(*arguments: Any) -> Any:
+            with self.context():
+                if debugging.is_eager():
+                    return function(*arguments)
+                return rewriting.call_rewritten(rewriting.sums_in_float32, function, *arguments)
+
+        return jax.jit(in_context, **jit_options)
+
+    def compile(self, lowered: jax.stages.Lowered, mesh: Mesh) -> jax.stages.Compiled:
+        platform = mesh.devices.flat[0].platform
+        return compile_with(lowered, options(platform, deterministic=self.deterministic))
+
+    def program(self, function: Callable[..., Any], mesh: Mesh, **jit_options: Any) -> Callable[..., Any]:
+        """Returns a function for arguments of one shape. It is `jit`, and then `compile` at the first call."""
+        jitted = self.jit(function, **jit_options)
+        compiled = None
+
+        def call(*arguments: Any) -> Any:
+            nonlocal compiled
+            compiled = compiled or self.compile(jitted.lower(*arguments), mesh)
+            return compiled(*arguments)
+
+        return jitted if debugging.is_eager() else call
 
 
 def options(platform: str, *, deterministic: bool = False, loops_over_steps: bool = False) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""The guard, which decides whether a step counts, and halts the run after too many bad ones."""
+"""The guard, which skips a step that is not finite or is a spike, and halts the run after too many bad steps."""
 
 import dataclasses
 import enum
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -16,16 +16,28 @@ from elf import trees
 from elf.config.schema import Count, Natural, Positive, Section
 from elf.errors import ConfigError
 from elf.meters import Meters
-from elf.step import spikes
-from elf.step.spikes import Levels
 from elf.task import Variables
 
 RECENT_STEPS = 500
 MOST_NOT_FINITE = 0.05
 """A run stops if more than this share of its recent steps is not finite."""
-# So many steps are too few to tell a share from, unless the run has ended and no others will follow.
+# This many steps are too few to tell a share from, unless the run has ended and no others will follow.
 _TOLERATED = 10
 _TOLERATED_AT_END = 5
+
+_WINDOW = 100
+"""The recent level is that of this many steps."""
+_QUANTILE_WINDOW = 32
+"""Quantiles are those of the newest values, since their cost grows with the square of their number."""
+_FEWEST_STEPS = 10
+# Before that many, the standard deviation is unknown. A spike then needs a loss and a norm of this many medians.
+_EARLY_FACTOR = 100
+# A very steady value would make any small change a spike. These are floors for the standard deviations, over the mean.
+_LEAST_DEVIATIONS = (0.01, 0.1)
+# A spike counts as this many standard deviations. A slow rise is then followed, and no spike hides another.
+_COUNTED_DEVIATIONS = 3
+# In a normal distribution, this share of the values is within this many standard deviations of the median.
+_TYPICAL_SHARE, _TYPICAL_DEVIATIONS = 0.6, 0.8416
 
 
 def _check_range(steps: list[int]) -> list[int]:
@@ -61,6 +73,7 @@ class Verdict(enum.IntEnum):
     HALTED = 1
     """The guard had halted before the step. It changes nothing, so the host may find out late."""
     PASSED_OVER = 2
+    """It is one of `guard.skip_steps`."""
     LOSS = 3
     NO_WEIGHT = 4
     GRADIENT = 5
@@ -69,6 +82,27 @@ class Verdict(enum.IntEnum):
 
 
 NOT_FINITE = (Verdict.LOSS, Verdict.GRADIENT, Verdict.STATE)
+
+
+class Levels(NamedTuple):
+    recent: Any
+    """`[phases, 2, _WINDOW]`: the latest losses and gradient norms, oldest first. An empty place is NaN."""
+    streak: Any
+    """How many spikes there have been since a step was accepted."""
+
+    @classmethod
+    def empty(cls, phases: int) -> "Levels":
+        return cls(np.full((phases, 2, _WINDOW), np.nan, np.float32), np.int32(0))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Levels":
+        return cls(np.array(stored["recent"], np.float32), np.int32(stored["streak"]))
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no NaN, so an empty place is null."""
+        recent = self.recent.astype(object)
+        recent[np.isnan(self.recent)] = None
+        return {"recent": recent.tolist(), "streak": int(self.streak)}
 
 
 class GuardState(NamedTuple):
@@ -91,16 +125,13 @@ class Guard:
     def initial_state(
         self, streak: int, levels: Levels | None = None, not_finite_steps: Iterable[int] = ()
     ) -> GuardState:
-        """Returns the state after so many skipped steps. If those had halted the run, the count starts again."""
+        """Returns the state after `streak` skipped steps. If those had halted the run, the count starts again."""
         empty = Levels.empty(len(self.prefixes))
         if not levels or levels.recent.shape != empty.recent.shape:
             levels = empty
         not_finite = np.isin(np.arange(RECENT_STEPS), [step % RECENT_STEPS for step in not_finite_steps])
         streak = 0 if self.has_halted(streak) else streak
         return GuardState(np.int32(streak), levels if self.config.spike else None, not_finite)
-
-    def halted_state(self) -> GuardState:
-        return self.initial_state(0)._replace(streak=self._halting_streak)
 
     def has_halted(self, streak: Any) -> Any:
         return streak > self.config.max_skipped
@@ -114,7 +145,7 @@ class Guard:
         has_run = jnp.array([norm.weight > 0 for norm in norms])
         faults = {
             Verdict.HALTED: self.has_halted(state.streak),
-            Verdict.PASSED_OVER: self._is_passed_over(step),
+            Verdict.PASSED_OVER: self._is_in_skip_steps(step),
             Verdict.LOSS: ~_all_finite(losses),
             Verdict.NO_WEIGHT: (has_run & ~jnp.array([loss.weight > 0 for loss in losses])).any(),
             Verdict.GRADIENT: ~_all_finite(norms),
@@ -132,7 +163,7 @@ class Guard:
             return verdict, GuardState(streak, None, not_finite)
 
         values = jnp.array([[meter.total / meter.weight for meter in pair] for pair in zip(losses, norms, strict=True)])
-        is_spike, levels = spikes.judge(state.levels, values, self.config.spike, self.config.max_skipped)
+        is_spike, levels = _find_spike(state.levels, values, self.config.spike, self.config.max_skipped)
         is_sound = verdict == int(Verdict.ACCEPTED)
         levels = jax.tree.map(lambda new, old: jnp.where(is_sound, new, old), levels, state.levels)
         return jnp.where(is_sound & is_spike, int(Verdict.SPIKE), verdict), GuardState(streak, levels, not_finite)
@@ -141,7 +172,7 @@ class Guard:
     def _halting_streak(self) -> np.int32:
         return np.int32(min(self.config.max_skipped + 1, np.iinfo(np.int32).max))
 
-    def _is_passed_over(self, step: Any) -> Any:
+    def _is_in_skip_steps(self, step: Any) -> Any:
         firsts, lasts = np.array(self.config.skip_steps, np.int32).reshape(-1, 2).T
         return ((firsts <= step) & (step <= lasts)).any()
 
@@ -160,3 +191,73 @@ def finite_arrays(tree: trees.Tree) -> jax.Array:
 
 def _all_finite(tree: trees.Tree) -> jax.Array:
     return finite_arrays(tree).all()
+
+
+def _find_spike(levels: Levels, values: jax.Array, deviations: float, most_in_a_row: int) -> tuple[jax.Array, Levels]:
+    """Returns whether the step is a spike, and the levels after it.
+
+    `values` are `[phases, 2]`, and NaN for a phase that did not run.
+    """
+    median, count = _quantile_and_count(levels.recent[..., -_QUANTILE_WINDOW:], 0.5)
+    mean, deviation = _level(levels.recent, median, deviations)
+    is_known = count >= _FEWEST_STEPS
+    is_huge = ((median != 0) & (values > _EARLY_FACTOR * abs(median))).all(-1, keepdims=True)
+    is_high = jnp.where(is_known, values > mean + deviations * deviation, is_huge)
+    is_new_level = is_high.any() & (levels.streak >= most_in_a_row)
+    is_spike = is_high.any() & ~is_new_level
+
+    counted = jnp.where(is_spike & is_high, mean + _COUNTED_DEVIATIONS * deviation, values)
+    counted = counted.astype(levels.recent.dtype)  # With `jax_enable_x64` it would widen the levels.
+    earlier = jnp.where(is_new_level, jnp.nan, levels.recent[..., 1:])
+    recent = jnp.concatenate([earlier, counted[..., None]], -1)
+    is_left_out = jnp.isnan(values) | (is_spike & (levels.streak > 0))  # A run of spikes counts as one.
+    recent = jnp.where(is_left_out[..., None], levels.recent, recent)
+    return is_spike, Levels(recent, jnp.where(is_spike, levels.streak + 1, 0))
+
+
+def _level(recent: jax.Array, median: jax.Array, deviations: float) -> tuple[jax.Array, jax.Array]:
+    """Returns the mean and the standard deviation, once all outliers are cut down to a ceiling.
+
+    The ceiling comes from quantiles, so spikes cannot raise it unless they are over 40% of the values.
+    """
+    distances = abs(recent[..., -_QUANTILE_WINDOW:] - median[..., None])
+    typical, _ = _quantile_and_count(distances, _TYPICAL_SHARE)
+    ceiling = (median + deviations * _at_least(typical / _TYPICAL_DEVIATIONS, median))[..., None]
+    values = jnp.where(recent > ceiling, ceiling, recent)
+    mean = _nanmean(values)
+    return mean, _at_least(jnp.sqrt(_nanmean(jnp.square(values - mean[..., None]))), mean)
+
+
+def _at_least(deviation: jax.Array, level: jax.Array) -> jax.Array:
+    return jnp.maximum(deviation, abs(level) * jnp.array(_LEAST_DEVIATIONS, level.dtype))
+
+
+def _quantile_and_count(values: jax.Array, share: float) -> tuple[jax.Array, jax.Array]:
+    """Returns a quantile of the values that are not NaN along the last axis, and how many those are.
+
+    Comparing all pairs is several times as fast as XLA's sort, on a CPU.
+    """
+    ranks = (values[..., :, None] <= values[..., None, :]).sum(-2)
+    count = ranks.max(-1)
+    return jnp.where(ranks >= share * count[..., None], values, jnp.inf).min(-1), count
+
+
+def _nanmean(values: jax.Array) -> jax.Array:
+    total, count = _sum_and_count(values)
+    return total / count
+
+
+def _sum_and_count(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Adds up the values that are not NaN along the last axis, and counts them.
+
+    This is one kernel, where `jnp.nanmean` is up to six on a CPU. On so few values, starting them is the whole cost.
+    """
+
+    def merge(left: Any, right: Any) -> Any:
+        return left[0] + right[0], left[1] + right[1]
+
+    is_number = ~jnp.isnan(values)
+    operands = jnp.where(is_number, values, 0), is_number.astype(values.dtype)
+    zero = jnp.array(0, values.dtype)
+    total, count = jax.lax.reduce(operands, (zero, zero), merge, [values.ndim - 1])
+    return total, count

@@ -1,24 +1,23 @@
 """One call of a task's loss, in training or in evaluation: what it is given, and how its result is reduced."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import core
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from elf import adapters, trees
 from elf.errors import ConfigError, refuse, suggest, warn
 from elf.flax_task.linen import freezing_batch_norms
 from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
 from elf.metrics import Sum
-from elf.step import keys, overwritten
-from elf.step.ema import REFERENCE
-from elf.step.state import TrainState, average_names, variables
+from elf.step.state import REFERENCE, TrainState, average_names, variables
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
-_RESERVED = ("loss", "learning_rate", "grad_norm", "skipped", "epoch")
+_RESERVED = ("loss", "loss_max", "loss_max_step", "learning_rate", "grad_norm", "skipped", "epoch")
 ROW_LOSSES = "elf:rows"
 """With `Objective.keeps_rows`, this meter holds each loss in `total` and its weight in `weight`, all unreduced."""
 
@@ -122,44 +121,11 @@ def without_sources(batch: Batch, context: Context) -> tuple[Batch, Context]:
     return batch, context
 
 
-def eval_context(
-    objective: Objective, state: TrainState, constants: trees.Tree, rows: int, bounds: jax.Array, **fields: Any
-) -> Context:
-    """Returns the context for examples `bounds[0]` to `bounds[1]` of a set. Any further rows are padding."""
-    root_key = keys.of_phase(state.dropout_rng, fields.get("phase"))
-    indices = bounds[0] + jnp.arange(rows)
-    return objective.context(
-        state,
-        constants,
-        train=False,
-        key=keys.derive(root_key, keys.Use.EVAL_CALL, bounds[0]),
-        row_keys=keys.for_rows(keys.derive(root_key, keys.Use.EVAL_ROW), indices),
-        mask=indices < bounds[1],
-        **fields,
-    )
-
-
-def eval_step(
-    objective: Objective,
-    scanner: Callable[..., Any] | None,
-    state: TrainState,
-    weights: Variables,
-    constants: trees.Tree,
-    batch: Batch,
-    bounds: jax.Array,
-) -> Meters:
-    """Returns the sums of these weights over one batch of an evaluation set."""
-    rows = trees.row_count(batch)
-    meters = {}
-    for phase in objective.calls:
-        context = eval_context(objective, state, constants, rows, bounds, phase=phase, _scan_parts=scanner)
-        meters[phase], _ = objective(weights, constants, batch, context)
-    return of_phases(meters) if objective.phases else meters[None]
-
-
 def of_phases(by_phase: Mapping[str | None, Meters]) -> Meters:
     """Returns the meters under names such as `critic/loss`. Those that the run reads itself are the first phase's."""
     first = next(iter(by_phase.values()))
+    if None in by_phase:  # A run without `phases` has one, which has no name.
+        return first
     joined = {name: meter for name, meter in first.items() if name in ("loss", "grad_norm") or _is_source_loss(name)}
     for phase, meters in by_phase.items():
         joined |= {f"{phase}/{name}": meter for name, meter in meters.items() if not _is_source_loss(name)}
@@ -276,7 +242,8 @@ def _aligned(what: str, *arrays: Any) -> list[jax.Array]:
 def _updated(state: Variables, changes: Mapping[str, Any], *, strict: bool) -> Variables:
     """Returns the model's state with the collections of `Output.state`, in the types that it had."""
     updated = dict(state)
-    changes = {name: tree for name, tree in changes.items() if name != overwritten.COLLECTION}  # The step updates it.
+    # The step updates that collection itself.
+    changes = {name: tree for name, tree in changes.items() if name != OVERWRITE_WITH_GRADIENT}
     for name, tree in jax.tree.map(jnp.asarray, core.unfreeze(changes)).items():
         if name not in state:
             raise ConfigError(

@@ -1,30 +1,42 @@
-"""The train step, and the one program that runs any number of them."""
+"""The train step, and the span that runs any number of them."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from jax.sharding import Mesh
 
 from elf import adapters, trees
 from elf.errors import warn
-from elf.meters import Mean, Meters
-from elf.optim import schedules
+from elf.meters import Meters
 from elf.optim.phases import Phase
-from elf.step import debugging, guard, keys, overwritten, parts, phases, rewriting
-from elf.step.control_flow import ControlFlow
-from elf.step.gradients import AccumulationConfig, GradientFunction, Gradients, MicroBatch, fused, multisteps
-from elf.step.guard import Guard, GuardState, Verdict
-from elf.step.loss import ROW_LOSSES, Objective
-from elf.step.parts import PartScanner
-from elf.step.phases import Attempt, Findings
-from elf.step.state import TrainState, add_updates, end_step
+from elf.step import debugging, keys
+from elf.step.gradients import (
+    AccumulationConfig,
+    GradientFunction,
+    Gradients,
+    Measurements,
+    MicroBatch,
+    PartScanner,
+    apply_gradients,
+    fused,
+    gradient_with_overwritten,
+    multisteps,
+    split_rows,
+)
+from elf.step.guard import Guard, GuardState, Verdict, finite_arrays
+from elf.step.loss import ROW_LOSSES, Objective, of_phases
+from elf.step.rewriting import GUARD_SCOPE
+from elf.step.state import TrainState, end_step
 from elf.task import Batch, Variables
+
+RARE_SCOPE = "one_step_in_"
+"""A count of FLOPs divides by the number that follows this in a scope's name."""
 
 
 class Carry(NamedTuple):
@@ -35,7 +47,7 @@ class Carry(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the host learns of one step. A step that does not count still measures its batch."""
+    """What the host learns of one step. A skipped step still measures its batch."""
 
     meters: Meters
     verdict: Any
@@ -45,146 +57,102 @@ class Statistics(NamedTuple):
     is_state_finite: Any
     """One for each array of numbers in the model's state."""
     has_nan: Any
-    """One for each of the batch's fields of floats."""
+    """One for each of the batch's fields of floats. They are all false for an accepted step."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TrainStep:
+    """One step. It is traced alike for all devices, and `rewriting` then adapts it to each kind."""
+
     objective: Objective
     phases: Sequence[Phase]
-    logged: Sequence[schedules.Value]
-    """The optimizer's values that the host wants to know."""
     accumulation: AccumulationConfig
     guard: Guard
     shardings: TrainState
-    control_flow: ControlFlow
 
-    def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch) -> tuple[Carry, Statistics]:
-        attempt = self.attempt(carry, constants, batch)
-        meters, grad_norms, changed_state = attempt.findings
-        is_state_finite = jnp.array([guard.finite_arrays(changed) for changed in changed_state]).all(0)
-        verdict, guard_state = self.guard.judge(carry.guard, carry.state.step + 1, meters, is_state_finite.all())
-        state = self._update(carry.state, attempt, verdict)
-        has_nan = self._fields_with_nan(batch, verdict)
-        norms = jnp.array([grad_norms[name] for name in sorted(grad_norms)])
-        statistics = Statistics(meters, verdict, guard_state.streak, norms, is_state_finite, has_nan)
-        return Carry(state, guard_state), statistics
+    def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch, dry_run: Any) -> tuple[Carry, Statistics]:
+        """Makes one step. A `dry_run` only measures: it runs every phase, and returns the state as it was."""
+        before = carry.state
+        gradients = self.gradients(before, constants, batch, runs_all=dry_run)
+        measured = gradients.measured
 
-    def span(self, carry: Carry, constants: trees.Tree, chunk: Batch, bounds: jax.Array) -> tuple[Carry, Any]:
-        """Runs steps `bounds[0]` to `bounds[1]` of a chunk `[K, B, ...]`.
+        is_state_finite = jnp.array([finite_arrays(changed) for changed in measured.changed_state]).all(0)
+        verdict, guard_state = self.guard.judge(carry.guard, before.step + 1, measured.meters, is_state_finite.all())
+        is_accepted = (verdict == int(Verdict.ACCEPTED)) & ~dry_run
+        is_counted = (verdict != int(Verdict.HALTED)) & ~dry_run
 
-        It returns the carry, the statistics `[K]`, and the optimizer's hyperparameters in the last step. Every step
-        goes through this one program, since two programs for the same maths do not give the same bits.
-        """
-        if debugging.is_eager():
-            return self._eager_span(carry, constants, chunk, int(bounds[0]))
-        step = self.__call__
-        if self.control_flow.rule:
-            step = functools.partial(rewriting.call_rewritten, self.control_flow.rule, step)
-        step = jax.jit(step, inline=True)  # It is traced once, for both uses below.
+        def update() -> TrainState:
+            return end_step(apply_gradients(self.phases[-1].optimizer, gradients))
 
-        def body(index: Any, looped: tuple[Carry, Statistics]) -> tuple[Carry, Statistics]:
-            carry, stacked = looped
-            carry, statistics = step(carry, constants, jax.tree.map(lambda x: x[index], chunk))
-            return carry, jax.tree.map(lambda stack, x: stack.at[index].set(x), stacked, statistics)
+        def skip() -> TrainState:
+            return before.replace(step=before.step + is_counted)
 
-        chunk_size = trees.row_count(chunk)
-        _, shapes = jax.eval_shape(step, carry, constants, jax.tree.map(lambda x: x[0], chunk))
-        zeros = jax.tree.map(lambda x: jnp.zeros((chunk_size, *x.shape), x.dtype), shapes)
-        if self.control_flow.loops_over_steps:
-            carry, stacked = jax.lax.fori_loop(bounds[0], bounds[1], body, (carry, zeros))
-        else:
-            carry, stacked = body(bounds[0], (carry, zeros))
-        return carry, (stacked, self._hyperparameters(carry.state))
+        with jax.named_scope(GUARD_SCOPE):
+            after = jax.lax.cond(is_accepted, update, skip)
+            has_nan = _fields_with_nan(batch, unless=is_accepted)
+        after = jax.lax.with_sharding_constraint(after, self.shardings)
+
+        norms = jnp.array([measured.grad_norms[name] for name in sorted(measured.grad_norms)])
+        statistics = Statistics(measured.meters, verdict, guard_state.streak, norms, is_state_finite, has_nan)
+        return Carry(after, guard_state), statistics
+
+    def gradients(self, state: TrainState, constants: trees.Tree, batch: Batch, *, runs_all: Any = False) -> Gradients:
+        """Returns all of a step that comes before the guard. With `runs_all`, phases that are not due run too."""
+        if not self.objective.phases:
+            return self._gradients_of(self.phases[0], state, constants, batch)
+        # Each phase sees the update of the one before, so these updates cannot wait for the guard.
+        meters = {}
+        grad_norms: dict[str, jax.Array] = {}
+        changed_state = []
+        for phase in self.phases:
+            is_due = ((state.step + 1) % phase.every == 0) | runs_all
+            state, measured = self._run_phase(phase, state, constants, batch, is_due)
+            meters[phase.name] = measured.meters
+            grad_norms |= measured.grad_norms
+            changed_state += measured.changed_state
+        return Gradients(state, Measurements(of_phases(meters), grad_norms, changed_state))
 
     def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
         """Returns each phase's gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
         micro = MicroBatch(0, batch, jnp.arange(trees.row_count(batch)))
         return [self._gradient_function(phase, state, constants)(state.model_state, micro) for phase in self.phases]
 
-    def attempt(self, carry: Carry, constants: trees.Tree, batch: Batch) -> Attempt:
-        """Returns all of a step that comes before the guard's verdict."""
-        attempt = functools.partial(self._attempt_phase, constants, batch)
-        if not self.objective.phases:
-            return attempt(self.phases[0], carry.state)
-        only_measures = self.guard.has_halted(carry.guard.streak)
-        return phases.in_turn(self.phases, attempt, carry.state, runs_all=only_measures)
+    def _run_phase(
+        self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch, is_due: jax.Array
+    ) -> tuple[TrainState, Measurements]:
+        """Returns the state after the phase's update. If it is not due, that is the same state, and zeros."""
 
-    def _fields_with_nan(self, batch: Batch, verdict: jax.Array) -> jax.Array:
-        """Only the reason for a skip needs them. So where a branch is free, an accepted step does not look."""
-        fields = [x for x in jax.tree.leaves(batch) if trees.is_inexact(x)]
+        def run(state: TrainState) -> tuple[TrainState, Measurements]:
+            gradients = self._gradients_of(phase, state, constants, batch)
+            return apply_gradients(phase.optimizer, gradients), gradients.measured
 
-        def look() -> jax.Array:
-            return jnp.array([jnp.isnan(field).any() for field in fields], bool)
+        if phase.every == 1:
+            return run(state)
+        if debugging.is_eager():  # The loss must not be traced, so the phase runs just to give the zeros their shapes.
+            new_state, measured = run(state)
+            return (new_state, measured) if is_due else (state, optax.tree.zeros_like(measured))
+        traced_once = jax.jit(run, inline=True)
+        _, shapes = jax.eval_shape(traced_once, state)
+        with jax.named_scope(f"{RARE_SCOPE}{phase.every}"):
+            return jax.lax.cond(is_due, traced_once, lambda state: (state, optax.tree.zeros_like(shapes)), state)
 
-        if not (fields and self.control_flow.branches_to_skip):
-            return look()
-        return jax.lax.cond(verdict == int(Verdict.ACCEPTED), lambda: jnp.zeros(len(fields), bool), look)
-
-    def _eager_span(self, carry: Carry, constants: trees.Tree, chunk: Batch, index: int) -> tuple[Carry, Any]:
-        carry, statistics = self(carry, constants, jax.tree.map(lambda x: x[index], chunk))
-        stacked = jax.tree.map(lambda x: np.broadcast_to(x, (index + 1, *np.shape(x))), statistics)
-        return carry, (stacked, self._hyperparameters(carry.state))
-
-    def _hyperparameters(self, state: TrainState) -> jax.Array:
-        return jnp.array([schedules.at(value, state.step - 1) for value in self.logged], jnp.float32)
-
-    def _attempt_phase(self, constants: trees.Tree, batch: Batch, phase: Phase, state: TrainState) -> Attempt:
-        state = state.replace(opt_state=phase.optimizer.own_state(state.opt_state))  # type: ignore[arg-type]
-        gradients = self._gradients(phase, state, constants, batch)
-
-        def to_state() -> TrainState:
-            updates, opt_state = gradients.to_updates()
-            params = add_updates(state.params, updates)
-            return state.replace(params=params, opt_state=opt_state, model_state=gradients.model_state)
-
-        meters = gradients.meters | {"grad_norm": Mean(gradients.norm, jnp.float32(1))}
-        changed_state = guard.changed_values(state.model_state, gradients.model_state)
-        return Attempt(Findings(meters, gradients.norms, [changed_state]), to_state)
-
-    def _gradients(self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
-        accumulate = multisteps if self.accumulation.mode == "multisteps" else fused
-        scanner = self._part_scanner(batch)
+    def _gradients_of(self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch) -> Gradients:
+        rows, row_group = trees.row_count(batch), self.objective.task.row_group
+        scanner = None
+        if self.accumulation.splits_in_loss:
+            scanner = PartScanner(rows, rows // self.accumulation.steps, row_group, self._mesh)
         gradient = self._gradient_function(phase, state, constants, scanner)
-        unroll = self.control_flow.unrolls_micro_batches
-        gradients = accumulate(state, phase.optimizer, gradient, self._micro_batches(batch), unroll=unroll)
+
+        count = self.accumulation.loss_calls
+        stacked = split_rows((batch, jnp.arange(rows)), count, row_group, self._mesh)
+        accumulate = multisteps if self.accumulation.mode == "multisteps" else fused
+        gradients = accumulate(state, phase.optimizer, gradient, MicroBatch(jnp.arange(count), *stacked))
         if scanner and not scanner.was_called:
             warn(
                 "accumulation.steps saves no memory: the loss gets the whole batch (accumulation.mode: whole), and it "
                 "never calls `context.in_parts`. Call the model through that."
             )
         return gradients
-
-    def _update(self, state: TrainState, attempt: Attempt, verdict: jax.Array) -> TrainState:
-        is_accepted = verdict == int(Verdict.ACCEPTED)
-
-        def accept() -> TrainState:
-            return end_step(attempt.to_state())
-
-        def skip() -> TrainState:
-            """A skipped step is counted, unless the guard had halted before it."""
-            return state.replace(step=state.step + (verdict != int(Verdict.HALTED)))
-
-        def select(accepted: jax.Array, skipped: jax.Array) -> jax.Array:
-            return skipped if accepted is skipped else jnp.where(is_accepted, accepted, skipped)
-
-        if self.control_flow.branches_to_skip:
-            state = jax.lax.cond(is_accepted, accept, skip)
-        else:
-            state = jax.tree.map(select, accept(), skip())
-        return jax.lax.with_sharding_constraint(state, self.shardings)
-
-    def _micro_batches(self, batch: Batch) -> MicroBatch:
-        count = self.accumulation.loss_calls
-        rows = jnp.arange(trees.row_count(batch))
-        stacked = parts.split((batch, rows), count, self.objective.task.row_group, self._mesh)
-        return MicroBatch(jnp.arange(count), *stacked)
-
-    def _part_scanner(self, batch: Batch) -> PartScanner | None:
-        if not self.accumulation.splits_in_loss:
-            return None
-        rows = trees.row_count(batch)
-        return PartScanner(rows, rows // self.accumulation.steps, self.objective.task.row_group, self._mesh)
 
     def _gradient_function(
         self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None = None
@@ -208,7 +176,7 @@ class TrainStep:
             # The constraint holds for the gradient too, so that no device has to keep a whole one.
             params = jax.lax.with_sharding_constraint(trees.fill(trainable, cast_params), self.shardings.params)
             if scanner:
-                scanner.overwritten = jax.tree.leaves(model_state.get(overwritten.COLLECTION))
+                scanner.overwritten = jax.tree.leaves(model_state.get(OVERWRITE_WITH_GRADIENT))
             meters: Any
             meters, model_state = self.objective({"params": params, **model_state}, constants, micro.batch, context)
             if ROW_LOSSES in meters:  # Each micro-batch fills in its own rows, so that their sum has them all.
@@ -217,9 +185,9 @@ class TrainStep:
             return meters["loss"].total, (meters, model_state)
 
         def gradient(model_state: Variables, micro: MicroBatch) -> Any:
-            if overwritten.COLLECTION in model_state:
+            if OVERWRITE_WITH_GRADIENT in model_state:
                 loss = functools.partial(total_loss, micro=micro)
-                grads, results = overwritten.gradient(
+                grads, results = gradient_with_overwritten(
                     loss, trainable, state.model_state, model_state, micro.number, self.accumulation.loss_calls
                 )
             else:
@@ -235,3 +203,40 @@ class TrainStep:
     @property
     def _mesh(self) -> Mesh:
         return self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]
+
+
+def run_span(
+    step: Callable[..., Any], carry: Carry, constants: trees.Tree, chunk: Batch, request: jax.Array, *, loops: bool
+) -> tuple[Carry, Statistics]:
+    """Runs a traced `TrainStep` on some batches of a chunk `[K, B, ...]`, and returns statistics with K rows.
+
+    `request` is `[start, stop, dry_run]`. Unless the span `loops`, it makes only the step at `start`.
+    """
+    start, stop, dry_run = request
+    chunk_size = trees.row_count(chunk)
+
+    def step_at(index: Any, carry: Carry) -> Any:
+        return step(carry, constants, jax.tree.map(lambda x: x[index], chunk), dry_run != 0)
+
+    if not loops:
+        carry, statistics = step_at(start, carry)
+        return carry, jax.tree.map(lambda x: jnp.broadcast_to(x, (chunk_size, *jnp.shape(x))), statistics)
+
+    def body(index: Any, looped: tuple[Carry, Statistics]) -> tuple[Carry, Statistics]:
+        carry, stacked = looped
+        carry, statistics = step_at(index, carry)
+        return carry, jax.tree.map(lambda stack, x: stack.at[index].set(x), stacked, statistics)
+
+    _, shapes = jax.eval_shape(step_at, start, carry)
+    zeros = jax.tree.map(lambda x: jnp.zeros((chunk_size, *x.shape), x.dtype), shapes)
+    return jax.lax.fori_loop(start, stop, body, (carry, zeros))
+
+
+def _fields_with_nan(batch: Batch, *, unless: jax.Array) -> jax.Array:
+    """Returns whether each field of floats has a NaN. Only the reason for a skip needs that."""
+    fields = [x for x in jax.tree.leaves(batch) if trees.is_inexact(x)]
+
+    def look() -> jax.Array:
+        return jnp.array([jnp.isnan(field).any() for field in fields], bool)
+
+    return jax.lax.cond(unless, lambda: jnp.zeros(len(fields), bool), look) if fields else look()

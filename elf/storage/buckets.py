@@ -6,6 +6,7 @@ others would read `[`, `*` and `?` in a name as a pattern.
 
 import contextlib
 import dataclasses
+import fnmatch
 import glob
 import importlib.util
 import os
@@ -14,10 +15,10 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import fsspec
+from etils.epath import gpath
 
 from elf.errors import ConfigError
 from elf.storage.access import in_parallel
-from elf.storage.literal import LiteralPath
 
 _S3_ATTEMPTS = 8  # As with gcsfs, a request is then tried for about half a minute.
 _S3_CONNECTIONS = 128  # The loader has many ranges on their way at once, and the client's own limit is 10.
@@ -30,6 +31,29 @@ class Stored:
     size: int
     version: str
     """It changes with the content. It is the generation in Google Cloud Storage, and the ETag in S3."""
+
+
+class LiteralPath(gpath.PosixGPath):
+    """A path whose names are never read as patterns.
+
+    etils and fsspec expand `[`, `*` and `?` anywhere in a path. A workdir such as `widths=[256,256]` would then match
+    nothing, or another run.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        """Yields the paths below this one that match. Only `pattern` is a pattern."""
+        first, _, rest = pattern.partition("/")
+        try:
+            children = [child for child in self.iterdir() if child != self and fnmatch.fnmatchcase(child.name, first)]
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for child in children:
+            if not rest:
+                yield child
+            elif glob.has_magic(rest):
+                yield from child.glob(rest)
+            elif (child / rest).exists():
+                yield child / rest
 
 
 class BucketPath(LiteralPath):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from elf.storage.paths import user_cache
+from elf.cache_folder import user_cache
 
 _MOST_BYTES = 2 * 2**30
 _PROGRAM = re.compile(r".*-[0-9a-f]{64}-cache")
@@ -98,7 +98,8 @@ def _settings(**values: Any) -> Iterator[None]:
 def _tidy(folder: Path) -> bool:
     """Drops the damaged programs, which JAX would never replace, and the oldest ones past the limit.
 
-    It returns whether the folder can be written to.
+    It returns whether the folder can be written to. JAX's own `jax_compilation_cache_max_size` would slow each start:
+    it scans the whole folder, under a lock, for every program that it adds.
     """
     with contextlib.suppress(OSError):  # Another run may be tidying too.
         folder.mkdir(parents=True, exist_ok=True)

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
+import numpy as np
 from fsspec.archive import AbstractArchiveFileSystem
 
 from elf.errors import ConfigError
 from elf.redaction import redacted
-from elf.storage import paths, retries
+from elf.storage import access, paths
 from elf.storage.access import accessing
 
 _URL = re.compile(r"[\w+-]+(://|::[\w+-]+://)")
@@ -104,7 +105,7 @@ class DataFile:
     def _look_locally(self) -> tuple[int, bool]:
         try:
             content = self._content
-            status = retries.retrying(self.address, lambda: os.stat(self.address))
+            status = access.retrying(self.address, lambda: os.stat(self.address))
             if not content or status.st_size != self.size:
                 return status.st_size, str(status.st_mtime_ns) == self.version
             if _dates(status) != content.dates and self._checksum() == content.checksum:
@@ -123,12 +124,11 @@ class DataFile:
                 return None
             _SUMMED[id(self)] = self
         checksum = self._checksum()
-        status = retries.retrying(self.address, lambda: os.stat(self.address))
+        status = access.retrying(self.address, lambda: os.stat(self.address))
         return _Content(checksum, _dates(status)) if str(status.st_mtime_ns) == self.version else None
 
     def _checksum(self) -> int:
-        blocks = (self._read(start, start + _BLOCK_BYTES) for start in range(0, self.size, _BLOCK_BYTES))
-        return functools.reduce(google_crc32c.extend, blocks, 0)
+        return crc32c(self._read, range(self.size))
 
     def _look_remotely(self) -> tuple[int, bool]:
         try:
@@ -147,7 +147,7 @@ class DataFile:
 
     def _read(self, start: int, stop: int, **options: str) -> bytes:
         if self.is_local:
-            return retries.retrying(self.address, lambda: _read_locally(self.address, start, stop))
+            return access.retrying(self.address, lambda: _read_locally(self.address, start, stop))
         stop = min(stop, self.size)
         if start >= stop:
             return b""
@@ -208,6 +208,15 @@ class RangeReader(io.RawIOBase):
         return len(data)
 
 
+def crc32c(read: Callable[[int, int], Any], span: range) -> int:
+    """Returns the CRC32C of what `read` gives from the start of the span to its stop."""
+    checksum = 0
+    for start in span[::_BLOCK_BYTES]:
+        block = np.frombuffer(read(start, min(start + _BLOCK_BYTES, span.stop)), np.uint8)
+        checksum = google_crc32c.extend(checksum, block)
+    return checksum
+
+
 def at(path: Any, size: int, version: str = "") -> DataFile:
     """Returns the file at a path from `paths.parse`, without looking at it."""
     if not paths.is_remote(path):
@@ -239,12 +248,12 @@ class Place:
         return redacted(self.address)
 
     def exists(self) -> bool:
-        return retries.exists(self.path) if self.path else self._info() is not None
+        return access.exists(self.path) if self.path else self._info() is not None
 
     def as_file(self) -> DataFile | None:
         """Returns the file that is here, or None for a folder."""
         if self.path:
-            status = retries.retrying(self.path, self.path.stat)
+            status = access.retrying(self.path, self.path.stat)
             return None if stat.S_ISDIR(status.st_mode) else _local_file(self.address, status)
         info = self._info()
         return self._remote_file(self.address, self._key, info) if info and info["type"] != "directory" else None
@@ -332,14 +341,14 @@ def _walk(folder: str, prefix: str, depth: int | None, ancestors: tuple[str, ...
     if depth == 0 or real_path in ancestors:  # A link to a folder above would loop forever.
         return
     try:
-        entries = retries.retrying(folder, lambda: list(os.scandir(folder)))
+        entries = access.retrying(folder, lambda: list(os.scandir(folder)))
     except OSError as error:
         raise ConfigError(f"cannot list {folder}: {error.strerror}.") from None
     for entry in entries:
         if _is_hidden(entry.name):
             continue
         try:
-            status = retries.retrying(entry.path, entry.stat)
+            status = access.retrying(entry.path, entry.stat)
         except OSError:
             if not entry.is_symlink():  # It was removed just now.
                 continue

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elf.errors import RunError
-from elf.storage import retries, staging
+from elf.storage import access, staging
 from elf.storage.access import accessing
 from elf.storage.locks import exclusive
 from elf.storage.paths import is_remote, on_this_machine
@@ -27,7 +27,7 @@ def writing(path: Path) -> Iterator[None]:
 def exists(path: Path) -> bool:
     """Returns whether there is such a file or folder. A failure to find out is an error."""
     with accessing(path):
-        return path.exists() if is_remote(path) else retries.exists(path)
+        return path.exists() if is_remote(path) else access.exists(path)
 
 
 def children(folder: Path) -> list[Path]:
@@ -92,6 +92,11 @@ def _fsync(path: Path) -> None:
 def is_committed(folder: Path, marker: str) -> bool:
     """Returns whether a folder is complete. On a disk it is renamed once it is, and in a bucket it gets a `marker`."""
     return not is_remote(folder) or (folder / marker).exists()
+
+
+def before_commit(folder: Path, suffix: str) -> Path:
+    """Returns where a folder is while it is being filled. On a disk it has `suffix` until then."""
+    return folder if is_remote(folder) else folder.with_suffix(suffix)
 
 
 def remove_committed(folder: Path, marker: str, suffix: str) -> None:

@@ -1,13 +1,18 @@
-"""Lets Orbax write to any of elf's paths. This file alone reaches into Orbax's private modules.
+"""Adapts Orbax: it gets any of elf's paths in a form that it reads right, and reports a failure only once.
 
-Orbax 0.12 refuses `s3://`, though TensorStore, which writes its arrays, has a driver for it. It also cuts a `gs://`
-path at `?` or `#`. Both faults lie in three small functions, which are replaced only once such a path is used.
+This file alone imports Orbax's private modules.
 """
 
+import contextlib
 import functools
+import hashlib
+import logging
 import os
 import posixpath
 import re
+import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +20,20 @@ import orbax.checkpoint as ocp
 
 from elf.errors import ConfigError
 from elf.storage import buckets
-from elf.storage.literal import literal
 from elf.storage.paths import is_remote
 
 _AWS_ENDPOINT = re.compile(r"https://s3([.-][a-z]{2}-[a-z]+-\d)?\.amazonaws\.com/?")
+# TensorStore splits a name at a backslash, needs UTF-8, and reserves .__lock. Orbax takes any gs:/ for a bucket.
+_MISREAD_NAME = re.compile(r"\\|[\ud800-\udfff]|(\.__lock|gs:)$")
+_QUIET_CALLS: list[object] = []
+"""It has an entry for each call to Orbax that is under way, or that has failed."""
 
 
 def path(folder: str | Path) -> Any:
     """Returns the folder in the form that Orbax must be given."""
     text = os.fspath(folder)
     if not is_remote(text):
-        return literal(text)
+        return _LocalPath(_readable(Path(os.path.realpath(text))))
     if text.startswith("s3://") or re.search("[?#]", text):
         _replace_functions()
     return buckets.parse(text)
@@ -38,8 +46,43 @@ def atomicity(folder: Path) -> ocp.options.AtomicityOptions:
     return ocp.options.AtomicityOptions(mode=modes.COMMIT_FILE if is_remote(folder) else modes.AUTO)
 
 
+@contextlib.contextmanager
+def without_repeated_errors() -> Iterator[None]:
+    """Wraps a call to Orbax whose exception the caller reports. Orbax's warnings always get through.
+
+    When one read or write fails, Orbax abandons the others, and each would print a traceback. They may end at any later
+    time, so after a failure those tracebacks stay hidden.
+    """
+    _install_filters()
+    _QUIET_CALLS.append(call := object())
+    yield
+    _QUIET_CALLS.remove(call)
+
+
+@functools.cache
+def _install_filters() -> None:
+    def is_shown(record: logging.LogRecord) -> bool:
+        if not _QUIET_CALLS or record.levelno < logging.ERROR:
+            return True
+        if record.name == "asyncio":
+            return not re.search("orbax|tensorstore", record.getMessage())
+        return not (record.exc_info and "orbax" in record.pathname)
+
+    def on_unraisable(unraisable: Any) -> None:
+        code = getattr(unraisable.object, "cr_code", None)
+        is_orbax_task = code is not None and "orbax" in code.co_filename
+        is_abandoned = is_orbax_task or str(unraisable.exc_value) == "Event loop is closed"
+        if not (_QUIET_CALLS and is_abandoned):
+            other_hook(unraisable)
+
+    other_hook, sys.unraisablehook = sys.unraisablehook, on_unraisable
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(is_shown)
+
+
 @functools.cache
 def _replace_functions() -> None:
+    """Orbax 0.12 refuses `s3://`, though TensorStore has a driver for it. It also cuts a `gs://` path at `?` or `#`."""
     try:
         from orbax.checkpoint._src.path import gcs_utils
         from orbax.checkpoint._src.serialization import tensorstore_utils
@@ -82,3 +125,24 @@ def _s3_driver() -> dict[str, Any]:
         # Otherwise it first asks whether a new file is missing, in a way that SeaweedFS denies, and retries for ever.
         driver["use_conditional_write"] = True
     return driver
+
+
+class _LocalPath(buckets.LiteralPath):
+    _uri_scheme = None  # Otherwise etils takes a local folder such as /gs or /s3 for a bucket.
+
+
+def _readable(path: Path) -> Path:
+    """Returns the same place by way of a link, if a name on the way to it would be misread."""
+    odd = next((folder for folder in (path, *path.parents) if _MISREAD_NAME.search(folder.name)), None)
+    if odd is None:
+        return path
+    link = Path(_links().name, hashlib.sha256(os.fsencode(odd)).hexdigest()[:16])
+    link.parent.mkdir(mode=0o700, exist_ok=True)  # A cleaner may have removed it during a long run.
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(odd)
+    return link / path.relative_to(odd)
+
+
+@functools.cache
+def _links() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="elf-links-")

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from elf.errors import ConfigError
-from elf.storage import retries
+from elf.storage import access
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def _with_archive(path: Path, use: Callable[[zipfile.ZipFile], T]) -> T:
             return use(archive)
 
     try:
-        return retries.retrying(path, attempt)
+        return access.retrying(path, attempt)
     except ConfigError:
         raise
     except (OSError, *_UNPARSED) as error:

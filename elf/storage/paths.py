@@ -5,8 +5,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from elf.cache_folder import user_cache
 from elf.errors import ConfigError
-from elf.storage import private
 
 PathLike = str | os.PathLike[str]
 
@@ -37,13 +37,6 @@ def local_path(text: PathLike) -> Path:
     spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
     expanded = [os.path.expanduser(spelling) for spelling in spellings]
     return Path(next(filter(os.path.exists, expanded), expanded[0])).absolute()
-
-
-def user_cache() -> Path:
-    """Returns the folder of elf's caches on this machine, after making it private."""
-    folder = local_path(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elf"))
-    private.close_unless_shared(folder)
-    return private.make_folder(folder)
 
 
 def follow_links(path: Path) -> Path:

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from elf.cache_folder import user_cache
 from elf.errors import ConfigError
 from elf.storage import datafiles
 from elf.storage.access import accessing, in_parallel
 from elf.storage.datafiles import DataFile
 from elf.storage.locks import exclusive
-from elf.storage.paths import is_remote, user_cache
+from elf.storage.paths import is_remote
 
 _SECOND_NS = 10**9
 

@@ -3,19 +3,15 @@
 A run looks once, and its checkpoints keep the answer, so that no restart and no other device can choose otherwise.
 """
 
-import dataclasses
-from typing import TYPE_CHECKING
-
 from elf import console
 from elf.diagnostics import mixing
 from elf.diagnostics.mixing import Mixing
 from elf.errors import ConfigError, on_all_hosts
 from elf.rundir.manifest import RunInfo
+from elf.step import debugging
 from elf.step.state import TrainState
 from elf.trainer.config import Config
-
-if TYPE_CHECKING:
-    from elf.trainer.build import Job
+from elf.trainer.learner import Learner
 
 _MIXES = "the loss of a row depends on the other rows, as a contrastive loss does"
 
@@ -35,41 +31,27 @@ def resolved(config: Config, mixes_rows: bool | None) -> Config:
     return config.model_copy(update={"accumulation": config.accumulation.model_copy(update={"mode": "whole"})})
 
 
-def settled(job: "Job", state: TrainState) -> "Job":
-    """Returns the job with its mode chosen. For `whole`, it has another learner. Every host must call this."""
-    config, learner = job.config, job.learner
-    is_open = config.accumulation.mode == "auto" and config.accumulation.steps > 1 and job.info.mixes_rows is None
-    if not (is_open and job.traced_step):
-        return job
+def is_open(config: Config) -> bool:
+    """Returns whether the config leaves a choice for `choose_mode`. Under `jax.disable_jit` there is none."""
+    return config.accumulation.mode == "auto" and config.accumulation.steps > 1 and not debugging.is_eager()
+
+
+def choose_mode(learner: Learner, state: TrainState) -> Learner:
+    """Returns a learner for `whole` if the loss mixes rows, and otherwise the same one. Every host must call this."""
+    config = learner.config
     with learner.context():
         inputs = state, learner.constants.arrays, learner.first_batch
         found = mixing.find(learner.objective, config.arithmetic, *inputs, config.micro_batch_size)
-    job = dataclasses.replace(job, info=dataclasses.replace(job.info, mixes_rows=found is not Mixing.NONE))
     if found is Mixing.NONE:
-        return job
+        return learner
     if found is Mixing.IN_MODEL:
         raise _refusal(config, "The model itself compares the rows, and it is split in every mode. Do so in the loss.")
     try:
-        job = _in_whole_mode(job)
+        learner = learner.with_config(resolved(config, mixes_rows=True))
     except ConfigError as error:
         raise _refusal(config, error.problem) from None
     console.say(f"accumulation.mode is whole, since {_MIXES}.")
-    return job
-
-
-def _in_whole_mode(job: "Job") -> "Job":
-    config = resolved(job.config, mixes_rows=True)
-    learner = job.learner.with_config(config)
-    traced = learner.trace(job.feed.chunk_shapes())
-    return dataclasses.replace(
-        job,
-        config=config,
-        learner=learner,
-        traced_step=traced,
-        lowered_step=learner.lower(traced),
-        determinism=learner.determinism(traced),
-        evaluator=job.evaluator.with_config(config),
-    )
+    return learner
 
 
 def _refusal(config: Config, obstacle: str) -> ConfigError:

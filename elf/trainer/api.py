@@ -1,4 +1,4 @@
-"""`elf.train` and `elf.iterate`. Both build a job, launch it, run the loop, and save however that ends."""
+"""`elf.train` and `elf.iterate`. Both build a job, start it, run the loop, and save however that ends."""
 
 import contextlib
 import os
@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from elf import console
-from elf.cluster import hosts, stalls
+from elf.cluster import distributed, stalls
 from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
 from elf.config import imports, layers
 from elf.config.schema import validate
-from elf.errors import Stopped
+from elf.errors import Stopped, warn
 from elf.monitor.timing import Stopwatch
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
@@ -23,11 +23,10 @@ from elf.trainer import out_of_memory, shared_cache
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
-from elf.trainer.launch import launch
-from elf.trainer.loop import Runtime, finish, loop
-from elf.trainer.record import Record
+from elf.trainer.log import Record
+from elf.trainer.loop import Run, finish, loop
 from elf.trainer.run_cache import RunCache
-from elf.trainer.wrap_up import wrap_up
+from elf.trainer.start import start
 
 
 def train(
@@ -97,10 +96,10 @@ def iterating(
     """Does the work of `iterate`, with the further choices that a sweep has."""
     with (
         _as_host(signals, rendezvous),
-        _running(config, workdir, arguments, signals, None, is_state_shared=yields_records) as (job, runtime),
-        contextlib.closing(loop(job, runtime, yields_records=yields_records)) as records,
+        _running(config, workdir, arguments, signals, None, is_state_shared=yields_records) as started,
+        contextlib.closing(loop(started, yields_records=yields_records)) as records,
     ):
-        yield job, records
+        yield started.job, records
 
 
 def run(
@@ -114,11 +113,11 @@ def run(
     """Does the work of `train`, with the further choices that the command line has."""
     with (
         _as_host(signals, rendezvous),
-        _running(config, workdir, arguments, signals, stop_after_step, is_state_shared=False) as (job, runtime),
+        _running(config, workdir, arguments, signals, stop_after_step, is_state_shared=False) as started,
     ):
-        for _ in loop(job, runtime, yields_records=False):
+        for _ in loop(started, yields_records=False):
             pass
-    return runtime.dispatcher.state
+    return started.dispatcher.state
 
 
 @contextlib.contextmanager
@@ -140,15 +139,15 @@ def _given_or_temporary(workdir: PathLike | None) -> Iterator[PathLike]:
 def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[None]:
     """Catches the stop signals and joins any other hosts. If this one fails alone, the others soon find out."""
     with signals.caught():
-        hosts.join(rendezvous, signals)
+        distributed.join(rendezvous, signals)
         try:
             with shared_cache.enabled() as remark:
                 if remark:
                     console.say(remark)
                 yield
         except BaseException as error:
-            if hosts.is_local_failure(error):
-                hosts.abort(error)
+            if distributed.is_local_failure(error):
+                distributed.abort(error)
             raise
 
 
@@ -161,31 +160,65 @@ def _running(
     stop_after_step: int | None,
     *,
     is_state_shared: bool,
-) -> Iterator[tuple[Job, Runtime]]:
+) -> Iterator[Run]:
     """Yields a run that is ready for the loop, and saves it after the block. The user may hold a shared state."""
     stopwatch = Stopwatch()
     with contextlib.ExitStack() as stack:
         stack.enter_context(imports.using(config_layers.code, config_layers.values))
         with config_layers.locating_errors():
-            with hosts.barrier(signals):
+            with distributed.barrier(signals):
                 config = validate(Config, config_layers.values)
             stack.enter_context(stalls.timed(config.guard.stall_seconds, signals))
             workdir = Workdir(directory, signals, stack)
             cache = stack.enter_context(RunCache(config.data, workdir.rundir))
             with signals.interruptible():
                 job = build(config, arguments, workdir.rundir, signals, stop_after_step, cache=cache)
-            with out_of_memory.explained(job, out_of_memory.for_training):
-                job, runtime = launch(job, workdir, signals, stopwatch, stack)
+            with out_of_memory.explained(job.learner, out_of_memory.for_training):
+                started = start(job, workdir, signals, stopwatch, stack)
         signals.end_launch()
         try:
-            yield job, runtime
+            yield started
         except Stopped:
             if not signals.reason:  # It comes from another run, inside the caller's block.
                 raise
         finally:
             error = sys.exception()
-            if not isinstance(error, KeyboardInterrupt) and not hosts.is_local_failure(error):
-                finish(job, runtime, is_state_shared=is_state_shared)
+            if not isinstance(error, KeyboardInterrupt) and not distributed.is_local_failure(error):
+                finish(started, is_state_shared=is_state_shared)
                 if error and (saved := workdir.rundir.checkpoints.steps()):
                     console.say(f"The run is saved at step {saved[-1]}.")
-        wrap_up(runtime, config.log)
+        _wrap_up(started)
+
+
+def _wrap_up(started: Run) -> None:
+    """Prints the summary and writes the report. The run is saved by then, so a failure is only a warning."""
+    rundir, logger = started.workdir.rundir, started.logger
+    step = started.dispatcher.step
+    has_trained = step > started.dispatcher.first_step
+    try:
+        distributed.check_signals(started.signals)
+    finally:
+        started.progress.show_summary(
+            step,
+            logger.accumulator.skipped,
+            logger.last_record,
+            started.stopwatch.read(),
+            rundir.checkpoints.at(step) if step else None,
+            started.early_stopping.reason_to_end,
+        )
+    if started.job.config.log.report and distributed.is_primary() and (has_trained or not rundir.report_file.exists()):
+        try:
+            _write_report(started)
+        except Exception as error:
+            warn(f"the run is saved, but writing the report failed: {type(error).__name__}: {error}")
+
+
+def _write_report(started: Run) -> None:
+    from elf.report import page  # Its plotting library is slow to import.
+
+    rundir = started.workdir.rundir
+    started.logger.sync()
+    started.workdir.push()
+    rundir.check_report_place()
+    page.write([rundir], rundir.report_file)
+    console.say(f"The report is {rundir.report_file}.")

@@ -1,32 +1,39 @@
-"""The whole config. Most of its sections are defined beside the code that they configure."""
+"""The whole config, and the steps after which it has a run log, evaluate and save.
+
+Most of its sections are defined beside the code that they configure.
+"""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from elf.cluster.mesh import MeshConfig
-from elf.config.durations import Interval, Timeline
+from elf import console
 from elf.config.layers import Layers
-from elf.config.schema import Count, Natural, Positive, Section, validate
+from elf.config.schema import Count, Interval, Natural, Positive, Section, Timeline, validate
 from elf.data.config import DataConfig
+from elf.data.sampler import Weights
 from elf.errors import ConfigError, suggest, under
-from elf.monitor.writers import LogConfig
+from elf.mesh import MeshConfig
+from elf.monitor.writers import LogConfig, ProfileConfig
 from elf.optim import schedules
 from elf.optim.config import OptimizerConfig
 from elf.optim.phases import PhaseConfig, check_phases
 from elf.rundir.best import BestConfig
 from elf.rundir.saver import CheckpointConfig
 from elf.rundir.warm_start import InitConfig
-from elf.step.ema import EmaConfig, ema_names
+from elf.step.compiler import Precision
 from elf.step.gradients import AccumulationConfig
 from elf.step.guard import GuardConfig
-from elf.step.lora import LoraConfig
-from elf.step.precision import Precision
+from elf.step.initial import LoraConfig
+from elf.step.state import EmaConfig, ema_names
+from elf.task import Task, hook
 from elf.trainer.early_stopping import StopConfig
 from elf.trainer.sample import SampleConfig
 
@@ -134,12 +141,13 @@ class Config(Section):
     def arithmetic(self) -> Precision:
         return Precision(self.precision, self.matmul_precision, self.deterministic is not False)
 
-    def timeline(self, examples: int, offset: int = 0) -> Timeline:
-        """Returns the run's length. `offset` is how many more examples a fork has seen than its batch size gives."""
+    def timeline(self, examples: int, steps_done: int = 0, examples_seen: int = 0) -> Timeline:
+        """Returns the run's length. A fork's earlier steps may have had another batch size."""
         if self.steps and self.data.mixture:
             return Timeline(self.steps, is_mixture=True)
         steps_per_epoch = Fraction(examples, self.batch_size)
-        steps = self.steps or max(1, math.floor((Fraction(str(self.epochs)) * examples - offset) / self.batch_size))
+        examples_left = Fraction(str(self.epochs or 0)) * examples - examples_seen
+        steps = self.steps or max(1, steps_done + math.floor(examples_left / self.batch_size))
         if steps >= 2**31:
             raise ConfigError(f"{self.epochs} makes {steps} steps, and the most is 2^31 - 1.", "epochs")
         return Timeline(steps, steps_per_epoch)
@@ -173,3 +181,118 @@ def checked_config(layers: Layers) -> Iterator[Config]:
     """Yields the validated config. An error about a key, here or in the block, says where that key was set."""
     with layers.in_use():
         yield validate(Config, layers.values)
+
+
+def source_weights(config: Config, timeline: Timeline) -> Weights:
+    """Returns the function that gives the weight of each training source in any steps."""
+    curves = []
+    for number, weight in enumerate([source.weight for source in config.data.mixture] or [1]):
+        with under("data.train", number, "weight"):
+            curves.append(schedules.on_host(schedules.check_value(weight), timeline))
+
+    def weights(steps: np.ndarray) -> np.ndarray:
+        values = np.stack([curve(steps) for curve in curves], 1).astype(np.float64)
+        is_valid = np.isfinite(values) & (values >= 0)
+        if not is_valid.all():
+            row, number = np.argwhere(~is_valid)[0].tolist()
+            problem = f"it is {values[row, number]:g} in step {steps[row] + 1}, and a weight must be 0 or more."
+            raise ConfigError(problem, f"data.train.{number}.weight")
+        if not values.any(1).all():
+            step = steps[values.any(1).argmin()] + 1
+            raise ConfigError(f"every weight is 0 in step {step}. Give at least one source more.", "data.train")
+        return values / values.max(1, keepdims=True)  # Their sum then cannot overflow.
+
+    return weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Every:
+    """A set of steps: the multiples of an interval, and the last step."""
+
+    interval: int | None
+    last: int | None
+
+    def __contains__(self, step: int) -> bool:
+        return step == self.last or bool(step and self.interval and step % self.interval == 0)
+
+    def skips(self, step: int) -> bool:
+        """Returns whether the set has other steps, but not this one."""
+        return bool(self.last) and step not in self
+
+    def count(self) -> int:
+        return math.ceil(self.last / (self.interval or self.last)) if self.last else 0
+
+
+NEVER = Every(None, None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Triggers:
+    stop: int
+    """The step at which this process stops. It may be before the run's last step."""
+    log: Every
+    eval: Every
+    task_eval: Every
+    sample: Every
+    save: Every
+    milestone: Every
+    snapshot: Every
+    profile: range
+    """How many steps are done when each traced step starts."""
+
+    def next_after(self, step: int) -> int:
+        """Returns the next step at which anything is due."""
+        candidates = [self.stop, *(edge for edge in self._profile_edges if edge > step)]
+        for every in (self.log, self.eval, self.task_eval, self.sample, self.save, self.milestone, self.snapshot):
+            if every.interval:
+                candidates.append(step + every.interval - step % every.interval)
+        return min(candidates)
+
+    def evaluates(self, step: int) -> bool:
+        """Returns whether the step's record waits for an evaluation, or for samples."""
+        return step in self.eval or step in self.task_eval or step in self.sample
+
+    def saves(self, step: int) -> bool:
+        return step in self.save or step in self.milestone
+
+    def needs_state(self, step: int) -> bool:
+        """Returns whether the host has to wait for the device at this step."""
+        is_edge = step in (self.stop, *self._profile_edges)
+        return is_edge or self.evaluates(step) or self.saves(step) or step in self.snapshot
+
+    @property
+    def _profile_edges(self) -> tuple[int, int]:
+        return self.profile.start, self.profile.stop
+
+
+def make_triggers(
+    config: Config, task: Task, timeline: Timeline, stop_after_step: int | None, *, has_eval_sets: bool
+) -> Triggers:
+    last = timeline.total_steps
+
+    def every(duration: int | str | None) -> Every:
+        return Every(timeline.interval(duration) if duration else None, last)
+
+    return Triggers(
+        stop=last if stop_after_step is None else min(stop_after_step, last),
+        log=every(config.log.every),
+        eval=every(config.eval.every) if has_eval_sets else NEVER,
+        task_eval=every(config.eval.task_every) if hook(task, "evaluate") else NEVER,
+        sample=every(config.sample.every) if config.sample and hook(task, "sample") else NEVER,
+        save=every(config.checkpoint.every),
+        milestone=every(config.checkpoint.keep_every),
+        snapshot=every(config.posthoc_every) if config.posthoc_every else NEVER,
+        profile=_traced_steps(config.log.profile, timeline),
+    )
+
+
+def _traced_steps(config: ProfileConfig | None, timeline: Timeline) -> range:
+    if not config:
+        return range(0)
+    start = timeline.steps(config.start)
+    if not 0 <= start < timeline.total_steps:
+        raise ConfigError(
+            f"{config.start} is not within the run's {console.count_text(timeline.total_steps, 'step')}.",
+            "log.profile.start",
+        )
+    return range(start, start + config.steps)

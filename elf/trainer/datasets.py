@@ -4,17 +4,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from elf.config.leaves import check_not_redacted
-from elf.config.schema import validate
+from elf.config.schema import check_not_redacted, validate
 from elf.data import columns, leaks
 from elf.data.cache.catalog import Part
 from elf.data.config import DataConfig, SourceConfig
 from elf.data.dataset import Dataset
-from elf.data.joined import all_classes
-from elf.data.locate import from_python, locate
-from elf.data.located import Located, Shards
-from elf.data.sharded import ShardedDataset
+from elf.data.resolve import from_python, resolve
 from elf.data.source import ClassNames
+from elf.data.wrappers import all_classes
 from elf.errors import ConfigError, under
 from elf.trainer.config import Config
 
@@ -22,45 +19,42 @@ FROM_PYTHON = "<passed from Python>"
 """In a stored config, this stands for a task or data that was an argument of `elf.train`."""
 
 
-class Opened(NamedTuple):
-    dataset: Dataset | ShardedDataset
+class KeyedDataset(NamedTuple):
+    dataset: Dataset
     key: str
     """Where the config names it, for messages. It is empty for an argument."""
 
 
-def open_training_data(config: Config, train_data: Any, *, lenient: bool = False) -> list[Opened]:
+def open_training_data(config: Config, train_data: Any, *, is_resume: bool = False) -> list[KeyedDataset]:
     """Returns the sources, each with its own numbers for the classes.
 
-    With `lenient`, a text file in a legacy encoding is a warning, and a folder may hold several splits.
+    A run that resumes keeps the folder that it began on, even if a new run would be refused it.
     """
     texts = {f"data.train.{number}.source": source.source for number, source in enumerate(config.data.mixture)}
     if train_data is None:
         texts = texts or {"data.train": config.data.train}
-        sources = [_open(config, key, text, "train_data", {}, lenient=lenient) for key, text in texts.items()]
-    elif texts:
+        return [
+            _open(config, key, text, "train_data", {}, is_new_training_data=not is_resume)
+            for key, text in texts.items()
+        ]
+    if texts:
         raise ConfigError("this is a mixture, and `train_data=` would take its place. Keep one of them.", "data.train")
-    else:
-        sources = [_open_argument(config, train_data, "train_data", {})]
-    return sources
+    return [_open_argument(config, train_data, "train_data", {})]
 
 
-def numbered_alike(sources: list[Opened], first: ClassNames) -> tuple[list[Opened], ClassNames]:
+def numbered_alike(sources: list[KeyedDataset], first: ClassNames) -> tuple[list[KeyedDataset], ClassNames]:
     """Returns the sources with one number for each class, and the classes. They follow `first` as they come."""
     numbering = all_classes([first, class_names(sources)])
-    return [Opened(dataset.renumbered(numbering), key) for dataset, key in sources], numbering
+    return [KeyedDataset(dataset.renumbered(numbering), key) for dataset, key in sources], numbering
 
 
-def class_names(sources: list[Opened]) -> ClassNames:
-    found = []
-    for dataset, key in sources:
-        with under(key):  # This reads the data, so that a failure names the key.
-            found.append(dataset.class_names)
-    return all_classes(found)
+def class_names(sources: list[KeyedDataset]) -> ClassNames:
+    return all_classes(dataset.class_names for dataset, _ in sources)
 
 
 def open_eval_data(
-    config: Config, eval_data: Any, numbering: ClassNames, *, training: Sequence[Opened] = (), lenient: bool = False
-) -> dict[str, Opened]:
+    config: Config, eval_data: Any, numbering: ClassNames, *, training: Sequence[KeyedDataset] = ()
+) -> dict[str, KeyedDataset]:
     """Returns the evaluation sets by the prefix of their metrics. `numbering` is the class names of `training`."""
     if _are_named_sets(eval_data, training):
         return {
@@ -72,12 +66,12 @@ def open_eval_data(
     sets = {}
     for name, text in config.data.eval_sources.items():
         prefix, key = (f"eval_{name}", f"data.eval.{name}") if name else ("eval", "data.eval")
-        sets[prefix] = _open(config, key, text, "eval_data", numbering, lenient=lenient)
+        sets[prefix] = _open(config, key, text, "eval_data", numbering)
     return sets
 
 
 def refuse_leaks(
-    config: Config, sources: Sequence[Opened], sets: Mapping[str, Opened], before: Mapping[str, Any] | None
+    config: Config, sources: Sequence[KeyedDataset], sets: Mapping[str, KeyedDataset], before: Mapping[str, Any] | None
 ) -> None:
     """Refuses an evaluation set that shares rows with the training data, unless the config says that it is meant.
 
@@ -95,7 +89,7 @@ def refuse_leaks(
             if is_unchanged or weight == 0:
                 continue
             with under(key):
-                if shared := leaks.shared_rows(_pieces(trained), _pieces(evaluated)):
+                if shared := leaks.shared_rows(trained.shards, evaluated.shards):
                     raise ConfigError(
                         f"{evaluated.name} is trained on: it shares {shared} with the training source {trained.name}. "
                         "Keep the two apart, with a narrower glob or with slices such as [:90%] and [90%:]. To score "
@@ -103,22 +97,29 @@ def refuse_leaks(
                     )
 
 
-def open_any(config: Config, data: Any, numbering: ClassNames) -> Opened:
+def open_any(config: Config, data: Any, numbering: ClassNames) -> KeyedDataset:
     """Opens a source that the config does not name. It is a source string, a path, or data from Python."""
     if isinstance(data, str | os.PathLike):
-        return _open(config, "", os.fspath(data), "data", numbering, lenient=False)
+        return _open(config, "", os.fspath(data), "data", numbering)
     return _open_argument(config, data, "data", numbering)
 
 
-def index_part(sources: Iterable[Opened], part: Part) -> None:
+def index_part(sources: Iterable[KeyedDataset], part: Part) -> None:
     """Does one part of the work on shards that has to come before `describe`."""
     for dataset, key in sources:
-        if isinstance(dataset, ShardedDataset):
-            with under(key):
-                dataset.index_part(part)
+        with under(key):
+            dataset.index_part(part)
 
 
-def _open(config: Config, key: str, text: str | None, argument: str, numbering: ClassNames, *, lenient: bool) -> Opened:
+def _open(
+    config: Config,
+    key: str,
+    text: str | None,
+    argument: str,
+    numbering: ClassNames,
+    *,
+    is_new_training_data: bool = False,
+) -> KeyedDataset:
     with under(key):
         if text is None:
             raise ConfigError(f"there is no training data. Set this key, or pass `{argument}=` to elf.train.")
@@ -127,11 +128,9 @@ def _open(config: Config, key: str, text: str | None, argument: str, numbering: 
                 f"this run's data was passed from Python. Pass `{argument}=` to elf.train again, or name a source."
             )
         check_not_redacted(text, key)
-        is_new = argument == "train_data" and not lenient
-        located = locate(text, config.data, numbering.get("label"), _rgb_fields(config), is_new_training_data=is_new)
-    if isinstance(located, Shards):
-        return Opened(ShardedDataset(located, config.data, numbering), key)
-    return Opened(Dataset(located.leniently() if lenient else located, config.data, numbering), key)
+        classes = numbering.get("label")
+        found = resolve(text, config.data, classes, _rgb_fields(config), is_new_training_data=is_new_training_data)
+    return KeyedDataset(Dataset(found, config.data, numbering), key)
 
 
 def _rgb_fields(config: Config) -> tuple[str, ...]:
@@ -142,11 +141,7 @@ def _rgb_fields(config: Config) -> tuple[str, ...]:
     return tuple(sorted(fields))
 
 
-def _pieces(dataset: Dataset | ShardedDataset) -> list[Located]:
-    return [dataset.located] if isinstance(dataset, Dataset) else dataset.pieces
-
-
-def _are_named_sets(data: Any, training: Sequence[Opened]) -> bool:
+def _are_named_sets(data: Any, training: Sequence[KeyedDataset]) -> bool:
     """Returns whether a mapping holds whole data sets, and not the columns of one."""
     if not (isinstance(data, Mapping) and data and all(map(_may_be_a_data_set, data.values()))):
         return False
@@ -167,6 +162,6 @@ def _checked_name(name: object) -> str:
         return validate(SourceConfig, {"name": name, "source": FROM_PYTHON}).name
 
 
-def _open_argument(config: Config, data: Any, argument: str, numbering: ClassNames) -> Opened:
+def _open_argument(config: Config, data: Any, argument: str, numbering: ClassNames) -> KeyedDataset:
     with under(argument):
-        return Opened(Dataset(from_python(data, argument), config.data, numbering), "")
+        return KeyedDataset(Dataset(from_python(data, argument), config.data, numbering), "")

@@ -1,21 +1,26 @@
-"""Keeps the devices busy. It starts spans of steps, and reads each one's results only after it has started the next."""
+"""Keeps the devices busy, and reads what their steps report: metrics, norms and the reasons for skips.
+
+The dispatcher starts spans of steps, and reads each one's results only after it has started the next.
+"""
 
 import collections
 import contextlib
 import operator
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from elf import trees
-from elf.cluster import hosts, sharding, stalls
+from elf import selectors, trees
+from elf.cluster import distributed, sharding, stalls
 from elf.cluster.signals import StopSignals
-from elf.data.feed import Chunk
-from elf.data.prefetch import Prefetcher
-from elf.errors import during
+from elf.config.schema import show
+from elf.data.feed import Chunk, Chunks
+from elf.errors import ConfigError, during, listing
 from elf.meters import step_means
 from elf.monitor.timing import Stopwatch
 from elf.step import debugging
@@ -23,8 +28,9 @@ from elf.step.guard import GuardState, Verdict
 from elf.step.state import TrainState
 from elf.step.train import Carry, Statistics
 from elf.task import Batch
+from elf.trainer.config import Every
 from elf.trainer.learner import Learner
-from elf.trainer.norms import Norms
+from elf.trainer.step_program import StepProgram
 
 _SPAN_SECONDS = 0.2  # Two spans are in flight, so this bounds how long a stop has to wait.
 _LONGEST_SPAN = 2**20
@@ -75,15 +81,13 @@ class Dispatcher:
     def __init__(
         self,
         learner: Learner,
-        program: Any,
         state: TrainState,
         guard_state: GuardState,
-        chunks: Prefetcher[Chunk] | None,
+        chunks: Chunks,
         signals: StopSignals,
         stopwatch: Stopwatch,
-        norms: Norms | None = None,
+        norms: "Norms | None" = None,
     ) -> None:
-        """`program` is the compiled step. Without `chunks`, it can only measure."""
         self.first_step = int(sharding.to_host(state.step))
         self.step = self.first_step
         """How many steps have been dispatched, including those of earlier processes."""
@@ -91,13 +95,14 @@ class Dispatcher:
         """Whether an error on the device took the state with it."""
         self.clock = 0.0
         """The seconds from the start to the last collected span. It is the same on all hosts."""
+        self.chunk = Chunk(range(self.step, self.step), {})
+        """The chunk that has the batch of the last dispatched step."""
         self._learner = learner
         self._guard = learner.train_step.guard
-        self._program = program
-        self._carry = Carry(state, self._on_devices(guard_state))
+        self._program: StepProgram  # It is that of the present chunk.
+        self._carry = Carry(state, _on_devices(learner, guard_state))
         self._norms = norms
         self._chunks = chunks
-        self._chunk = Chunk(range(self.step, self.step), {})
         self._signals = signals
         self._stopwatch = stopwatch
         self._in_flight: collections.deque[_InFlight] = collections.deque()
@@ -120,7 +125,7 @@ class Dispatcher:
 
     @property
     def last_batch(self) -> Batch:
-        return jax.tree.map(lambda column: column[self.step - 1 - self._chunk.steps.start], self._chunk.batches)
+        return jax.tree.map(lambda column: column[self.step - 1 - self.chunk.steps.start], self.chunk.batches)
 
     @property
     def steps_done(self) -> int:
@@ -134,14 +139,16 @@ class Dispatcher:
         """Starts one span, which goes no further than step `until`. It does not wait for the devices."""
         if until == self.step:
             return
-        if self.step == self._chunk.steps.stop:
+        if self.step == self.chunk.steps.stop:
             with (
                 stalls.waiting(f"the data loader's batches from step {self.step + 1} on"),
                 self._signals.interruptible(),
             ):
-                self._chunk = self._next_chunk()
-        chunk_start = self._chunk.steps.start
-        end = min(until, self._chunk.steps.stop, self.step + self._span_length)
+                self.chunk = self._next_chunk()
+            self._program = self._learner.program(self.chunk.batches)
+            self._program.compile()  # For a new shape, this must not count as a stall.
+        chunk_start = self.chunk.steps.start
+        end = min(until, self.chunk.steps.stop, self.step + self._span_length)
         norms = self._norms if self._norms and end in self._norms.steps else None
         if norms and end > self.step + 1:  # That step runs alone, so that the weights before it can be kept.
             norms = None
@@ -150,11 +157,11 @@ class Dispatcher:
         now = time.monotonic()
         with self._running(self.step, end):
             before = norms.copy(self.state) if norms else None
-            self._carry, (statistics, hyperparameters) = self._run(self._program, self._carry, self._chunk, rows)
+            self._carry, statistics, hyperparameters = self._program(self._carry, self.chunk.batches, rows)
             measured = norms.measure(before, self.state) if norms else None
             # The length is negated, so that the maximum gives the shortest.
             proposal = [self._signals.is_requested, now - self._created_at, -self._proposed_length]
-            agreement = hosts.all_reduce_max(proposal)
+            agreement = distributed.all_reduce_max(proposal)
         self._in_flight.append(_InFlight(rows, chunk_start, now, statistics, hyperparameters, measured, agreement))
         self.step = end
 
@@ -175,7 +182,7 @@ class Dispatcher:
                 self.step = chunk_start + rows.stop
                 self._in_flight.clear()
             statistics = jax.tree.map(operator.itemgetter(slice(rows.start, rows.stop)), statistics)
-            # Going through its shortest text makes a float32 rate of 0.001 show as exactly that.
+            # Going through its shortest text makes a float32 learning rate of 0.001 show as exactly that.
             values = (float(str(value)) for value in hyperparameters)
             named = dict(zip(self._learner.optimizer.logged, values, strict=True))
             if self._norms and norms is not None and halted_at is None:
@@ -185,42 +192,25 @@ class Dispatcher:
     def has_halted(self, span: Span) -> bool:
         return bool(self._guard.has_halted(span.statistics.streak[-1]))
 
-    def probe(self, program: Any, chunk: Chunk | None = None, *, is_state_shared: bool = False) -> list[float] | None:
-        """Returns each phase's loss and gradient norm on the last step's batch. `program` is `Job.compile_probe`'s."""
-        statistics = self.measure(chunk or self._chunk, program, is_state_shared=is_state_shared)
-        if not statistics:
-            return None
-        return [float(step_means(statistics.meters[name])) for name in self._learner.objective.losses_and_norms]
+    def probe(self, *, is_state_shared: bool = False) -> list[float] | None:
+        """Returns each phase's loss and gradient norm on the last step's batch, if they can be measured."""
+        statistics = self.measure(self.chunk, is_state_shared=is_state_shared)
+        return losses_and_norms(self._learner, statistics) if statistics else None
 
-    def measure(self, chunk: Chunk, program: Any = None, *, is_state_shared: bool = False) -> Statistics | None:
+    def measure(self, chunk: Chunk, *, is_state_shared: bool = False) -> Statistics | None:
         """Returns the statistics of the present state on the last step's batch, if the chunk has that.
 
-        It uses the compiled step, which only measures once the guard has halted. That takes the state's buffers, so
-        a small state is copied first. A large one is not measured if the caller may still hold it.
+        A large state is not measured if the caller may still hold it, since that takes its buffers.
         """
-        state, guard_state = self._carry
-        is_small = sum(array.nbytes for array in jax.tree.leaves(state)) <= _MOST_BYTES_TO_COPY
-        if self.step - 1 not in chunk.steps or (is_state_shared and not is_small) or debugging.is_eager():
+        if self.step - 1 not in chunk.steps or (is_state_shared and not _is_small(self.state)):
             return None
-        row = self.step - 1 - chunk.steps.start
-        halted = Carry(jax.tree.map(_copy, state) if is_small else state, self._on_devices(self._guard.halted_state()))
         with self._running(self.step - 1, self.step):
-            after, (statistics, _) = self._run(program or self._program, halted, chunk, range(row, row + 1))
-            if not is_small:
-                self._carry = Carry(after.state, guard_state)
-            return jax.tree.map(operator.itemgetter(row), sharding.to_host(statistics))
-
-    def _run(self, program: Any, carry: Carry, chunk: Chunk, rows: range) -> Any:
-        bounds = np.array([rows.start, rows.stop], np.int32)
-        with debugging.unchecked():
-            return program(carry, self._learner.constants.arrays, chunk.batches, bounds)
-
-    def _on_devices(self, state: GuardState) -> GuardState:
-        return jax.tree.map(lambda x: sharding.place(x, sharding.replicated(self._learner.mesh)), state)
+            state, statistics = dry_run(self._learner, self.state, chunk, self.step)
+        self._carry = self._carry._replace(state=state)
+        return statistics
 
     def _next_chunk(self) -> Chunk:
         """The wait counts as time spent on data only once the devices are idle."""
-        assert self._chunks
         while self._in_flight and not self._chunks.ready(_POLL_SECONDS):
             if self._in_flight[-1].hyperparameters.is_ready():
                 break
@@ -232,7 +222,7 @@ class Dispatcher:
         """Watches for a stall or a failure of the devices, and names the steps in either message."""
         steps = f"step {end}" if end == start + 1 else f"steps {start + 1} to {end}"
         # A host whose loader is stuck holds up every device, and it should be the first to say so.
-        who, extra_seconds = ("all hosts' devices", 10) if hosts.is_multihost() else ("the device", 0)
+        who, extra_seconds = ("all hosts' devices", 10) if distributed.is_multihost() else ("the device", 0)
         # The first step may take any time, since on many devices it opens their connections.
         is_timed = self._has_collected and not debugging.is_eager()  # The user may be at a breakpoint.
         stall_watch = (
@@ -251,15 +241,43 @@ class Dispatcher:
         now = time.monotonic()
         seconds = max(now - max(started_at, self._last_finished_at), 1e-9)
         self._last_finished_at = now
-        may_loop = self._learner.train_step.control_flow.loops_over_steps
-        longest = min(2 * self._span_length, _LONGEST_SPAN) if may_loop else 1
+        longest = min(2 * self._span_length, _LONGEST_SPAN) if self._program.loops_over_steps else 1
         self._proposed_length = int(np.clip(_SPAN_SECONDS * steps / seconds, 1, longest))
 
     def _adopt(self, agreement: np.ndarray) -> None:
         is_stop_requested, clock, negative_length = agreement
         self._signals.agree(is_stop_requested)
         self.clock = float(clock)
-        self._span_length = int(-negative_length) if hosts.is_multihost() else self._proposed_length
+        self._span_length = int(-negative_length) if distributed.is_multihost() else self._proposed_length
+
+
+def dry_run(learner: Learner, state: TrainState, chunk: Chunk, step: int) -> tuple[TrainState, Statistics | None]:
+    """Measures a state on the batch of this step. The statistics are None if the loss must not run without training.
+
+    The program takes the state's buffers, so a small state is copied first. Go on with the state that this returns.
+    """
+    program = learner.program(chunk.batches)
+    if not program.compile_probe():
+        return state, None
+    is_copied = _is_small(state)
+    guard_state = _on_devices(learner, learner.train_step.guard.initial_state(0))
+    carry = Carry(jax.tree.map(_copy, state) if is_copied else state, guard_state)
+    row = step - 1 - chunk.steps.start
+    carry, statistics, _ = program(carry, chunk.batches, range(row, row + 1), dry_run=True)
+    return state if is_copied else carry.state, jax.tree.map(operator.itemgetter(row), sharding.to_host(statistics))
+
+
+def losses_and_norms(learner: Learner, statistics: Statistics) -> list[float]:
+    """Returns the numbers of a probe: each phase's loss and gradient norm."""
+    return [float(step_means(statistics.meters[name])) for name in learner.objective.losses_and_norms]
+
+
+def _is_small(state: TrainState) -> bool:
+    return sum(array.nbytes for array in jax.tree.leaves(state)) <= _MOST_BYTES_TO_COPY
+
+
+def _on_devices(learner: Learner, state: GuardState) -> GuardState:
+    return jax.tree.map(lambda x: sharding.place(x, sharding.replicated(learner.mesh)), state)
 
 
 def _copy(array: jax.Array) -> jax.Array:
@@ -268,3 +286,120 @@ def _copy(array: jax.Array) -> jax.Array:
         return jax.random.wrap_key_data(_copy(jax.random.key_data(array)), impl=jax.random.key_impl(array))
     copy: jax.Array = jax.device_put(array, array.sharding, may_alias=False)
     return copy
+
+
+class Norms:
+    """`log.norms`: the norms of the selected parameters, of their gradients and of their updates, at these `steps`.
+
+    Call `copy` before such a step, and `measure` after it. The step always gives the gradients' norms, so logging
+    changes neither the compiled step nor any bit of the run.
+    """
+
+    def __init__(self, learner: Learner, selector: Any, steps: Every) -> None:
+        """`selector` is True for all trainable parameters."""
+        self.steps = steps
+        self._places = {name: place for place, name in enumerate(learner.trainable_names)}
+        """Where each parameter is among a step's gradient norms."""
+        self._every = {name: phase.every for phase in learner.phases for name in phase.trainable_names}
+        parameters = learner.optimizer.grouping.parameters
+        selected = self._places if selector is True else selectors.matching(selector, parameters)
+        self.names = [p.name for p in parameters if p.name in selected and p.name in self._places]
+        if not self.names:
+            raise ConfigError(f"{show(selector)} matches no trainable parameter.")
+        self._copy = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
+        self._measure = jax.jit(_norms, out_shardings=sharding.replicated(learner.mesh))
+
+    def copy(self, state: TrainState) -> list[jax.Array]:
+        """Returns the selected parameters in buffers that the next step does not take."""
+        return self._copy(self._selected(state))
+
+    def measure(self, before: Any, state: TrainState) -> jax.Array:
+        """Returns `[parameters, 2]`: the norm of each update, and of the parameter after it."""
+        return self._measure(before, self._selected(state))
+
+    def metrics(self, step: int, grad_norms: np.ndarray, measured: np.ndarray) -> Mapping[str, float]:
+        """Returns the step's norms by name. A phase that was not due has neither a gradient nor an update."""
+        metrics = {}
+        for name, (update, param) in zip(self.names, measured.tolist(), strict=True):
+            if step % self._every[name] == 0:
+                metrics[f"norms/grad/{name}"] = float(grad_norms[self._places[name]])
+                metrics[f"norms/update/{name}"] = update
+            metrics[f"norms/param/{name}"] = param
+        return metrics
+
+    def _selected(self, state: TrainState) -> list[jax.Array]:
+        params = trees.flatten(state.params)
+        return [params[name] for name in self.names]
+
+
+def _norms(before: list[jax.Array], after: list[jax.Array]) -> jax.Array:
+    pairs = zip(before, after, strict=True)
+    return jnp.sqrt(jnp.array([[((new - old) ** 2).sum(), (new**2).sum()] for old, new in pairs]))
+
+
+class Skip(NamedTuple):
+    step: int
+    verdict: Verdict
+    reason: str
+
+
+def skipped_steps(learner: Learner, span: Span) -> Iterator[Skip]:
+    """Yields the span's skipped steps in order, each with the reason in words."""
+    for row in np.flatnonzero(~span.is_accepted).tolist():
+        statistics = jax.tree.map(operator.itemgetter(row), span.statistics)
+        verdict = Verdict(int(statistics.verdict))
+        yield Skip(span.first_step + row, verdict, _reason(learner, verdict, statistics))
+
+
+def replay_command(workdir: object, step: int) -> str:
+    return f"elf replay --workdir={shlex.quote(str(workdir))} --step={step}"
+
+
+def _reason(learner: Learner, verdict: Verdict, statistics: Statistics) -> str:
+    if verdict is Verdict.PASSED_OVER:
+        return "guard.skip_steps passes over its data"
+    if verdict is Verdict.SPIKE:
+        return f"it is a spike, with {' and '.join(_measurements(learner, statistics))}"
+    if verdict is Verdict.NO_WEIGHT:
+        names = [name for name, loss, norm in _by_phase(learner, statistics) if norm.weight and not loss.weight > 0]
+        return f"its {names[0]}loss has no weight, in any row"
+
+    nan_fields = listing(_names_of(learner.first_batch, statistics.has_nan), 3)
+    nan_note = f". The batch has NaN in {nan_fields}" if nan_fields else ""
+    if verdict is Verdict.LOSS:
+        losses = ((name, loss) for name, loss, _ in _by_phase(learner, statistics))
+        name, loss = next((name, loss) for name, loss in losses if not np.isfinite(loss.total + loss.weight))
+        value = loss.total if np.isfinite(loss.weight) else np.nan
+        return f"its {name}loss is {value}{nan_note}"
+    if verdict is Verdict.STATE:
+        arrays = _names_of(learner.abstract_state.model_state, ~statistics.is_state_finite)
+        return f"the model's state is not finite, in {listing(arrays, 3)}{nan_note}"
+
+    norms = zip(learner.trainable_names, statistics.grad_norms, strict=True)
+    parameters = listing((name for name, norm in norms if not np.isfinite(norm)), 3)
+    reason = f"the gradient of {parameters} is not finite" if parameters else "the norm of its gradient overflows"
+    if not nan_fields:
+        return f"{reason}, though the loss is"
+    return (
+        f"{reason}, though the loss is{nan_note}. A weight of 0 hides those from the loss, but not from the "
+        "gradient, where 0 x NaN is NaN. Replace them before the model sees them, as with jnp.nan_to_num"
+    )
+
+
+def _by_phase(learner: Learner, statistics: Statistics) -> Iterator[tuple[str, Any, Any]]:
+    """Yields each phase's name for a message, and the meters of its loss and its gradient's norm."""
+    for prefix in learner.objective.prefixes:
+        yield prefix.replace("/", " "), statistics.meters[f"{prefix}loss"], statistics.meters[f"{prefix}grad_norm"]
+
+
+def _measurements(learner: Learner, statistics: Statistics) -> Iterator[str]:
+    """Yields the loss and the gradient norm of each phase that ran, as text."""
+    for name, loss, norm in _by_phase(learner, statistics):
+        if norm.weight:
+            yield f"a {name}loss of {step_means(loss):.4g} and a {name}gradient norm of {step_means(norm):.4g}"
+
+
+def _names_of(tree: trees.Tree, is_marked: np.ndarray) -> list[str]:
+    """Returns the names of the marked arrays. `is_marked` has a value for each of the tree's arrays of floats."""
+    names = [name for name, leaf in trees.flatten(tree).items() if trees.is_inexact(leaf)]
+    return [name for name, mark in zip(names, is_marked, strict=True) if mark]

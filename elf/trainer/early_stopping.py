@@ -1,5 +1,6 @@
 """The config's `stop`, which ends a run whose evaluations no longer improve."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -29,12 +30,17 @@ class _Count:
 class EarlyStopping:
     """Counts the evaluations that bring no improvement. Without a config, it never ends the run."""
 
-    def __init__(self, config: StopConfig | None, stored: Mapping[str, Any] | None = None) -> None:
-        """It goes on from the `stored` count, unless that was of another metric."""
+    def __init__(self, config: StopConfig | None) -> None:
         self._config = config
         self._count = _Count(config.metric, config.mode) if config else None
-        if config and stored and (stored["metric"], stored["mode"]) == (config.metric, config.mode):
-            self._count = _Count(**stored)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return dataclasses.asdict(self._count) if self._count else None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A count of another metric is dropped."""
+        if self._config and (state["metric"], state["mode"]) == (self._config.metric, self._config.mode):
+            self._count = _Count(**state)
 
     @property
     def best_step(self) -> int | None:
@@ -67,9 +73,6 @@ class EarlyStopping:
 
     def would_end(self, step: int, scores: Mapping[str, Any]) -> bool:
         """Returns whether this evaluation would end the run, without counting it."""
-        trial = EarlyStopping(self._config, self.stored())
+        trial = copy.deepcopy(self)
         trial.add(step, scores)
         return bool(trial.reason_to_end)
-
-    def stored(self) -> dict[str, Any] | None:
-        return dataclasses.asdict(self._count) if self._count else None

@@ -3,29 +3,31 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+import numbers
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from elf import meters
-from elf.cluster import hosts, stalls
+from elf import meters, pictures
+from elf.cluster import distributed, stalls
 from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
+from elf.config.schema import show
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
 from elf.diagnostics import not_finite
-from elf.errors import during, refuse, warn
+from elf.errors import ConfigError, during, refuse, warn
 from elf.flax_task.calling import parameters_after
 from elf.meters import Meters, Metrics
-from elf.step import debugging, keys
+from elf.step import debugging, evaluation, keys
+from elf.step.evaluation import eval_step
+from elf.step.gradients import PartScanner
 from elf.step.initial import Constants
-from elf.step.loss import Objective, eval_step, task_variables
-from elf.step.parts import PartScanner
+from elf.step.loss import Objective, task_variables
 from elf.step.state import TrainState, variables
-from elf.task import Batch, Variables, hook
-from elf.trainer import logged_values, padding
+from elf.task import Batch, Task, Variables, hook
 from elf.trainer.config import Config
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
@@ -114,21 +116,22 @@ class Evaluator:
     def compile(self) -> None:
         with jax.set_mesh(self._mesh):
             for prefix, traced in self._traced.items():
-                self._programs[prefix] = self._precision.compile(traced.lower(), self._mesh)
+                if prefix not in self._programs:
+                    self._programs[prefix] = self._precision.compile(traced.lower(), self._mesh)
 
     def loss_metrics(self, state: TrainState, weights: Mapping[str, Variables]) -> Metrics:
         """Returns the loss, and the metrics that come with it, over each evaluation set."""
         metrics: Metrics = {}
         for prefix, feed in self._feeds.items():
             for name, totals in self._totals(state, weights, prefix).items():
-                means = logged_values.summarize(self._task, meters.compute(totals), self._objective.phases)
+                means = summarize(self._task, meters.compute(totals), self._objective.phases)
                 if not math.isfinite(means["loss"]):
                     warn(
                         f"{prefix}/{name}/loss is not finite: "
                         "an example's loss is NaN or infinite, or none has any weight."
                     )
                 metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in means.items()}
-            metrics[f"{prefix}/examples"] = len(feed.loader.source)
+            metrics[f"{prefix}/examples"] = feed.loader.examples
         return metrics
 
     def task_metrics(self, state: TrainState, weights: Mapping[str, Variables]) -> Metrics:
@@ -137,11 +140,11 @@ class Evaluator:
         key = keys.derive(state.dropout_rng, keys.Use.EVAL_TASK)
         for prefix in self._feeds or ["eval"]:
             for name in weights:
-                hosts.check_signals(self._signals)
+                distributed.check_signals(self._signals)
                 whole = task_variables(weights[name], self._constants.arrays, self._objective.dtype)
                 with contextlib.closing(self._host_batches(prefix)) as batches, self._precision.context():
                     given = self._task.evaluate(whole, batches, key, **self._declared_keywords(state, prefix))
-                scores = logged_values.checked("the task's `evaluate`", given)
+                scores = checked_metrics("the task's `evaluate`", given)
                 metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in scores.items()}
         return metrics
 
@@ -168,7 +171,7 @@ class Evaluator:
         with self._feeds[prefix].eval_batches() as batches:
             for number, (bounds, batch) in enumerate(stalls.each_waited_for(batches, f"a batch of {prefix}")):
                 if number % _BATCHES_BETWEEN_STOP_CHECKS == 0:  # Many hosts cannot be interrupted, so they ask.
-                    hosts.check_signals(self._signals)
+                    distributed.check_signals(self._signals)
                 kept_rows = round_up(int(bounds[1] - bounds[0]), self._task.row_group)
                 if kept_rows < self._batch_size:
                     yield self._last_batch_sums(state, weights, prefix, bounds, kept_rows)
@@ -189,17 +192,17 @@ class Evaluator:
         if not self._has_effects:  # A loss that prints is never run just to check it.
             padded, first = sums(), next(iter(weights))
             run_other = functools.partial(self._run, prefix, state, weights[first], other_batch)
-            does_padding_count = padding.differ(padded[first], run_other(bounds))
+            does_padding_count = evaluation.differ(padded[first], run_other(bounds))
             if not does_padding_count and self._loss_sees_data(prefix, run_other, bounds[0]):
                 return padded
 
         if prefix not in self._unpadded:
-            scanner = padding.scanner_for(self._scanner, kept_rows) if self._scanner else None
+            scanner = evaluation.scanner_for(self._scanner, kept_rows) if self._scanner else None
             step = functools.partial(eval_step, self._objective, scanner)
-            self._unpadded[prefix] = padding.unpadded(step, kept_rows, self._precision, self._mesh)
+            self._unpadded[prefix] = evaluation.unpadded(step, kept_rows, self._precision, self._mesh)
         try:
             return sums(self._unpadded[prefix])
-        except padding.NeedsFullBatch as error:
+        except evaluation.NeedsFullBatch as error:
             if does_padding_count:
                 refuse(error.problem, error.key, strict=self._objective.strict)
             return sums()
@@ -208,7 +211,7 @@ class Evaluator:
         """With weights of zero, all rows look alike. Other padding then changes nothing, though less padding may."""
         if prefix not in self._sees_data:
             results = [run(np.array([start, start + rows], np.int32)) for rows in (1, self._batch_size)]
-            if padding.differ(*(result["loss"].compute() for result in jax.device_get(results))):
+            if evaluation.differ(*(result["loss"].compute() for result in jax.device_get(results))):
                 self._sees_data.add(prefix)
         return prefix in self._sees_data
 
@@ -227,6 +230,55 @@ class Evaluator:
                 origin = not_finite.find(lambda given: self._eval_step(**given, bounds=bounds)["loss"], inputs)
             raise not_finite.as_error(origin, f"the loss of {prefix} is not finite, from its example {bounds[0]} on.")
         return sums
+
+
+def checked_metrics(source: str, values: Any) -> Metrics:
+    """Returns what a user's code gives for the log as numbers, texts and pictures. `source` names that code."""
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{source} must give a dict, not {show(values)}.")
+    metrics: Metrics = {}
+    for name, value in values.items():
+        jax.block_until_ready(value)  # On a CPU, reading an array that could not be allocated would wait for ever.
+        plain = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(plain, list | tuple) and all(isinstance(line, str) for line in plain):
+            plain = "\n".join(plain)
+        if isinstance(plain, str):
+            metrics[name] = plain
+        elif isinstance(plain, numbers.Real):
+            metrics[name] = float(plain)
+        elif picture := pictures.of_value(plain):
+            metrics[name] = picture
+        else:
+            raise ConfigError(
+                f"{source} gave {show(value)} for {name!r}. Give one number, text, or images "
+                "[height, width, channels] or [N, height, width, channels], as uint8 or as floats from 0 to 1."
+            )
+    return metrics
+
+
+def summarize(task: Task, means: Mapping[str, Any], phases: Sequence[str]) -> Metrics:
+    """Returns the means and what the task's `summarize` derives from them. It sees one phase's at a time."""
+    if not phases:
+        return _summarize_one(task, means)
+    metrics: Metrics = {"loss": means["loss"]} if "loss" in means else {}
+    for phase in phases:
+        prefix = f"{phase}/"
+        own = {name.removeprefix(prefix): value for name, value in means.items() if name.startswith(prefix)}
+        if own:
+            metrics |= {prefix + name: value for name, value in _summarize_one(task, own).items()}
+    return metrics
+
+
+def _summarize_one(task: Task, means: Mapping[str, Any]) -> Metrics:
+    """The task is not shown the gradient's norm. A sum that has kept some axes is shown to it, but never logged."""
+    means = dict(means)
+    grad_norm = {"grad_norm": means.pop("grad_norm")} if "grad_norm" in means else {}
+    arrays = {name: value for name, value in means.items() if isinstance(value, np.ndarray)}
+    derived = task.summarize(dict(means))
+    if isinstance(derived, Mapping):
+        derived = {name: value for name, value in derived.items() if name not in arrays or value is not arrays[name]}
+    plain = {name: value for name, value in means.items() if name not in arrays}
+    return plain | checked_metrics("the task's `summarize`", derived) | grad_norm
 
 
 def one_behind(items: Iterator[Any]) -> Iterator[Any]:

@@ -6,19 +6,19 @@ A verdict depends only on the steps' results. Checkpoints store all that it need
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from elf.errors import RunError, on_all_hosts, warn
 from elf.meters import step_means
 from elf.monitor.divergence import Divergence
-from elf.rundir.manifest import Manifest
 from elf.step import guard
+from elf.step.guard import Guard, Levels
 from elf.step.loss import source_loss_name
 from elf.trainer.build import Job
-from elf.trainer.dispatch import Span
-from elf.trainer.skips import Skip, replay_command
+from elf.trainer.dispatch import Skip, Span, replay_command
 
 _REVIEW_EVERY = 100
 _LEAST_STEPS_TO_RECOVER = 1000
@@ -65,38 +65,39 @@ class _State:
 
 
 class Health:
-    def __init__(
-        self, job: Job, workdir: object, start: Manifest | None, divergence: Divergence, changed: Iterable[str]
-    ) -> None:
-        """`start` is the checkpoint that the run starts at, and `changed` names what differs since then."""
-        self.divergence = divergence
+    def __init__(self, job: Job, workdir: object, changed: Iterable[str], *, has_steps: bool) -> None:
+        """`changed` names what differs since the run's checkpoint."""
+        self.divergence = Divergence()
         self._job = job
         self._workdir = workdir
+        self._has_steps = has_steps
+        keys = _MENDING_KEYS if has_steps else _GUARD_KEYS
+        self._is_mended = any(f"{key}.".startswith(f"{other}.") for key in changed for other in keys)
         self._may_rebound = bool(job.config.phases)
         self._warned_of: int | None = None
         self._has_ended_well = False
         self._state = _State()
-        if start:
-            self._state = _State(**start.health) if start.health else _State(start.step - start.accumulator.streak)
-            has_steps = start.step < job.triggers.stop
-            keys = _MENDING_KEYS if has_steps else _GUARD_KEYS
-            is_mended = any(f"{key}.".startswith(f"{other}.") for key in changed for other in keys)
-            if is_mended or not job.is_resume or (has_steps and self._state.is_at_end):
-                self._state = dataclasses.replace(self._state, failure=None, first_bad_step=None, is_at_end=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A failed run stays failed, unless it is mended, forked or made longer."""
+        self._state = _State(**state)
+        if self._is_mended or not self._job.is_resume or (self._has_steps and self._state.is_at_end):
+            self._state = dataclasses.replace(self._state, failure=None, first_bad_step=None, is_at_end=False)
 
     @property
     def has_failed(self) -> bool:
         return bool(self._state.failure)
 
-    @property
-    def first_bad_step(self) -> int | None:
-        """The step from which the loss is high, even if that is too recent for a verdict."""
-        if self._has_ended_well:
-            return None
-        return self._state.first_bad_step or self.divergence.diverged_at or self.divergence.rise_step
+    def steps_to_go_back_to(self) -> list[int]:
+        """Returns the last steps before a rise of the loss, even if that is too recent for a verdict.
 
-    def stored(self) -> dict[str, object]:
-        return dataclasses.asdict(self._state)
+        The first has the last good weights. The second has those to replay the rise with.
+        """
+        rise = self._state.first_bad_step or self.divergence.diverged_at or self.divergence.rise_step
+        return [rise - 2, rise - 1] if rise and not self._has_ended_well else []
 
     def add(self, span: Span) -> None:
         """Takes in the results of some more steps."""
@@ -200,7 +201,7 @@ class Health:
 
     def _watch(self, source: str) -> None:
         self._state.source = source
-        self.divergence = Divergence()
+        self.divergence.load_state_dict({})
 
     def _review(self, step: int) -> None:
         """Gives up on a loss that has had long enough to recover. In a mixture, it turns to a new main source."""
@@ -218,3 +219,25 @@ class Health:
             f"The loss has diverged since step {since}, and has not recovered by step {step}: "
             f"{self.divergence.describe()}. If it is meant to rise so much, set guard.divergence to false."
         )
+
+
+class GuardMemory:
+    """Carries the guard's state through a checkpoint. While the run trains, that state is on the devices."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.state = guard.initial_state(0)
+        """What the devices start with. The loop fetches it from them again before each save."""
+        self._guard = guard
+
+    def state_dict(self) -> dict[str, Any]:
+        streak, levels, not_finite = self.state
+        has_halted = self._guard.has_halted(streak)  # If such a run goes on, then something has been mended.
+        return {
+            "streak": int(streak),
+            "levels": levels.to_json() if levels else None,
+            "not_finite": [] if has_halted else np.flatnonzero(not_finite).tolist(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        levels = Levels.from_json(state["levels"]) if state["levels"] else None
+        self.state = self._guard.initial_state(state["streak"], levels, state["not_finite"])

@@ -1,25 +1,36 @@
 """A run's task and its data loaders, made from the config or from the arguments of `elf.train`."""
 
+import contextlib
 import dataclasses
 import hashlib
+import importlib.metadata
 import json
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from elf.config.syntax import check_storable
+from flax import nnx
+
+from elf.config.imports import find_function, keywords, typed, with_defaults
+from elf.config.schema import Count, check_not_redacted, show, validate
+from elf.config.syntax import check_storable, plain
 from elf.data.bad_examples import BadExamples
 from elf.data.cache.catalog import Part
 from elf.data.loader import DataLoader
 from elf.data.source import ClassNames
-from elf.errors import ConfigError, MachineError, under, warn
+from elf.errors import ConfigError, MachineError, suggest, under, warn
 from elf.redaction import redacted
-from elf.task import Task
+from elf.rundir.manifest import Manifest
+from elf.task import KEPT_FOLDER, Task
 from elf.trainer import datasets
-from elf.trainer.config import Config
-from elf.trainer.crew import ALONE, Crew
+from elf.trainer.config import Config, TaskConfig
 from elf.trainer.datasets import FROM_PYTHON
+from elf.trainer.host_group import ALONE, HostGroup
 from elf.trainer.pipeline import DataPipeline
 from elf.trainer.run_cache import RunCache
-from elf.trainer.tasks import Past, TaskOptions, checked_task, make_task
+
+TaskOptions = dict[str, Any] | None
+"""The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
 
 
 class Arguments(NamedTuple):
@@ -29,6 +40,32 @@ class Arguments(NamedTuple):
     train_data: Any = None
     eval_data: Any = None
     accept_changes: bool = False
+
+
+class StartingPoint(NamedTuple):
+    """What a run knows of the run that it starts from, before it opens the data."""
+
+    kind: Literal["new", "warm start", "fork", "resume"] = "new"
+    manifest: Manifest | None = None
+    read_task_info: Callable[[], dict[str, Any]] = dict
+    task_files: Path | None = None
+
+    @property
+    def is_resume(self) -> bool:
+        return self.kind == "resume"
+
+    @property
+    def checkpoint(self) -> Manifest | None:
+        """The manifest, if the run takes the whole state and not only the weights."""
+        return self.manifest if self.kind in ("fork", "resume") else None
+
+    @property
+    def own_config(self) -> dict[str, Any]:
+        """The config that this very run last had. It is empty unless the run resumes."""
+        return self.manifest.run.config if self.manifest and self.is_resume else {}
+
+
+NEW_RUN = StartingPoint()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,40 +88,43 @@ class Inputs:
 
 
 def make_inputs(
-    config: Config, arguments: Arguments, past: Past | None = None, crew: Crew = ALONE, cache: RunCache | None = None
+    config: Config,
+    arguments: Arguments,
+    start: StartingPoint = NEW_RUN,
+    group: HostGroup = ALONE,
+    cache: RunCache | None = None,
 ) -> Inputs:
     """Returns the task and the loaders. A resume only warns of labels or an encoding that a new run would refuse."""
-    is_resume = past is not None and past.kind == "resume"
-    task, options = crew.in_turns(lambda: _task_of(config, arguments, past))
+    is_new = not start.is_resume
+    task, options = group.in_turns(lambda: _task_of(config, arguments, start))
     stored_config = _stored_config(config, options, arguments)
-    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples), crew, cache, is_resume)
+    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples), group, cache, not is_new)
 
-    sources = crew.in_turns(lambda: datasets.open_training_data(config, arguments.train_data, lenient=is_resume))
-    inherited = _inherited_classes(past, crew.in_turns(lambda: datasets.class_names(sources)))
+    sources = group.in_turns(
+        lambda: datasets.open_training_data(config, arguments.train_data, is_resume=start.is_resume)
+    )
+    inherited = _inherited_classes(start, group.in_turns(lambda: datasets.class_names(sources)))
     sources, class_names = datasets.numbered_alike(sources, inherited)
-    crew.together(lambda part: datasets.index_part(sources, part))
-    sets = crew.in_turns(
-        lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources, lenient=is_resume)
-    )
-    crew.together(lambda part: datasets.index_part(sets.values(), part))
-    crew.in_turns(
-        lambda: datasets.refuse_leaks(config, sources, sets, past.run.config["data"] if past and is_resume else None)
-    )
-    info = crew.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
-    task.info = info | crew.in_turns(lambda: _kept_info(past))
+    group.together(lambda part: datasets.index_part(sources, part))
+    sets = group.in_turns(lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources))
+    group.together(lambda part: datasets.index_part(sets.values(), part))
+    group.in_turns(lambda: datasets.refuse_leaks(config, sources, sets, start.own_config.get("data")))
+
+    info = group.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
+    task.info = info | group.in_turns(lambda: _kept_info(start))
     described = _digest(info)
-    has_other_description = past and past.run.described not in (None, described)
-    is_random = crew.in_turns(lambda: bool(has_other_description) and _digest(pipeline.describe(sources)) != described)
-    crew.together(lambda part: pipeline.prepare_part(sources, part, train=True))
-    train = crew.in_turns(lambda: pipeline.loader(sources, train=True, strict=not is_resume))
-    if len(train.source) < config.batch_size:
+    has_other_description = bool(start.manifest and start.manifest.run.described not in (None, described))
+    is_random = group.in_turns(lambda: has_other_description and _digest(pipeline.describe(sources)) != described)
+
+    group.together(lambda part: pipeline.prepare_part(sources, part, train=True))
+    train = group.in_turns(lambda: pipeline.loader(sources, train=True, strict=is_new))
+    if train.examples < config.batch_size:
         warn(
-            f"batch_size is {config.batch_size} and there are only {len(train.source)} training examples, "
+            f"batch_size is {config.batch_size} and there are only {train.examples} training examples, "
             "so each batch repeats some."
         )
-
-    crew.together(lambda part: pipeline.prepare_part(sets.values(), part, train=False))
-    evals = crew.in_turns(lambda: pipeline.eval_loaders(sets, class_names, strict=not is_resume))
+    group.together(lambda part: pipeline.prepare_part(sets.values(), part, train=False))
+    evals = group.in_turns(lambda: pipeline.eval_loaders(sets, class_names, strict=is_new))
     return Inputs(task, train, evals, stored_config, class_names, described, is_random)
 
 
@@ -104,7 +144,7 @@ def describe_training_data(config: Config, task: Task, options: TaskOptions) -> 
 
 def prepare_part(config: Config, part: Part) -> dict[str, int]:
     """Prepares one part of each source's shards, and returns how many those are, by the source's name."""
-    task, options = _task_of(config, Arguments(), None)
+    task, options = _task_of(config, Arguments(), NEW_RUN)
     pipeline = DataPipeline(config, task, options)
     pipeline.check_prepares_for_others()
     sources, class_names = datasets.numbered_alike(datasets.open_training_data(config, None), {})
@@ -116,30 +156,86 @@ def prepare_part(config: Config, part: Part) -> dict[str, int]:
     return counts | pipeline.prepare_part(sets, part, train=False, with_unsharded=part.number == 0)
 
 
-def _task_of(config: Config, arguments: Arguments, past: Past | None) -> tuple[Task, TaskOptions]:
+def make_task(config: TaskConfig | None, start: StartingPoint = NEW_RUN) -> tuple[Task, TaskOptions]:
+    if config is None:
+        raise ConfigError(
+            "there is no task. Set task.name to a recipe or to module:factory, or pass `task=` to elf.train."
+        )
+    with under("name"):
+        factory = _find_factory(config.name)
+    given = config.model_extra or {}
+    check_not_redacted(given, "task")
+    options = with_defaults(factory, given, config.name)
+    stored = start.own_config.get("task", {})
+    with with_kept_files(start.task_files):
+        if isinstance(factory, type) and issubclass(factory, Task):
+            resolved = factory.resolve_options(typed(factory, given), stored if stored.get("name") == config.name else None)
+            options |= {name: value for name, value in resolved.items() if name in options}
+        with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
+            task = checked_task(factory(**typed(factory, options)))
+    return task, plain({"name": config.name, **options})
+
+
+@contextlib.contextmanager
+def with_kept_files(folder: Path | None) -> Iterator[None]:
+    """Lets a task that is made in the block find the files that its run has kept."""
+    token = KEPT_FOLDER.set(folder or KEPT_FOLDER.get())
+    try:
+        yield
+    finally:
+        KEPT_FOLDER.reset(token)
+
+
+def checked_task(task: Any) -> Task:
+    if not isinstance(task, Task):
+        raise ConfigError(
+            f"expected an instance of elf.Task, such as elf.FlaxTask(model, loss, inputs=...), got {show(task)}."
+        )
+    with under("row_group"):
+        validate(Count, task.row_group)
+    return task
+
+
+def _find_factory(name: str) -> Callable[..., Any]:
+    if name == FROM_PYTHON:
+        raise ConfigError(
+            "this run's task was passed from Python. Pass it as `task=` again, or name it as module:factory."
+        )
+    if ":" in name:
+        return find_function(name)
+    recipes = importlib.metadata.entry_points(group="elf.recipes")
+    if not recipes:
+        raise ConfigError(
+            f"the recipe {name!r} is found only once elf is installed. Run `make install`, or `pip install -e .`"
+        )
+    if name not in recipes.names:
+        raise ConfigError(f"{name!r} is neither a recipe nor module:factory. {suggest(name, sorted(recipes.names))}")
+    return recipes[name].load()
+
+
+def _task_of(config: Config, arguments: Arguments, start: StartingPoint) -> tuple[Task, TaskOptions]:
     with under("task"):
         if arguments.task is None:
-            return make_task(config.task, past)
+            return make_task(config.task, start)
         return checked_task(arguments.task), None
 
 
-def _kept_info(past: Past | None) -> dict[str, Any]:
+def _kept_info(start: StartingPoint) -> dict[str, Any]:
     """Other data must not change what the weights were made for, such as a vocabulary."""
     try:
-        return past.read_task_info() if past else {}
+        return start.read_task_info()
     except MachineError:
         raise
     except ConfigError:  # The file was deleted. If `describe` now gives another model, the resume says so.
         return {}
 
 
-def _inherited_classes(past: Past | None, own: ClassNames) -> ClassNames:
+def _inherited_classes(start: StartingPoint, own: ClassNames) -> ClassNames:
     """Returns the checkpoint's numbers for the classes. A warm start on other classes may well have a new head."""
-    if not past:
-        return {}
-    if past.kind == "warm start":
-        return {field: names for field, names in past.run.class_names.items() if {*names} == {*own.get(field, ())}}
-    return {field: names for field, names in past.run.class_names.items() if {*names} & {*own.get(field, ())}}
+    stored = start.manifest.run.class_names if start.manifest else {}
+    if start.kind == "warm start":
+        return {field: names for field, names in stored.items() if {*names} == {*own.get(field, ())}}
+    return {field: names for field, names in stored.items() if {*names} & {*own.get(field, ())}}
 
 
 def _digest(info: dict[str, Any]) -> str:

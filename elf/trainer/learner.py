@@ -13,28 +13,25 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, Part
 
 from elf import selectors, trees
 from elf.cluster import sharding
-from elf.config.durations import Timeline
+from elf.config.schema import Timeline
 from elf.diagnostics import not_finite, programs
 from elf.errors import ConfigError, listing, under
-from elf.flax_task import input_rounding
-from elf.flax_task.task import casts_inputs, keeps_inputs_in_float32, set_strict
+from elf.flax_task.task import casts_inputs, keeps_inputs_in_float32, refuse_rounded_inputs, set_strict
 from elf.optim import phases
-from elf.optim.chain import Optimizer, make_optimizer
 from elf.optim.config import OptimizerConfig
+from elf.optim.optimizer import Optimizer, make_optimizer
 from elf.optim.phases import Phase
 from elf.rundir import posthoc
-from elf.step import compiler, control_flow, debugging, rewriting
-from elf.step.ema import REFERENCE, Average, PowerAverage, Reference
+from elf.step import debugging, rewriting
 from elf.step.guard import Guard
-from elf.step.initial import Constants, Initializer, frozen_state_names
-from elf.step.lora import Lora
+from elf.step.initial import Constants, Initializer, Lora, frozen_state_names
 from elf.step.loss import Objective
-from elf.step.state import TrainState
+from elf.step.state import REFERENCE, Average, PowerAverage, Reference, TrainState
 from elf.step.train import Carry, TrainStep
 from elf.task import Batch, NewRows, NoReferenceError, Task, Variables
-from elf.trainer import determinism, state_arrays
+from elf.trainer import state_arrays
 from elf.trainer.config import Config
-from elf.trainer.determinism import Determinism
+from elf.trainer.step_program import StepProgram
 
 
 class Learner:
@@ -51,6 +48,7 @@ class Learner:
         new_rows: NewRows,
         *,
         strict: bool = True,
+        device_bytes: int | None = None,
     ) -> None:
         """`stored_roles` replace the guessed ones, so that a better guess never changes a run midway.
 
@@ -58,15 +56,17 @@ class Learner:
         """
         self.mesh = mesh
         self.platform: str = mesh.devices.flat[0].platform
+        self.device_bytes = device_bytes
+        """How much memory JAX may use on each device, if the devices say so."""
         self.first_batch = first_batch
-        self._config = config
-        self._task = task
-        self._timeline = timeline
+        self.config = config
+        self.task = task
+        self.timeline = timeline
         self._stored_roles = stored_roles
         self._new_rows = new_rows
         self._is_strict = strict
         self._precision = config.arithmetic
-        self._replicated = sharding.replicated(mesh)
+        self._programs: dict[Any, StepProgram] = {}
 
         set_strict(task, strict=strict)
         self.initializer = Initializer(task, config.seed, mesh, first_batch, config.phase_names)
@@ -90,9 +90,6 @@ class Learner:
         self._tx = self.optimizer.transformation()
         # It is read once, since all states must have the same one, and `nnx.bridge.ToNNX` makes a new one each time.
         self._apply_fn = getattr(getattr(task, "model", None), "apply", None)
-        self._keeps_reference = False
-        self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
-        """The state's shapes, types and shardings."""
         self._check_rows_train()
 
         dtype = self._precision.dtype
@@ -105,26 +102,42 @@ class Learner:
             task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names, strict=strict
         )
         try:
-            flow = self._control_flow()
-        except NoReferenceError:  # That has traced the loss, which reads the run's first weights.
-            self._keeps_reference = True
-            self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, variables))
-            flow = self._control_flow()
-        self._shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
-        self.train_step = TrainStep(
-            objective=self.objective,
-            phases=self.phases,
-            logged=list(self.optimizer.logged.values()),
-            accumulation=config.accumulation,
-            guard=Guard(config.guard, self.objective.prefixes),
-            shardings=self._shardings,
-            control_flow=flow,
-        )
+            self._make_step(keeps_reference=False)
+        except NoReferenceError:  # The loss reads the run's first weights.
+            self._make_step(keeps_reference=True)
+
+    def program(self, chunk: Batch) -> StepProgram:
+        """Returns the program for chunks `[K, B, ...]` of these shapes. Each shape is traced and compiled once."""
+        arrays, structure = jax.tree.flatten(chunk)
+        key = structure, *((array.shape, array.dtype) for array in arrays)
+        if key not in self._programs:
+            program = self._programs[key] = StepProgram(self, chunk)
+            if program.traced and self._precision.name == "bfloat16" and not keeps_inputs_in_float32(self.task):
+                programs.warn_if_float32(program.traced.jaxpr)
+        return self._programs[key]
+
+    def trace_step(self, batch: Batch) -> rewriting.Traced:
+        """Traces one step on a batch of these shapes. Only the first call for a shape runs the task's code."""
+        batch = sharding.abstract(batch, sharding.rows_sharding(self.mesh))
+        dry_run = jax.ShapeDtypeStruct((), bool, sharding=sharding.replicated(self.mesh))
+        with self.context():
+            return rewriting.trace(self.train_step, self.abstract_carry, self.constants.shapes, batch, dry_run)
+
+    @property
+    def abstract_carry(self) -> Carry:
+        guard_state = self.train_step.guard.initial_state(0)
+        return Carry(self.abstract_state, sharding.abstract(guard_state, sharding.replicated(self.mesh)))
+
+    @property
+    def possible_accumulations(self) -> list[int]:
+        """The values of accumulation.steps that the batch allows on this mesh, from the smallest."""
+        groups = self.config.batch_size // sharding.row_shards(self.mesh) // self.task.row_group
+        return [count for count in range(1, groups + 1) if groups % count == 0]
 
     @functools.cached_property
     def traced_loss(self) -> Any:
         """The jaxpr of each phase's loss on one micro-batch. Its last inputs are the arrays of the batch."""
-        loss = functools.partial(self.objective.trial, rows=self._config.micro_batch_size)
+        loss = functools.partial(self.objective.trial, rows=self.config.micro_batch_size)
         with self.context(), jax.disable_jit(False):
             return jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
 
@@ -134,9 +147,9 @@ class Learner:
         self.initializer.refuse_narrowed(strict=strict)
         self.constants.refuse_narrowed(strict=strict)
         dtype = self._precision.dtype
-        if dtype != jnp.float32 and casts_inputs(self._task) and not debugging.is_eager():
+        if dtype != jnp.float32 and casts_inputs(self.task) and not debugging.is_eager():
             with self.context():
-                input_rounding.refuse_blurred(self._loss_without_weights, self.first_batch, dtype, strict=strict)
+                refuse_rounded_inputs(self._loss_without_weights, self.first_batch, dtype, strict=strict)
 
     def check_lora_base(self, given: Collection[str]) -> None:
         """Refuses to let LoRA freeze a layer that stays at its initial values, in a model that is otherwise trained.
@@ -146,7 +159,7 @@ class Learner:
         trained = {*given, *self.initializer.unread}
         if not (self.lora and trained and self._is_strict):
             return
-        freeze = self._config.optimizer.freeze
+        freeze = self.config.optimizer.freeze
         meant = selectors.matching(freeze, self.task_parameters) if freeze else set()
         if untrained := sorted(name for name in self.lora.frozen_weights - meant if f"params/{name}" not in trained):
             raise ConfigError(
@@ -157,19 +170,19 @@ class Learner:
 
     def variant(self, mesh: Mesh, micro_batches: int) -> "Learner":
         """Returns the learner for another mesh and accumulation. It can trace the step, but has no batch to run."""
-        accumulation = self._config.accumulation.model_copy(update={"steps": micro_batches})
-        config = self._config.model_copy(update={"accumulation": accumulation})
+        accumulation = self.config.accumulation.model_copy(update={"steps": micro_batches})
+        config = self.config.model_copy(update={"accumulation": accumulation})
         batch = sharding.abstract(self.first_batch, sharding.rows_sharding(mesh))
         roles, rows = self._stored_roles, self._new_rows
-        return Learner(config, self._task, self._timeline, mesh, batch, roles, rows, strict=self._is_strict)
+        return Learner(config, self.task, self.timeline, mesh, batch, roles, rows, strict=self._is_strict)
 
     def with_config(self, config: Config) -> "Learner":
         """Returns the learner for a config that differs only in `accumulation.mode`. It shares the constants."""
         learner = copy.copy(self)
-        learner._config = config
-        learner.train_step = dataclasses.replace(
-            self.train_step, accumulation=config.accumulation, control_flow=learner._control_flow()
-        )
+        learner.config = config
+        learner.train_step = dataclasses.replace(self.train_step, accumulation=config.accumulation)
+        learner._programs = {}
+        learner.trace_step(self.first_batch)  # It raises if the task cannot run in that mode.
         return learner
 
     @contextlib.contextmanager
@@ -185,45 +198,12 @@ class Learner:
             return self._new_state(self.initializer(batch, placed | pretrained))
 
         # The state takes over the buffers of the arrays that are on the devices already, so no second copy is made.
-        program = self._precision.program(create, self.mesh, out_shardings=self._shardings, donate_argnums=2)
+        shardings = self.train_step.shardings
+        program = self._precision.program(create, self.mesh, out_shardings=shardings, donate_argnums=2)
         placed = self.initializer.place(given)
         pretrained = {name: placed.pop(name) for name, array in given.items() if isinstance(array, jax.Array)}
         with self.initializer.context():
             return program(self.first_batch, placed, pretrained)
-
-    def trace(self, chunk: Batch, *, quiet: bool = False) -> Any:
-        """Traces the program that runs steps on chunks of this shape. If `quiet`, the loss prints and sends nothing."""
-        span: Any = self.train_step.span
-        if quiet:
-            span = functools.partial(rewriting.call_rewritten, rewriting.without_output, span)
-        outputs = Carry(self._shardings, self._replicated), self._replicated  # type: ignore[arg-type]
-        program = self._precision.jit(span, donate_argnums=0, out_shardings=outputs)
-        guard_state = sharding.abstract(self.train_step.guard.initial_state(0), self._replicated)
-        bounds = jax.ShapeDtypeStruct((2,), jnp.int32, sharding=self._replicated)
-        chunk = sharding.abstract(chunk, sharding.rows_sharding(self.mesh, axis=1))
-        with self.context():
-            traced = program.trace(Carry(self.abstract_state, guard_state), self.constants.shapes, chunk, bounds)
-        if self._precision.name == "bfloat16" and not (quiet or keeps_inputs_in_float32(self._task)):
-            programs.warn_if_float32(traced.jaxpr)
-        return traced
-
-    def run_eagerly(self, *arguments: Any) -> Any:
-        """Takes the place of the compiled step under `jax.disable_jit`."""
-        with self.context():
-            return self.train_step.span(*arguments)
-
-    def lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
-        with jax.set_mesh(self.mesh):
-            return traced.lower()
-
-    def determinism(self, traced: jax.stages.Traced) -> Determinism:
-        return determinism.choose(self._config.deterministic, self.platform, traced.jaxpr, self.mesh.size)
-
-    def compile(self, lowered: jax.stages.Lowered, chosen: Determinism, **of_target: Any) -> jax.stages.Compiled:
-        """Compiles the step. `of_target` are the options for devices that exist only for the compiler."""
-        loops = self.train_step.control_flow.loops_over_steps
-        options = compiler.options(self.platform, deterministic=chosen.is_on, loops_over_steps=loops)
-        return compiler.compile_with(lowered, of_target | options)
 
     def trace_gradient(self, micro_batch: Batch, device: AbstractDevice | None = None) -> Any:
         """Traces one micro-batch's gradient. With `device`, the task is told that the mesh has such devices."""
@@ -241,20 +221,29 @@ class Learner:
         `state` is that after the step, which has changed nothing in it but the count.
         """
         state = state.replace(step=state.step - 1)
-        guard_state = self.train_step.guard.initial_state(0)
 
         def judged(inputs: dict[str, Any]) -> Any:
-            carry = Carry(inputs["state"], guard_state)
-            attempt = self.train_step.attempt(carry, inputs["constants"], inputs["batch"])
-            meters, grad_norms, changed_state = attempt.findings
+            gradients = self.train_step.gradients(inputs["state"], inputs["constants"], inputs["batch"])
+            meters, grad_norms, changed_state = gradients.measured
             return [meters[name] for name in self.objective.losses_and_norms], grad_norms, changed_state
 
         inputs = {"batch": batch, "constants": self.constants.arrays, "state": state}
-        rows = self._config.batch_size // self._config.accumulation.loss_calls
+        rows = self.config.batch_size // self.config.accumulation.loss_calls
         loss = functools.partial(self.objective.trial, rows=rows)
         with self.context(), jax.disable_jit(False), debugging.unchecked():
             forward = jax.make_jaxpr(loss)(state, self.constants.arrays, batch)
             return not_finite.find(judged, inputs, forward)
+
+    def _make_step(self, *, keeps_reference: bool) -> None:
+        """Lays out the state, and traces the step on it."""
+        self._keeps_reference = keeps_reference
+        self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, self.initializer.shapes))
+        """The state's shapes, types and shardings."""
+        shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
+        guard = Guard(self.config.guard, self.objective.prefixes)
+        self.train_step = TrainStep(self.objective, self.phases, self.config.accumulation, guard, shardings)
+        if not debugging.is_eager():
+            self.trace_step(self.first_batch)
 
     def _make_phases(self, params: trees.Tree) -> list[Phase]:
         parameters = self.task_parameters
@@ -266,9 +255,9 @@ class Learner:
         def make(section: OptimizerConfig, left_alone: frozenset[str]) -> Optimizer:
             if section.name == "muon" and section.options["ns_dtype"] is None:
                 section = section.model_copy(update={"ns_dtype": self._precision.name})
-            return make_optimizer(section, params, parameters, self._timeline, left_alone, strict=self._is_strict)
+            return make_optimizer(section, params, parameters, self.timeline, left_alone, strict=self._is_strict)
 
-        return phases.make_phases(self._config.phases, self._config.optimizer, parameters, frozen, make)
+        return phases.make_phases(self.config.phases, self.config.optimizer, parameters, frozen, make)
 
     def _check_rows_train(self) -> None:
         if self._is_strict and not self.lora and (frozen := self._new_rows.keys() & self.optimizer.grouping.frozen):
@@ -279,12 +268,12 @@ class Learner:
             )
 
     def _with_adapters(self, params: trees.Tree) -> trees.Tree:
-        return self.lora.attach(params, jax.random.key(self._config.seed)) if self.lora else params
+        return self.lora.attach(params, jax.random.key(self.config.seed)) if self.lora else params
 
     def _new_state(self, variables: Variables) -> TrainState:
-        ema = self._config.ema
+        ema = self.config.ema
         collections = tuple(ema.collections) if ema and ema.collections is not None else None
-        tracked = posthoc.TRACKED if self._config.posthoc_every else {}
+        tracked = posthoc.TRACKED if self.config.posthoc_every else {}
         extra_averages: list[Average] = [
             PowerAverage(name, posthoc.exponent(sigma), False, collections) for name, sigma in tracked.items()
         ]
@@ -295,7 +284,7 @@ class Learner:
             params=self._with_adapters(variables["params"]),
             model_state={name: tree for name, tree in variables.items() if name != "params"},
             tx=self._tx,
-            dropout_rng=jax.random.key(self._config.seed),
+            dropout_rng=jax.random.key(self.config.seed),
             ema_decay=self._decays,
             ema_warmup=bool(ema and ema.warmup),
             _frozen=self.optimizer.grouping.frozen,
@@ -312,20 +301,6 @@ class Learner:
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=chosen)
 
         return jax.tree.map(with_sharding, state_arrays.names(state, self.optimizer.grouping), state)
-
-    def _control_flow(self) -> control_flow.ControlFlow:
-        if debugging.is_eager():
-            return control_flow.EAGER
-        forward = self.traced_loss
-        # The backward pass takes about twice the FLOPs of the forward one.
-        flops = 3 * programs.count_flops(forward).total() * self._config.accumulation.steps
-        has_rare_phase = any(phase.every > 1 for phase in self.phases)
-        return control_flow.choose(
-            self.platform,
-            has_convolution=programs.convolves(forward),
-            needs_nesting=has_rare_phase or self._config.accumulation.splits_in_loss,
-            flops_per_device=flops / self.mesh.size,
-        )
 
     def _loss_without_weights(self, batch: Batch) -> Any:
         """Returns the loss with zeros for all variables, which is enough to find the model's inputs."""

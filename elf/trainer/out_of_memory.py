@@ -9,11 +9,11 @@ import psutil
 from elf.cluster.sharding import bytes_on_device, row_shards
 from elf.console import bytes_text
 from elf.errors import RunError, first_line
-from elf.trainer.build import Job
+from elf.trainer.learner import Learner
 
 
-class OutOfMemory(RunError, jax.errors.JaxRuntimeError):
-    """It is still JAX's error too, for a program that catches that and tries a smaller batch."""
+class OutOfMemory(RunError):
+    """A device has too little memory for the run."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -24,22 +24,22 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def explained(job: Job, advice: Callable[[Job], str]) -> Iterator[None]:
+def explained(learner: Learner, advice: Callable[[Learner], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         cause = first_line(error).rstrip(". ")
-        explanation = OutOfMemory(f"a device ran out of memory ({cause}). {advice(job)}")
+        explanation = OutOfMemory(f"a device ran out of memory ({cause}). {advice(learner)}")
         explanation.__notes__ = list(getattr(error, "__notes__", ()))
         raise explanation from error
 
 
-def check_state_fits(job: Job) -> None:
+def check_state_fits(learner: Learner) -> None:
     """Raises at once if the state alone is too large. On a CPU, the system might kill the process without a word."""
-    needed, available = bytes_on_device(job.learner.abstract_state), job.device_bytes
-    if job.learner.platform == "cpu":
+    needed, available = bytes_on_device(learner.abstract_state), learner.device_bytes
+    if learner.platform == "cpu":
         available = psutil.virtual_memory().total + psutil.swap_memory().total
     if available and needed > available:
         raise OutOfMemory(
@@ -49,20 +49,20 @@ def check_state_fits(job: Job) -> None:
         )
 
 
-def for_training(job: Job) -> str:
-    parts = job.config.accumulation.steps
-    rows = job.config.batch_size // row_shards(job.learner.mesh)
+def for_training(learner: Learner) -> str:
+    parts = learner.config.accumulation.steps
+    rows = learner.config.batch_size // row_shards(learner.mesh)
     options = []
-    if more := next((count for count in job.possible_accumulations if count >= 2 * parts), None):
+    if more := next((count for count in learner.possible_accumulations if count >= 2 * parts), None):
         options.append(f"accumulation.steps={more} (from {rows // parts} to {rows // more} rows at once on a device)")
-    remat = getattr(job.task, "remat", None)  # The recipes have this option.
+    remat = getattr(learner.task, "remat", None)  # The recipes have this option.
     if remat is None:
         options.append("remat in the model (jax.checkpoint, nn.remat or nnx.remat)")
     elif remat is not True:
         options.append("task.remat=true")
-    options.append(f"a larger mesh.fsdp (the state takes {bytes_text(bytes_on_device(job.learner.abstract_state))})")
+    options.append(f"a larger mesh.fsdp (the state takes {bytes_text(bytes_on_device(learner.abstract_state))})")
     return f"Try {', or '.join(options)}. `elf plan --target` finds the smallest accumulation that fits."
 
 
-def for_evaluation(job: Job) -> str:
-    return f"Try a smaller eval.batch_size than {job.config.eval_batch_size}."
+def for_evaluation(learner: Learner) -> str:
+    return f"Try a smaller eval.batch_size than {learner.config.eval_batch_size}."

@@ -10,7 +10,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,19 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from elf import trees
-from elf.cluster import hosts, stalls
-from elf.cluster.signals import StopSignals
+from elf.cluster import distributed, stalls
 from elf.config.schema import validate
-from elf.diagnostics import changes
+from elf.data.feed import Chunk
 from elf.errors import ElfWarning
-from elf.monitor.timing import Stopwatch
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.step import compiler
 from elf.step.state import TrainState
-from elf.trainer import accumulation, mixture
-from elf.trainer.build import Job
+from elf.trainer import accumulation, changes
 from elf.trainer.config import Config
-from elf.trainer.dispatch import Dispatcher
+from elf.trainer.dispatch import dry_run, losses_and_norms
 from elf.trainer.learner import Learner
 
 _NOISY_TRIALS = 6
@@ -50,27 +47,37 @@ class CannotTellError(Exception):
 class Prober:
     """It holds the state while it measures, since a step takes the buffers of a large one."""
 
-    def __init__(self, job: Job, manifest: Manifest, program: Any, state: TrainState) -> None:
-        """`state` is that of the checkpoint, and `program` is that of `Job.compile_probe`."""
-        self._job = job
+    def __init__(
+        self,
+        learner: Learner,
+        manifest: Manifest,
+        info: RunInfo,
+        state: TrainState,
+        read_chunk: Callable[[], Chunk | None],
+    ) -> None:
+        """`learner` and `info` are today's, and `state` is the checkpoint's.
+
+        `read_chunk` reads the chunk with the checkpoint's last batch, anew at each call.
+        """
+        self._todays_learner = learner
+        self._learner = learner
+        """The one that measures. It may come to have the checkpoint's settings."""
         self._manifest = manifest
-        self._learner = job.learner
-        self._program = program
+        self._info = info
         self._state = state
+        self._read_chunk = read_chunk
         self.is_random = False
         """Whether the batch has turned out to be another one each time that it is read."""
 
     @property
     def state(self) -> TrainState:
-        return _laid_out_like(self._job.learner, self._state)
+        return _laid_out_like(self._todays_learner, self._state)
 
     def difference(self, *, is_data_rounded: bool) -> tuple[Sequence[float], Sequence[float]] | None:
         """Returns the stored probe and today's, if they differ by more than rounding. Every host must call this."""
-        before, then, now = self._manifest.probe, self._manifest.run, self._job.info
+        before, then, now = self._manifest.probe, self._manifest.run, self._info
         if not before:
             raise CannotTellError("the checkpoint has no numbers to compare them by")
-        if not self._program:
-            raise CannotTellError("this run cannot run its loss without training")
         is_exact = then.is_deterministic and now.is_deterministic and not is_data_rounded
         tolerance = loss_tolerance(is_same_platform=is_exact and not changes.has_moved(then, now))
         after = self._measure()
@@ -89,25 +96,24 @@ class Prober:
 
     def _measure(self, dropout_rng: jax.Array | None = None) -> list[float]:
         step, state = self._manifest.step, self._state
-        feed = self._job.feed
-        if self._job.config.data.mixture:
-            names = self._job.comparison.sources
-            feed = feed.with_loader(mixture.as_saved(feed.loader, self._job.config, self._manifest, names))
-        with stalls.waiting(f"the batch of step {step}"):
-            chunk = feed.chunk_of_step(step)
-        guard_state = self._learner.train_step.guard.initial_state(0)
         given = state if dropout_rng is None else state.replace(dropout_rng=dropout_rng)
-        dispatcher = Dispatcher(self._learner, self._program, given, guard_state, None, StopSignals(), Stopwatch())
-        numbers = dispatcher.probe(self._program, chunk)
-        self._state = dispatcher.state
+        self._state, statistics = dry_run(self._learner, given, self._chunk(), step)
         if dropout_rng is not None:
             self._state = self._state.replace(dropout_rng=state.dropout_rng)
-        assert numbers
-        return numbers
+        if not statistics:
+            raise CannotTellError("this run cannot run its loss without training")
+        return losses_and_norms(self._learner, statistics)
+
+    def _chunk(self) -> Chunk:
+        with stalls.waiting(f"the batch of step {self._manifest.step}"):
+            chunk = self._read_chunk()
+        if not chunk:
+            raise CannotTellError("the checkpoint's last batch cannot be read again")
+        return chunk
 
     def _measure_with_noise(self, trial: int) -> list[float]:
         """Measures with the lowest bits of each weight flipped. Flipping them again gives the weights back."""
-        then, now = self._manifest.run, self._job.info
+        then, now = self._manifest.run, self._info
         low_bits = 0xF if _computes_in_float32(then) and _computes_in_float32(now) else 0xFFFF
         dropout_rng = None
         if any(then.platform[name] != now.platform[name] for name in ("jax", "flax")):
@@ -123,36 +129,43 @@ class Prober:
 
     @functools.cached_property
     def _flipping(self) -> Any:
-        shardings = jax.tree.map(lambda shape: shape.sharding, self._learner.abstract_state.params)
-        return jax.jit(_flipped, donate_argnums=0, out_shardings=shardings)
+        return jax.jit(_flipped, donate_argnums=0, out_shardings=self._learner.train_step.shardings.params)
 
     def _take_stored_settings(self) -> bool:
         """Goes over to the step as the checkpoint's config had it. It returns False if that is the present one."""
-        job, then = self._job, self._manifest.run
+        today, then, now = self._todays_learner, self._manifest.run, self._info
         keys = ["accumulation", "precision", "matmul_precision"]
-        if len(job.config.phases or ()) > 1:  # A later phase sees the update of an earlier one.
+        if len(today.phases) > 1:  # A later phase sees the update of an earlier one.
             keys += ["optimizer", "phases"]
-        timeline = dataclasses.replace(job.timeline, total_steps=then.total_steps or job.timeline.total_steps)
-        changed = changes.of_config(then, job.info, {})
-        has_same_mode = then.mixes_rows in (None, job.info.mixes_rows)
-        if timeline == job.timeline and has_same_mode and not any(key.partition(".")[0] in keys for key in changed):
+        timeline = dataclasses.replace(today.timeline, total_steps=then.total_steps or today.timeline.total_steps)
+        changed = changes.of_config(then, now, {})
+        has_same_mode = then.mixes_rows in (None, now.mixes_rows)
+        if timeline == today.timeline and has_same_mode and not any(key.partition(".")[0] in keys for key in changed):
             return False
+        chunk = self._chunk()
         program = None
         # The run no longer needs those settings, so whatever goes wrong with them must not stop it.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore", category=ElfWarning):
-            config = validate(Config, job.config.plain() | {key: then.config.get(key) for key in keys})
+            config = validate(Config, today.config.plain() | {key: then.config.get(key) for key in keys})
             config = accumulation.resolved(config, accumulation.known_mixing(then))
             roles = {name: parameter.role for name, parameter in self._manifest.parameters.items()}
-            mesh, batch = job.learner.mesh, job.feed.first_batch
-            learner = Learner(config, job.task, timeline, mesh, batch, roles, job.info.new_rows, strict=False)
-            state = _laid_out_like(learner, self._state)
-            program = learner.compile(
-                learner.lower(learner.trace(job.feed.chunk_shapes(), quiet=True)), job.determinism
+            learner = Learner(
+                config,
+                today.task,
+                timeline,
+                today.mesh,
+                today.first_batch,
+                roles,
+                now.new_rows,
+                strict=False,
+                device_bytes=today.device_bytes,
             )
-        room = job.device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if hosts.any_of(program is None or compiler.memory_bytes(program) > room):
+            state = _laid_out_like(learner, self._state)
+            program = learner.program(chunk.batches).compile_probe()
+        room = today.device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if distributed.any_of(program is None or compiler.memory_bytes(program) > room):
             raise CannotTellError("the step cannot run here with the checkpoint's settings")
-        self._learner, self._program, self._state = learner, program, state
+        self._learner, self._state = learner, state
         return True
 
 

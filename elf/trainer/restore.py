@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from elf.cluster import hosts
+from elf.cluster import distributed
 from elf.errors import under
 from elf.rundir import checkpoints, faults, weights
 from elf.rundir.directory import RunDir, StepDir
@@ -76,9 +76,11 @@ def read_warm_start(job: Job) -> dict[str, Any]:
 def read_checkpoint(job: Job, folder: StepDir, *, is_own: bool) -> Restored:
     """Reads a checkpoint of this run, or one that it is forked from, straight to where the step needs each array."""
     learner = job.learner
-    manifest = faults.read_on_all_hosts(folder.path, hosts.all_gather, lambda: read_manifest(folder), same_files=True)
+    manifest = faults.read_on_all_hosts(
+        folder.path, distributed.all_gather, lambda: read_manifest(folder), same_files=True
+    )
     shardings = check_fit(manifest, learner, is_resume=is_own)
-    arrays = checkpoints.read_arrays(folder, manifest, shardings, hosts.all_gather)
+    arrays = checkpoints.read_arrays(folder, manifest, shardings, distributed.all_gather)
     state = state_arrays.from_arrays(arrays, manifest, learner.abstract_state, learner.optimizer.grouping)
     if not is_own:  # A fork has its own seed.
         make_key = jax.jit(jax.random.key, out_shardings=learner.abstract_state.dropout_rng.sharding)

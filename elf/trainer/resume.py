@@ -1,70 +1,205 @@
-"""What a run takes over from the checkpoint that it starts at."""
+"""What a run does with its checkpoint, once that is restored: it checks the task, and takes over the parts' states."""
 
 import dataclasses
 import functools
+import json
+import math
+from typing import Any
 
-from elf.cluster import hosts
-from elf.diagnostics import changes
-from elf.meters import MetricAccumulator
-from elf.monitor.divergence import Divergence
-from elf.rundir import records
+from elf import console
+from elf.cluster import distributed
+from elf.config.schema import show
+from elf.data.comparing import Match
+from elf.errors import ConfigError, on_all_hosts, warn
+from elf.optim import schedules
+from elf.rundir import records, upgrade
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import Manifest
-from elf.step.guard import GuardState
-from elf.step.spikes import Levels
-from elf.storage import retries
+from elf.rundir.manifest import Manifest, RunInfo
+from elf.storage import access
+from elf.task import hook
+from elf.trainer import changes, log, probe
 from elf.trainer.build import Job
+from elf.trainer.changes import Change, Comparison
 from elf.trainer.early_stopping import EarlyStopping
+from elf.trainer.probe import Prober
+
+# A finished run makes no step, so it would give its old weights back for other values of these sections.
+_TRAINING_SECTIONS = ("optimizer", "phases", "ema", "lora")
 
 
-def continued_accumulator(job: Job, manifest: Manifest | None, last_logged_step: int) -> MetricAccumulator:
-    """Returns the checkpoint's sums, with those of its pending records that the run's log still lacks."""
-    if not manifest:
-        return MetricAccumulator()
-    stored = manifest.accumulator
-    pending = [record for record in stored.pending if job.is_resume and record.step > last_logged_step]
-    accumulator = dataclasses.replace(stored, pending=tuple(pending))
-    was_shortened_to_end_here = last_logged_step < manifest.step == job.timeline.total_steps
-    if was_shortened_to_end_here and not accumulator.is_pending(manifest.step):
-        return accumulator.with_pending_record(ends_window=True)
-    return accumulator
+def compare_task(job: Job, info: RunInfo, comparison: Comparison, prober: Prober | None) -> Comparison:
+    """Returns the comparison with any change of the constants, and any that the probe finds.
+
+    `info` has the digest of the constants. Every host must call this.
+    """
+    assert comparison.checkpoint
+    then = comparison.checkpoint.run
+    found = [*comparison.changes, *changes.of_constants(then, info)]
+    corrections = list(comparison.corrections)
+    has_same_examples = comparison.has_same_examples or corrections
+    has_same_batch = has_same_examples and then.config["batch_size"] == job.config.batch_size
+    if prober and has_same_batch and not found:
+        is_affected = bool(job.learner.objective.frozen_state) or job.inputs.train.uses_global_generators
+        is_corrected = upgrade.may_compute_otherwise(then.version, then.config, is_affected=is_affected)
+        (corrections if is_corrected else found).extend(_of_loss(job, comparison, comparison.checkpoint.step, prober))
+    return dataclasses.replace(comparison, changes=found, corrections=corrections)
 
 
-def continued_guard(job: Job, manifest: Manifest | None) -> GuardState:
-    """Returns the guard's stored state. A fork with another loss or other data has to learn its own level."""
-    guard = job.learner.train_step.guard
-    if not manifest:
-        return guard.initial_state(0)
-    levels = None
-    if manifest.levels and (job.is_resume or _has_same_loss(job)):
-        levels = Levels.from_json(manifest.levels)
-    not_finite_steps = manifest.health["not_finite_steps"] if manifest.health else ()
-    return guard.initial_state(manifest.accumulator.streak, levels, not_finite_steps)
+def refuse_changes(job: Job, comparison: Comparison, *, is_finished: bool) -> None:
+    """Refuses another task, and a finished run whose weights would have been trained otherwise."""
+    if job.accepts_changes:
+        return
+    changes.refuse(comparison)
+    if not (is_finished and comparison.is_resume):
+        return
+    for key, (before, now) in config_changes(job, comparison).items():
+        if key.partition(".")[0] in _TRAINING_SECTIONS:
+            problem = (
+                f"this run is finished, and its weights were trained with {show(before)}, not {show(now)}. "
+                "Use a new workdir, or raise `steps` to train on with the new value."
+            )
+            raise on_all_hosts(ConfigError(problem, key))
 
 
-def continued_early_stopping(job: Job, manifest: Manifest | None, rundir: RunDir) -> EarlyStopping:
-    """Returns the stored count of evaluations, as long as their scores can be compared with those to come."""
-    stop = job.config.stop
-    if not (stop and manifest and job.is_resume):
-        return EarlyStopping(stop)
+def with_accepted_changes(info: RunInfo, comparison: Comparison) -> RunInfo:
+    """Returns what the checkpoints to come say of the run. The one from before a change is kept for good."""
+    info = dataclasses.replace(info, eval_sets=comparison.eval_sets)
+    if not (comparison.checkpoint and comparison.is_resume and (comparison.changes or comparison.corrections)):
+        return info
+    step = comparison.checkpoint.step
+    info = dataclasses.replace(info, kept_steps=[*info.kept_steps, step])
+    if not _has_other_scores(comparison):
+        return info
+    renamed = {prefix: {**each, "digest": f"{each['digest']}@{step}"} for prefix, each in info.eval_sets.items()}
+    return dataclasses.replace(info, eval_sets=renamed)
+
+
+def config_changes(job: Job, comparison: Comparison) -> dict[str, list[Any]]:
+    """Returns [before, now] for each key of the config that has changed since the checkpoint."""
+    assert comparison.checkpoint
+    return changes.of_config(comparison.checkpoint.run, job.info, changes.default_config(job.config, job.info))
+
+
+def history_entry(job: Job, comparison: Comparison) -> dict[str, list[Any]]:
+    """Returns a resume's `config_changes`, and [before, now] for each change that the config does not show."""
+    if not comparison.is_resume:
+        return {}
+    others = [*comparison.changes, *comparison.corrections, *comparison.changed_eval_sets]
+    return config_changes(job, comparison) | {change.name: [change.before, change.now] for change in others}
+
+
+def state_dicts(job: Job, comparison: Comparison, rundir: RunDir, *, has_steps: bool) -> dict[str, Any]:
+    """Returns the state that each part goes on from, by its name. A part that has none starts anew."""
+    counts_anew = has_steps and _has_other_scores(comparison)
+    count = None if counts_anew else early_stopping(job, comparison, rundir).state_dict()
+    states = carried_over(comparison) | {"early_stopping": count}
+    return {name: state for name, state in states.items() if state is not None}
+
+
+def carried_over(comparison: Comparison) -> dict[str, Any]:
+    """Returns the checkpoint's states, without what they know of losses that those to come cannot be compared with."""
+    states = dict(comparison.checkpoint.state_dicts) if comparison.checkpoint else {}
+    states["data"] = comparison.data_state
+    if not comparison.has_same_loss:
+        states.pop("divergence", None)
+    if "guard" in states and not (comparison.is_resume or comparison.has_same_loss):
+        states["guard"] = states["guard"] | {"levels": None}
+    return states
+
+
+def early_stopping(job: Job, comparison: Comparison, rundir: RunDir) -> EarlyStopping:
+    """Returns the run's count of evaluations up to its checkpoint. Every host must call this."""
+    stop, checkpoint = job.config.stop, comparison.checkpoint
+    counter = EarlyStopping(stop)
+    if not (stop and checkpoint and comparison.is_resume):
+        return counter
     eval_set, _, _ = stop.metric.partition("/")
-    if any(change.name == f"{eval_set}/examples" for change in changes.of_eval_sets(manifest.run, job.info)):
-        return EarlyStopping(stop)
-    early_stopping = EarlyStopping(stop, manifest.patience)
-    if manifest.accumulator.is_pending(manifest.step):  # A stop put its evaluation off, so only the log can have that.
-        log = rundir.metrics_file
-        find = functools.partial(records.find, log, [manifest.step])
-        logged = retries.retrying_any_error(log, find) if hosts.is_primary() else {}
-        early_stopping.add(manifest.step, hosts.broadcast(logged.get(manifest.step, {})))
-    return early_stopping
+    if any(change.name == f"{eval_set}/examples" for change in comparison.changed_eval_sets):
+        return counter
+    if state := checkpoint.state_dicts.get("early_stopping"):
+        counter.load_state_dict(state)
+    if log.saved_sums(checkpoint).is_pending(checkpoint.step):  # A stop put its evaluation off. The log may have it.
+        find = functools.partial(records.find, rundir.metrics_file, [checkpoint.step])
+        logged = access.retrying_any_error(rundir.metrics_file, find) if distributed.is_primary() else {}
+        counter.add(checkpoint.step, distributed.broadcast(logged.get(checkpoint.step, {})))
+    return counter
 
 
-def continued_divergence(job: Job, manifest: Manifest | None) -> Divergence:
-    """Returns the detector's stored state, as long as the earlier losses can be compared with those to come."""
-    return Divergence(**manifest.divergence) if manifest and _has_same_loss(job) else Divergence()
+def show_start(job: Job, comparison: Comparison, rundir: RunDir, steps: range, *, is_finished: bool) -> None:
+    """Says where the run starts from, and what has changed since that checkpoint."""
+    checkpoint = comparison.checkpoint
+    if checkpoint and comparison.is_resume:
+        finished = f"The run in {rundir} is already finished, at step {steps.start}."
+        console.say(finished if is_finished else f"Resuming from step {steps.start}.")
+        _show_changes(job, comparison, checkpoint)
+    else:
+        if rundir.history_file.exists():
+            console.say(f"The run in {rundir} has no checkpoint, so it starts over.")
+        if job.config.init:
+            what = f"step {steps.start}" if checkpoint else "the weights"
+            console.say(f"Starting from {what} of {job.config.init.source}.")
+    if not (checkpoint and steps):
+        return
+    _show_jump_in_learning_rate(job, comparison, checkpoint)
+    if moved := changes.differences(checkpoint.run.platform, job.info.platform):
+        listed = ", ".join(f"{name}: {old} -> {new}" for name, (old, new) in moved.items())
+        console.say(f"  {listed}. The run goes on the same to rounding, not to the bit.")
 
 
-def _has_same_loss(job: Job) -> bool:
-    comparison = job.comparison
-    has_same_sources = comparison.has_same_examples and len(comparison.sources) == len(job.info.data)
-    return has_same_sources and not (comparison.changes or comparison.corrections)
+def _show_changes(job: Job, comparison: Comparison, checkpoint: Manifest) -> None:
+    for key, (old, new) in config_changes(job, comparison).items():
+        console.say(f"  {key}: {json.dumps(old, ensure_ascii=False)} -> {json.dumps(new, ensure_ascii=False)}")
+    kept = f"The checkpoint of step {checkpoint.step} is kept for good."
+    for change in comparison.changes:
+        console.say(f"  Accepted: {change.key}{': ' if change.key else ''}{change.problem} {kept}")
+    for change in comparison.corrections:
+        warn(
+            f"{change.problem} elf {checkpoint.run.version} saved it, so the cause may be one of the corrections in "
+            f"elf's changelog, and the run goes on. {kept}"
+        )
+    if Match.ROUNDED in comparison.matches:
+        console.say("  The training examples are rounded otherwise here, so the run is the same only to rounding.")
+    if comparison.is_sampled_only:
+        console.say("  The training data was not read whole, so only its length and a sample of it were compared.")
+    for change in comparison.changed_eval_sets:
+        warn(change.problem)
+
+
+def _show_jump_in_learning_rate(job: Job, comparison: Comparison, checkpoint: Manifest) -> None:
+    """Says so if the schedule would not have given the learning rate that the checkpoint's last step applied."""
+    schedule = job.learner.optimizer.grouping.learning_rate
+    is_from_config = schedules.is_built_in(schedule) and not job.config.optimizer.modifiers
+    if is_from_config and comparison.is_resume and not config_changes(job, comparison):
+        return  # Evaluating a schedule compiles programs, which would slow every restart.
+    last, step = log.saved_sums(checkpoint).hyperparameters.get("train/learning_rate"), checkpoint.step
+    if last is not None and not math.isclose(last, float(schedules.at(schedule, step - 1)), rel_tol=1e-4):
+        console.say(f"  The learning rate jumps from {last:.4g} to {float(schedules.at(schedule, step)):.4g}.")
+
+
+def _has_other_scores(comparison: Comparison) -> bool:
+    """Another loss gives other scores on the same examples, so each evaluation set then counts as a new one."""
+    return any(not change.name.startswith("train/") for change in comparison.changes)
+
+
+def _of_loss(job: Job, comparison: Comparison, step: int, prober: Prober) -> list[Change]:
+    try:
+        difference = prober.difference(is_data_rounded=Match.ROUNDED in comparison.matches)
+    except probe.CannotTellError as reason:
+        doubt = f"elf cannot tell whether the model and the loss are still the same, since {reason}."
+        if job.accepts_changes:
+            return [Change("loss", None, None, doubt)]
+        console.say(doubt)
+        return []
+    if prober.is_random or Match.RANDOM in comparison.matches:
+        warn(
+            "the training examples are other ones each time that they are read, so the resume is not exact. "
+            "Draw random numbers from the `rng` of the task's `transform`."
+        )
+    if not difference:
+        return []
+    parts = ["the model", *(f"the task's `{name}`" for name in ("transform", "constants") if hook(job.task, name))]
+    problem = (
+        f"{', '.join(parts)} or the loss is not the one that this run had before: "
+        f"on the batch of step {step}, {probe.describe(*difference)}."
+    )
+    return [Change("loss", *difference, problem)]

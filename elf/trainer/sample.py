@@ -9,15 +9,14 @@ import jax
 import pydantic
 
 from elf import pictures
-from elf.config.durations import Interval
 from elf.config.imports import typed, with_defaults
-from elf.config.schema import Count, Section, show
+from elf.config.schema import Count, Interval, Section, show
 from elf.errors import ConfigError, during
 from elf.rundir.samples import Samples
 from elf.step import keys
+from elf.step.compiler import Precision
 from elf.step.initial import Constants
 from elf.step.loss import task_variables
-from elf.step.precision import Precision
 from elf.task import Task, Variables, hook
 
 
@@ -56,14 +55,19 @@ class SampleRequest:
         return typed(task.sample, keywords)
 
     def draw(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> Samples:
+        """Returns the samples as a run stores them."""
+        return as_samples(self.call(task, weights, constants, precision))
+
+    def call(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> Any:
+        """Returns what the task's `sample` gives."""
         variables = task_variables(weights, constants.arrays, precision.dtype)
         with during("sampling"), precision.context():
             key = keys.derive(jax.random.key(self.seed), keys.Use.SAMPLE)
             drawn = task.sample(variables, key, **self.checked_keywords(task))
-        return _checked(jax.block_until_ready(drawn))
+        return jax.block_until_ready(drawn)
 
 
-def _checked(drawn: Any) -> Samples:
+def as_samples(drawn: Any) -> Samples:
     """Returns what a task's `sample` gave as texts, or as one picture."""
     if isinstance(drawn, list | tuple) and all(isinstance(sample, str) for sample in drawn):
         return list(drawn)

@@ -8,7 +8,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
-from elf.cluster import hosts, sharding
+from elf.cluster import distributed, sharding
 from elf.errors import listing
 from elf.storage import compile_cache
 
@@ -17,7 +17,7 @@ from elf.storage import compile_cache
 def enabled() -> Iterator[str | None]:
     """Turns the cache on for a block, where that is safe. Otherwise it yields why not. Every host must call this."""
     with compile_cache.enabled():
-        left_out = _hosts_left_out() if hosts.is_multihost() else []
+        left_out = _hosts_left_out() if distributed.is_multihost() else []
         if not left_out:
             yield None
             return
@@ -33,13 +33,13 @@ def _hosts_left_out() -> list[int]:
     """Tries the cache with a new program. A shared folder is not enough, since flags and versions are in the key."""
     offer = f"elf_probe_{secrets.token_hex(8)}" if compile_cache.location() else None
     with compile_cache.disabled():  # This compiles the program that the later gathers use again.
-        name = hosts.any_of(offer)
+        name = distributed.any_of(offer)
     if not name:
         return []
-    everywhere = sharding.replicated(hosts.flat_mesh())
+    everywhere = sharding.replicated(distributed.flat_mesh())
     compile_cache.compile_probe(name, everywhere)
-    hosts.all_gather(None)  # After this, host 0 has stored it.
-    found = hosts.all_gather(compile_cache.compile_probe(name, everywhere))
-    if hosts.is_primary():
+    distributed.all_gather(None)  # After this, host 0 has stored it.
+    found = distributed.all_gather(compile_cache.compile_probe(name, everywhere))
+    if distributed.is_primary():
         compile_cache.remove_probe(name)
     return [host for host, is_found in enumerate(found) if not is_found]

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 
 from elf import adapters, trees
 from elf.errors import ConfigError, listing
-from elf.optim.chain import slot_names
-from elf.optim.groups import Grouping
+from elf.optim.optimizer import Grouping, slot_names
 from elf.rundir import posthoc
 from elf.rundir.manifest import Manifest, StoredParameter
 from elf.step.state import TrainState

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from elf.cli.plan import targets
-from elf.cli.plan.memory import Estimate
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
 from elf.diagnostics import hlo, programs
 from elf.rundir.directory import RunDir
+from elf.runs import targets
+from elf.runs.plan import show_plan
 from elf.step import compiler
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
@@ -142,22 +142,23 @@ def _measure(traced: jax.stages.Traced, compiled: jax.stages.Compiled, devices: 
 
 def elf_step(keys: dict[str, Any], train_data: Any, *flags: str, task: Any = None) -> Step:
     """`keys` must give the size of every axis of the mesh, and JAX must have as many CPU devices."""
-    job = _build(keys, Arguments(task, train_data), flags, for_h100s=True)
-    compiled = job.learner.compile(job.lowered_step, job.determinism, **H100.compiler_options())
-    return _measure(job.traced_step, compiled, job.learner.mesh.size, job.learner.abstract_state.params)
+    job = _build(keys, Arguments(task, train_data), flags)
+    compiled = job.learner.program(job.feed.chunk_shapes()).compile_for_target(**H100.compiler_options())
+    return _measure(job.program.traced, compiled, job.learner.mesh.size, job.learner.abstract_state.params)
 
 
 def estimated_bytes(keys: dict[str, Any], train_data: Any, *flags: str) -> int:
     """Returns a device's memory as `elf plan` estimates it without a target."""
-    job = _build(keys, Arguments(train_data=train_data), flags, for_h100s=False)
-    return sum(Estimate(job).memory(job.config.accumulation.steps).values())
+    overrides = [("data", "{train: null}"), *(flag.split("=", 1) for flag in flags)]
+    config = layers.read(keys).overridden(overrides)
+    return show_plan(config, Arguments(train_data=train_data), say=lambda line: None)["memory_bytes"]
 
 
-def _build(keys: dict[str, Any], arguments: Arguments, flags: tuple[str, ...], *, for_h100s: bool) -> Job:
+def _build(keys: dict[str, Any], arguments: Arguments, flags: tuple[str, ...]) -> Job:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [flag.split("=", 1) for flag in flags]
         values = layers.read(keys | {"data": {"train": None, "eval": None, "cache_dir": folder}}).overridden(overrides)
         config = validate(Config, values.values)
         count = config.mesh.data * config.mesh.fsdp * config.mesh.tensor
-        devices = H100.devices(count) if for_h100s else jax.devices()[:count]
+        devices = H100.devices(count)
         return build(config, arguments, RunDir(Path(folder) / "run"), StopSignals(), planned_devices=devices)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 import elf
-from elf.cluster import mesh
+from elf import mesh
 from scripts.bench import _baseline
 from scripts.bench._compiled import H100, Step, elf_step, estimated_bytes, hand_written
 from scripts.bench._gpu_works import GPT2_SMALL, LLAMA_1B, Decoder

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import elf
-from elf.config.durations import Timeline
+from elf.config.schema import Timeline
 from elf.rundir.best import Scoreboard
 from elf.rundir.checkpoints import read_arrays
 from elf.rundir.directory import RunDir

@@ -5,11 +5,11 @@ import itertools
 import jax
 import numpy as np
 
-from elf.cluster.mesh import MeshConfig, make_mesh
 from elf.config import layers
 from elf.config.schema import validate
 from elf.data.feed import Feed
 from elf.data.formats import tfds
+from elf.mesh import MeshConfig, make_mesh
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments, make_inputs
 from scripts.bench._shared import ratio, seconds

@@ -31,7 +31,7 @@ def job(rows: int, **task: object) -> Job:
 
 
 if __name__ == "__main__":
-    flops = count_flops(job(8).traced_step.jaxpr)["model"]
+    flops = count_flops(job(8).program.traced.jaxpr)["model"]
     print(f"GFLOP a row (at most 830; the original takes 1072): {flops / 8e9:.0f}", flush=True)
-    held = job(4, row_group=4, remat=True).lowered_step.compile().memory_analysis().temp_size_in_bytes
+    held = job(4, row_group=4, remat=True).program.lowered.compile().memory_analysis().temp_size_in_bytes
     print(f"GB of temporaries at 4 rows, rematerialised (at most 3; the original takes 9.6): {held / 1e9:.2f}")

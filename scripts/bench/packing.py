@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from elf.data.streams import Stream
+from elf.data.source import FlatArray
 from elf.recipes.lm.documents import Documents
 
 DOCUMENTS = 10_000_000
@@ -19,7 +19,7 @@ def peak_bytes() -> int:
 if __name__ == "__main__":
     # The lengths are like those of web text, with a mean of 700 tokens. Packing reads no token.
     ends = (np.random.default_rng(0).lognormal(6.05, 1, DOCUMENTS).astype(np.int64) + 2).cumsum()
-    stream = Stream(int(ends[-1]), read=None, ends=lambda: ends, where=str)
+    stream = FlatArray(int(ends[-1]), read=None, ends=lambda: ends, where=str)
     before, started = peak_bytes(), time.perf_counter()
     rows = Documents([stream], CONTEXT, vocabulary=50_257, tokenizer=None, mark_streams=[], is_one_text=False)
     seconds, gigabytes = time.perf_counter() - started, (peak_bytes() - before) / 1e9

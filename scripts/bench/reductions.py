@@ -8,12 +8,13 @@ import sys
 
 import jax
 
-from elf.cli.plan import targets
-from elf.cluster import mesh, sharding
+from elf import mesh
+from elf.cluster import sharding
 from elf.config import layers
 from elf.config.schema import validate
 from elf.data.spec import ElementSpec
 from elf.diagnostics import hlo
+from elf.runs import targets
 from elf.trainer.config import Config
 from elf.trainer.learner import Learner
 from scripts.bench import _loops, _works
@@ -32,9 +33,9 @@ if __name__ == "__main__":
     grid, spec = mesh.make_mesh(config.mesh, devices), ElementSpec.of(work.data)
     batch = spec.shapes((work.batch_size,), sharding.rows_sharding(grid))
     learner = Learner(config, _loops.task(work), config.timeline(1), grid, batch, {}, {})
-    traced = learner.trace(spec.shapes((2, work.batch_size), None))
+    step = learner.program(spec.shapes((2, work.batch_size), None))
     options = target.compiler_options() if target else {}
-    compiled = learner.compile(learner.lower(traced), learner.determinism(traced), **options)
+    compiled = step.compile_for_target(**options)
     program = hlo.parse(compiled.as_text(), DEVICES)
     times = summed_values(program) / sum(x.size for x in jax.tree.leaves(learner.abstract_state.params))
     print(f"Gradient reductions in {MICRO_BATCHES} micro-batches, on {devices[0].device_kind} (1): {times:.2f}")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import jax
 
-from elf.cluster.mesh import MeshConfig, make_mesh
 from elf.config.schema import validate
 from elf.data.feed import Feed
+from elf.mesh import MeshConfig, make_mesh
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments, make_inputs
 from scripts.bench import _corpus

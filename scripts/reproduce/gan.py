@@ -11,7 +11,8 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import KNeighborsClassifier
 
 from elf.data.config import DataConfig
-from elf.data.locate import locate
+from elf.data.dataset import Dataset
+from elf.data.resolve import resolve
 from scripts.reproduce._shared import EXAMPLES, elf, fresh_folder, train
 
 SIDE = 45
@@ -19,7 +20,7 @@ SAMPLES = SIDE * SIDE
 
 
 def real(split: str) -> tuple[np.ndarray, np.ndarray]:
-    rows = list(locate(f"tfds:fashion_mnist@{split}", DataConfig(), None).read())
+    rows = list(Dataset(resolve(f"tfds:fashion_mnist@{split}", DataConfig()), DataConfig()).raw)
     return np.stack([row["image"].ravel() / 255 for row in rows]), np.array([row["label"] for row in rows])
 
 

@@ -24,7 +24,7 @@ PLANS = {
 
 
 def compile_elf_b(text: Path, workdir: Path) -> None:
-    from elf.cluster import mesh
+    from elf import mesh
     from elf.cluster.signals import StopSignals
     from elf.config import layers
     from elf.config.schema import validate
@@ -38,7 +38,7 @@ def compile_elf_b(text: Path, workdir: Path) -> None:
         Config, layers.read({"extends": "flow_owt", "data": {"train": str(text)}, "steps": 95_000}).values
     )
     job, started = build(config, Arguments(), RunDir(workdir), StopSignals()), time.monotonic()
-    program = job.lowered_step.compile()
+    program = job.program.lowered.compile()
     took, code = time.monotonic() - started, program.as_text()
     moves = {kind: code.count(f" {kind}(") for kind in ("all-reduce", "all-gather", "all-to-all", "collective-permute")}
     print(f"ELF-B's step compiles for {job.learner.mesh.size} devices in {took:.0f} s, with {moves}.")

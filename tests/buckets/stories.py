@@ -21,7 +21,7 @@ import safetensors.numpy
 from PIL import Image
 
 import elf
-from elf import RunError
+from elf import RunError, cache_folder
 from elf.data.cache import reading
 from elf.storage import files, locks, parts, paths
 from tests import runs, toys
@@ -412,14 +412,13 @@ def large_data_is_read_by_ranges_and_copied_only_once_that_pays(place):
     def batches(folder, cache, steps, **data):
         train = [{"name": "text", "source": f"{folder}/*.jsonl"}, {"name": "bin", "source": f"{folder}/tokens.bin"}]
         config = runs.config(task=task, data={"train": train, "cache_dir": cache, **data}, steps=steps, batch_size=2)
-        loader, _ = runs.mixture_leg(config, runs.task_of(config), None, steps)
-        return runs.bits(list(loader.training_batches(range(steps), 2, np.arange(2))))
+        return runs.bits(list(runs.host_batches(config, runs.task_of(config), None, range(steps))))
 
     def copies():
         for thread in threading.enumerate():
             if thread.name == "elf-copy":
                 thread.join()
-        return sorted(path.stat().st_size // 10**6 for path in paths.user_cache().glob("*.copy"))
+        return sorted(path.stat().st_size // 10**6 for path in cache_folder.user_cache().glob("*.copy"))
 
     remote = f"{place.bucket}/up", f"{place.bucket}/cache"
     expected = batches("up", "cache", 150)

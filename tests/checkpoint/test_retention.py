@@ -74,6 +74,21 @@ def test_the_best_does_not_depend_on_the_log(tmp_path, harm):
     assert elf.load(tmp_path, step="best")["params"]["w"] == -3
 
 
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("{")])
+def test_a_checkpoint_whose_scores_are_lost_is_kept(tmp_path, harm):
+    scores = {3: 5, 8: 1}
+    train(tmp_path, scores, 4, every=4, keep=1, best=BEST)
+    harm(tmp_path / "checkpoints/3/scores.json")
+    with pytest.warns(UserWarning, match="3 is damaged, so it cannot count as the best"):
+        assert train(tmp_path, scores, every=4, keep=1, best=BEST) == [3, 8, 12]
+
+
+def test_a_checkpoint_from_before_best_was_set_can_be_the_best(tmp_path):
+    scores = {4: 5, 8: 1}
+    train(tmp_path, scores, 4, every=4, keep=1)
+    assert train(tmp_path, scores, every=4, keep=1, best=BEST) == [4, 12]
+
+
 def test_scores_on_two_evaluation_sets_are_never_compared_and_each_keeps_its_best(tmp_path):
     checkpoint = {"every": None, "keep": 1, "best": {"metric": "eval/raw/loss", "mode": "max"}}
     config = runs.config(steps=8, optimizer=SGD, ema=None, eval={"every": 2}, checkpoint=checkpoint)

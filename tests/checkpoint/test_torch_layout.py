@@ -58,6 +58,7 @@ def error_after_loading(folder, model, state=STATE, **init):
     safetensors.numpy.save_file(state, folder / "model.safetensors")
     unchanged = {"learning_rate": 0, "freeze": {"glob": "bn/*"}, "freeze_statistics": True}
     settings = runs.config(steps=1, optimizer=unchanged, init={"from": str(folder), "layout": "torch"} | init)
+    settings["log"]["report"] = False
     task = elf.FlaxTask(model, lambda y, batch: elf.Output(abs(y - batch["y"]).mean(-1)), inputs="x")
     data = {"x": IMAGES, "y": in_torch(IMAGES)}
     elf.train(settings, folder / "run", task=task, train_data=data, eval_data=data)

@@ -5,7 +5,7 @@ import safetensors.numpy
 import elf
 from tests import runs, toys
 
-CONFIG = runs.config(steps=6, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False})
+CONFIG = runs.config(steps=6, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False, "report": False})
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def exported(base):
 
 def started(workdir, task=None, **init):
     """The variables that a run starts with. One step at a rate of 0 moves only the statistics, by 1%."""
-    config = runs.config(steps=1, seed=1, init=init, optimizer={"learning_rate": 0})
+    config = runs.config(steps=1, seed=1, init=init, optimizer={"learning_rate": 0}, log=CONFIG["log"])
     elf.train(config, workdir, task=task or toys.linen_task(), train_data=toys.blobs())
     raw, ema = (elf.load(workdir, weights=name) for name in ("raw", "ema"))
     assert runs.bits(raw["params"]) == runs.bits(ema["params"])

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 import elf
-from elf.cli.check import supervisor
 from tests import runs, toys
 from tests.cluster import pod
 
@@ -48,13 +47,14 @@ def test_beside_a_live_run_it_prints_a_line_for_each_check_and_changes_nothing(t
     (tmp_path / "wandb").mkdir()
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_DIR", str(tmp_path / "wandb"))
-    config = runs.config(log={"every": 2})
+    config = runs.config(log={"every": 2, "report": False})
     runs.train(config, workdir, 1, toys.Linear(), toys.blobs())
     with elf.iterate(config, workdir, task=toys.Linear(), train_data=toys.blobs()) as records:
         next(records)
         before = sorted(workdir.rglob("*")), runs.files(workdir), (workdir / ".lock").read_text()
         capsys.readouterr()
-        assert check(tmp_path, workdir, "--config.log.wandb={project: p}") == 0
+        flags = ["--config.log.wandb={project: p}", "--config.guard.skip_steps=[[1, 20]]"]  # Such skips are no failure.
+        assert check(tmp_path, workdir, *flags) == 0
         output = capsys.readouterr().out
         assert (sorted(workdir.rglob("*")), runs.files(workdir), (workdir / ".lock").read_text()) == before
         assert next(records).step == 4
@@ -120,13 +120,7 @@ def test_a_mistake_in_the_config_or_a_changed_bit_fails_with_1(tmp_path, monkeyp
 
 
 def test_a_host_whose_peers_never_come_fails_the_join(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(supervisor, "_LIMIT_SECONDS", 0.3)
+    monkeypatch.setattr("elf.cli.check._LIMIT_SECONDS", 0.3)
     flags = [f"--coordinator=127.0.0.1:{pod.free_port()}", "--num_processes=2", "--process_id=1"]
     assert check(tmp_path, tmp_path / "run", *flags) == 1
     assert re.match("join on host 1 .* Start the same command on every host", failed(capsys.readouterr().out))
-
-
-@pytest.mark.slow
-def test_steps_that_the_config_passes_over_do_not_fail_the_check(tmp_path, capsys):
-    assert check(tmp_path, tmp_path / "run", "--config.guard.skip_steps=[[1, 20]]") == 0
-    assert passed(capsys.readouterr().out) == CHECKS

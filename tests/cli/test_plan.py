@@ -1,4 +1,3 @@
-import functools
 import importlib.machinery
 import json
 import os
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 
 import elf
-from elf.cli.plan import activations
 from elf.diagnostics.programs import count_flops
 from tests import runs, toys
 
@@ -88,34 +86,38 @@ def test_flops_of_a_strided_convolution_and_its_gradients():
     assert count_flops(jaxpr).total() == 3 * 2 * (2 * 5 * 4 * 4) * 27
 
 
-def test_the_estimate_of_activations_is_near_the_compilers_and_sees_rematerialisation():
-    def loss(kernels, x, wrap):
-        layer = wrap(lambda x, kernel: (x + jax.nn.relu(jax.nn.relu(x @ kernel) @ kernel) @ kernel, None))
-        return jax.lax.scan(layer, x, kernels)[0].sum()
-
-    for wrap in (lambda f: f, jax.checkpoint):
-        traced = jax.jit(jax.grad(functools.partial(loss, wrap=wrap))).trace(np.ones((20, 8, 8)), np.ones((4096, 8)))
-        estimate = activations.peak_bytes(traced.jaxpr, lambda x, _: x.aval.size * x.aval.dtype.itemsize)
-        assert 0.7 < estimate / traced.lower().compile().memory_analysis().temp_size_in_bytes < 1.5
-
-
 def test_the_accumulation_that_it_names_is_the_smallest_whose_total_fits(plan):
-    config = TOY | {"task": {"name": "tests.cli.test_plan:Chain"}, "batch_size": 96}
-    one, three, four = (number("total", plan(config | {"accumulation": {"steps": parts}})) for parts in (1, 3, 4))
-    assert one > three > four
-    assert re.search(r"that fits .* is 4\.", plan(config, f"--device_memory={(three + four) / 2 / 900:.3f}kB"))
-    assert "No accumulation fits 1 kB" in plan(config, "--device_memory=1kB")
+    config = TOY | {"task": {"name": "tests.cli.test_plan:Chain"}, "batch_size": 64}
+    one, two, four = (number("total", plan(config | {"accumulation": {"steps": parts}})) for parts in (1, 2, 4))
+    assert one > two > four
+    assert re.search(r"that fits .* is 4\.", plan(config, f"--device_memory={(two + four) / 2 / 900:.3f}kB"))
+    assert "No accumulation fits 1 kB" in plan(config | {"batch_size": 2}, "--device_memory=1kB")
 
 
-def test_the_figures_that_it_writes_are_those_that_it_prints_for_one_device(plan, tmp_path):
+def test_the_file_and_the_function_give_the_figures_that_it_prints_for_one_device(plan, tmp_path, capsys):
     config = TOY | {"task": {"name": "tests.cli.test_plan:Chain"}, "mesh": {"data": 4}}
     text = plan(config, "--out=plans/a.json", "--device_memory=1GB")
-    assert json.loads((tmp_path / "plans/a.json").read_text()) == {
+    figures = json.loads((tmp_path / "plans/a.json").read_text())
+    assert figures == {
         "memory_bytes": number("total", text),
         "flops": 3 * 5 * 2 * 8 * 64 * 64,
         "sent_bytes": None,
         "smallest_accumulation": 1,
     }
+    from_python = elf.plan(config | {"task": None, "data": {}}, task=Chain(), train_data=toys.blobs())
+    assert from_python == figures | {"smallest_accumulation": None}
+    assert number("total", capsys.readouterr().out) == figures["memory_bytes"]
+
+
+@pytest.mark.slow
+def test_the_function_plans_for_other_devices_and_leaves_this_process_its_own(capsys):
+    config = runs.config(batch_size=128, mesh={"data": -1})
+    with pytest.warns(elf.ElfWarning, match="only 100 training examples"):
+        figures = elf.plan(config, task=toys.nnx_task(), train_data=toys.blobs(), devices=16)
+    assert "mesh of data 16" in capsys.readouterr().out and figures["memory_bytes"] > 0
+    assert jax.device_count() == 4
+    with pytest.raises(elf.ConfigError, match="batch_size: 128 is not a multiple of 3 devices"):
+        elf.plan(config, task=toys.Linear(), train_data=toys.blobs(200), devices=3)
 
 
 @pytest.mark.slow
@@ -125,7 +127,7 @@ def test_the_estimate_credits_fused_attention_and_the_tensor_axis(plan, tmp_path
     def activations_at(context, precision="bfloat16", tensor=1):
         task = {"name": "lm", "tokenizer": "bytes", "context": context, "layers": 2, "width": 256}
         keys = {"task": task, "data": {"train": "a.txt"}, "precision": precision, "mesh": {"data": 1, "tensor": tensor}}
-        return number(r"activations \(estimated\)", plan(runs.config(**keys)))
+        return number(r"temporaries \(compiled\)", plan(runs.config(**keys)))
 
     short = activations_at(1024)
     assert activations_at(2048) == pytest.approx(2 * short, rel=0.1)

@@ -13,7 +13,7 @@ from tests.data.sources import write
 from tests.toys import line_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped")
-EVERY_STEP = {"every": 1, "tensorboard": False}
+EVERY_STEP = {"every": 1, "tensorboard": False, "report": False}
 
 
 def logged(workdir):
@@ -49,9 +49,8 @@ def rows(name, count, seed, poisoned_line=None):
     return str(name)
 
 
-@pytest.mark.parametrize("is_from_0_1", [False, True])
 @pytest.mark.slow
-def test_each_step_is_replayed_under_the_config_that_trained_it(tmp_path, is_from_0_1):
+def test_each_step_is_replayed_under_the_config_that_trained_it(tmp_path):
     a, b = rows(tmp_path / "a.jsonl", 40, 0), rows(tmp_path / "b.jsonl", 24, 1, poisoned_line=7)
     mixture = [{"name": "a", "source": a}, {"name": "b", "source": b}]
     first = runs.config(steps=20, task={"name": "tests.toys:Fit"}, data={"train": a}, log=EVERY_STEP)
@@ -65,14 +64,16 @@ def test_each_step_is_replayed_under_the_config_that_trained_it(tmp_path, is_fro
     shutil.move(tmp_path / "kept", tmp_path / "run/checkpoints")
     runs.train(second, tmp_path / "run", 5)
     runs.train(third, tmp_path / "run", 12)
-    if is_from_0_1:
-        lines = map(json.loads, (tmp_path / "run/history.jsonl").read_text().splitlines())
-        write(tmp_path / "run/history.jsonl", [{k: v for k, v in line.items() if k != "config"} for line in lines])
 
     step = max(range(6, 13), key=lambda step: logged(tmp_path / "run")[step]["train/loss"])
     found = elf.replay(tmp_path / "run", step)
     assert found["loss"] == logged(tmp_path / "run")[step]["train/loss"]
     assert found["rows"][0].items() >= {"source": "b", "index": 6, "where": f"{b}:7"}.items()
+
+    lines = map(json.loads, (tmp_path / "run/history.jsonl").read_text().splitlines())
+    as_in_0_1 = [{key: value for key, value in line.items() if key != "config"} for line in lines]
+    write(tmp_path / "run/history.jsonl", as_in_0_1)
+    assert elf.replay(tmp_path / "run", step) == found
 
 
 @pytest.mark.slow
@@ -147,22 +148,23 @@ def test_another_task_or_other_data_than_the_run_had_gets_a_warning(tmp_path):
         assert what in messages[0] and "the run logged a loss of" in messages[-1]
 
 
-@pytest.mark.parametrize(("keep", "step"), [(1, 11), (None, 11), (1, 3)], ids=["seed", "checkpoint", "first start"])
-def test_the_printed_commands_make_the_same_run_although_its_config_has_changed(tmp_path, capsys, keep, step):
+@pytest.mark.parametrize(("keep", "steps"), [(1, [3, 11]), (None, [11])], ids=["seed", "checkpoint"])
+def test_the_printed_commands_make_the_same_run_although_its_config_has_changed(tmp_path, capsys, keep, steps):
     sources = [{"name": f"s{weight}", "source": "python:tests.toys:line", "weight": weight} for weight in (1, 2)]
     keys = {"task": {"name": "tests.toys:Fit"}, "data": {"train": sources}, "log": EVERY_STEP}
     rate = {"schedule": "cosine", "base": 0.1}
     elf.train(runs.config(steps=7, optimizer={"learning_rate": rate}, **keys), tmp_path / "run")
     later = runs.config(steps=12, optimizer={"learning_rate": 0.01}, checkpoint={"every": None, "keep": keep}, **keys)
     elf.train(later, tmp_path / "run")
-    capsys.readouterr()
-    assert runs.command("replay", f"--workdir={tmp_path}/run", f"--step={step}") == 0
-    for line in capsys.readouterr().out.splitlines():
-        if line.startswith("elf train"):
-            assert runs.command(*shlex.split(line)[1:]) == 0
-    fork = tmp_path / f"run-without-{step}"
-    assert logged(fork)[step - 1]["train/loss"] == logged(tmp_path / "run")[step - 1]["train/loss"]
-    assert logged(fork)[step]["train/skipped"] == 1
+    for step in steps:
+        capsys.readouterr()
+        assert runs.command("replay", f"--workdir={tmp_path}/run", f"--step={step}") == 0
+        for line in capsys.readouterr().out.splitlines():
+            if line.startswith("elf train"):
+                assert runs.command(*shlex.split(line)[1:]) == 0
+        fork = tmp_path / f"run-without-{step}"
+        assert logged(fork)[step - 1]["train/loss"] == logged(tmp_path / "run")[step - 1]["train/loss"]
+        assert logged(fork)[step]["train/skipped"] == 1
 
 
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):
@@ -267,7 +269,7 @@ def test_the_first_value_that_is_not_finite_and_counts_is_traced_to_its_line(
     tmp_path, function, operation, backward, keys
 ):
     given = {"task": Computing(function), "train_data": {"x": np.ones((8, 2), np.float32)}}
-    elf.train(runs.config(steps=1, **keys), tmp_path, **given)
+    elf.train(runs.config(steps=1, log=EVERY_STEP, **keys), tmp_path, **given)
     line = line_of(__file__, function.__name__)
     found = elf.replay(tmp_path, 1, **given)["not_finite"]
     assert found == {"operation": operation, "file": __file__, "line": line, "backward": backward}

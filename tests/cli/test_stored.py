@@ -12,6 +12,7 @@ from flax import traverse_util
 from PIL import Image
 
 import elf
+from elf.recipes.lm import LanguageModel
 from tests import runs, toys
 
 
@@ -65,6 +66,61 @@ def test_eval_gives_what_the_run_logged_at_any_step_and_without_its_training_dat
     assert evaluated(run, "--step=6", "--config.mesh.data=64") == pytest.approx(logged(run, 6), rel=1e-5)
 
 
+def test_the_function_gives_what_the_run_logged_and_writes_nothing(run, tmp_path):
+    before = runs.files(run)
+    assert elf.evaluate(run, step=6) == logged(run, 6)
+    np.savez(tmp_path / "same.npz", **{name: column[:21] for name, column in toys.blobs().items()})
+    found = elf.evaluate(run, data={"same": tmp_path / "same.npz"}, weights=["raw"], step=6)
+    assert found["eval_same/raw/loss"] == logged(run, 6)["eval/raw/loss"] and "eval_same/ema/loss" not in found
+    assert runs.files(run) == before
+
+
+class Described(Painter):
+    def describe(self, source):
+        return {"rows": len(source)}
+
+
+def test_a_run_whose_task_and_data_came_from_python_is_used_from_python(tmp_path):
+    workdir, data = tmp_path / "run", toys.blobs(21)
+    state = elf.train(runs.config(sample=None), workdir, task=Described(), train_data=toys.blobs(), eval_data=data)
+    assert repr(state) == "TrainState(step=4, params=<5 values>, model_state=[], ema_params=['ema'])"
+    task = Described()
+    assert elf.evaluate(workdir, task=task, data=data) == logged(workdir, 4)
+    assert task.info == {"rows": 100}
+    images = elf.sample(workdir, task=task, num_samples=2, size=3)
+    assert isinstance(images, np.ndarray) and images.shape == (2, 3, 3, 1) and not (workdir / "samples").exists()
+    elf.export(workdir, tmp_path / "a.npz", weights="raw")
+    assert runs.bits(dict(np.load(tmp_path / "a.npz"))) == runs.bits(state.params)
+
+    for call, message in [
+        (lambda: elf.load_task(workdir), "task was passed from Python"),
+        (lambda: elf.evaluate(workdir, task=task), "data was passed from Python"),
+        (lambda: elf.sample(workdir, task=task, sise=3), "Did you mean 'size'"),
+        (lambda: elf.sample(workdir, task=task, num_samples=0), "num_samples: 0 is not valid"),
+        (lambda: elf.export(workdir, tmp_path / "a", task=task, format="peft"), "is for the recipe lm"),
+    ]:
+        with pytest.raises(elf.ConfigError, match=message):
+            call()
+
+
+LM = {"tokenizer": "characters", "context": 8, "layers": 1, "heads": 1, "width": 8}
+
+
+def test_a_language_model_from_python_is_rebuilt_from_its_run(tmp_path, capsys):
+    workdir, task, texts = tmp_path / "run", LanguageModel(**LM), [{"text": "to be or not to be"}] * 20
+    elf.train(runs.config(steps=1, sample=None), workdir, task=task, train_data=texts, eval_data=texts[:3])
+    rebuilt = elf.load_task(workdir)
+    assert isinstance(rebuilt, LanguageModel) and rebuilt.info == task.info != {}
+    assert elf.evaluate(workdir, data=texts[:3]) == logged(workdir, 1)
+
+    first, other = (elf.sample(workdir, seed=seed, prompt="to", length=20, num_samples=1) for seed in (0, 1))
+    capsys.readouterr()
+    assert runs.command("sample", f"--workdir={workdir}", "--prompt=to", "--length=20", "--num_samples=1") == 0
+    assert capsys.readouterr().out == first[0] + "\n" and first != other
+    elf.export(workdir, tmp_path / "model", format="huggingface")
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
 def test_eval_reads_other_data(run, tmp_path):
     np.savez(tmp_path / "other.npz", **(data := toys.blobs(13, seed=1)))
     found = evaluated(run, "--weights=raw", f"--config.data.eval={{other: {tmp_path}/other.npz}}")
@@ -73,7 +129,7 @@ def test_eval_reads_other_data(run, tmp_path):
 
 
 def test_eval_beside_a_live_run_and_samples_at_its_end_and_afterwards(tmp_path):
-    with elf.iterate(config("tests.cli.test_stored:Painter"), tmp_path) as records:
+    with elf.iterate(config("tests.cli.test_stored:Painter") | {"log": {"report": True}}, tmp_path) as records:
         for record in records:
             if record.step == 9:  # The save of step 3 has landed, since that of step 6 has begun.
                 assert evaluated(tmp_path, "--step=3") == logged(tmp_path, 3)

@@ -64,7 +64,7 @@ def test_a_yaml_tag_that_would_call_python_is_refused(capsys):
 
 def test_a_report_is_not_written_through_a_link(tmp_path):
     (tmp_path / "profile").write_text("mine")
-    Path("report.html").unlink()
+    Path("report.html").unlink(missing_ok=True)
     Path("report.html").symlink_to(tmp_path / "profile")
     assert runs.command("report", "--workdir=.") == 0
     assert (tmp_path / "profile").read_text() == "mine"

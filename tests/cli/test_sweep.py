@@ -13,11 +13,15 @@ import numpy as np
 import pytest
 
 import elf
+from elf.cli.sweep.search import SweepConfig
+from elf.cli.sweep.trial import check_values
+from elf.config import layers
 from tests import runs, toys
 
 LINE = "python:tests.toys:line"
 CONFIG = runs.config(steps=20, task={"name": f"{__name__}:Fragile"}, data={"train": LINE, "eval": LINE}, ema=None)
 CONFIG |= {"optimizer": {"name": "sgd", "learning_rate": 0.1, "clip": None}, "eval": {"every": 2}}
+CONFIG |= {"log": {"tensorboard": False, "report": False}}
 SWEEP = {"metric": "eval/raw/loss", "mode": "min"}
 
 
@@ -65,7 +69,7 @@ def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_b
     best = by_fault.pop("none")
     assert (best["state"], best["step"]) == ("finished", 20)
     assert best["score"] == runs.records(Path("s", best["workdir"]))[-1]["eval/raw/loss"]
-    for fault, cause in {"nan": "guard.max_skipped", "crash": "ended by SIGABRT", "<raise>": "KeyError"}.items():
+    for fault, cause in {"nan": "guard.max_skipped", "crash": "killed by SIGABRT", "<raise>": "KeyError"}.items():
         assert (
             by_fault[fault].items() >= {"state": "failed", "score": None}.items() and cause in by_fault[fault]["error"]
         )
@@ -84,41 +88,33 @@ def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_b
 
 
 class Drifting(toys.Linear):
-    """Training raises `w` by the learning rate at each step, and the evaluation is best where it is 1."""
+    """Training raises `w` by `pace` times the learning rate at each step, and the evaluation is best where it is 1."""
 
-    def __init__(self, tag=None, scale: float = 1):
+    def __init__(self, pace=None):
         super().__init__()
-        self.scale = scale
+        self.pace = pace
 
-    def prepare(self, source, *, train):
-        return [{"x": row["x"] * np.float32(self.scale)} for row in source]
+    def prepare(self, source, *, train):  # Trials may prepare the same evaluation data otherwise.
+        return [{"x": row["x"] * np.float32(self.pace)} for row in source]
 
     def loss(self, variables, batch, context):
         w = variables["params"]["w"][0]
-        return elf.Output(jnp.full(len(batch["x"]), -w if context.train else (w - 1) ** 2))
-
-
-DRIFTING = CONFIG | {"task": {"name": f"{__name__}:Drifting"}, "eval": {"every": 4}}
-DRIFTING |= {"optimizer": {"name": "sgd", "learning_rate": 0.1, "momentum": 0, "clip": None}}
-
-
-def exit_code(arguments):
-    try:
-        return runs.command(*arguments)
-    except SystemExit as exited:
-        return exited.code
+        return elf.Output(jnp.full(len(batch["x"]), -w * float(self.pace) if context.train else (w - 1) ** 2))
 
 
 @pytest.mark.slow
-def test_trials_that_stop_early_are_ranked_by_the_checkpoint_that_they_keep(capfd):
-    config = DRIFTING | {"stop": SWEEP | {"patience": 2}}
-    assert runs.command(*flags(config, vary={"optimizer.learning_rate": [0.25, 0.11]})) == 0
-    assert {trial["values"]["optimizer.learning_rate"]: trial["step"] for trial in trials()} == {0.25: 4, 0.11: 8}
-    assert runs.checked("s/best.yaml").optimizer.learning_rate == 0.25
+def test_a_grid_tells_equal_values_apart_and_ranks_trials_that_stop_early_by_the_checkpoint_that_they_keep(capfd):
+    config = CONFIG | {"task": {"name": f"{__name__}:Drifting"}, "eval": {"every": 4}, "stop": SWEEP | {"patience": 2}}
+    config |= {"optimizer": {"name": "sgd", "learning_rate": 0.25, "momentum": 0, "clip": None}}
+    assert runs.command(*flags(config, vary={"task.pace": [0.44, 1, 1.0, True]})) == 0
+    steps = {repr(trial["values"]["task.pace"]): trial["step"] for trial in trials()}
+    assert steps == {"0.44": 8, "1": 4, "1.0": 4, "True": 4}
+    assert runs.checked("s/best.yaml").task.model_extra["pace"] == 1
     assert "--step=4 --weights=raw" in capfd.readouterr().out
     for trial in trials():
         w = elf.load(Path("s", trial["workdir"]), step="best")["params"]["w"][0]
         assert trial["score"] == pytest.approx((w - 1) ** 2, abs=1e-6)
+    assert runs.command(*flags(config, vary={"task.pace": [0.44, 1.0, 1, True]})) == 2
 
 
 @pytest.mark.slow
@@ -131,24 +127,14 @@ def test_an_outage_fails_no_trial_and_other_evaluation_data_is_refused(capfd):
     capfd.readouterr()
 
     np.savez("eval.npz", **toys.line(seed=2))
-    assert exit_code(arguments) == 2 and "is not what trial 0 was scored on" in capfd.readouterr().err
+    assert runs.command(*arguments) == 2 and "is not what trial 0 was scored on" in capfd.readouterr().err
     Path("eval.npz").unlink()
-    assert exit_code(arguments) == 2
+    assert runs.command(*arguments) == 2
     np.savez("eval.npz", **toys.line(seed=1))
     Path("full").touch()
-    assert exit_code(arguments) == 1 and "The best is" not in capfd.readouterr().out
+    assert runs.command(*arguments) == 1 and "The best is" not in capfd.readouterr().out
     Path("full").unlink()
-    assert exit_code(arguments) == 0 and [trial["state"] for trial in trials()] == ["finished"] * 2
-
-
-@pytest.mark.slow
-def test_a_grid_tells_equal_values_apart_and_a_task_may_prepare_the_same_data_otherwise():
-    arguments = flags(DRIFTING, vary={"task.tag": [1, 1.0, True]})
-    assert runs.command(*arguments) == 0
-    assert sorted(repr(trial["values"]["task.tag"]) for trial in trials()) == ["1", "1.0", "True"]
-    assert runs.command(*flags(DRIFTING, vary={"task.tag": [1.0, 1, True]})) == 2
-    shutil.rmtree("s")
-    assert runs.command(*flags(DRIFTING, vary={"task.scale": [1, 2]})) == 0
+    assert runs.command(*arguments) == 0 and [trial["state"] for trial in trials()] == ["finished"] * 2
 
 
 @pytest.mark.slow
@@ -179,7 +165,7 @@ def test_whatever_is_deleted_each_listed_value_is_what_its_trial_trained_with(ca
 @pytest.mark.slow
 def test_a_worker_takes_over_the_trial_of_one_that_was_killed():
     vary = {"optimizer.learning_rate": {"log": [1e-3, 1e-1]}, "task.width": {"range": [1, 9]}}
-    command = ["-m", "elf", *flags(CONFIG | {"checkpoint": {"every": 2, "keep": None}}, vary=vary, trials=4)]
+    command = ["-m", "elf", *flags(CONFIG | {"checkpoint": {"every": 2, "keep": None}}, vary=vary, trials=2)]
     Path("hold").touch()
     first = runs.start(*command)
     while not Path("held").exists():
@@ -193,20 +179,18 @@ def test_a_worker_takes_over_the_trial_of_one_that_was_killed():
     assert runs.finish(first)[0] == -signal.SIGKILL  # Its output ends only once its trial's process has gone too.
     code, output = runs.finish(second, 400)
     assert code == 0, output
-    assert [(trial["trial"], trial["state"], trial["step"]) for trial in trials()] == [
-        (n, "finished", 20) for n in range(4)
-    ]
-    assert len({trial["values"]["optimizer.learning_rate"] for trial in trials()}) == 4
+    assert [(trial["state"], trial["step"]) for trial in trials()] == [("finished", 20)] * 2
+    assert len({trial["values"]["optimizer.learning_rate"] for trial in trials()}) == 2
     assert all(type(trial["values"]["task.width"]) is int for trial in trials())
-    assert [len(runs.history(f"s/{number}")) for number in range(4)] == [2, 1, 1, 1] and runs.history("s/0")[1][0] >= 10
+    assert [len(runs.history(f"s/{number}")) for number in range(2)] == [2, 1] and runs.history("s/0")[1][0] >= 10
     assert runs.command("report", "--workdir=s/*", "--out=all.html") == 0
-    assert "<h1>0, 1, 2, 3</h1>" in Path("all.html").read_text()
+    assert "<h1>0, 1</h1>" in Path("all.html").read_text()
 
 
 @pytest.mark.slow
 def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
     config = CONFIG | {"checkpoint": {"every": 2, "keep": None}}
-    arguments = flags(config, vary={"optimizer.learning_rate": [1e-1, 1e-2, 1e-3, 1e-4]}, prune=True)
+    arguments = flags(config, vary={"optimizer.learning_rate": [1e-1, 1e-2, 1e-3]}, prune=True)
     worker = runs.start("-m", "elf", *arguments)
     while not Path("s/0/metrics.jsonl").exists():
         assert worker.poll() is None, worker.stdout.read()
@@ -223,10 +207,14 @@ def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
 
 
 @pytest.mark.slow
+def test_a_sweep_whose_values_fail_the_check_starts_no_trial(capfd):
+    assert runs.command(*flags(vary={"optimizer.learning_rte": [0.1]})) == 2
+    assert "Did you mean 'learning_rate'?" in capfd.readouterr().err and not Path("s").exists()
+
+
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [
-        ({"vary": {"optimizer.learning_rte": [0.1]}}, "Did you mean 'learning_rate'?"),
         ({"vary": {"task.width": [1, 2, "wide"]}}, "task.width: 'wide' is not valid"),
         (
             {"vary": {"batch_size": [8, 9], "accumulation.steps": [1, 2]}},
@@ -236,10 +224,10 @@ def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
         ({"vary": {"eval.max_examples": [8, 16]}}, "the trials would be scored on different data"),
     ],
 )
-def test_every_key_and_value_is_checked_before_the_first_trial(capfd, sweep, message):
-    with pytest.raises(SystemExit) as exited:
-        runs.command(*flags(**sweep))
-    assert exited.value.code == 2 and message in capfd.readouterr().err and not Path("s").exists()
+def test_the_check_covers_every_value_the_metric_and_the_evaluation_data(sweep, message):
+    with pytest.raises(elf.ConfigError) as caught:
+        check_values(SweepConfig(**SWEEP | sweep), layers.read(CONFIG))
+    assert message in str(caught.value)
 
 
 @pytest.mark.parametrize(

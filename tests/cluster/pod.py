@@ -80,7 +80,7 @@ def config(**keys):
         "optimizer": {"name": "muon", "learning_rate": 0.01, "eps": 1e-4},
         "checkpoint": {"every": None},
         "eval": {"every": 12},
-        "log": {"every": 2},
+        "log": {"every": 2, "report": False},
         **keys,
     }
 

@@ -69,7 +69,7 @@ def test_hosts_whose_files_differ_are_refused(tmp_path):
     [("mistake 2", "while running as host 1"), ("stall 0", "Stalled: host 1"), ("SIGKILL 2", "")],
 )
 def test_when_one_host_raises_stalls_or_dies_the_other_exits_too(tmp_path, event, message):
-    config = pod.config(steps=10**6, guard={"stall_seconds": 5}, log={"every": 20})
+    config = pod.config(steps=10**6, guard={"stall_seconds": 5}, log={"every": 20, "tensorboard": False})
     del config["data"]["eval"]
     (other, _), (code, output) = pod.train(tmp_path / "run", config, devices=1, last_env={"EVENT": event})
     assert not {other, code} & {0, 75} and message in output

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 import elf
 from elf.cluster import joining
-from elf.cluster.mesh import MeshConfig, arrange, make_mesh
+from elf.mesh import MeshConfig, arrange, make_mesh
 from tests import runs, toys
 from tests.cluster import pod
 

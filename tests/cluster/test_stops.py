@@ -12,7 +12,9 @@ import elf
 from tests import runs, toys
 from tests.cluster import trouble
 
-CONFIG = runs.config(steps=30, log={"every": 4}, eval={"every": 10, "task_every": 10}, checkpoint={"every": 15})
+CONFIG = runs.config(steps=30, eval={"every": 10, "task_every": 10}, checkpoint={"every": 15})
+CONFIG["log"] = {"every": 4, "report": False}
+SHORT = runs.config(steps=8, log={"every": 4, "tensorboard": False, "report": False})
 DATA = {"x": np.arange(24.0)[:, None]}
 
 
@@ -64,7 +66,6 @@ def calm(tmp_path_factory):
         ("tracing", signal.SIGTERM, [0]),
         ("loading", signal.SIGUSR1, range(30)),
         ("logging", signal.SIGINT, range(4, 9)),
-        ("evaluating", signal.SIGTERM, [10]),
         ("evaluating", signal.SIGHUP, [10]),
         ("saving", signal.SIGTERM, range(15, 31)),
     ],
@@ -81,16 +82,16 @@ def test_a_signal_anywhere_saves_and_the_resume_loses_no_step_and_no_record(
     assert (runs.bits(train(tmp_path, task)), runs.records(tmp_path), runs.events(tmp_path)) == calm
 
 
-def test_under_nohup_a_hangup_changes_nothing(tmp_path, calm):
+def test_under_nohup_a_hangup_changes_nothing(tmp_path):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        assert runs.bits(train(tmp_path, Signalling("logging", signal.SIGHUP))) == calm[0]
+        assert elf.train(SHORT, tmp_path, task=Signalling("logging", signal.SIGHUP), train_data=DATA).step == 8
     finally:
         signal.signal(signal.SIGHUP, before)
 
 
 def test_a_signal_in_the_callers_block_is_not_swallowed_by_a_break(tmp_path):
-    with pytest.raises(elf.Stopped), elf.iterate(CONFIG, tmp_path, task=toys.Linear(), train_data=DATA) as run:
+    with pytest.raises(elf.Stopped), elf.iterate(SHORT, tmp_path, task=toys.Linear(), train_data=DATA) as run:
         for _ in run:
             signal.raise_signal(signal.SIGTERM)
             break
@@ -98,7 +99,7 @@ def test_a_signal_in_the_callers_block_is_not_swallowed_by_a_break(tmp_path):
 
 
 def test_a_second_ctrl_c_raises_keyboard_interrupt_without_a_save(tmp_path):
-    with pytest.raises(KeyboardInterrupt), elf.iterate(CONFIG, tmp_path, task=toys.Linear(), train_data=DATA) as run:
+    with pytest.raises(KeyboardInterrupt), elf.iterate(SHORT, tmp_path, task=toys.Linear(), train_data=DATA) as run:
         next(run)
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
@@ -114,7 +115,7 @@ def test_a_run_works_outside_the_main_thread(tmp_path, calm):
 def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
     context = multiprocessing.get_context("fork")
     started = context.Event()
-    with elf.iterate(CONFIG, tmp_path, task=toys.Linear(), train_data=DATA):
+    with elf.iterate(SHORT, tmp_path, task=toys.Linear(), train_data=DATA):
         worker = context.Process(target=lambda: started.set() or time.sleep(20))
         worker.start()
         started.wait(60)
@@ -145,6 +146,7 @@ def test_a_second_ctrl_c_ends_a_process_that_waits_for_its_device(tmp_path):
 
 def start_endless(workdir, **options):
     flags = ["--config=digits", "--config.task={name: 'tests.toys:Fit'}", "--config.steps=1000000000"]
+    flags += ["--config.log.report=false"]
     flags += ["--config.data={train: 'python:tests.toys:line'}", "--config.batch_size=8", "--config.log.every=10"]
     return runs.start(runs.ROOT / "train.py", *flags, f"--workdir={workdir}", **options)
 

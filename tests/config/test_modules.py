@@ -44,7 +44,7 @@ def test_a_config_and_its_run_work_from_any_folder(tmp_path, monkeypatch, capsys
         (tmp_path / folder).mkdir()
     (tmp_path / "code/beside.py").write_text(f"{MODULE}def get_config(): return {CONFIG}")
     (tmp_path / "code/beside_helper.py").write_text("def shift(example): return example | {'y': example['y'] + 1}")
-    (tmp_path / "code/a.yaml").write_text(json.dumps(CONFIG))
+    (tmp_path / "code/a.yaml").write_text(json.dumps(CONFIG | {"data": CONFIG["data"] | {"worker_kind": "threads"}}))
     monkeypatch.chdir(tmp_path / "work")
     path = list(sys.path)
     assert command("train", f"--config=../code/{name}", "--workdir=run", "--stop_after_step=2") == 0

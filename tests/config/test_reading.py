@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import elf
 from elf.config import layers
-from elf.config.durations import Timeline
+from elf.config.schema import Timeline
 from elf.config.syntax import dump_yaml, parse_yaml
 from tests import runs, toys
 
@@ -53,9 +53,9 @@ def test_a_file_as_editors_save_it_reads_like_a_clean_one(read, content):
     assert read(content, name="my config é.yaml") == read(CLEAN)
 
 
-def test_a_windows_1252_file_is_read_with_a_warning(read):
-    with pytest.warns(UserWarning, match="Save it as UTF-8"):
-        assert read(CLEAN.encode("cp1252")) == read(CLEAN)
+def test_a_windows_1252_file_is_refused_with_the_fix(read):
+    with pytest.raises(ValueError, match="iconv -f windows-1252"):
+        read(CLEAN.encode("cp1252"))
 
 
 def test_json_and_python_files_give_the_same_config(read):
@@ -85,21 +85,24 @@ def echo(texts: list[str]):
     return task
 
 
-@pytest.mark.parametrize("name", WRITERS)
-def test_quoted_text_reaches_the_task_and_the_stored_run_unaltered(tmp_path, name):
+def test_quoted_text_reaches_the_task_and_the_stored_run_unaltered(tmp_path):
     values = runs.config(steps=1, task={"name": "tests.config.test_reading:echo", "texts": QUOTED})
-    (tmp_path / name).write_text(WRITERS[name](values), "utf-8")
-    elf.train(tmp_path / name, tmp_path / "run", train_data=toys.blobs())
+    for name, write in WRITERS.items():
+        (tmp_path / name).write_text(write(values), "utf-8")
+        assert layers.read(tmp_path / name).values == values, name
+    elf.train(tmp_path / "pasted.yaml", tmp_path / "run", train_data=toys.blobs())
     assert json.loads((tmp_path / "run/task.json").read_text())["texts"] == QUOTED
     assert layers.read(tmp_path / "run/config.yaml").values["task"]["texts"] == QUOTED
 
 
 @given(
-    st.dictionaries(st.text(st.characters(exclude_characters=".")), st.text() | st.lists(st.floats(allow_nan=False)))
+    st.dictionaries(st.text(max_size=50), st.text() | st.lists(st.floats(allow_nan=False))),
+    st.booleans(),
+    st.sampled_from([None, 0, "\t"]),
 )
-def test_a_json_config_holds_what_a_json_parser_gives(tmp_path_factory, values):
+def test_a_json_config_holds_what_a_json_parser_gives(tmp_path_factory, values, is_escaped, indent):
     path = tmp_path_factory.getbasetemp() / "any.json"
-    path.write_text(json.dumps(values))
+    path.write_text(json.dumps(values, ensure_ascii=is_escaped, indent=indent, separators=(",", "\n:")), "utf-8")
     assert layers.read_file(path).values == values
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -28,6 +28,7 @@ class Given(toys.Linear):
         return self.given
 
 
+@settings(max_examples=15)
 @given(examples=st.lists(EXAMPLE, min_size=1, max_size=5))
 def test_the_cache_gives_back_what_went_in(tmp_path_factory, examples):
     folder = tmp_path_factory.mktemp("cache")

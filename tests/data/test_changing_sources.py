@@ -13,7 +13,7 @@ import pytest
 
 import elf
 from elf.data.cache import entries
-from elf.data.cache.encoding import UncacheableError
+from elf.data.cache.entries import UncacheableError
 from tests import runs, toys
 from tests.data.sources import column, inputs, png, write, write_shards
 

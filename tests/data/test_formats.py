@@ -49,8 +49,10 @@ def test_images_from_datasets_and_webdataset(name):
         assert source.where(4) == f"row 1 of {REAL}/photos-1.parquet"
 
 
-@pytest.mark.parametrize("name", ["photos-*.parquet", "photos-*.tar", "photos-0.parquet"])
-@pytest.mark.parametrize("options", [{}, {"image_size": 2}])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("photos-*.parquet", {}), ("photos-*.tar", {"image_size": 2}), ("photos-0.parquet", {"image_size": 2})],
+)
 def test_classify_trains_on_them(name, options):
     task = {"name": "classify", "model": "mlp", "widths": [4], **options}
     elf.train(

@@ -7,7 +7,6 @@ import pytest
 import elf
 from tests import runs, toys
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not cached in")
 ROWS = 64
 
 
@@ -27,9 +26,9 @@ class Passing(toys.Linear):
         return example
 
 
-@pytest.mark.parametrize("places", [[0], [50], range(3, ROWS)], ids=["first", "late", "most"])
 @pytest.mark.parametrize(
-    ("value", "shown"), [([None, None], r"\[None, None\]"), ([1, None], r"\[1, None\]"), (["1", "2"], r"\['1', '2'\]")]
+    ("places", "value", "shown"),
+    [([0], [None, None], r"\[None, None\]"), ([50], [1, None], r"\[1, None\]"), ([50], ["1", "2"], r"\['1', '2'\]")],
 )
 def test_a_field_without_numbers_is_named_before_the_run_starts(tmp_path, places, value, shown):
     config = runs.config(data={"train": write(tmp_path / "a.jsonl", {"x": value, "note": 3}, places)})
@@ -38,24 +37,23 @@ def test_a_field_without_numbers_is_named_before_the_run_starts(tmp_path, places
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("task", [toys.Linear, Passing])
 @pytest.mark.parametrize(("row", "problem"), [({"x": None, "note": 3}, "has null as 'x'"), ({"note": 3}, "has no 'x'")])
-@pytest.mark.parametrize("key", ["train", "eval"])
+@pytest.mark.parametrize(("key", "task"), [("train", Passing), ("eval", toys.Linear)])
 def test_a_null_or_a_missing_field_is_named_in_any_set(tmp_path, task, row, problem, key):
     data = {"train": write(tmp_path / "good.jsonl", {}, [])} | {key: write(tmp_path / "a.jsonl", row, [50]) + "[10:]"}
     with pytest.raises(elf.ConfigError, match=rf"a\.jsonl:52 {problem}"):
         elf.train(runs.config(data=data), tmp_path / "run", task=task())
 
 
-def test_a_null_in_data_from_python_is_named_in_place_of_a_key_error(tmp_path):
-    with pytest.raises(elf.ConfigError, match="example 5 has null as 'x'"):
-        rows = [{"x": None if number == 5 else 1.0, "y": 1} for number in range(8)]
-        elf.train(runs.config(), tmp_path, task=toys.Linear(), train_data=rows)
-
-
-def test_a_key_error_with_another_cause_is_left_as_it_is(tmp_path):
+def test_a_field_that_a_gap_in_the_first_batch_keeps_from_the_loss_is_named(tmp_path, capsys):
+    config = runs.config(data={"train": write(tmp_path / "a.jsonl", {"x": None, "note": 3}, range(3, ROWS)) + "[3:]"})
     with pytest.raises(KeyError, match="x"):
-        elf.train(runs.config(), tmp_path, task=toys.Linear(), train_data=[{"y": 1, "note": None}] * 8)
+        elf.train(config, tmp_path / "run", task=toys.Linear())
+    assert "a.jsonl:5 has null as 'x'" in capsys.readouterr().out
+    rows = [{"x": None if number == 5 else 1.0, "y": 1} for number in range(8)]
+    with pytest.raises(KeyError, match="x"):
+        elf.train(runs.config(), tmp_path / "run", task=toys.Linear(), train_data=rows)
+    assert "The loss does not get 'x', because the first batch has a null" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

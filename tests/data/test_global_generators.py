@@ -66,12 +66,12 @@ class NoisyRows:
 
 
 def batches(task, data, workers):
-    loader = runs.inputs(runs.config(data={"workers": workers}), task, data).train
-    loader.first_batch(8, np.arange(8))
+    order = runs.Order(runs.config(data={"workers": workers}), task, data)
+    order.loader.first_batch(8, np.arange(8))
     try:
-        return list(loader.training_batches(range(6), 8, np.arange(8)))
+        return [batch for batch, _ in order.read(6)]
     finally:
-        loader.close()
+        order.loader.close()
 
 
 def targets(found):

@@ -54,7 +54,9 @@ def test_the_memory_of_a_mixture_does_not_grow_with_its_steps():
         config = runs.config(data={"train": mixture([1, 2, 3] * 4, [8] * 12)}, steps=steps)
         tracemalloc.start()
         try:
-            runs.mixture_leg(config, toys.Linear(), None, 1)
+            order = runs.Order(config, toys.Linear())
+            order.data.expected_counts(order.state, steps)
+            next(order.read(steps))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -100,28 +102,30 @@ def test_any_weights_batch_size_stops_and_hosts_give_the_promised_shares(
             data={"train": mixture(weights, sizes, folder)}, steps=STEPS, batch_size=batch_size, seed=seed
         )
 
-    def batches(loader, steps, hosts):
+    def batches(order, stop, hosts):
         shares = [rows for rows in np.array_split(np.arange(batch_size), hosts) if len(rows)]
-        by_host = [loader.training_batches(steps, batch_size, rows) for rows in shares]
-        return [np.concatenate([part["id"] for part in parts]).tolist() for parts in zip(*by_host, strict=True)]
+        by_step = list(zip(*(order.read(stop, rows) for rows in shares), strict=True))
+        return [np.concatenate([part.batch["id"] for part in parts]).tolist() for parts in by_step], by_step[-1][
+            0
+        ].state
 
-    given, exact, checkpoint = [], [Fraction(0)] * 13, None
+    given, exact, state = [], [Fraction(0)] * 13, None
     for stop, hosts, weights in legs:
         steps = range(len(given), stop)
-        loader, checkpoint = runs.mixture_leg(config(weights), toys.Linear(), checkpoint, stop)
-        if given:  # A resume can make its checkpoint's last batch again. Rows may move if a source has joined.
-            assert sorted(batches(loader, range(steps.start - 1, steps.start), hosts)[0]) == sorted(given[-1])
-        for step, ids in zip(steps, batches(loader, steps, hosts), strict=True):
+        order = runs.Order(config(weights), toys.Linear(), saved=state)
+        if given:  # A resume can make its checkpoint's last batch again, even if a source has joined.
+            assert order.data.read_last(order.state, np.arange(batch_size))["id"].tolist() == given[-1]
+        of_leg, state = batches(order, stop, hosts)
+        for step, ids in zip(steps, of_leg, strict=True):
             given.append(ids)
             now = [weight_at(weight, step) for weight in weights]
             exact = [share + batch_size * w / sum(now) for share, w in itertools.zip_longest(exact, now, fillvalue=0)]
             counts = np.bincount(np.ravel(given) // 100, minlength=13)
             assert max(abs(count - share) for count, share in zip(counts.tolist(), exact, strict=True)) < 2
-        assert [source["count"] for source in checkpoint.mixture.values()] == counts[: len(weights)].tolist()
+        assert [source["count"] for source in state["sources"].values()] == counts[: len(weights)].tolist()
     assert_whole_epochs(given, sizes)
     if all(weights == legs[0][2] for _, _, weights in legs):
-        calm, _ = runs.mixture_leg(config(legs[0][2]), toys.Linear(), None, STEPS)
-        assert batches(calm, range(STEPS), 1) == given
+        assert batches(runs.Order(config(legs[0][2]), toys.Linear()), STEPS, 1)[0] == given
 
 
 class Seen(toys.Linear):
@@ -172,7 +176,7 @@ def test_a_mixture_logs_each_source_resumes_to_the_same_bits_and_is_plotted():
 
     runs.train(settings, "run", 5)
     runs.train(settings, "run", 8)
-    stored = runs.manifest(Path("run/checkpoints/8"))["facts"]["mixture"]
+    stored = runs.manifest(Path("run/checkpoints/8"))["facts"]["state_dicts"]["data"]["sources"]
     assert {name: source["count"] for name, source in stored.items()} == {"s0": 24, "s1": 6, "s2": 2}
     for file in Path("run/checkpoints/8/arrays").rglob("d/*"):  # The run has to go back by one more checkpoint.
         file.write_bytes(b"")
@@ -203,8 +207,8 @@ def test_a_mixture_of_one_is_the_run_of_that_source_and_sources_are_shuffled_apa
     sources = mixture([1, 1], sizes=(20, 20))
     plain = elf.train(config(sources[0]["source"]), "plain", task=Noisy())
     assert runs.bits(elf.train(config(sources[:1]), "mixed", task=Noisy())) == runs.bits(plain)
-    loader, _ = runs.mixture_leg(config(sources, batch_size=2), toys.Linear(), None, 12)
-    ids = np.array([batch["id"] for batch in loader.training_batches(range(12), 2, np.arange(2))])
+    batches = runs.host_batches(config(sources, batch_size=2), toys.Linear(), None, range(12))
+    ids = np.array([batch["id"] for batch in batches])
     assert len(set(ids[:, 0] // 100)) == 2 and (ids.max(1) - ids.min(1) != 100).any()
 
 

@@ -180,11 +180,31 @@ def test_a_tasks_view_of_its_rows_gives_the_examples():
     assert len(found.train.source) == 11
 
 
-@pytest.mark.parametrize("value", [10, ["a prompt"], lambda: None])
-def test_a_task_may_still_use_that_name_for_something_else(value):
-    task = toys.Linear()
-    task.examples = value
-    assert len(column(write("a.jsonl", ROWS), "x", task)) == 12
+class Fitting(toys.Linear):
+    def cache_key(self):
+        return 1
+
+    def prepare(self, source, *, train):
+        self.rows = len(source)
+        return source
+
+
+def test_a_prepare_that_changes_the_task_and_gives_its_one_shard_back_runs_at_every_start():
+    write("a.jsonl", ROWS)
+    assert [inputs("a.jsonl", Fitting()).task.rows for _ in ("cold", "warm")] == [12, 12]
+
+
+class Uneven(toys.Linear):
+    def prepare(self, source, *, train):
+        print("preparing")
+        return [{"x": row["x"], "note": None} for row in source]
+
+
+@pytest.mark.parametrize("sizes", [[12], [6, 6]])
+def test_rows_that_the_cache_cannot_hold_are_prepared_only_once(sizes, capsys):
+    with pytest.warns(elf.ElfWarning, match=r"000.jsonl is not cached .* NoneType as 'note'"):
+        assert column(write_shards("a/{}.jsonl", ROWS, sizes), "x", Uneven(), workers=0) == [row["x"] for row in ROWS]
+    assert capsys.readouterr().out.count("preparing\n") == len(sizes)
 
 
 class Scaled(Logged):

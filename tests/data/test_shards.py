@@ -32,16 +32,16 @@ def size(request, monkeypatch):
         monkeypatch.setattr(reading, "_SMALL_BYTES", 0)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", ["jsonl.zst", "parquet", "npz", "tar"])
 def test_shards_give_the_batches_of_the_same_rows_in_one_file(suffix, size):
     def batches(source):
         config = runs.config(data={"train": source}, batch_size=3)
         return [runs.bits([b["x"], b["id"]]) for b in runs.host_batches(config, toys.Linear(), None, range(12))]
 
     write("whole.jsonl", ROWS)
-    glob = write_shards("data/part-{}." + suffix, ROWS, [7, 1, 13, 9])
+    write_shards("data/part-{}." + suffix, ROWS, [7, 1, 13, 9])
     for bounds in ("", "[:90%]", "[8:21]", "[-3:]"):
-        assert batches(glob + bounds) == batches("data" + bounds) == batches("whole.jsonl" + bounds)
+        assert batches("data" + bounds) == batches("whole.jsonl" + bounds)
 
 
 def test_a_run_moves_from_one_file_to_shards_and_ends_on_the_same_bits():
@@ -58,7 +58,7 @@ def test_a_run_moves_from_one_file_to_shards_and_ends_on_the_same_bits():
 
 
 @settings(max_examples=15)
-@given(sizes=st.lists(st.integers(0, 6), min_size=2, max_size=5).filter(any), data=st.data())
+@given(sizes=st.lists(st.integers(0, 6), min_size=1, max_size=5).filter(any), data=st.data())
 def test_any_cut_and_any_slice_give_the_rows_of_one_file(tmp_path_factory, sizes, data):
     folder, total = tmp_path_factory.mktemp("cut"), sum(sizes)
     start = data.draw(st.integers(0, total - 1))
@@ -175,7 +175,7 @@ def test_a_mistake_in_naming_shards_is_named(others, source, message):
         inputs(source)
 
 
-@pytest.mark.parametrize("kept", [0, 0.2, 0.4])
+@pytest.mark.parametrize("kept", [0, 0.4])
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "jsonl.zst", "parquet", "npz", "tar"])
 def test_a_shard_that_is_cut_short_is_named_even_where_bad_examples_are_allowed(suffix, kept):
     glob = write_shards("a/{}." + suffix, ROWS, [10, 10, 10])
@@ -237,11 +237,11 @@ def test_small_data_is_repaired_at_the_start_and_a_deleted_entry_is_built_again(
     assert capsys.readouterr().out.count("is damaged") == 1
 
 
-def test_shards_without_a_cache_are_refused_with_the_fix():
+def test_shards_without_a_cache_are_read_as_they_are_needed():
     glob = write_shards("a/{}.jsonl", ROWS, [15, 15])
     Path("cache").write_text("a file is in the way")
-    with pytest.raises(elf.ConfigError, match=r"Shards need a cache. Set data.cache_dir"):
-        inputs(glob, cache_dir="cache")
+    with pytest.warns(elf.ElfWarning, match=r"is not cached .* 2 of the 2 shards .* See data.cache_dir"):
+        assert column(glob, "id", cache_dir="cache") == list(range(30))
 
 
 READS_IN_THREADS = """

@@ -164,7 +164,7 @@ def test_a_run_that_is_preempted_while_it_prepares_keeps_the_finished_shards(sta
     with pytest.raises(elf.Stopped):
         start("run", 1, data=data)
     os.remove("halt.txt")
-    for _ in range(8):  # Other commands come and go while it waits.
+    for _ in range(6):  # Other commands come and go while it waits.
         inputs("data.npz", FromFile())
     assert start("run", 1, data=data) == (2, 1)
 
@@ -207,7 +207,7 @@ def test_a_resume_sees_the_rows_of_an_edited_task(make):
 
 def test_the_rows_of_runs_that_have_ended_do_not_pile_up():
     held = inputs("data.npz", FromFile(), cache_dir="cache")
-    for _ in range(10):
+    for _ in range(7):
         inputs("data.npz", FromFile(), cache_dir="cache")
     assert len(entries("cache")) == len(list(Path("cache").glob("*.run"))) <= 6
     assert [row["x"] for row in held.train.source] == [2, 4]

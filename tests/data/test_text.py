@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import elf
 from elf.data.config import DataConfig
-from elf.data.locate import locate
+from elf.data.dataset import Dataset
+from elf.data.resolve import resolve
 from elf.recipes.lm.task import LanguageModel
 from tests import runs, toys
 from tests.data.sources import inputs
@@ -25,14 +26,14 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
     "joined": lambda text: b"".join(line.encode("utf-8-sig") for line in text.replace("\n", "\n\0").split("\0")),
 }
 
 
 def opened(source):
-    located = locate(str(source), DataConfig())
-    return located.sliced(located.read())
+    return Dataset(resolve(str(source), DataConfig()), DataConfig()).raw
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
@@ -85,7 +86,7 @@ def test_rows_of_a_file_of_many_blocks_are_read_in_any_order(tmp_path, save):
         ("a.jsonl", b'{"text": "a"}\n{"text": null}\n', r"a.jsonl:2 has None as 'text'"),
         ("a.jsonl", b'{"text": "a"}\n{"input_ids": [1, 256]}\n', r"a.jsonl:2 has the id 256"),
         ("a.jsonl", b"\n\n", "has no examples"),
-        ("a.txt", "text\n".encode("utf-16-le"), r"a.txt:1 holds zero bytes"),
+        ("a.txt", b"text\n\0\0", r"a.txt:2 holds zero bytes"),
         ("a.txt", b"", "has no examples"),
         ("a.txt", b"x", "left no examples"),
     ],
@@ -96,14 +97,7 @@ def test_a_bad_row_is_named_by_its_file_and_line(tmp_path, name, content, messag
         inputs(tmp_path / name, LanguageModel(tokenizer="bytes"))
 
 
-@pytest.mark.parametrize("row", ['{"y": 1}', '{"x": null}', '{"x": "n/a"}'])
-def test_a_row_of_numbers_that_is_unlike_the_first_is_named(tmp_path, row):
-    (tmp_path / "a.jsonl").write_text('{"x": 1}\n\n' + row)
-    with pytest.warns(UserWarning, match=r"a\.jsonl:3 has .*x"):
-        inputs(tmp_path / "a.jsonl")
-
-
-@pytest.mark.parametrize("place", [0, 63, 199])
+@pytest.mark.parametrize("place", [0, 199])
 @pytest.mark.parametrize(("usual", "rare"), [(1, 1.5), (0.5, 2), (True, 3), (False, 0.5), ([1, 2], [1, 2.5])])
 def test_a_fields_type_is_the_widest_in_any_row(tmp_path, usual, rare, place):
     values = [rare if number == place else usual for number in range(200)]

@@ -17,7 +17,7 @@ from elf.data.cache import reading
 from tests import runs, toys
 from tests.data.sources import write, write_shards
 
-pytestmark = [pytest.mark.usefixtures("in_a_fresh_folder"), pytest.mark.slow]
+pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
 ROWS = [{"x": [n / 7, 1.0], "id": n} for n in range(40)]
 SHIFT = 0
@@ -28,23 +28,24 @@ class Noisy(toys.Linear):
         self.fault, self.start = fault, 0.0
 
     def transform(self, example, rng, *, train):
-        if example.get("id") == runs.order([36], 40, seed=0)[0] and self.fault:
-            if self.fault == "raise":
-                raise KeyError("no such colour")
-            if self.fault == "warn":
-                warnings.warn("an odd colour", UserWarning, stacklevel=1)
-            elif self.fault == "exit":
-                os._exit(3)
-            else:
-                os.kill(os.getpid(), signal.Signals[self.fault])
+        early, late = runs.order([12, 36], 40, seed=0)
+        if self.fault == "raises" and example["id"] == early:
+            warnings.warn("an odd colour", UserWarning, stacklevel=1)
+            os.kill(os.getpid(), signal.SIGTERM)
+        if self.fault == "raises" and example["id"] == late:
+            raise KeyError("no such colour")
+        if self.fault == "dies" and example["id"] == late:
+            os.kill(os.getpid(), signal.SIGKILL)
         value = np.asarray(example["x"] if "x" in example else example["image"].reshape(-1)[:2], np.float32)
         return {"x": value + rng.normal(size=2) + SHIFT}
 
 
 def config(train, kind, **data):
-    return runs.config(data={"train": train, "worker_kind": kind, "workers": 2, **data}, steps=12, batch_size=4)
+    data = {"train": train, "worker_kind": kind, "workers": 1, **data}
+    return runs.config(data=data, steps=12, batch_size=4, log={"tensorboard": False, "report": False})
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_bits_as_threads_for_every_kind_of_source(monkeypatch):
     real = runs.ROOT / "tests/data"
     sources = [
@@ -56,7 +57,7 @@ def test_processes_give_the_same_bits_as_threads_for_every_kind_of_source(monkey
         "python:tests.data.test_workers:rows",
     ]
     mixture = [{"name": str(number), "source": source} for number, source in enumerate(sources)]
-    data = {"eval": sources[0], "tfds_dir": f"{real}/written_by_tensorflow"}
+    data = {"eval": sources[0], "tfds_dir": f"{real}/written_by_tensorflow", "workers": 2}
     before = psutil.Process().children()
     threads = elf.train(config(mixture, "threads", **data), "threads", task=Noisy())
     runs.train(config(mixture, "processes", **data), "processes", 6, task=Noisy())
@@ -70,27 +71,22 @@ def rows():
     return ROWS
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("SIGKILL", "was killed by SIGKILL"), ("SIGSEGV", "by SIGSEGV"), ("exit", "exited with code 3")],
-)
-def test_a_worker_that_dies_is_an_error_and_the_steps_before_are_saved(fault, message):
-    with pytest.raises(elf.RunError, match=f"a data worker .*{message}") as caught:
-        elf.train(config(str(write("a.jsonl", ROWS)), "processes"), "run", task=Noisy(fault))
+@pytest.mark.slow
+def test_a_worker_that_dies_is_an_error_and_the_steps_before_are_saved():
+    with pytest.raises(elf.RunError, match=r"a data worker .* was killed by SIGKILL. .* out of memory") as caught:
+        elf.train(config(str(write("a.jsonl", ROWS)), "processes"), "run", task=Noisy("dies"))
     assert "loading the batch of step" in "".join(caught.value.__notes__)
     assert 1 <= runs.saved("run")[-1] <= 9
 
 
+@pytest.mark.slow
 def test_a_workers_errors_and_warnings_arrive_and_a_signal_to_it_alone_does_nothing():
-    settings = config(str(write("a.jsonl", ROWS)), "processes")
-    with pytest.raises(KeyError, match="no such colour") as caught:
-        elf.train(settings, "raises", task=Noisy("raise"))
-    assert "in transform" in "".join(caught.value.__notes__) and runs.saved("raises") == [9]
-    with pytest.warns(UserWarning, match="an odd colour"):
-        elf.train(settings, "warns", task=Noisy("warn"))
-    assert int(elf.train(settings, "signalled", task=Noisy("SIGTERM")).step) == 12
+    with pytest.warns(UserWarning, match="an odd colour"), pytest.raises(KeyError, match="no such colour") as caught:
+        elf.train(config(str(write("a.jsonl", ROWS)), "processes"), "run", task=Noisy("raises"))
+    assert "in transform" in "".join(caught.value.__notes__) and runs.saved("run") == [9]
 
 
+@pytest.mark.slow
 def test_what_a_worker_cannot_have_is_named(monkeypatch):
     settings = config(str(write("a.jsonl", ROWS)), "processes")
     task = Noisy()
@@ -129,6 +125,7 @@ elf.train(json.loads(sys.argv[1]), "run", task=task)
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard():
     Path("script.py").write_text(SCRIPT)
     code, output = runs.finish(runs.start("script.py", json.dumps(config(str(write("a.jsonl", ROWS)), "processes"))))

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from elf.cluster import mesh
+from elf import mesh
 from scripts.bench import _baseline
 from scripts.bench._compiled import H100, elf_step, hand_written
 

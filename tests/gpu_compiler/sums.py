@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from elf.cluster import mesh
+from elf import mesh
 from scripts.bench._compiled import H100, elf_step, hand_written
 from tests import presets, runs, toys
 

@@ -10,7 +10,8 @@ from tests.cluster import pod
 
 GPU, SLURM, TPU = LAUNCHERS = [runs.ROOT / "scripts" / f"launch_{name}.sh" for name in ("gpu", "slurm", "tpu")]
 
-CONFIG = pod.config(steps=120, accumulation={}, checkpoint={"every": 40}, eval={"every": None}, log={"every": 10})
+CONFIG = pod.config(steps=120, accumulation={}, checkpoint={"every": 40}, eval={"every": None})
+CONFIG["log"] |= {"every": 10}
 CONFIG["optimizer"] = {"name": "sgd", "momentum": 0.9, "learning_rate": 0.003}
 
 

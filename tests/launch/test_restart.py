@@ -1,21 +1,26 @@
 """The question that every launcher asks before a restart, and the GKE manifest that asks it too."""
 
 import re
-import sys
 
 import pytest
 
+from elf.cli import restart
 from tests import runs
 from tests.launch.programs import fake_python, launch, program, read_until, starts
 
-ASK = [sys.executable, "-m", "elf.cli.restart"]
+
+@pytest.fixture
+def ask(capsys):
+    """Gives the exit code and the output. The launchers' tests ask in another process."""
+
+    def ask(number, *flags):
+        code = restart.main([str(number), "--config", "a.yaml", "--config.seed=1", "--workdir", "run", *flags])
+        return code, capsys.readouterr().err
+
+    return ask
 
 
-def ask(number, *flags):
-    return launch(*ASK, number, "--config", "a.yaml", "--config.seed=1", "--workdir", "run", *flags)
-
-
-def test_only_a_newer_committed_checkpoint_is_progress_and_a_new_launch_counts_anew(tmp_path):
+def test_only_a_newer_committed_checkpoint_is_progress_and_a_new_launch_counts_anew(tmp_path, ask):
     (tmp_path / "run/checkpoints/10").mkdir(parents=True)
     assert [ask(number)[0] for number in (1, 2, 2)] == [0, 0, 0]
     (tmp_path / "run/checkpoints/20.orbax-checkpoint-tmp").mkdir()
@@ -24,7 +29,7 @@ def test_only_a_newer_committed_checkpoint_is_progress_and_a_new_launch_counts_a
     assert ask(1)[0] == 0
 
 
-def test_a_check_is_not_restarted_even_from_a_file_of_flags(tmp_path):
+def test_a_check_is_not_restarted_even_from_a_file_of_flags(tmp_path, ask):
     (tmp_path / "flags").write_text("--check\n")
     code, output = ask(1, "--flagfile=flags")
     assert code == 2 and "it is a --check" in output and not (tmp_path / "run").exists()
@@ -34,7 +39,7 @@ def test_a_check_is_not_restarted_even_from_a_file_of_flags(tmp_path):
 def test_a_workdir_that_cannot_be_read_for_a_while_is_waited_for(tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/checkpoints").symlink_to("checkpoints")  # Even root cannot read a link to itself.
-    process = runs.start_program(*ASK, 1, "--workdir=run")
+    process = runs.start("-m", "elf.cli.restart", 1, "--workdir=run")
     read_until(process, "is out of reach")
     (tmp_path / "run/checkpoints").unlink()
     assert runs.finish(process)[0] == 0
@@ -42,7 +47,7 @@ def test_a_workdir_that_cannot_be_read_for_a_while_is_waited_for(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::elf.errors.ElfWarning")
-def test_a_run_that_has_failed_makes_no_progress_and_is_given_up(tmp_path):
+def test_a_run_that_has_failed_makes_no_progress_and_is_given_up(tmp_path, ask):
     config = runs.config(extends="digits", steps=100, optimizer={"name": "sgd", "learning_rate": 1e30})
     config |= {"task": {"model": "mlp", "widths": [8]}, "guard": {"max_skipped": 1}}
     (tmp_path / "a.yaml").write_text(runs.dump_yaml(config))

@@ -25,7 +25,7 @@ class Counting(toys.Linear):
 
 def rate_devices_as_a100s(monkeypatch):
     """The devices themselves keep their kind, since JAX's meshes would remember another one in later tests."""
-    monkeypatch.setattr("elf.trainer.launch.peak_flops", lambda _: timing.peak_flops("NVIDIA A100-SXM4-80GB"))
+    monkeypatch.setattr("elf.trainer.start.peak_flops", lambda _: timing.peak_flops("NVIDIA A100-SXM4-80GB"))
 
 
 def test_tokens_and_mfu_follow_the_steps_and_the_shares_add_up(tmp_path, monkeypatch):

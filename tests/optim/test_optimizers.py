@@ -7,7 +7,10 @@ import pytest
 
 import elf
 from elf.config.imports import keywords
-from elf.optim import factories
+from elf.config.schema import Timeline, validate
+from elf.optim.config import DECAY_NAMES, OptimizerConfig, catalogue
+from elf.optim.optimizer import make_optimizer, slot_names
+from elf.selectors import describe_parameters
 from tests import runs, toys
 from tests.optim.stepping import first_update, run
 
@@ -15,7 +18,7 @@ RNG = np.random.default_rng(0)
 PARAMS, *GRADIENTS = (
     {"kernel": RNG.normal(size=(4, 3)).astype("f"), "bias": RNG.normal(size=3).astype("f")} for _ in range(4)
 )
-NAMES = sorted(factories.catalogue().keys() - {"muon"})
+NAMES = sorted(catalogue().keys() - {"muon"})
 NEEDS = {"noisy_sgd": {"key": 0}}
 
 
@@ -26,7 +29,7 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_optimizer_equals_optaxs_own_and_its_decay_works(name):
     factory, options = getattr(optax, name, None) or getattr(optax.contrib, name), NEEDS.get(name, {})
-    no_decay = {key: 0.0 for key in factories.DECAY_NAMES if key in keywords(factory)}
+    no_decay = {key: 0.0 for key in DECAY_NAMES if key in keywords(factory)}
     section = {"name": name, "learning_rate": 0.1, "clip": None, **options}
     ours = run(elf.optim.build(section, PARAMS, total_steps=3), PARAMS, GRADIENTS)
     assert_close(ours, run(factory(learning_rate=0.1, **no_decay, **options), PARAMS, GRADIENTS))
@@ -39,11 +42,28 @@ class Bowl(toys.Linear):
         return elf.Output(((batch["x"] - variables["params"]["w"]) ** 2).sum(-1))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("adamw", "sgd", "adafactor") else pytest.param(name, marks=pytest.mark.slow) for name in NAMES],
-)
-def test_each_optimizer_lowers_a_loss_and_resumes_to_the_same_bits(tmp_path, capsys, name):
+@pytest.mark.parametrize("name", NAMES)
+def test_each_array_of_an_optimizers_state_is_stored_under_a_name_of_its_own(name):
+    section = validate(OptimizerConfig, {"name": name, **NEEDS.get(name, {})})
+    optimizer = make_optimizer(section, PARAMS, describe_parameters(PARAMS, None), Timeline(3))
+    state = jax.eval_shape(optimizer.transformation().init, PARAMS)
+    names = jax.tree.leaves(slot_names(state, optimizer.grouping.groups))
+    assert len(set(names)) == len(jax.tree.leaves(state))
+
+
+LAYOUTS = {
+    "no state": "sgd",
+    "moments and a count": "adamw",
+    "factored moments": "adafactor",
+    "a list for each parameter": pytest.param("sm3", marks=pytest.mark.slow),
+    "a random key": pytest.param("noisy_sgd", marks=pytest.mark.slow),
+    "a copy of the weights, and shared numbers": pytest.param("prodigy", marks=pytest.mark.slow),
+    "a flag": pytest.param("dog", marks=pytest.mark.slow),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS.values(), ids=LAYOUTS.keys())
+def test_each_layout_of_state_lowers_a_loss_and_resumes_to_the_same_bits(tmp_path, capsys, name):
     config = runs.config(steps=200, optimizer={"name": name, **NEEDS.get(name, {})}, ema=None)
     config |= {"log": config["log"] | {"every": 100}, "checkpoint": {"every": 100}}
     given = {"task": Bowl(start=0.5), "train_data": {"x": np.ones((8, 2))}}

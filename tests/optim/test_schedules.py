@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import elf
-from elf.config.durations import Timeline
+from elf.config.schema import Timeline
 from elf.optim import schedules
 
 

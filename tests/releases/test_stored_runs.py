@@ -38,7 +38,7 @@ def assert_weights(name, moment):
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS, indirect=["release"])
-def test_a_released_run_opens_and_resumes_to_what_its_release_reached(name, capsys):
+def test_a_released_run_opens_and_resumes_to_what_its_release_reached(name, capsys, request):
     workdir, ending = Path("runs", name), json.loads(Path(f"expected/{name}.json").read_text())
     before = runs.files(workdir)
     assert_weights(name, "stopped")
@@ -47,7 +47,11 @@ def test_a_released_run_opens_and_resumes_to_what_its_release_reached(name, caps
     elf.train(workdir / "config.yaml", workdir)
     assert f"Resuming from step {stories.STOP}." in capsys.readouterr().out
     assert_weights(name, "finished")
-    assert runs.saved(workdir) == ending["saved"] or name == "watched"  # `stop` now saves at each better score.
+    # 0.1 stored no scores, so its checkpoint of a step that the log lacks is kept.
+    unscored = [stories.STOP] if name == "kept" and request.node.callspec.params["release"] == "0.1" else []
+    assert (
+        runs.saved(workdir) == sorted({*ending["saved"], *unscored}) or name == "watched"
+    )  # `stop` now saves at each better score.
     for found, expected in zip(runs.records(workdir), ending["records"], strict=True):
         released = {name: value for name, value in found.items() if name not in ADDED_SINCE or name in expected}
         assert released == pytest.approx(expected, rel=1e-4, abs=1e-4)

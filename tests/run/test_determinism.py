@@ -68,7 +68,8 @@ def test_a_run_is_deterministic_or_says_at_each_start_why_not(tmp_path, capsys, 
         said = capsys.readouterr().out
         assert re.search(f"{TO_ROUNDING}.*{reason}", said) if reason else TO_ROUNDING not in said
         assert (
-            is_deterministic(compiled[-1]) == runs.manifest(tmp_path / f"checkpoints/{stop}")["facts"]["deterministic"]
+            is_deterministic(compiled[-1])
+            == runs.manifest(tmp_path / f"checkpoints/{stop}")["facts"]["is_deterministic"]
         )
         assert is_deterministic(compiled[-1]) == (not reason)
 
@@ -85,7 +86,7 @@ def test_determinism_is_given_up_if_only_that_makes_the_step_fit(
     monkeypatch.setattr(compiler, "memory_bytes", lambda program: next(sizes))
     elf.train(runs.config(deterministic=setting), tmp_path, **BLOBS)
     assert ("do not fit in the GPU's memory" not in capsys.readouterr().out) == expected
-    assert runs.manifest(tmp_path / "checkpoints/4")["facts"]["deterministic"] == expected
+    assert runs.manifest(tmp_path / "checkpoints/4")["facts"]["is_deterministic"] == expected
 
 
 @pytest.mark.parametrize(

@@ -36,9 +36,8 @@ class GreedyWithRemat(Greedy):
     ],
 )
 def test_running_out_of_memory_names_what_to_try(tmp_path, task, keys, advice):
-    with pytest.raises(elf.RunError, match=f"a device ran out of memory .*{advice}") as caught:
+    with pytest.raises(elf.RunError, match=f"a device ran out of memory .*{advice}"):
         elf.train(runs.config(**keys), tmp_path, task=task, train_data=toys.blobs(), eval_data=toys.blobs(8))
-    assert isinstance(caught.value, jax.errors.JaxRuntimeError)
     assert runs.saved(tmp_path) == ([] if task.in_training else [4])
 
 

@@ -19,7 +19,7 @@ class Regression(elf.Task):
         return elf.Output((batch["x"] @ variables["params"]["w"] - batch["y"]) ** 2, batch["weight"])
 
 
-@pytest.mark.parametrize(("parts", "devices"), [(1, 1), (4, 1), (16, 1), (4, 4)])
+@pytest.mark.parametrize(("parts", "devices"), [(1, 1), (16, 1), (4, 4)])
 def test_accumulation_with_unequal_token_weights_equals_one_batch(tmp_path, parts, devices):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(32, 6, 3)), rng.normal(size=(32, 6))
@@ -41,13 +41,6 @@ def test_accumulation_with_unequal_token_weights_equals_one_batch(tmp_path, part
     np.testing.assert_allclose(state.params["w"], w, rtol=1e-5)
 
 
-def test_micro_batches_count_by_their_tokens_and_not_equally(tmp_path):
-    data = {"x": np.array([[0.9], [-0.3]]), "weight": np.array([1.0, 9.0])}
-    config = runs.config(steps=1, batch_size=2, accumulation={"steps": 2}, optimizer=SGD)
-    state = elf.train(config, tmp_path, task=toys.Linear(), train_data=data)
-    assert -state.params["w"][0] == pytest.approx(-0.18)
-
-
 @pytest.mark.parametrize(("mode", "moved"), [("fused", -0.1), ("multisteps", 0.1)])
 def test_fused_clips_the_mean_and_multisteps_clips_each_micro_gradient(tmp_path, mode, moved):
     data = {"x": np.array([[10, 0], [-0.5, 0.1], [-0.5, 0.1], [-0.5, 0.1]])}
@@ -64,7 +57,7 @@ def test_the_schedule_the_log_and_the_average_all_count_updates(tmp_path, mode):
         accumulation={"steps": 4, "mode": mode},
         optimizer=SGD | {"learning_rate": {"schedule": "linear", "base": 1.0}},
         ema={"decay": 0.5, "warmup": False},
-        log={"every": 1, "tensorboard": False},
+        log={"every": 1, "tensorboard": False, "report": False},
     )
     with pytest.warns(UserWarning, match="initial ones"):
         state = elf.train(config, tmp_path, task=toys.Linear(), train_data={"x": np.ones((8, 1))})

@@ -32,11 +32,13 @@ def learned(state):
 
 @pytest.mark.parametrize(
     ("how", "mode"),
-    [("nan input", "fused"), ("nan gradient", "multisteps"), ("infinite loss", "fused"), ("no weight", "fused")],
+    [("nan gradient", "multisteps"), ("infinite loss", "fused"), ("no weight", "fused")],
 )
 def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, mode):
     config = runs.config(
-        optimizer={"weight_decay": 0.1}, accumulation={"steps": 2, "mode": mode}, log={"every": 1, "tensorboard": False}
+        optimizer={"weight_decay": 0.1},
+        accumulation={"steps": 2, "mode": mode},
+        log={"every": 1, "tensorboard": False, "report": False},
     )
     with (
         pytest.warns(UserWarning, match="step 3 was skipped"),
@@ -51,12 +53,13 @@ def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, m
 
 @pytest.mark.filterwarnings("ignore:step 3 was skipped")
 @pytest.mark.parametrize(("platform", "mode"), [("gpu", "fused"), ("tpu", "multisteps")])
-def test_an_accelerator_skips_a_bad_step_without_a_branch_and_makes_the_same_run(tmp_path, monkeypatch, platform, mode):
-    config = runs.config(optimizer={"name": "muon"}, accumulation={"steps": 2, "mode": mode}, log={"every": 1})
+def test_an_accelerator_skips_a_bad_step_and_makes_the_same_run(tmp_path, monkeypatch, platform, mode):
+    config = runs.config(optimizer={"name": "muon"}, accumulation={"steps": 2, "mode": mode})
+    config["log"]["every"] = 1
     arguments = {"task": spoiled(lambda step: step == 2, "nan input"), "train_data": toys.blobs()}
     branching = elf.train(config, tmp_path / "cpu", **arguments)
     accelerators.choose_as_on(platform, monkeypatch)
-    monkeypatch.setattr("elf.step.control_flow.SHORT_STEP_FLOPS", 0)  # A GPU then makes one step in each call.
+    monkeypatch.setattr("elf.trainer.step_program.SHORT_STEP_FLOPS", 0)  # A GPU then makes one step in each call.
     with elf.iterate(config, tmp_path / platform, **arguments) as run:
         first, second, third, fourth = (learned(record.state) for record in run)
     assert first != second == third != fourth

@@ -65,7 +65,7 @@ def test_the_context_tells_the_step_and_gives_fresh_keys(tmp_path):
         seen = {"at": context.step, "progress": context.progress, "key": jax.random.uniform(context.key)}
         return elf.Output(loss, metrics=seen | {"train": float(context.train)})
 
-    config = runs.config(log={"every": 1, "tensorboard": False})
+    config = runs.config(log={"every": 1, "tensorboard": False, "report": False})
     elf.train(config, tmp_path, task=Custom(output), train_data=ONES, eval_data=ONES)
     log = runs.records(tmp_path)
     assert [(r["train/at"], r["train/progress"], r["train/train"]) for r in log] == [(t, t / 4, 1) for t in range(4)]
@@ -100,6 +100,7 @@ def test_bfloat16_casts_what_the_loss_sees_and_constants_are_neither_trained_nor
         (lambda loss: elf.Output(loss, jnp.ones((8, 3))), "more axes"),
         (lambda loss: elf.Output(loss, jnp.ones(3)), "do not fit 8 rows"),
         (lambda loss: elf.Output(loss, metrics={"loss": loss}), "another name"),
+        (lambda loss: elf.Output(loss, metrics={"loss_max": loss}), "another name"),
         (lambda loss: elf.Output(loss, metrics={"n": elf.metrics.Sum(1)}), "each of the batch's 8 rows"),
         (lambda loss: elf.Output(loss, state={"batch_stats": {}}), "not a collection"),
     ],

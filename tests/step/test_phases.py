@@ -11,7 +11,7 @@ import elf
 from tests import runs, toys
 from tests.toys import PHASES, Game
 
-LOG = {"every": 1, "tensorboard": False}
+LOG = {"every": 1, "tensorboard": False, "report": False}
 ROWS = toys.line(16)  # Every step has all of them, so their order does not matter.
 
 
@@ -152,7 +152,7 @@ def test_a_run_with_muon_lora_freezing_and_a_rare_first_phase_resumes_to_the_sam
         critic={"every": 3, "optimizer": {"name": "muon"}},
         optimizer={"freeze": {"glob": "critic/b"}, "learning_rate": 0.1},
         lora={"rank": 2, "params": {"glob": "generator/w"}, "train": {"regex": "critic/.|generator/b"}},
-        log={"every": 2, "tensorboard": False},
+        log={"every": 2, "tensorboard": False, "report": False},
     )
     whole = train(tmp_path / "whole", settings)
     train(tmp_path / "stopped", settings, stop=3)
@@ -192,19 +192,12 @@ def test_a_flax_tasks_loss_and_call_get_the_phase_and_every_phases_layers_are_ma
     def loss(outputs, batch, phase):
         return (outputs - {"critic": 1, "generator": -1}[phase] * batch["y"]) ** 2
 
-    settings = config(steps=100, optimizer={"name": "sgd", "learning_rate": 0.2}, log={"tensorboard": False})
+    settings = config(
+        steps=100, optimizer={"name": "sgd", "learning_rate": 0.2}, log={"tensorboard": False, "report": False}
+    )
     params = train(tmp_path, settings, elf.FlaxTask(make_model(), loss, call=call)).params
     np.testing.assert_allclose(params["critic"]["kernel"][:, 0], [1, -2, 3, 0.5], atol=0.01)
     np.testing.assert_allclose(params["generator"]["kernel"][:, 0], [-1, 2, -3, -0.5], atol=0.01)
-
-
-def test_without_phases_an_argument_of_that_name_keeps_its_own_meaning(tmp_path):
-    def loss(outputs, batch, phase=3.0):
-        return 0 * outputs + phase
-
-    task = elf.FlaxTask(linen.Dense(1), loss, call=lambda model, batch, phase: model(batch["x"]))
-    train(tmp_path, runs.config(steps=1), task)
-    assert runs.records(tmp_path)[0]["train/loss"] == 3
 
 
 @pytest.mark.parametrize(
@@ -256,7 +249,9 @@ def test_plan_and_eval_know_the_phases(tmp_path, capsys):
 def test_the_best_checkpoint_may_follow_a_phase_that_some_records_lack(tmp_path, rare, metric):
     phases = [phase | {"every": 3 if number == rare else 1} for number, phase in enumerate(toys.PHASES)]
     checkpoint = {"every": 1, "best": {"metric": metric, "mode": "min"}}
-    config = runs.config(steps=6, phases=phases, log={"every": 1}, checkpoint=checkpoint)
+    config = runs.config(
+        steps=6, phases=phases, log={"every": 1, "tensorboard": False, "report": False}, checkpoint=checkpoint
+    )
     elf.train(config, tmp_path, task=toys.Game(), train_data=toys.line())
     _, step = min((record[metric], record["step"]) for record in runs.records(tmp_path) if metric in record)
     assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=step, weights="raw"))

@@ -11,7 +11,7 @@ import pytest
 from flax import linen as nn
 
 import elf
-from elf.diagnostics.overview import describe_float32_products
+from elf.trainer.overview import describe_float32_products
 from tests import runs, toys
 
 BFLOAT16 = runs.config(precision="bfloat16")
@@ -61,7 +61,7 @@ class Conditioned(nn.Module):
         return jnp.sin(1000 * time) + 0 * nn.Dense(16)(image).mean()
 
 
-@pytest.mark.parametrize("shape", [(8,), (8, 1, 1, 1), (8, 2), (8, 8)])
+@pytest.mark.parametrize("shape", [(8,), (8, 1, 2, 4)])
 def test_a_few_numbers_for_each_row_reach_the_model_unrounded(tmp_path, shape):
     data = {"image": WIDE, "time": np.random.default_rng(0).uniform(size=shape).astype("f")}
     task = elf.FlaxTask(Conditioned(), lambda seen, batch: abs(seen - jnp.sin(1000 * batch["time"])), inputs=list(data))

@@ -1,6 +1,5 @@
 import json
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -21,8 +20,11 @@ class Scripted(toys.Linear):
         for row, factors in zip(self.factors, (dict(loss), dict(gradient)), strict=True):
             row[list(factors)] = list(factors.values())
 
+    def constants(self):
+        return {"factors": self.factors}  # So all scripts share one compiled program.
+
     def loss(self, variables, batch, context):
-        of_loss, of_gradient = jnp.asarray(self.factors)[:, context.step + 1]
+        of_loss, of_gradient = variables["constants"]["factors"][:, context.step + 1]
         return elf.Output(5 * of_loss * batch["x"][:, 0] + of_gradient * super().loss(variables, batch, context).loss)
 
 
@@ -114,9 +116,9 @@ def test_a_spike_in_a_rare_phase_counts(tmp_path):
 @pytest.mark.filterwarnings("error:step .* was skipped")
 def test_skip_steps_pass_over_their_data_without_stopping_the_run(tmp_path):
     guard = {"spike": None, "max_skipped": 0, "skip_steps": [[2, 4], [7, 7]]}
-    states = [train(tmp_path, Scripted(loss={3: np.nan}), stop, steps=8, **guard) for stop in (1, 4, 5, None)]
-    first, fourth, fifth, _ = (runs.bits((state.params, state.opt_state, state.ema_params)) for state in states)
-    assert first == fourth != fifth and runs.records(tmp_path)[-1]["train/skipped"] == 4
+    states = [train(tmp_path, Scripted(loss={3: np.nan}), stop, steps=8, **guard) for stop in (1, 4, None)]
+    first, fourth, last = (runs.bits((state.params, state.opt_state, state.ema_params)) for state in states)
+    assert first == fourth != last and runs.records(tmp_path)[-1]["train/skipped"] == 4
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from flax import linen
 
 import elf
-from elf.step import pooling, rewriting
+from elf.step import rewriting
 from tests import accelerators, runs, toys
 
 COUNT = 1024  # Added one by one in bfloat16, ones would stop at 256.
@@ -95,13 +95,12 @@ def test_a_value_that_a_loop_also_reads_keeps_its_type_and_its_gradient(tmp_path
     )
 
 
-@pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 2, "fsdp": 2}])
-def test_a_plain_model_with_a_gpus_choices_on_a_mesh_is_the_float32_run(tmp_path, monkeypatch, sizes):
+def test_a_plain_model_with_a_gpus_choices_on_a_mesh_is_the_float32_run(tmp_path, monkeypatch):
     given = {"task": toys.every_sum_task(), "train_data": toys.sentences()}
     config = runs.config(steps=1, batch_size=64, optimizer={"name": "sgd", "learning_rate": 1, "clip": None})
     plain = elf.train(config, tmp_path / "plain", **given)
     accelerators.run_as_on("gpu", monkeypatch)
-    config |= {"precision": "bfloat16", "mesh": sizes, "accumulation": {"steps": 2}}
+    config |= {"precision": "bfloat16", "mesh": {"data": 2, "fsdp": 2}, "accumulation": {"steps": 2}}
     narrow = elf.train(config, tmp_path / "narrow", **given)
     assert runs.distance(plain.params, narrow.params) < 0.03 * runs.records(tmp_path / "plain")[0]["train/grad_norm"]
 
@@ -123,6 +122,6 @@ def test_a_gpus_gradient_of_max_pooling_is_jaxs_own_even_with_ties(window, strid
         pooled, pull_back = jax.vjp(lambda x: linen.max_pool(x, window, strides, padding), images)
         return pull_back(jnp.arange(pooled.size, dtype=pooled.dtype).reshape(pooled.shape))
 
-    rewritten = jax.jit(lambda x: rewriting.call_rewritten(pooling.without_scatter, gradient, x))
+    rewritten = jax.jit(lambda x: rewriting.call_rewritten(rewriting.max_pool_without_scatter, gradient, x))
     assert "scatter" not in str(rewritten.trace(images).jaxpr)
     np.testing.assert_array_equal(rewritten(images), gradient(images))

@@ -5,10 +5,12 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-import os
+import secrets
 import statistics
 import time
-from collections.abc import Callable, Iterator
+import traceback
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,26 +18,26 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from elf import console
-from elf.cli.check import scratch
-from elf.cli.check.messages import Began, Finished, Joined, Passed, Report, Request, UsesScratch
-from elf.cluster import hosts, sharding, stalls
+from elf.cli.check import STOPPED, Began, Failed, Finished, Host, Passed, Request, Scratch
+from elf.cli.main import show_warning
+from elf.cluster import children, distributed, sharding, stalls
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
-from elf.errors import ConfigError, RunError, listing, on_all_hosts
+from elf.errors import ConfigError, RunError, Stopped, activities, first_line, listing, on_all_hosts
 from elf.monitor.timing import Stopwatch
-from elf.rundir import ownership
+from elf.rundir import directory
 from elf.rundir.directory import RunDir
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
-from elf.storage import files, paths
+from elf.storage import access, paths
 from elf.trainer import out_of_memory, shared_cache, state_arrays
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
-from elf.trainer.launch import launch
-from elf.trainer.loop import Runtime, collect
+from elf.trainer.loop import Run, collect, save_last
 from elf.trainer.restore import restore
+from elf.trainer.start import start
 
 _STEPS = 5
 _COLLECTIVE_NUMBERS = 2**22
@@ -43,13 +45,36 @@ _LEAST_PATIENCE_SECONDS = 600
 _STALL_LEAD_SECONDS = 30  # The run's own stall timer knows what a host waits for, so it gets to speak first.
 
 
-class Checks:
+def main(parent: children.Parent, request: Request) -> None:
+    warnings.showwarning = show_warning
+    signals = StopSignals()
+    with children.catching(signals):
+        try:
+            _Checks(parent, request, signals).run()
+        except BaseException as error:
+            parent.send(Failed(_explain(error), hasattr(error, "is_on_all_hosts")))
+            parent.wait_to_be_killed()  # If it exited now, other hosts would fail before they hear of the cause.
+
+
+def _explain(error: BaseException) -> str:
+    """Returns the cause in one line. An error that elf did not foresee also gets its traceback printed."""
+    if isinstance(error, Stopped):
+        return STOPPED
+    text = str(error)
+    if not isinstance(error, ConfigError | RunError):
+        traceback.print_exception(error)
+        cause = first_line(error) or "see the traceback on that host"
+        text = f"{type(error).__name__}: {cause.rstrip('.')}."
+    return " ".join([*text.split(), *activities(error)])
+
+
+class _Checks:
     """Every host makes the same checks, in the same order. The first one that fails raises."""
 
-    def __init__(self, request: Request, signals: StopSignals, report: Callable[[Report], None]) -> None:
+    def __init__(self, parent: children.Parent, request: Request, signals: StopSignals) -> None:
+        self._parent = parent
         self._request = request
         self._signals = signals
-        self._report = report
         self._seconds: float | None = None
         # It is closed only after a success. Closing it may wait for other hosts, and the process ends anyway.
         self._stack = contextlib.ExitStack()
@@ -58,18 +83,18 @@ class Checks:
         config_layers = self._read_config()
         self._join()
         self._count_devices()
-        cache_remark = self._run_collective()
+        cache_note = self._run_collective()
         workdir = self._open_scratch()
 
         self._begin("config")
-        with hosts.barrier(self._signals):
+        with distributed.barrier(self._signals):
             if isinstance(config_layers, Exception):
                 raise config_layers
         with config_layers.in_use():
             config = self._validate(config_layers)
             job = self._read_batch(config, workdir)
-            with out_of_memory.explained(job, out_of_memory.for_training):
-                job, runtime = self._compile(job, workdir, cache_remark)
+            with out_of_memory.explained(job.learner, out_of_memory.for_training):
+                job, runtime = self._compile(job, workdir, cache_note)
                 self._make_steps(job, runtime)
                 self._save(runtime)
                 self._restore(job, runtime)
@@ -77,7 +102,7 @@ class Checks:
         self._begin("cleanup")
         self._stack.close()
         jax.distributed.shutdown()  # This waits for all hosts.
-        self._report(Finished())
+        self._parent.send(Finished())
 
     def _read_config(self) -> layers.Layers | Exception:
         """A run reads it before joining. A mistake waits until after that, so that the other hosts hear of it."""
@@ -87,9 +112,9 @@ class Checks:
             return error
 
     def _join(self) -> None:
-        hosts.join(self._request.rendezvous, self._signals)
-        self._report(Joined(hosts.name(), hosts.is_primary(), hosts.is_multihost()))
-        self._report(Passed(f"{console.count_text(jax.process_count(), 'host')}, with jax {jax.__version__}"))
+        distributed.join(self._request.rendezvous, self._signals)
+        self._parent.send(Host(distributed.name(), distributed.is_primary(), distributed.is_multihost()))
+        self._parent.send(Passed(f"{console.count_text(jax.process_count(), 'host')}, with jax {jax.__version__}"))
 
     def _count_devices(self) -> None:
         self._begin("devices")
@@ -102,17 +127,17 @@ class Checks:
                 problem = f"host {host} has {_describe(kinds)}, and host 0 has {_describe(first)}."
                 raise on_all_hosts(RunError(f"{problem} Give all hosts the same number of devices."))
         finding = _describe([device.device_kind for device in jax.devices()])
-        if hosts.is_multihost():
+        if distributed.is_multihost():
             finding += f", {len(first)} on each host"
         if memory := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
             finding += f", with {console.bytes_text(memory)} each"
-        self._report(Passed(finding))
+        self._parent.send(Passed(finding))
 
     def _run_collective(self) -> str | None:
         """Returns why the compilation cache is off, if it is. The hosts settle that before they compile anything."""
         self._begin("collective")
-        cache_remark = self._stack.enter_context(shared_cache.enabled())
-        mesh = hosts.flat_mesh()
+        cache_note = self._stack.enter_context(shared_cache.enabled())
+        mesh = distributed.flat_mesh()
         add_up = jax.jit(lambda rows: rows.sum(0), out_shardings=sharding.replicated(mesh))
         ones = np.ones((jax.local_device_count(), _COLLECTIVE_NUMBERS), np.float32)
         rows = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("all")), ones)
@@ -125,26 +150,26 @@ class Checks:
                 raise RunError(f"{shard.device} got a wrong sum. Have that device and its network tested.")
         size = console.bytes_text(total.nbytes)
         self._pass(f"summed {size} over {console.count_text(mesh.size, 'device')} in {_duration(seconds)}")
-        return cache_remark
+        return cache_note
 
     def _open_scratch(self) -> Workdir:
         self._begin("workdir")
-        name = hosts.broadcast(scratch.new_name())
-        with hosts.barrier(self._signals):
+        name = distributed.broadcast(f"check-{secrets.token_hex(4)}")
+        with distributed.barrier(self._signals):
             given = paths.parse(self._request.workdir)
-            with files.accessing(given):
-                has_run = hosts.is_primary() and ownership.is_run(RunDir(given))
-            place = UsesScratch(os.fspath(given / name), scratch.missing_parents(given / name))
-        self._report(place)
-        folder = scratch.Scratch(place)
-        workdir = Workdir(folder.run, self._signals, self._stack)
-        folder.try_writing()
-        who = "all hosts share and can write" if hosts.is_multihost() else "can write"
+            with access.accessing(given):
+                has_run = distributed.is_primary() and directory.is_run(RunDir(given))
+            scratch = Scratch(given / name)
+        self._parent.clean_up = scratch.remove  # `mpirun` kills all supervisors once one has failed.
+        self._parent.send(scratch)
+        workdir = Workdir(scratch.path / "run", self._signals, self._stack)
+        scratch.write("written", "")
+        who = "all hosts share and can write" if distributed.is_multihost() else "can write"
         self._pass(f"{who} {given}" + (", and the run there is left alone" if has_run else ""))
         return workdir
 
     def _validate(self, config_layers: layers.Layers) -> Config:
-        with hosts.barrier(self._signals):
+        with distributed.barrier(self._signals):
             config = validate(Config, config_layers.values)
         stall_seconds = config.guard.stall_seconds
         self._stack.enter_context(stalls.timed(stall_seconds, self._signals))
@@ -159,28 +184,29 @@ class Checks:
         self._pass(f"read {config.batch_size:,} of {len(job.feed.loader.source):,} examples")
         return _as_trial(job)
 
-    def _compile(self, job: Job, workdir: Workdir, cache_remark: str | None) -> tuple[Job, Runtime]:
+    def _compile(self, job: Job, workdir: Workdir, cache_note: str | None) -> tuple[Job, Run]:
         self._begin("compile")
         console.mute()  # A run would describe itself now.
-        job, runtime = launch(job, workdir, self._signals, Stopwatch(), self._stack)
+        runtime = start(job, workdir, self._signals, Stopwatch(), self._stack)
+        job = runtime.job
         axes = ", ".join(f"{axis}={size}" for axis, size in job.learner.mesh.shape.items())
         finding = f"{job.config.precision} on the mesh {axes}"
-        self._pass(f"{finding}. {cache_remark}" if cache_remark else finding)
+        self._pass(f"{finding}. {cache_note}" if cache_note else finding)
         return job, runtime
 
-    def _make_steps(self, job: Job, runtime: Runtime) -> None:
+    def _make_steps(self, job: Job, runtime: Run) -> None:
         self._begin("steps")
         dispatcher = runtime.dispatcher
-        before = runtime.recorder.accumulator
+        before = runtime.logger.accumulator
         seconds = []
         while dispatcher.step < job.triggers.stop:
             started = time.monotonic()
             dispatcher.dispatch(dispatcher.step + 1)
-            collect(job, runtime, wait=True)
+            collect(runtime, wait=True)
             seconds.append(time.monotonic() - started)
         if not seconds:
             raise on_all_hosts(ConfigError("the run starts at its last step, so there is none to try.", "steps"))
-        after = runtime.recorder.accumulator
+        after = runtime.logger.accumulator
         are_all_skipped = after.skipped - before.skipped == len(seconds)
         if are_all_skipped and after.streak > before.streak:  # guard.skip_steps and spikes do not add to the streak.
             problem = "every step was skipped, since its loss or gradient is not finite, or it has no weight."
@@ -189,13 +215,13 @@ class Checks:
         finding = f"{console.count_text(len(seconds), 'step')}: {_duration(first)} for the first"
         self._pass(f"{finding}, then {_duration(statistics.median(later))} each" if later else finding)
 
-    def _save(self, runtime: Runtime) -> None:
+    def _save(self, runtime: Run) -> None:
         self._begin("save")
-        runtime.checkpointer.save_last(is_state_shared=False)
+        save_last(runtime, is_state_shared=False)
         size = sum(array.nbytes for array in jax.tree.leaves(runtime.dispatcher.state))
         self._pass(f"wrote {console.bytes_text(size)}")
 
-    def _restore(self, job: Job, runtime: Runtime) -> None:
+    def _restore(self, job: Job, runtime: Run) -> None:
         self._begin("restore")
         saved = dict(_digest_and_free(job, runtime.dispatcher.state))
         state = restore(job, runtime.workdir.rundir, runtime.dispatcher.step).state
@@ -204,11 +230,11 @@ class Checks:
         self._pass("every array came back with the same bits")
 
     def _begin(self, check: str) -> None:
-        self._report(Began(check, self._seconds))
+        self._parent.send(Began(check, self._seconds))
 
     def _pass(self, finding: str) -> None:
-        hosts.check_signals(self._signals)  # This waits until the other hosts have passed too.
-        self._report(Passed(finding))
+        distributed.check_signals(self._signals)  # This waits until the other hosts have passed too.
+        self._parent.send(Passed(finding))
 
 
 def _as_trial(job: Job) -> Job:

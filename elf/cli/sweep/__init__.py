@@ -29,9 +29,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> None:
     config = layers.read(values.config).overridden(values.overrides)
     sweep_layers = layers.read_file(Path(values.sweep).expanduser())
 
-    from elf.cli.sweep import results
-    from elf.cli.sweep.definition import SweepConfig
-    from elf.cli.sweep.worker import Worker
+    from elf.cli.sweep.search import SweepConfig
+    from elf.cli.sweep.worker import Worker, publish
     from elf.rundir.trials import SweepDir
 
     with sweep_layers.locating_errors():
@@ -40,4 +39,4 @@ def main(arguments: Sequence[str], signals: StopSignals) -> None:
     worker = Worker(folder, sweep, config, signals)
     worker.begin()
     worker.work()
-    results.publish(folder, sweep)
+    publish(folder, sweep)

@@ -1,35 +1,30 @@
-"""The process that checks a sweep, or runs one of its trials. A crash then ends only that trial.
-
-It reads its request from stdin, and ends as soon as that is closed, since its worker has then died.
-"""
+"""Checks a sweep's values, runs a trial, and reads its score. The first two may crash, so a child does them."""
 
 import contextlib
 import dataclasses
 import itertools
-import os
-import pickle
-import sys
+import math
 import tempfile
-import threading
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from elf import console
 from elf.cli.main import show_warning
-from elf.cli.sweep import proposals, scores
-from elf.cli.sweep.definition import SweepConfig, Values, describe, with_values
-from elf.cluster.joining import Rendezvous
+from elf.cli.sweep import search
+from elf.cli.sweep.search import SweepConfig, Values, describe, with_values
+from elf.cluster import children
+from elf.cluster.joining import ALONE
 from elf.cluster.signals import ProcessStopSignals, StopSignals
 from elf.config.layers import Layers
-from elf.config.schema import validate
-from elf.errors import ConfigError, RunError, suggest
+from elf.errors import ConfigError, MachineError, RunError, suggest
+from elf.rundir import best, checkpoints, records, weights
 from elf.rundir.directory import RunDir
+from elf.rundir.manifest import RunInfo, read_manifest
 from elf.rundir.saver import NotFiniteError
 from elf.rundir.trials import SweepDir, Trial
-from elf.storage import paths, retries
+from elf.storage import access, paths
 from elf.trainer.api import iterating
 from elf.trainer.build import Job, build
 from elf.trainer.config import checked_config
@@ -39,18 +34,52 @@ from elf.trainer.out_of_memory import OutOfMemory
 from elf.trainer.restore import read_warm_start
 
 _MOST_COMBINATIONS_CHECKED = 1000
-_ALONE = Rendezvous("localhost:1", 1, 0)  # Under srun, each worker runs trials of its own.
 
 
-class Request(NamedTuple):
-    workdir: str
-    sweep: dict[str, Any]
-    config: Layers
-    number: int | None
-    """The trial to run, or None to check the sweep."""
+class _SweepError(ConfigError):
+    """Every other trial would meet it too."""
 
 
-def check(sweep: SweepConfig, config: Layers) -> None:
+def main(parent: children.Parent, sweep: SweepConfig, config: Layers, workdir: str, number: int | None) -> None:
+    """Runs the trial of this number and sends it back. Without a number, it checks the sweep's values.
+
+    An error that must end the whole sweep is sent instead.
+    """
+    warnings.showwarning = show_warning
+    signals = ProcessStopSignals()
+    try:
+        with children.catching(signals):
+            if number is None:
+                with signals.interruptible():
+                    check_values(sweep, config)
+            else:
+                parent.send(_attempt(sweep, config, SweepDir(paths.parse(workdir)), number, signals))
+    except RunError as error:
+        parent.send(RunError(str(error)))
+    except ConfigError as error:
+        parent.send(ConfigError(str(error)))
+
+
+def _attempt(sweep: SweepConfig, config: Layers, folder: SweepDir, number: int, signals: StopSignals) -> Trial:
+    """Returns the trial with its result. If it is not known whose fault an error is, it has only that error."""
+    trial = folder.read_trial(number)
+    try:
+        return _train(sweep, config, folder, trial, signals)
+    except (TrainingError, NotFiniteError) as error:
+        return failed(folder, trial, str(error))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        is_foreseen = isinstance(error, ConfigError | RunError)
+        if not is_foreseen:
+            traceback.print_exc()
+        if _is_outside_fault(error, sweep, config, trial):
+            console.say(f"Trial {number} is left unfinished. It goes on when you run the sweep again.")
+            raise (error if is_foreseen else RunError(cause)) from None
+        console.say(f"Trial {number} has met an error: {cause}")
+        return dataclasses.replace(trial, error=cause)
+
+
+def check_values(sweep: SweepConfig, config: Layers) -> None:
     """Validates the combinations of values, and sets up a run with each value once, as `elf plan` does."""
     for values in itertools.islice(sweep.combinations(), _MOST_COMBINATIONS_CHECKED):
         with _naming(values), checked_config(with_values(config, values)):
@@ -59,7 +88,7 @@ def check(sweep: SweepConfig, config: Layers) -> None:
     for values in sweep.covering_values():
         job = _set_up(sweep, config, values)
         named = job.config.data.eval_sources, job.config.eval.max_examples
-        eval_sets.append((named, scores.scored_on(sweep, job.info)))
+        eval_sets.append((named, _scored_on(sweep, job.info)))
         # A task's options may shape the same examples otherwise, so other digests alone are no mistake.
         if all(first != this for first, this in zip(eval_sets[0], eval_sets[-1], strict=True)):
             raise ConfigError(
@@ -92,9 +121,9 @@ def _naming(values: Values) -> Iterator[None]:
 
 
 def _check_metric(sweep: SweepConfig, job: Job) -> None:
-    weights = job.config.evaluated_weights
-    if not (sweep.metric.startswith("train/") or job.evaluator.may_give(sweep.metric, weights)):
-        hint = suggest(sweep.metric, ["train/loss", *job.evaluator.metric_names(weights)])
+    names = job.config.evaluated_weights
+    if not (sweep.metric.startswith("train/") or job.evaluator.may_give(sweep.metric, names)):
+        hint = suggest(sweep.metric, ["train/loss", *job.evaluator.metric_names(names)])
         raise ConfigError(f"no evaluation gives the sweep's metric {sweep.metric!r}. {hint}")
     if sweep.prune and _expected_scores(sweep, job) < 2:
         raise ConfigError("the sweep is to prune, but a trial has a score only at its end. Set this key.", "eval.every")
@@ -110,42 +139,40 @@ def _expected_scores(sweep: SweepConfig, job: Job) -> int:
     return (triggers.eval if is_from_loss else triggers.task_eval).count()
 
 
-def run(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, signals: StopSignals) -> Trial:
+def _train(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, signals: StopSignals) -> Trial:
     """Runs or resumes a trial, and returns it with its result."""
     rundir = folder.run(trial.trial)
+    is_new = not rundir.checkpoints.steps()
     is_pruned = False
     trial_config = with_values(config, sweep.with_secrets(trial.values))
-    with iterating(trial_config, rundir.path, Arguments(), signals, _ALONE, yields_records=sweep.prune) as (job, run):
+    # Under srun, each worker runs trials of its own.
+    with iterating(trial_config, rundir.path, Arguments(), signals, ALONE, yields_records=sweep.prune) as (job, run):
         _check_same_data(sweep, config, folder, trial, job)
-        if not job.is_resume:
-            trial = dataclasses.replace(trial, scored_on=scores.scored_on(sweep, job.info))
+        if is_new:
+            trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, job.info))
             folder.write_trial(trial)
-        own = list(scores.logged(rundir, sweep.metric).values())
+        own = list(_logged(rundir, sweep.metric).values())
         for record in run:
             if sweep.metric in record.metrics and record.step < job.timeline.total_steps:
                 own.append(record.metrics[sweep.metric])
                 numbers = (other.trial for other in folder.read_trials() if other.trial != trial.trial)
-                others = (list(scores.logged(folder.run(number), sweep.metric).values()) for number in numbers)
-                if is_pruned := proposals.should_prune(sweep, own, others, _expected_scores(sweep, job)):
+                others = (list(_logged(folder.run(number), sweep.metric).values()) for number in numbers)
+                if is_pruned := search.should_prune(sweep, own, others, _expected_scores(sweep, job)):
                     break
-    return scores.ended(sweep, folder, trial, job.info, is_pruned=is_pruned)
-
-
-class _OtherDataError(ConfigError):
-    """The evaluation data has changed since an earlier trial."""
+    return _with_result(sweep, folder, trial, job.info, is_pruned=is_pruned)
 
 
 def _check_same_data(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, job: Job) -> None:
     """Refuses a trial whose evaluation data is not what the others were scored on."""
-    now = scores.scored_on(sweep, job.info)
+    now = _scored_on(sweep, job.info)
     others = [other for other in folder.read_trials() if other.trial != trial.trial and other.state != "failed"]
     comparable = [other for other in others if other.scored_on and other.scored_on["version"] == now["version"]]
     earlier = min(comparable, key=lambda other: not other.state, default=None)
     if not earlier or earlier.scored_on == now:
         return
     # The values may explain it, as a longer context does. Then the earlier trial's values still give its digest.
-    if scores.scored_on(sweep, _set_up(sweep, config, earlier.values).info) != earlier.scored_on:
-        raise _OtherDataError(
+    if _scored_on(sweep, _set_up(sweep, config, earlier.values).info) != earlier.scored_on:
+        raise _SweepError(
             f"the evaluation data is not what trial {earlier.trial} was scored on, so the trials could not be ranked "
             "together. Put that data back, or choose another workdir.",
             "data.eval",
@@ -156,10 +183,10 @@ def _is_outside_fault(error: Exception, sweep: SweepConfig, config: Layers, tria
     """Returns whether the error is known to come from a disk, the network, the data or the sweep's definition."""
     if isinstance(error, OutOfMemory):
         return False
-    if isinstance(error, OSError | RunError | scores.NoMetricError | _OtherDataError):
+    if isinstance(error, OSError | RunError | _SweepError):
         return True
     if not isinstance(error, ConfigError):
-        return isinstance(retries.root_cause(error), OSError)
+        return isinstance(access.root_cause(error), OSError)
     try:  # A mistake in the values also shows without the trial's folder, and before the first step.
         _set_up(sweep, config, trial.values)
     except ConfigError:
@@ -167,55 +194,56 @@ def _is_outside_fault(error: Exception, sweep: SweepConfig, config: Layers, tria
     return True
 
 
-def _serve(request: Request, signals: StopSignals) -> None:
-    sweep, config = validate(SweepConfig, request.sweep), request.config
-    if request.number is None:
-        with signals.interruptible():
-            check(sweep, config)
-        return
-    folder = SweepDir(paths.parse(request.workdir))
-    trial = folder.read_trial(request.number)
+def _logged(run: RunDir, metric: str) -> dict[int, float]:
+    """Returns the metric by step. The log has null for a value that is not finite."""
+    values = {record["step"]: record[metric] for record in records.read(run.metrics_file) if metric in record}
+    return {step: value if isinstance(value, int | float) else math.nan for step, value in values.items()}
+
+
+def _scored_on(sweep: SweepConfig, run: RunInfo) -> dict[str, str | None]:
+    """Identifies the evaluation set of the sweep's metric. The digest is None for a metric that has none."""
+    eval_set = run.eval_sets.get(sweep.metric.partition("/")[0])
+    return {"version": run.version, "digest": eval_set["digest"] if eval_set else None}
+
+
+def _with_result(sweep: SweepConfig, folder: SweepDir, trial: Trial, run: RunInfo, *, is_pruned: bool) -> Trial:
+    """Returns the trial with the score of its best checkpoint if it keeps one, and otherwise with its last score."""
+    rundir = folder.run(trial.trial)
+    scores = _logged(rundir, sweep.metric)
+    if not scores:
+        names = {name for record in records.read(rundir.metrics_file) for name in record}
+        hint = suggest(sweep.metric, sorted(names))
+        raise _SweepError(f"trial {trial.trial} has logged no {sweep.metric!r}. {hint}")
+    best_step = None if is_pruned else _best_step(sweep, rundir, run)
+    step = best_step if best_step and best_step in scores else max(scores)
+    if not math.isfinite(scores[step]):
+        return dataclasses.replace(trial, state="failed", score=None, step=step, error=f"{sweep.metric} is not finite.")
+    return dataclasses.replace(trial, state="pruned" if is_pruned else "finished", step=step, score=scores[step])
+
+
+def read_again(sweep: SweepConfig, folder: SweepDir, trial: Trial) -> Trial:
+    """Returns a finished trial with the result that its run gives. If that has been deleted, the trial is unchanged."""
     try:
-        trial = run(sweep, config, folder, trial, signals)
-    except (TrainingError, NotFiniteError) as error:
-        trial = scores.failed(folder, trial, str(error))
-    except Exception as error:
-        trial = folder.read_trial(trial.trial)
-        cause = f"{type(error).__name__}: {error}"
-        if not isinstance(error, ConfigError | RunError):
-            traceback.print_exc()
-        if _is_outside_fault(error, sweep, config, trial):
-            console.say(f"Trial {trial.trial} is left unfinished. It goes on when you run the sweep again.")
-            if isinstance(error, ConfigError | RunError):
-                raise
-            raise RunError(cause) from None
-        console.say(f"Trial {trial.trial} has met an error: {cause}")
-        trial = dataclasses.replace(trial, error=cause)  # The worker finds whose fault it is.
-    folder.write_trial(trial)
+        manifest, _ = checkpoints.read_newest(folder.run(trial.trial), read_manifest)
+        if not manifest:
+            return trial
+        trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, manifest.run))
+        return _with_result(sweep, folder, trial, manifest.run, is_pruned=False)
+    except MachineError:
+        raise
+    except ConfigError:
+        return trial
 
 
-def _exit_with_the_worker() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+def failed(folder: SweepDir, trial: Trial, error: str) -> Trial:
+    run = folder.run(trial.trial)
+    step = max([0, *run.checkpoints.steps(), *(record["step"] for record in records.read(run.metrics_file))])
+    return dataclasses.replace(trial, state="failed", step=step, error=error)
 
 
-def main() -> int:
-    console.tolerate_closed_streams()
-    warnings.showwarning = show_warning
-    request = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_the_worker, daemon=True).start()
-    signals = ProcessStopSignals()
-    try:
-        with signals.caught():
-            _serve(request, signals)
-    except (ConfigError, RunError) as error:
-        print(f"elf: error: {error}", file=sys.stderr)
-        return SWEEP_CANNOT_GO_ON[isinstance(error, RunError)]
-    return 0
-
-
-SWEEP_CANNOT_GO_ON = (102, 101)
-"""The exit codes for an error that ends the worker too. It exits with 100 less. A crash is unlikely to give these."""
-
-if __name__ == "__main__":
-    sys.exit(main())
+def _best_step(sweep: SweepConfig, rundir: RunDir, run: RunInfo) -> int | None:
+    goal = best.goal_of(run)
+    if not goal or (sweep.metric.startswith("train/") and sweep.metric != goal.metric):
+        return None
+    has_score = any(map(math.isfinite, _logged(rundir, goal.metric).values()))
+    return weights.best_step(rundir) if has_score else None

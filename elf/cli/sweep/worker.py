@@ -1,24 +1,23 @@
-"""One worker of a sweep. It takes a trial that nobody has, runs it in another process, and repeats that."""
+"""One worker of a sweep. It takes a trial that nobody has, runs it in a child process, and repeats that."""
 
 import contextlib
 import dataclasses
 import json
-import pickle
-import signal
-import subprocess
-import sys
 from typing import Any
 
 from elf import console
-from elf.cli.sweep import proposals, scores, trial
-from elf.cli.sweep.definition import SweepConfig, describe
+from elf.cli.sweep import search
+from elf.cli.sweep.search import SweepConfig, describe
+from elf.cli.sweep.trial import failed, read_again
+from elf.cluster import children
 from elf.cluster.signals import StopSignals
 from elf.config.layers import Layers
-from elf.diagnostics.changes import differences
-from elf.errors import ConfigError, Stopped, listing
+from elf.errors import ConfigError, RunError, Stopped, listing
 from elf.redaction import redacted
-from elf.rundir.trials import SweepDir, Trial, exact_text, ranked
+from elf.report import page
+from elf.rundir.trials import SweepDir, Trial, exact_text, ranked, value_text
 from elf.storage.locks import Lock
+from elf.trainer.changes import differences
 
 _POLL_SECONDS = 0.1
 
@@ -57,15 +56,17 @@ class Worker:
     def _check(self) -> None:
         """Ends the worker unless a run can be set up with each of the values."""
         console.say("Checking the sweep's values.")
-        if code := self._spawn(None):
-            raise SystemExit(code)
+        _, how = self._in_child(None)
+        self._raise_if_stopped(how)
+        if how.code:
+            raise RunError(f"the process that checks the sweep's values {how}. See its messages above.")
 
     def _complete_results(self) -> None:
         """Reads the result of each finished trial from its run again, if its file does not say what it is based on."""
         with self._folder.alone():
             for ended in self._folder.read_trials():
                 if ended.state == "finished" and not ended.scored_on:
-                    self._folder.write_trial(scores.read_again(self._sweep, self._folder, ended))
+                    self._folder.write_trial(read_again(self._sweep, self._folder, ended))
 
     def _is_stored(self, definition: dict[str, Any]) -> bool:
         stored = self._folder.read_definition()
@@ -108,7 +109,7 @@ class Worker:
         if number < count:
             folder.write_table(trials)  # It must not keep the line of an earlier trial with this number.
             seed = self._config.values.get("seed", 0)
-            folder.write_trial(Trial(number, proposals.propose(self._sweep, trials, seed)))
+            folder.write_trial(Trial(number, search.propose(self._sweep, trials, seed)))
             return True
         if any(not trial.state and trial.trial < count for trial in trials):
             return False
@@ -128,39 +129,68 @@ class Worker:
             self._check()  # It has passed once. If it fails now, then the data, the code or the machine is at fault.
             result = self._try(unfinished.trial)
         if not result.state:
-            result = scores.failed(self._folder, result, str(result.error))
+            result = failed(self._folder, result, str(result.error))
             self._folder.write_trial(result)
         return result
 
     def _try(self, number: int) -> Trial:
-        """Runs a trial's process. It returns the trial with its result, or else with the error."""
-        self._folder.write_trial(dataclasses.replace(self._folder.read_trial(number), error=None))
-        code = self._spawn(number)
-        result = self._folder.read_trial(number)
-        if result.state or result.error:
-            return result
-        cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return dataclasses.replace(result, error=f"its process {cause}.")
+        """Returns the trial with its result, or else with only an error."""
+        result, how = self._in_child(number)
+        if result and result.state:
+            self._folder.write_trial(result)
+        self._raise_if_stopped(how)
+        return result or dataclasses.replace(self._folder.read_trial(number), error=f"its process {how}.")
 
-    def _spawn(self, number: int | None) -> int:
-        """Returns the process's exit code. It raises if the worker has to end too."""
-        request = trial.Request(str(self._folder.path), self._sweep.plain(), self._config, number)
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", trial.__name__], stdin=subprocess.PIPE, bufsize=0
-        ) as process:
-            assert process.stdin
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(pickle.dumps(request))
-            is_told = False
-            while process.poll() is None:
+    def _in_child(self, number: int | None) -> tuple[Trial | None, children.Exited]:
+        """Runs `trial.main` to its end, and passes a stop signal on. It returns any trial that came back."""
+        child = children.Child("elf.cli.sweep.trial:main", self._sweep, self._config, str(self._folder.path), number)
+        reply = None
+        is_told = False
+        try:
+            while True:
                 if self._signals.is_requested and not is_told:
-                    process.send_signal(signal.SIGTERM)
+                    child.terminate()
                     is_told = True
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_SECONDS)
+                reply = child.receive(_POLL_SECONDS) or reply
+        except children.Exited as how:
+            if isinstance(reply, Exception):
+                self._signals.check()
+                raise reply from None
+            return reply, how
+        finally:
+            children.kill_all([child])
+
+    def _raise_if_stopped(self, how: children.Exited) -> None:
+        """A stop signal ends the worker, whether it came to this process or only to the child."""
         self._signals.check()
-        if process.returncode in (Stopped().code, -signal.SIGTERM):
+        if how.code == Stopped().code:
             raise Stopped
-        if process.returncode in trial.SWEEP_CANNOT_GO_ON:
-            raise SystemExit(process.returncode - 100)
-        return process.returncode
+
+
+def publish(folder: SweepDir, sweep: SweepConfig) -> None:
+    """Prints the ranked table, and writes the best config and the report."""
+    with folder.alone():
+        trials = folder.read_trials()
+        folder.write_table(trials)
+        if running := [trial.trial for trial in trials if not trial.state and trial.trial < sweep.trial_count]:
+            console.say(f"\nNo trial is left to take. Other workers are running {listing(running)}.")
+            console.say("The last one writes the results. If one of them dies, run the same command again.")
+            return
+        ranking = ranked(trials, sweep.mode)
+        rows = []
+        for trial in ranking:
+            score = "" if trial.score is None else f"{trial.score:.6g}"
+            values = [value_text(trial.values[key]) for key in sweep.vary]
+            rows.append([str(trial.trial), score, str(trial.state), f"{trial.step:,}", *values])
+        console.say("\n" + console.table(["trial", sweep.metric, "state", "step", *sweep.vary], rows))
+        best = ranking[0]
+        if best.state == "failed":
+            raise RunError(f"every trial has failed. For trial {best.trial}, the cause is: {best.error}")
+        folder.write(folder.best_file, folder.run(best.trial).config_file.read_text())
+        page.write_sweep(folder, folder.report_file)
+    console.say(f"The best is {folder.run(best.trial)}, and its config is {folder.best_file}.")
+    if best.step in folder.run(best.trial).checkpoints.steps():
+        console.say(f"The weights that had its score are those of --step={best.step} --weights={sweep.weights}.")
+    else:
+        console.say(f"Its checkpoint of step {best.step} is gone. To get those weights, train that config.")
+    console.say(f"The report is {folder.report_file}.")

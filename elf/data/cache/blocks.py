@@ -1,12 +1,16 @@
-"""A file of an entry: its data, and then a checksum for each block, so that any part can be checked as it is read.
+"""Reads and writes files in parts: by byte ranges, and by blocks with checksums.
 
-The checksums are mixed with a seal, which the entry's index holds. So another entry's intact file does not pass.
+A file of an entry holds its data, and then a checksum for each block, so any part can be checked as it is read. The
+checksums are mixed with a seal, which the entry's index holds. So another entry's intact file does not pass.
 """
 
 import array
+import contextlib
 import functools
 import math
 import os
+import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -14,14 +18,85 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import google_crc32c
 import numpy as np
 
-from elf.data.cache.copies import Ranges
-from elf.storage import retries
+from elf.cache_folder import user_cache
+from elf.data.cache import eviction, store
+from elf.errors import ConfigError
+from elf.storage import access
 from elf.storage.datafiles import DataFile
+from elf.storage.locks import exclusive
 
+_REQUEST_BYTES = 2**18  # A request costs about as much as downloading this much.
+_COPYING = threading.Lock()
 _BLOCK_BYTES = 2**14
 _SUM = np.dtype("<u4")
 _SUMS_IN_A_PAGE = 2**12
 _BUFFER_BYTES = 2**16
+
+
+class RangeFile:
+    """A file that is read by ranges. A remote one is copied in the background, once that becomes cheaper."""
+
+    def __init__(self, file: DataFile, max_cache_bytes: int | None) -> None:
+        self.file = file
+        self._max_cache_bytes = max_cache_bytes
+        self._requests = 0
+        self._has_tried = False
+        self._copy: DataFile | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.file, self._max_cache_bytes)
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self.file.is_local:
+            return self.file.read(start, stop)
+        if not self._requests:
+            self._adopt_copy()
+        if copy := self._copy:
+            with contextlib.suppress(FileNotFoundError):  # It may have been evicted.
+                return copy.read(start, stop)
+        self._requests += 1
+        is_worth_copying = self._requests * _REQUEST_BYTES >= self.file.size and not self._has_tried
+        if is_worth_copying and _COPYING.acquire(blocking=False):
+            self._has_tried = True
+            threading.Thread(target=self._make_copy, name="elf-copy", daemon=True).start()
+        return self.file.read(start, stop)
+
+    def drop_copy(self) -> None:
+        if not self.file.is_local:
+            self._copy = None
+            self._copy_path.unlink(missing_ok=True)
+
+    @property
+    def _copy_path(self) -> Path:
+        name = store.name_for(store.Identity(self.file.address, self.file.stamp))
+        return user_cache() / f"{name}.copy"
+
+    def _adopt_copy(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._copy_path.stat().st_size == self.file.size:
+                self._copy = DataFile(os.fspath(self._copy_path), self.file.size)
+                self._copy_path.touch()  # Eviction goes by this date.
+
+    def _make_copy(self) -> None:
+        """Downloads the whole file. A failure does no harm, since the file is then still read by ranges."""
+        path = self._copy_path
+        unfinished = path.with_suffix(".part")
+        try:
+            with contextlib.suppress(OSError, ConfigError), exclusive(path.with_suffix(".lock")):
+                if not path.exists() and self._has_room(path.parent):
+                    self.file.download(unfinished)
+                    with unfinished.open("rb") as written:
+                        os.fsync(written.fileno())
+                    unfinished.rename(path)
+                self._adopt_copy()
+        finally:
+            _COPYING.release()
+
+    def _has_room(self, folder: Path) -> bool:
+        """Returns whether this file fits. The copies take at most half of the room that they could."""
+        taken = eviction.total_bytes(folder.glob("*.copy"))
+        room = (taken + shutil.disk_usage(folder).free) // 2
+        return taken + self.file.size <= min(room, self._max_cache_bytes or room)
 
 
 class Extent(NamedTuple):
@@ -88,7 +163,7 @@ class Loaded:
         self._file = file
         self._extent = extent
         if file.is_local:
-            content = retries.retrying(file.address, lambda: _mapped(file.address))
+            content = access.retrying(file.address, lambda: _mapped(file.address))
         else:
             content = np.frombuffer(file.read(0, extent.file_bytes), np.uint8)
         if len(content) != extent.file_bytes:
@@ -113,7 +188,7 @@ class Loaded:
 class Lazy:
     """A file of a large data set, which may be remote. Each block is checked when it is read."""
 
-    def __init__(self, ranges: Ranges, extent: Extent, fail: Callable[[str], NoReturn]) -> None:
+    def __init__(self, ranges: RangeFile, extent: Extent, fail: Callable[[str], NoReturn]) -> None:
         """`fail` gets what is wrong with the file."""
         self._ranges = ranges
         self._extent = extent
@@ -144,7 +219,7 @@ class Lazy:
         """The mapped data, and whether each of its blocks has been checked."""
         self._fetch(self._extent.file_bytes - 1, self._extent.file_bytes)  # This finds a missing or short file.
         address = self._ranges.file.address
-        content = retries.retrying(address, lambda: _mapped(address))
+        content = access.retrying(address, lambda: _mapped(address))
         return content[: self._extent.data_bytes], np.zeros(self._extent.blocks, bool)
 
     def _verify(self, data: np.ndarray, first_block: int) -> None:

@@ -49,41 +49,47 @@ class Builder:
 
     def __init__(self, stage: Stage, jobs: list[Job], cores: int) -> None:
         self._stage = stage
-        self._queue = collections.deque(enumerate(jobs))
-        self._records: list[Any] = [None] * len(jobs)
+        self._jobs = jobs
+        self._queue = collections.deque(range(len(jobs)))
+        self._records: dict[int, Record] = {}
         self._worker_count = min(cores, len(jobs)) - 1 if stage.uses_workers else 0
         self._threads_each = max(1, cores // (self._worker_count + 1))
-        self._is_large = sum(job.shard.located.size for job in jobs) > _LARGE_BYTES
-        self._is_drained = threading.Event()
-        self._busy: set[int] = set()
-        self._changed = threading.Condition()
-        self._failure: BaseException | None = None
+        self._pool = workers.Pool(self._worker_count, threads_each=self._threads_each)
+        self._is_large = sum(job.shard.size for job in jobs) > _LARGE_BYTES
+        self._has_news = threading.Event()
+        self._is_over = threading.Event()
+        self._failure: Exception | None = None
         self._obstacle: str | None = None
-        self._warnings: list[tuple[str, type[Warning]]] = []
+        """Why workers cannot do the work."""
+        self._warnings: workers.Warnings = []
         self._bar = console.bar(total=len(jobs), desc=stage.verb, unit=" shards")
 
     def run(self) -> list[Record]:
-        pool = workers.Pool(self._worker_count, threads_each=self._threads_each)
         try:
-            self._start_workers(pool)
-            while None in self._records and not self._failure:  # A worker may give a job back.
-                for number, job in self._take_jobs():
-                    with _tokenizer_threads(self._threads_each if self._worker_count else None):
-                        self._finish(number, self._stage.build(job.shard, job.name))
-                    self._report_obstacle()
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._busy or self._queue or self._failure)
+            self._start_workers()
+            while len(self._records) < len(self._jobs):
+                if self._failure:
+                    raise self._failure
+                if (number := self._take()) is not None:
+                    self._build_here(number)
+                else:  # A worker will finish its job, give it back, or fail.
+                    self._has_news.wait()
+                    self._has_news.clear()
         finally:
-            self._is_drained.set()
-            failure = self._failure  # Ending the workers makes their threads fail too.
-            pool.close()
+            self._is_over.set()
+            self._pool.close()
             self._bar.close()
-        if failure:
-            raise failure
         workers.show(self._warnings)
-        return self._records
+        return [self._records[number] for number in range(len(self._jobs))]
 
-    def _start_workers(self, pool: workers.Pool) -> None:
+    def _build_here(self, number: int) -> None:
+        with _tokenizer_threads(self._threads_each if self._worker_count else None):
+            self._finish(number, self._stage.build(*self._jobs[number]))
+        if self._obstacle and self._worker_count:
+            console.say(f"The shards are done on one core, because {self._obstacle}.")
+            self._worker_count = 0
+
+    def _start_workers(self) -> None:
         if not self._worker_count:
             return
         try:
@@ -91,65 +97,45 @@ class Builder:
         except workers.UnsendableError as error:
             self._obstacle = f"the task cannot be pickled ({error})"
             return
-        expected = self._stage.settings()
+        arguments = (function, self._stage.settings())
         for _ in range(self._worker_count):
-            arguments = (pool, function, expected)
             threading.Thread(target=self._drive_worker, args=arguments, name="elf-shards", daemon=True).start()
 
-    def _drive_worker(self, pool: workers.Pool, function: workers.Function, expected: dict[str, str]) -> None:
+    def _drive_worker(self, function: workers.Function, expected: dict[str, str]) -> None:
         """Hands jobs to a worker until there are none left, if it has the `expected` settings."""
-        if self._is_drained.wait(0 if self._is_large else _HEAD_START_SECONDS):
+        if self._is_over.wait(0 if self._is_large else _HEAD_START_SECONDS):
             return
+        number = None
         try:
-            settings, _ = pool.call(function, None)
+            settings, _ = self._pool.call(function, None)
             if unequal := [name for name, value in settings.items() if expected.get(name, value) != value]:
                 self._obstacle = f"a new process has another value for {listing(unequal)}"
                 return
-            for number, job in self._take_jobs():
-                try:
-                    record, warnings = pool.call(function, job)
-                except (ConfigError, RunError):
-                    raise
-                except Exception as error:  # It may need what only this process has, such as parsed flags.
-                    self._obstacle = f"one failed in a new process ({type(error).__name__}: {first_line(error)})"
-                    self._give_back(number, job)
-                    return
+            while (number := self._take()) is not None:
+                record, warnings = self._pool.call(function, self._jobs[number])
                 self._warnings += warnings
                 self._finish(number, record)
+        except (ConfigError, RunError) as error:
+            self._failure = self._failure or error
         except workers.UnsendableError as error:
             self._obstacle = f"the task cannot be unpickled ({error})"
-        except Exception as error:
-            with self._changed:
-                self._failure = self._failure or error
-                self._changed.notify_all()
+        except Exception as error:  # It may need what only this process has, such as parsed flags.
+            self._obstacle = f"one failed in a new process ({type(error).__name__}: {first_line(error)})"
+        finally:
+            if number is not None:
+                self._queue.appendleft(number)
+            self._has_news.set()
 
-    def _take_jobs(self) -> Iterator[tuple[int, Job]]:
-        """Yields jobs from the shared queue with their numbers, until it is empty or the work has stopped."""
-        while True:
-            with self._changed:
-                if not self._queue or self._failure or self._is_drained.is_set():
-                    return
-                number, job = self._queue.popleft()
-                self._busy.add(number)
-            yield number, job
-
-    def _give_back(self, number: int, job: Job) -> None:
-        with self._changed:
-            self._queue.appendleft((number, job))
-            self._busy.remove(number)
-            self._changed.notify_all()
+    def _take(self) -> int | None:
+        """Returns the number of the next job, or None if the queue is empty or the work has stopped."""
+        try:
+            return None if self._failure or self._is_over.is_set() else self._queue.popleft()
+        except IndexError:
+            return None
 
     def _finish(self, number: int, record: Record) -> None:
-        with self._changed:
-            self._records[number] = record
-            self._busy.remove(number)
-            self._bar.update()
-            self._changed.notify_all()
-
-    def _report_obstacle(self) -> None:
-        if self._obstacle and self._worker_count:
-            console.say(f"The shards are done on one core, because {self._obstacle}.")
-            self._worker_count = 0
+        self._bar.update()
+        self._records[number] = record
 
 
 def _in_worker(stage: Stage, threads: int, job: Job | None) -> object:

@@ -5,13 +5,16 @@ work. The list, called a catalog, is what lets a later start skip a look at each
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from elf import console
-from elf.data.cache import remarks, space, values
+from elf.data.cache import entries, eviction, reading, store
 from elf.data.cache.building import Builder, Job, Record, Stage
+from elf.data.cache.entries import Entry
+from elf.data.cache.reading import StoredRows, Where
 from elf.data.config import DataConfig
-from elf.errors import warn
+from elf.errors import ConfigError, warn
 from elf.storage import files
 from elf.storage.access import in_parallel
 
@@ -23,71 +26,118 @@ class Part(NamedTuple):
     total: int = 1
 
 
+class Result(NamedTuple):
+    record: Record
+    rows: StoredRows | None
+    """The rows of the record's entry, if it has one that can be read."""
+
+
 class Catalog:
-    def __init__(
-        self, source: str, name: str, stage: Stage, shards: Sequence[Any], names: list[str], config: DataConfig
-    ) -> None:
-        """`source` is for messages. `name` is the catalog's own in the cache, and `names` are those of the results."""
-        self.file = config.cache_root / f"{name}.json"
-        self.lease = space.Lease(config.cache_root, [name, *names])
+    def __init__(self, source: str, name: str, stage: Stage, jobs: Sequence[Job], config: DataConfig) -> None:
+        """`source` is for messages. `name` is the catalog's own in the cache."""
+        self._file = config.cache_root / f"{name}.json"
+        self._names = [name, *(job.name for job in jobs)]
         self._source = source
-        self._name = name
         self._stage = stage
-        self._shards = shards
-        self._names = names
+        self._jobs = jobs
         self._config = config
+        self.lease = eviction.Lease(config.cache_root, self._names)
 
     def records(self) -> list[Record]:
         """Returns the result of every shard, after making those that are missing."""
-        stored = self._stored()
-        if not stored:
-            stored = _condensed(self._gather(range(len(self._shards))))
-            if not any("not_cached" in record for record in stored["records"]):  # The next start may find room.
-                values.remember(self.file, stored)
-        remarks.repeat(stored["warnings"])
-        return stored["records"]
+        listed = self._stored()
+        if not listed:
+            records = self._gather(self._jobs)
+            # The shards' warnings are much alike, so they are kept only once.
+            warnings = dict.fromkeys(message for record in records for message in record.pop("warnings", ()))
+            listed = {"records": records, "warnings": list(warnings)}
+            if _is_worth_storing(records):
+                store.remember(self._file, listed)
+        store.repeat_warnings(listed["warnings"])
+        return listed["records"]
 
     def build_part(self, part: Part) -> list[Record]:
         """Makes the missing results of one part, and returns all of that part's."""
-        numbers = range(part.number, len(self._shards), part.total)
-        stored = self._stored()
-        return [stored["records"][number] for number in numbers] if stored else self._gather(numbers)
+        own = slice(part.number, None, part.total)
+        listed = self._stored()
+        return listed["records"][own] if listed else self._gather(self._jobs[own])
+
+    def open(self, wheres: Sequence[Where]) -> list[Result]:
+        """Like `records`, with the rows of each entry. Small data is checked, and repaired, now.
+
+        `wheres` has a function for each shard, which names a row that its entry was made from.
+        """
+        repaired: set[Path] = set()
+        while True:
+            results = list(map(self._result, self._jobs, self.records(), wheres))
+            failures = reading.load_if_small([rows for _, rows in results if rows is not None])
+            damaged = {rows: error for rows, error in failures.items() if not isinstance(error, ConfigError)}
+            if not damaged:
+                break
+            for rows, error in damaged.items():
+                folder = rows.entry.folder
+                if folder in repaired:
+                    raise ConfigError(f"{folder} is damaged ({error}), and cannot be replaced. Delete it.")
+                repaired.add(folder)
+                rows.discard()
+                entries.say_damaged(rows.name, folder, error)
+        unreadable = [(rows, error) for rows, error in failures.items() if isinstance(error, ConfigError)]
+        self._warn_of({rows.name: entries.why_unreadable(rows.entry.folder, error) for rows, error in unreadable})
+        return [Result(record, None if rows in failures else rows) for record, rows in results]
+
+    def _result(self, job: Job, record: Record, where: Where) -> Result:
+        if "entry" not in record:
+            return Result(record, None)
+        entry = Entry(self._file.parent / record["entry"], record["index"])
+        return Result(record, StoredRows(entry, job.shard.name, where, self._config.max_cache_bytes, self._file))
 
     def _stored(self) -> Any:
         """Returns the stored catalog, or None if it is missing, or lists an entry that is gone."""
-        stored = values.recall(self.file)
-        if not stored:
+        listed = store.recall(self._file)
+        if not listed:
             return None
-        needed = {record["entry"] for record in stored["records"] if "entry" in record}
-        if needed and not needed <= files.names_in(self.file.parent):
+        needed = {record["entry"] for record in listed["records"] if "entry" in record}
+        if needed and not needed <= files.names_in(self._file.parent):
             return None
-        return stored
+        return listed
 
-    def _gather(self, numbers: range) -> list[Record]:
-        """Returns the results of the shards with these numbers, and builds those that are missing."""
-        found = in_parallel(lambda number: self._stage.find(self._shards[number], self._names[number]), numbers)
-        missing = [number for number, record in zip(numbers, found, strict=True) if record is None]
+    def _gather(self, jobs: Sequence[Job]) -> list[Record]:
+        """Returns the results of these jobs, and builds those that are missing."""
+        found = in_parallel(lambda job: self._stage.find(job.shard, job.name), jobs)
+        missing = [job for job, record in zip(jobs, found, strict=True) if record is None]
         if not missing:
             return found
-        console.say(f"{self._stage.verb} {len(missing):,} of the {len(self._shards):,} shards of {self._source}.")
-        config = self._config
-        jobs = [Job(self._shards[number], self._names[number]) for number in missing]
-        with space.making_room(config.cache_root, config.max_cache_bytes, [self._name, *self._names]):
-            built = Builder(self._stage, jobs, config.cores).run()
-        if reasons := [record["not_cached"] for record in built if "not_cached" in record]:
-            warn(
-                f"{len(reasons):,} of the {len(self._shards):,} shards of {self._source} are not cached in "
-                f"{config.cache_root}, so they are read as they are needed, which is slow. For the first, "
-                f"{reasons[0]}. See data.cache_dir."
-            )
+        with eviction.making_room(self._config.cache_root, self._config.max_cache_bytes, self._names):
+            built = self._build(missing)
+        reasons = {job.shard.name: record.get("not_cached") for job, record in zip(missing, built, strict=True)}
+        self._warn_of({name: reason for name, reason in reasons.items() if reason})
         in_order = iter(built)
         return [next(in_order) if record is None else record for record in found]
 
+    def _build(self, jobs: list[Job]) -> list[Record]:
+        if len(self._jobs) == 1:  # It has its own progress bar, and no use for workers.
+            return [self._stage.build(job.shard, job.name) for job in jobs]
+        console.say(f"{self._stage.verb} {len(jobs):,} of the {len(self._jobs):,} shards of {self._source}.")
+        return Builder(self._stage, jobs, self._config.cores).run()
 
-def _condensed(records: list[Record]) -> dict[str, Any]:
-    """Returns the content of a catalog. The shards' notes are much alike, so they are kept only once."""
-    warnings: dict[str, None] = {}
-    for record in records:
-        notes = record["index"].pop("notes") if "index" in record else record.pop("notes", {})
-        warnings |= dict.fromkeys(notes.get("warnings", ()))
-    return {"records": records, "warnings": list(warnings)}
+    def _warn_of(self, uncached: dict[str, str]) -> None:
+        """`uncached` says why each of some shards has no entry, by its name."""
+        if not uncached:
+            return
+        name, reason = next(iter(uncached.items()))
+        message = f"{name} is not cached in {self._file.parent}, so it is read as it is needed: {reason}."
+        if len(self._jobs) > 1:
+            message += f" That holds for {len(uncached):,} of the {len(self._jobs):,} shards of {self._source}."
+        warn(f"{message} See data.cache_dir.")
+
+
+def record_of(entry: Entry) -> Record:
+    """Returns the entry's record. Its notes become the record's own fields."""
+    return {"entry": entry.folder.name, "index": entry.index | {"notes": {}}, **entry.index["notes"]}
+
+
+def _is_worth_storing(records: list[Record]) -> bool:
+    if len(records) == 1 and "entry" in records[0]:  # Its own index is as quick to read.
+        return False
+    # The next start may find room for a shard, and has to repeat a call that changes the task.
+    return not any("not_cached" in record or record.get("changes") for record in records)

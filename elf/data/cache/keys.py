@@ -1,28 +1,39 @@
-"""What the cache knows a task by: its `cache_key` if it has one, and the source text of `describe` and `prepare`."""
+"""What the cache knows a task by, and how it notices that a call has changed the task.
+
+The key is the task's `cache_key` if it has one, and the source text of `describe` and `prepare`.
+"""
 
 import argparse
 import contextlib
 import functools
 import hashlib
 import inspect
+import io
 import json
 import linecache
 import os
+import pickle
 import re
 import sys
+import threading
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from elf.config.schema import show
-from elf.data.cache import names
-from elf.data.cache.task_changes import attributes
+from elf.data.cache import store
 from elf.errors import ConfigError, during
 from elf.task import Task
 
 _METHODS = ("describe", "prepare")
+# Their content does not change, or cannot be pickled, or is too large to read.
+_KNOWN_BY_ID = (
+    *(type, types.FunctionType, types.ModuleType, jax.Array),
+    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), np.memmap),
+)
 
 
 class Key(NamedTuple):
@@ -39,13 +50,13 @@ def of_task(task: Task, options: Mapping[str, Any] | None) -> Key:
     if declared is not None:
         parts.append(as_text(declared, "the task's"))
     if declared is None or _is_key_older_than_methods(task):
-        public = {name: value for name, value in attributes(task, vars(task)).items() if name[0] != "_"}
+        public = {name: value for name, value in _attributes(task, vars(task)).items() if name[0] != "_"}
         public.pop("info", None)
         parts += [_plain(options), {name: _plain(value) for name, value in public.items()}]
     if declared is None:
         # The constants and the helpers that the methods use are most often in the same file.
-        parts += [_file_text(function) for function in functions if not str(function.__module__).startswith("elf.")]
-    return Key(names.digest(parts), is_declared=declared is not None)
+        parts += [_file_text(function) for function in functions]
+    return Key(store.digest(parts), is_declared=declared is not None)
 
 
 def declared_by(task: Task) -> object:
@@ -65,9 +76,8 @@ def user_globals() -> dict[str, str]:
     """Returns a digest of each global of the user's own modules, by a name such as `module.SCALE`."""
     digests: dict[str, str] = {}
     for module_name, module in sys.modules.copy().items():
-        if module_name != "__main__" and _is_users(
-            module_name
-        ):  # A worker gets the values of `__main__` with the task.
+        # A worker gets the values of `__main__` with the task.
+        if module_name != "__main__" and _is_users(module_name):
             digests |= {f"{module_name}.{name}": _plain(value) for name, value in _members(module).items()}
     return digests
 
@@ -140,7 +150,7 @@ def _without_positions(value: object) -> object:
 def _plain(value: object) -> str:
     """Returns a digest of the numbers, texts and arrays in a value. Of a library's object, only the type counts."""
     try:
-        return names.digest(json.dumps(value, default=_for_json, skipkeys=True))
+        return store.digest(json.dumps(value, default=_for_json, skipkeys=True))
     except Exception:  # It may hold itself, or be a proxy that fails when it is looked at.
         return ""
 
@@ -161,3 +171,42 @@ def _for_json(value: Any) -> object:
     if _is_users(str(kind.__module__)) and not isinstance(value, Task):  # A run gives a task its `info`.
         return kind.__name__, _members(value)
     return type(value).__name__
+
+
+def _attributes(task: Task, members: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns these members of a task without its cached properties. Those are filled again when they are needed."""
+    return {
+        name: value
+        for name, value in members.items()
+        if not name.startswith("__") and not isinstance(getattr(type(task), name, None), functools.cached_property)
+    }
+
+
+class Snapshot:
+    """A task's attributes as they are now. A cached result cannot stand in for a call that changes them."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._own = _attributes(task, vars(task))
+        # A list or a dict of the class can be filled through `self` too.
+        self._all = _attributes(task, dict(inspect.getmembers_static(task)))
+        self._digests = {name: _digest(value, task) for name, value in self._all.items()}
+
+    def changed(self) -> list[str]:
+        """Returns the names of the attributes that have been set, or changed in place, since then."""
+        own = _attributes(self._task, vars(self._task))
+        assigned = {name for name, value in own.items() if name not in self._own or value is not self._own[name]}
+        edited = {name for name, value in self._all.items() if _digest(value, self._task) != self._digests[name]}
+        return sorted(assigned | edited)
+
+
+def _digest(value: Any, task: Task) -> bytes:
+    digest = hashlib.sha256()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            return id(part) if part is task or isinstance(part, _KNOWN_BY_ID) else None
+
+    with contextlib.suppress(Exception):  # Of a value that cannot be pickled, only an assignment is noticed.
+        Pickler(types.SimpleNamespace(write=digest.update), protocol=5).dump(value)
+    return digest.digest()

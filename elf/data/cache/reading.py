@@ -1,8 +1,8 @@
 """The rows of entries, as a source. Small data is checked whole at the start, and large data as it is read."""
 
-import dataclasses
 import functools
 import math
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,17 +10,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from elf import trees
-from elf.data import checksums, joined
-from elf.data.bad_examples import BadExampleError
-from elf.data.cache import blocks, encoding, names, values
-from elf.data.cache.copies import Ranges
-from elf.data.cache.encoding import STRING_KINDS, ColumnInfo
-from elf.data.cache.entries import Entry
-from elf.data.source import Columns, Content, FieldPath, Gaps, Source, as_array, map_fields
-from elf.data.streams import Stream
-from elf.errors import ConfigError, MachineError
+from elf.data import checksums, wrappers
+from elf.data.bad_examples import BadExampleError, Tolerant
+from elf.data.cache import blocks, entries, store
+from elf.data.cache.blocks import RangeFile
+from elf.data.cache.entries import STRING_KINDS, ColumnInfo, Entry, Work
+from elf.data.source import Columns, Content, FieldPath, FlatArray, Gaps, Source, as_array, map_fields
+from elf.errors import MachineError
 from elf.storage import datafiles, paths
 from elf.storage.access import in_parallel
+from elf.storage.datafiles import crc32c
 from elf.task import Batch
 
 _SMALL_BYTES = 2**28
@@ -30,48 +29,43 @@ _SMALL_ENTRIES = 256
 Where = Callable[[int], str]
 
 
-class DamagedError(Exception):
-    def __init__(self, rows: "StoredRows", cause: Exception) -> None:
-        super().__init__("one of its files is missing" if isinstance(cause, FileNotFoundError) else cause)
-        self.rows = rows
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    max_cache_bytes: int | None = None
-    catalog: Path | None = None
-    """The file that lists the entries. It is removed with any of them that turns out to be damaged."""
-
-
 class StoredRows(Source):
-    def __init__(self, entry: Entry, name: str, where: Where, options: Options) -> None:
-        """`where` names a row of the source that the entry was made from."""
+    """The rows of an entry. Making one reads and checks nothing."""
+
+    def __init__(
+        self, entry: Entry, name: str, where: Where, max_cache_bytes: int | None = None, catalog: Path | None = None
+    ) -> None:
+        """`where` names a row of the source that the entry was made from. `catalog` is the file that lists it."""
         self.entry = entry
         self.class_names = {field: tuple(names) for field, names in entry.index["class_names"].items()}
         self.is_one_text = entry.index["is_one_text"]
         self.name = name
         self._where = where
-        self._options = options
+        self._max_cache_bytes = max_cache_bytes
+        self._catalog = catalog
         self._files: dict[str, blocks.Bytes] = {}
 
-    def load(self) -> None:
-        """Checks all files, and keeps them at hand. It raises a DamagedError, or a ConfigError if the machine fails."""
+    def load(self) -> Exception | None:
+        """Checks all files, and keeps them at hand. It returns any failure, as a ConfigError if it is the machine's."""
         try:
-            self._files = {name: blocks.Loaded(*self._located(name)) for name in self.entry.index["files"]}
-        except ConfigError:
-            raise
+            self._files = {name: blocks.Loaded(*self._file_and_extent(name)) for name in self.entry.index["files"]}
+        except FileNotFoundError:
+            return ValueError("one of its files is missing")
         except (OSError, ValueError) as error:
-            raise DamagedError(self, error) from None
+            return error
         self.is_in_memory = True
+        return None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        loaded = self._files if self.is_in_memory else None
-        return _reopened, (self.entry, self.name, self._where, self._options, loaded)
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker opens the files of large data for itself."""
+        state = vars(self) | {"_files": self._files if self.is_in_memory else {}}
+        state.pop("_columns", None)
+        return state
 
     def discard(self) -> None:
         self.entry.discard()
-        if self._options.catalog:
-            values.forget(self._options.catalog)
+        if self._catalog:
+            store.forget(self._catalog)
 
     def __len__(self) -> int:
         return self.entry.index["length"]
@@ -80,7 +74,7 @@ class StoredRows(Source):
         if problem := self.entry.index["masked"].get(str(index)):
             raise BadExampleError(problem)
         row = trees.nest((column.path, column[index]) for column in self._columns)
-        return map_fields(as_array, encoding.unpacked(row["row"])) if self.entry.index["is_packed"] else row
+        return map_fields(as_array, entries.unpacked(row["row"])) if self.entry.index["is_packed"] else row
 
     def take(self, indices: np.ndarray) -> Batch:
         if not self.is_even:
@@ -88,7 +82,7 @@ class StoredRows(Source):
         return trees.nest((column.path, column.take(indices)) for column in self._columns)
 
     def contents(self, rows: range) -> list[Content] | None:
-        kind = f"cache {names.digest('')[:8]}"  # Another version of the cache may store the same rows otherwise.
+        kind = f"cache {store.digest('')[:8]}"  # Another version of the cache may store the same rows otherwise.
         if len(rows) < len(self) and self.is_in_memory:
             return [
                 Content(f"part of {kind}", len(rows), 0, lambda: {c.name: c.checksums(rows) for c in self._columns})
@@ -108,7 +102,7 @@ class StoredRows(Source):
             return None
         return column.whole() if column.size <= _SMALL_BYTES else None
 
-    def streams(self, field: str) -> list[Stream]:
+    def streams(self, field: str) -> list[FlatArray]:
         column = self._column_of(field)
         if not column:
             return super().streams(field)
@@ -118,7 +112,7 @@ class StoredRows(Source):
                 return f"token {position} of {self.name}"
             return self.where(int(column.ends().searchsorted(position, "right")))
 
-        return [Stream(column.size // column.dtype.itemsize, column.values, column.ends, where)]
+        return [FlatArray(column.size // column.dtype.itemsize, column.values, column.ends, where)]
 
     @property
     def is_even(self) -> bool:
@@ -127,7 +121,7 @@ class StoredRows(Source):
         return not index["masked"] and all(info["shape"] is not None for info in index["columns"])
 
     @property
-    def types(self) -> joined.DTypes:
+    def types(self) -> wrappers.DTypes:
         """The type of each field that holds numbers."""
         if self.entry.index["is_packed"]:
             return {tuple(path): np.dtype(kind) for path, kind, _ in self.entry.index["packed_numbers"]}
@@ -155,8 +149,8 @@ class StoredRows(Source):
 
     def _file(self, name: str) -> blocks.Bytes:
         if name not in self._files:
-            file, extent = self._located(name)
-            self._files[name] = blocks.Lazy(Ranges(file, self._options.max_cache_bytes), extent, self._fail)
+            file, extent = self._file_and_extent(name)
+            self._files[name] = blocks.Lazy(RangeFile(file, self._max_cache_bytes), extent, self._fail)
         return self._files[name]
 
     def _fail(self, problem: str) -> NoReturn:
@@ -166,16 +160,9 @@ class StoredRows(Source):
             "Run the same command to build it again."
         )
 
-    def _located(self, name: str) -> tuple[datafiles.DataFile, blocks.Extent]:
+    def _file_and_extent(self, name: str) -> tuple[datafiles.DataFile, blocks.Extent]:
         extent = blocks.Extent(*self.entry.index["files"][name])
         return datafiles.at(self.entry.folder / name, extent.file_bytes, str(extent.seal)), extent
-
-
-def _reopened(entry: Entry, name: str, where: Where, options: Options, loaded: Any) -> StoredRows:
-    rows = StoredRows(entry, name, where, options)
-    rows._files = loaded or {}
-    rows.is_in_memory = loaded is not None
-    return rows
 
 
 class _Column:
@@ -238,7 +225,7 @@ class _Column:
     def checksums(self, rows: range) -> list[int]:
         """Returns checksums of these rows' values and of their lengths."""
         bounds = np.concatenate([[0], self.ends()])[rows.start : rows.stop + 1]
-        return [checksums.of_bytes(self.values, range(bounds[0], bounds[-1])), checksums.of_values(np.diff(bounds))]
+        return [crc32c(self.values, range(bounds[0], bounds[-1])), checksums.of_values(np.diff(bounds))]
 
     def _layout_rows(self, start: int, stop: int) -> np.ndarray:
         assert self._layout
@@ -248,13 +235,28 @@ class _Column:
         return data.view(kind).reshape(-1, width)
 
 
-def load_if_small(parts: Sequence[StoredRows]) -> None:
-    """Checks and loads the entries of one data set if together they are small. It raises as `load` does."""
+def load_if_small(parts: Sequence[StoredRows]) -> dict[StoredRows, Exception]:
+    """Checks and loads the entries of one data set if together they are small. It returns the failures of `load`."""
     if not parts or len(parts) > _SMALL_ENTRIES:
-        return
+        return {}
     most_bytes = _SMALL_REMOTE_BYTES if paths.has_latency(parts[0].entry.folder) else _SMALL_BYTES
-    if sum(part.entry.size for part in parts) <= most_bytes:
-        in_parallel(StoredRows.load, parts)
+    if sum(part.entry.size for part in parts) > most_bytes:
+        return {}
+    errors = in_parallel(StoredRows.load, parts)
+    return {part: error for part, error in zip(parts, errors, strict=True) if error}
+
+
+def without_entry(work: Work, where: Where) -> Source:
+    """Returns examples that are not cached, with the types that the cache would give them."""
+    if not isinstance(work.examples, Source):
+        with tempfile.TemporaryDirectory(prefix="elf-") as temporary:
+            rows = StoredRows(entries.write(Path(temporary, "examples"), work), work.name, where)
+            if error := rows.load():  # A mapped file stays readable after it is deleted.
+                raise error
+            return rows
+    if isinstance(work.examples, Columns) and work.examples.is_even:
+        return work.examples
+    return _Uncached(work.examples, work.source)
 
 
 def as_one(parts: Sequence[Source]) -> Source:
@@ -263,8 +265,8 @@ def as_one(parts: Sequence[Source]) -> Source:
     stored = [part for part in filled if isinstance(part, StoredRows)]
     whole = filled[0]
     if len(filled) > 1:
-        dtypes = joined.widest_types([part.types for part in stored])
-        whole = joined.Joined(filled, class_names=filled[0].class_names, dtypes=dtypes)
+        dtypes = wrappers.widest_types([part.types for part in stored])
+        whole = wrappers.Joined(filled, class_names=filled[0].class_names, dtypes=dtypes)
         has_many_tokens = whole.is_tokens and 2 * sum(part.units for part in filled) > _SMALL_BYTES
         whole.is_in_memory = all(part.is_in_memory for part in filled) and not has_many_tokens
     are_arrays = all(part.is_in_memory and part.is_even and len(part) for part in stored)
@@ -292,5 +294,29 @@ class _Arrays(Columns):
     def __reduce__(self) -> tuple[Any, ...]:
         return as_one, (self._parts,)  # A worker maps the same files, and needs no copy.
 
-    def streams(self, field: str) -> list[Stream]:
+    def streams(self, field: str) -> list[FlatArray]:
         return self._stored.streams(field)
+
+
+class _Uncached(Source):
+    def __init__(self, examples: Source, source: Source) -> None:
+        """The examples are made from the source's rows as they are read, or they are the source itself."""
+        self._examples = examples
+        self._source = source
+        self.class_names = examples.class_names
+        self.is_one_text = source.is_one_text
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def example(self, index: int) -> Batch:
+        example, origin = entries.traced(self._examples, self._source, index)
+        if isinstance(self._source, Tolerant) and origin in self._source.rejected:
+            raise BadExampleError(self._source.rejected[origin])
+        return map_fields(as_array, example)
+
+    def contents(self, rows: range) -> list[Content] | None:
+        return self._examples.contents(rows)
+
+    def where(self, index: int) -> str:
+        return self._examples.where(index)

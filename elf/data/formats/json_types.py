@@ -1,17 +1,17 @@
 """The types of fields in rows of plain values, which come from a `.jsonl` file or from a Python list of dicts.
 
 JSON has one kind of number, so a field's type is the widest that any of its rows needs: a field with 1 in most rows and
-1.5 in one holds floats in every batch. A field may also have gaps, which are rows where it holds no numbers.
+1.5 in one holds floats in every batch.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from elf.data import checksums
-from elf.data.source import Content, FieldPath, Gaps, Rows, Source, as_source, fields
+from elf.data.source import Content, FieldPath, Rows, Source, as_source, fields
 from elf.task import Batch
 
 _NUMBER_TYPES = (bool, int, float)  # The narrowest comes first.
@@ -84,31 +84,6 @@ def promote(row: Batch, wanted: Promotions) -> None:
             parent[name] = _widened(parent[name], kind)
 
 
-class GapFinder:
-    """Goes through rows in order, and finds each field's first row without numbers, where other rows have some."""
-
-    def __init__(self) -> None:
-        self.first_gaps: Gaps = {}
-        self._seen: set[FieldPath] = set()
-        self._index = 0
-
-    def add(self, numeric: Set[FieldPath]) -> None:
-        """Takes the fields in which the next row has numbers."""
-        if self._index > 0:
-            for path in sorted(self._seen ^ numeric):
-                # A field that has numbers for the first time had its first gap in row 0.
-                self.first_gaps.setdefault(path, self._index if path in self._seen else 0)
-        self._seen.update(numeric)
-        self._index += 1
-
-
-def find_gaps(source: Source) -> Gaps:
-    finder = GapFinder()
-    for row in source:
-        finder.add({path for path, value in fields(row).items() if _is_numeric(value)})
-    return finder.first_gaps
-
-
 def _field_promotion(rows: Iterable[Batch], path: FieldPath) -> type | None:
     """Returns the type that one field is promoted to, or None if it needs no promotion."""
     kinds: set[type] = set()
@@ -137,11 +112,6 @@ def _parent(row: Any, path: FieldPath) -> dict[str, Any]:
     for key in path[:-1]:
         row = row.get(key) if isinstance(row, dict) else None
     return row if isinstance(row, dict) else {}
-
-
-def _is_numeric(value: Any) -> bool:
-    """Returns whether a value is a number, or a list of any depth that holds nothing else."""
-    return _types(value).issubset(_NUMBER_TYPES)
 
 
 def _types(value: Any) -> set[type]:

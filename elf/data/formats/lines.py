@@ -44,16 +44,15 @@ class _Line(NamedTuple):
 class _Lines:
     """Random access to a file's rows, with plain newlines. A line of over `longest` characters makes several rows."""
 
-    def __init__(self, file: DataFile, longest: int, keeps_blanks: bool, lenient: bool) -> None:
+    def __init__(self, file: DataFile, longest: int, keeps_blanks: bool) -> None:
         """Nothing is read yet. Going through the rows in order needs no index, and only `[]` and the sizes make one."""
         self.path = Unpacked(file)
         self._longest = longest
         self._keeps_blanks = keeps_blanks
-        self._lenient = lenient
         self._block = functools.lru_cache(maxsize=32)(self._read_block)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path.file, self._longest, self._keeps_blanks, self._lenient)
+        return type(self), (self.path.file, self._longest, self._keeps_blanks)
 
     @property
     def rows(self) -> int:
@@ -84,13 +83,12 @@ class _Lines:
 
     @functools.cached_property
     def _encoding(self) -> str:
-        return encoding_of(self.path, lenient=self._lenient)
+        return encoding_of(self.path)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[TextIO]:
         try:
-            errors = "replace" if self._lenient and self._encoding == "cp1252" else "strict"
-            with decoding(self.path, self._encoding), self.path.open(encoding=self._encoding, errors=errors) as file:
+            with decoding(self.path, self._encoding), self.path.open(encoding=self._encoding) as file:
                 yield file
         except OSError as error:
             raise DamagedShardError(f"cannot read {self.path}: {error.strerror}.") from None
@@ -142,9 +140,9 @@ class TextFile(Source):
 
     is_one_text = True
 
-    def __init__(self, file: DataFile, choose: Callable[[int], range] | None = None, *, lenient: bool = False) -> None:
+    def __init__(self, file: DataFile, choose: Callable[[int], range] | None = None) -> None:
         """`choose` takes the number of characters in the file, and returns the range of them to keep."""
-        self._lines = _Lines(file, _BLOCK_CHARACTERS, keeps_blanks=True, lenient=lenient)
+        self._lines = _Lines(file, _BLOCK_CHARACTERS, keeps_blanks=True)
         self._choose = choose
 
     @property
@@ -196,8 +194,8 @@ class JsonLines(Source):
 
     is_sequential = True
 
-    def __init__(self, file: DataFile, *, lenient: bool = False) -> None:
-        self._lines = _Lines(file, _LONGEST_ROW, keeps_blanks=False, lenient=lenient)
+    def __init__(self, file: DataFile) -> None:
+        self._lines = _Lines(file, _LONGEST_ROW, keeps_blanks=False)
         self._promotions: json_types.Promotions | None = None
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from elf.data.cache.copies import Ranges
+from elf.data.cache.blocks import RangeFile
 from elf.data.formats import images
 from elf.data.source import Content, Rows, Source
 from elf.errors import ConfigError
@@ -54,7 +54,7 @@ def index(file: DataFile) -> Source:
 
 
 class Tar(Source):
-    def __init__(self, ranges: Ranges, rgb_fields: Collection[str], index: Source) -> None:
+    def __init__(self, ranges: RangeFile, rgb_fields: Collection[str], index: Source) -> None:
         self._ranges = ranges
         self._rgb_fields = rgb_fields
         self._index = index

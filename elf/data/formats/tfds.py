@@ -24,11 +24,11 @@ from tensorflow_datasets.core import read_only_builder, registered, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
 from elf import console
+from elf.cache_folder import user_cache
 from elf.data.source import ClassNames, Rows, Source
 from elf.errors import ConfigError, first_line, suggest
-from elf.storage import retries, staging
+from elf.storage import access, staging
 from elf.storage.locks import exclusive
-from elf.storage.paths import user_cache
 
 _NAME = re.compile(r"([a-zA-Z]\w*)(/[\w.+-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", re.ASCII)  # It is name/config:version.
 _SHARD = re.compile(r"\.(tfrecord|array_record|riegeli|parquet)-\d+")
@@ -55,7 +55,11 @@ class Split:
             else:
                 stat = os.stat(part.filename)
                 stamps.append((os.fspath(part.filename), part.skip, part.take, stat.st_size, stat.st_mtime_ns))
-        return stamps, _class_names(self.builder.info.features)
+        return stamps, self.class_names
+
+    @property
+    def class_names(self) -> ClassNames:
+        return _class_names(self.builder.info.features)
 
     def read(self) -> Source:
         if self.copy:
@@ -76,7 +80,7 @@ class Split:
                 ) from None
             return info.features.deserialize_example_np(record)
 
-        source = Rows(range(len(records)), example, _class_names(info.features))
+        source = Rows(range(len(records)), example, self.class_names)
         with _quiet():
             source[0]  # The first read logs as it opens the files, and the first image logs that OpenCV is absent.
         return source
@@ -125,7 +129,7 @@ def find(text: str, root: Path) -> Split:
     shards = [Path(part.filename) for part in parts]
     if copy and (missing := sorted(set(shards) - set(copy.files))):
         raise ConfigError(f"the bucket lacks {missing[0].relative_to(root)}. Upload the whole data set.")
-    if not copy and (missing := [shard for shard in shards if not retries.exists(shard)]):
+    if not copy and (missing := [shard for shard in shards if not access.exists(shard)]):
         raise ConfigError(f"{missing[0]} is missing. Remove {builder.data_dir} to prepare it again.")
     return Split(builder, split, parts, copy)
 
@@ -239,7 +243,7 @@ class _TFRecords(Sequence[bytes]):
         parts = list(instructions)
         self._files = [os.fspath(part.filename) for part in parts]
         self._offsets = [
-            retries.retrying(file, functools.partial(_record_offsets, file, part.skip, part.take))
+            access.retrying(file, functools.partial(_record_offsets, file, part.skip, part.take))
             for file, part in zip(self._files, parts, strict=True)
         ]
         self._ends = np.cumsum([len(offsets) for offsets in self._offsets])
@@ -252,7 +256,7 @@ class _TFRecords(Sequence[bytes]):
         from_end = index - self._ends[shard]  # It is negative, so it counts back from the shard's last record.
         offset = int(self._offsets[shard][from_end])
         path = self._files[shard]
-        return retries.retrying(path, lambda: _read_record(path, offset))
+        return access.retrying(path, lambda: _read_record(path, offset))
 
 
 def _record_offsets(path: str, skip: int, take: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`.bin` and `.npy` files that hold one stream of token ids. They are read in place."""
+"""`.bin` and `.npy` files that hold one sequence of token ids. They are read in place."""
 
 import functools
 import io
@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from elf.data import checksums
-from elf.data.cache.copies import Ranges
-from elf.data.source import Content, DamagedShardError, Source
-from elf.data.streams import Stream
+from elf.data.cache.blocks import RangeFile
+from elf.data.source import Content, DamagedShardError, FlatArray, Source
 from elf.errors import ConfigError
 from elf.storage import npz
-from elf.storage.datafiles import DataFile
+from elf.storage.datafiles import DataFile, crc32c
 from elf.task import Batch
 
 _ROW_TOKENS = 2**16
@@ -33,18 +32,24 @@ class _Layout(NamedTuple):
 
 
 class TokenFile(Source):
-    """Its rows are consecutive pieces of the stream, as `input_ids`."""
+    """Its rows are consecutive pieces of the sequence, as `input_ids`."""
 
     is_one_text = True
     is_tokens = True
 
-    def __init__(self, ranges: Ranges, choose: Callable[[int], range] | None = None, tokens: int | None = None) -> None:
-        """`choose` takes the number of tokens and returns the range to keep. With `tokens`, no header is read yet."""
+    def __init__(
+        self, ranges: RangeFile, choose: Callable[[int], range] | None = None, tokens: int | None = None
+    ) -> None:
+        """`choose` takes the number of tokens and returns the range to keep. `tokens` spares reading the header."""
         self._ranges = ranges
         self.is_in_memory = ranges.file.is_local and ranges.file.size <= _SMALL_BYTES
-        if tokens is None:
-            tokens = self._layout.tokens
-        self._span = choose(tokens) if choose else range(tokens)
+        self._choose = choose
+        self._tokens = tokens
+
+    @functools.cached_property
+    def _span(self) -> range:
+        tokens = self._layout.tokens if self._tokens is None else self._tokens
+        return self._choose(tokens) if self._choose else range(tokens)
 
     @property
     def units(self) -> int:
@@ -58,17 +63,17 @@ class TokenFile(Source):
 
     def contents(self, rows: range) -> list[Content] | None:
         def of_ids() -> dict[str, int]:
-            return {"input_ids": checksums.of_bytes(self._read, range(self.units))}
+            return {"input_ids": crc32c(self._read, range(self.units))}
 
         return [Content("tokens", self.units, checksums.cost_of_file(self._ranges.file), of_ids)]
 
     def where(self, index: int) -> str:
         return self._where_token(index * _ROW_TOKENS)
 
-    def streams(self, field: str) -> list[Stream]:
+    def streams(self, field: str) -> list[FlatArray]:
         if field != "input_ids":
             raise ConfigError(f"{self._ranges.file} has no {field!r}, only 'input_ids'.")
-        return [Stream(self.units, self._read, self._ends, self._where_token)]
+        return [FlatArray(self.units, self._read, self._ends, self._where_token)]
 
     def _ends(self) -> np.ndarray:
         return np.minimum(np.arange(1, len(self) + 1) * _ROW_TOKENS, self.units)

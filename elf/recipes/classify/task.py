@@ -94,7 +94,7 @@ class Classify(elf.Task):
         if needs_label or self.label_key in example:
             examples.check_field(example, self.label_key, "label_key")
 
-    def _class_labels(self) -> tuple[str, int]:
+    def labels_to_check(self) -> tuple[str, int]:
         return self.label_key, self.info["classes"]
 
     @functools.cached_property

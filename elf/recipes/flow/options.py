@@ -118,7 +118,7 @@ class Options:
     """The most tokens of a sample that it scores."""
 
     def __post_init__(self) -> None:
-        self._kept_files = elf.Task._kept_folder.get()
+        self._kept_files = elf.Task.kept_folder()
         _, width, heads = self.size
         if width % (2 * heads):
             raise elf.ConfigError(f"{width} does not split into {heads} heads of an even width.", "width")

@@ -63,10 +63,10 @@ class Flow(Options, elf.Task):
             return latents.added(self, self._encoder, examples, train=train)
         return examples
 
-    def _files_to_keep(self) -> dict[str, Path | bytes]:
+    def files_to_keep(self) -> dict[str, Path | bytes]:
         return self._encoder_files.files_to_keep() | self._tokenizer_files.files_to_keep()
 
-    def _prepares_on_devices(self) -> bool:
+    def prepares_on_devices(self) -> bool:
         return self.cache_latents
 
     def constants(self) -> dict[str, Any]:

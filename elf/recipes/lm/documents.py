@@ -69,7 +69,7 @@ class Documents(Rows):
         more = f" and {len(starts) - 1} more" if len(starts) > 1 else ""
         return self._where_token(int(starts[0])) + more
 
-    def _batch(self, indices: np.ndarray) -> Row:
+    def read_batch(self, indices: np.ndarray) -> Row:
         ids = np.zeros((len(indices), self._size), self._dtype)
         starts = np.zeros(ids.shape, bool)
         trained = np.zeros(ids.shape, bool)
@@ -85,7 +85,7 @@ class Documents(Rows):
             lengths[row] = filled
         return {"ids": ids, "length": lengths, "starts": starts, "trained": trained}
 
-    def _explain(self, index: int, losses: np.ndarray) -> tuple[str, str]:
+    def explain_row(self, index: int, losses: np.ndarray) -> tuple[str, str]:
         """Returns the place and the text of the document that adds most to the row's loss."""
         pieces = self._pieces_of(index)
         starts = self._starts[pieces]
@@ -94,7 +94,7 @@ class Documents(Rows):
         ids = self._read_piece(int(starts[worst]), int(lengths[worst]))
         return self._where_token(int(starts[worst])), self._tokenizer.decode(ids.tolist())
 
-    def _marked_example(self) -> str | None:
+    def show_example(self) -> str | None:
         if not self._first_example:
             return None
         start, length = self._first_example

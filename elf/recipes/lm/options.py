@@ -19,6 +19,7 @@ from elf.recipes.text.transformer import Bias
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _USUAL_CONTEXT = 2048
+_KEPT_ON_RESUME = ("packing", "pretrained")  # They decide what the run is made from.
 _DERIVED = ("kv_heads", "head_width", "mlp_width")
 _SHAPE_KEYS = (
     "layers",
@@ -118,7 +119,7 @@ class Options(_RemembersKeywords):
     """Computes the logits for so many positions at a time, to save memory. It must divide `context`."""
 
     def __post_init__(self) -> None:
-        self._kept_files = elf.Task._kept_folder.get()
+        self._kept_files = elf.Task.kept_folder()
         if self.pretrained:
             self._adopt(PretrainedModel(self.pretrained, "pretrained", self._kept_files))
         self._check_new_tokens()
@@ -128,14 +129,23 @@ class Options(_RemembersKeywords):
             raise elf.ConfigError(f"{self.loss_chunk} does not divide the context, {self.context}.", "loss_chunk")
 
     @classmethod
-    def _implied_options(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the values that a pretrained model gives to options, in place of their defaults. elf stores them."""
-        name = given.get("pretrained", cls.pretrained)
+    def resolve_options(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Returns what a resume keeps, and what a pretrained model sets in place of the defaults."""
+        kept = {name: stored[name] for name in _KEPT_ON_RESUME if name in stored} if stored else {}
+        if "packing" in given.keys() & kept.keys() and given["packing"] != kept["packing"]:
+            warnings.warn(
+                f"task.packing is {given['packing']!r}, but this run began with {kept['packing']!r} and keeps that. "
+                "To change it, use a new workdir with init.from set to this one.",
+                elf.ElfWarning,
+                stacklevel=1,
+            )
+        name = kept.get("pretrained", given.get("pretrained", cls.pretrained))
         if not name:
-            return {}
-        model = PretrainedModel(name, "pretrained", elf.Task._kept_folder.get())
-        values = _shape_options(model) | _other_defaults(model)
-        return {key: value for key, value in values.items() if getattr(cls, key) == getattr(Options, key)}
+            return kept
+        model = PretrainedModel(name, "pretrained", elf.Task.kept_folder())
+        implied = _shape_options(model) | _other_defaults(model)
+        left_open = [key for key in implied if key not in given and getattr(cls, key) == getattr(Options, key)]
+        return {key: implied[key] for key in left_open} | kept
 
     def _adopt(self, model: PretrainedModel) -> None:
         """Takes the model's shape, and its other defaults for the options that the caller did not write."""

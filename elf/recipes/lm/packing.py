@@ -19,11 +19,7 @@ Row = dict[str, Any]
 
 
 class Rows(abc.ABC):
-    """A view of token streams as a model's rows.
-
-    The harness reads some of the members that start with an underscore, to get whole batches, to fingerprint the
-    data, and to describe it in the run's summary.
-    """
+    """A view of token streams as a model's rows. `Task.examples` describes its public methods."""
 
     _has_random_starts = False
     _tokens: int
@@ -41,12 +37,16 @@ class Rows(abc.ABC):
         self._dtype = np.min_scalar_type(vocabulary - 1)
 
     def __getitem__(self, index: int) -> Row:
-        return {name: column[0] for name, column in self._batch(np.array([index])).items()}
+        return {name: column[0] for name, column in self.read_batch(np.array([index])).items()}
 
     @abc.abstractmethod
-    def _batch(self, indices: np.ndarray) -> Row: ...
+    def read_batch(self, indices: np.ndarray) -> Row: ...
 
-    def _marked_example(self) -> str | None:
+    def count_tokens(self, epochs: float) -> dict[str, float]:
+        counts = {"data": self._corpus_tokens, "read": epochs * self._tokens}
+        return counts if self._trained_tokens is None else counts | {"trained": epochs * self._trained_tokens}
+
+    def show_example(self) -> str | None:
         """Returns the first fine-tuning example as text, with its trained tokens marked."""
         return None
 
@@ -95,7 +95,7 @@ class Consecutive(Rows):
         shards, starts = self._places(np.array([index]))
         return self._streams[shards[0]].where(starts[0])
 
-    def _explain(self, index: int, losses: np.ndarray) -> tuple[str, str]:
+    def explain_row(self, index: int, losses: np.ndarray) -> tuple[str, str]:
         """Returns the place and the text of the document that adds most to the row's loss."""
         (shard,), (start,) = self._places(np.array([index]))
         stream = self._streams[shard]
@@ -117,7 +117,7 @@ class Consecutive(Rows):
         starts = (indices - self._first_rows[shards]) * self._context
         return shards.tolist(), starts.tolist()
 
-    def _batch(self, indices: np.ndarray) -> Row:
+    def read_batch(self, indices: np.ndarray) -> Row:
         ids = np.zeros((len(indices), self._size), self._dtype)
         lengths = np.zeros(len(indices), np.int32)
         for row, (shard, start) in enumerate(zip(*self._places(indices), strict=True)):
@@ -141,6 +141,9 @@ class RandomWindows(Consecutive):
         whole_windows = (self._lengths - 1) // self._context
         return np.where(self._lengths >= 2, np.maximum(whole_windows, 1), 0)
 
+    def count_tokens(self, epochs: float) -> dict[str, float]:
+        return super().count_tokens(epochs) | {"seen": self._corpus_tokens * self._share_seen(epochs)}
+
     def _share_seen(self, epochs: float) -> float:
         """Returns the share of the tokens that are a target at least once.
 
@@ -159,8 +162,8 @@ class Delimited(Consecutive):
         super().__init__(streams, context, vocabulary, tokenizer)
         self._end = end
 
-    def _batch(self, indices: np.ndarray) -> Row:
-        batch = super()._batch(indices)
+    def read_batch(self, indices: np.ndarray) -> Row:
+        batch = super().read_batch(indices)
         starts = np.zeros(batch["ids"].shape, bool)
         starts[:, 1:] = batch["ids"][:, :-1] == self._end
         return batch | {"starts": starts, "trained": ~starts}

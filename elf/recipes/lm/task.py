@@ -39,8 +39,6 @@ class LanguageModel(Options, elf.Task):
     from `token_losses`.
     """
 
-    _kept_on_resume = {"packing": "windows", "pretrained": None}
-
     def cache_key(self) -> Any:
         """No library's version is in it. A corpus takes days to tokenise, and its cache must serve any machine."""
         return {
@@ -184,15 +182,15 @@ class LanguageModel(Options, elf.Task):
         exporter = Exporter(self._shape, self._tokens, params)
         return exporter.adapter(frozen) if format == "peft" else exporter.model()
 
-    def _files_to_keep(self) -> dict[str, Path | bytes]:
+    def files_to_keep(self) -> dict[str, Path | bytes]:
         return self._text_files.to_keep()
 
-    def _config_section(self) -> dict[str, Any] | None:
+    def config_section(self) -> dict[str, Any] | None:
         if type(self) is not LanguageModel:
             return None
         return json.loads(json.dumps({"name": "lm", **dataclasses.asdict(self)}, default=str))
 
-    def _new_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> dict[str, tuple[int, list[int]]]:
+    def untrained_rows(self, examples: Sequence[Any], *, reads_weights: bool) -> dict[str, tuple[int, list[int]]]:
         tokenizer = self._tokens.pretrained
         if not (self._base and tokenizer):
             return {}

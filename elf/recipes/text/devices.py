@@ -7,7 +7,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from elf.kernels.sharding import BATCH_AXES, count
+from elf.kernels.sharding import count
+from elf.mesh import BATCH_AXES
 
 
 def spread(rows: np.ndarray, like: Any) -> Any:

@@ -9,12 +9,11 @@ import pytest
 import safetensors.numpy
 
 import elf
-from elf.cli.starting_weights import starting_weights
-from elf.cluster.mesh import make_mesh
 from elf.recipes.lm import LanguageModel
 from elf.recipes.lm.generation import Choice, generate
 from elf.recipes.text import head
 from elf.recipes.text.transformer import Transformer
+from elf.runs.stored import Model
 from tests import runs
 from tests.recipes.pretrained.models import starting_scores
 
@@ -59,8 +58,8 @@ def test_on_any_mesh_the_loss_and_the_logits_are_those_of_transformers(reference
     scores, expected = starting_scores(settings, capsys), reference("huggingface/expected.json")[family]
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
-    task, checked, values = runs.task_of(settings), runs.checked(settings), reference("huggingface/logits.npz")
-    params = starting_weights(checked, task, devices := make_mesh(checked.mesh), {})["params"]
+    model, values = Model(runs.checked(settings), None), reference("huggingface/logits.npz")
+    task, devices, params = model.task, model.mesh, model.load_start({}).by_name["raw"]["params"]
     assert params["tokens"]["embedding"].sharding.is_fully_replicated == (mesh == "one")
     with jax.set_mesh(devices):
         logits = jax.jit(lambda params: logits_of(task, params, np.tile(values["input_ids"], (4, 1))))(params)

@@ -177,7 +177,7 @@ class Weights:
 class Unread:
     """A parameter that is still in its file. If `init` returns one, elf asks it for each device's slice."""
 
-    _is_unread = True
+    is_lazy = True
     dtype = np.dtype(np.float32)
 
     def __init__(self, weights: Weights, name: str, shape: tuple[int, ...]) -> None:

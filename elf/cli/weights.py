@@ -1,0 +1,201 @@
+"""The commands that use a run's weights: `elf eval`, `elf predict`, `elf sample` and `elf export`."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elf import console
+from elf.cli.flags import Flags
+from elf.config import layers
+from elf.config.syntax import parse_yaml
+from elf.errors import ConfigError
+from elf.pictures import Picture
+from elf.redaction import redacted
+from elf.rundir import samples
+from elf.rundir.directory import RunDir, warning_if_unwritable
+from elf.runs import outputs
+from elf.storage import paths
+
+if TYPE_CHECKING:
+    from elf.rundir.best import BestConfig
+
+_EVAL_USAGE = """\
+Usage: elf eval --workdir=runs/a [--weights=raw,ema,posthoc:0.07] [--step=best] [--config.data.eval=SOURCE]
+       elf eval --config=sft"""
+_PREDICT_USAGE = """\
+Usage: elf predict --workdir=runs/a --data=SOURCE --out=predictions.parquet [--weights=raw] [--step=best]"""
+_SAMPLE_USAGE = """\
+Usage: elf sample --workdir=runs/a [--prompt=TEXT] [--num_samples=N] [--OPTION=VALUE ...]
+Any other flag is an option of the task's `sample`, such as --temperature=0.8 or --top_p=0.9."""
+_EXPORT_USAGE = """\
+Usage: elf export --workdir=runs/a --out=model.safetensors [--weights=posthoc:0.07] [--step=best]
+       elf export --workdir=runs/a --format=huggingface --out=FOLDER"""
+
+Rows = Mapping[str, Mapping[str, Any]]
+"""The scores on one evaluation set, by the name of the weights."""
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    flags = Flags(_EVAL_USAGE)
+    flags.text("workdir", "The run to evaluate, which may be live. The scores are also put in its evaluations/.")
+    flags.text("config", "In place of --workdir: a config, whose starting weights are scored.")
+    flags.weights_and_step("Any of raw, ema, ema2, ... and posthoc:SIGMA, joined by commas. By default eval.weights.")
+    values = flags.parse(arguments)
+    rundir, config = _run_or_config(values)
+
+    from elf.runs import inference, stored
+
+    with stored.open_model(config, rundir) as model:
+        step, metrics = inference.score(model, None, values.weights, values.step)
+    for text in _tables(step, metrics, model.config.best):
+        console.say(text)
+    if rundir:
+        with warning_if_unwritable("the scores"):
+            for image in rundir.add_evaluation(step, redacted(model.config.data.eval_sources), metrics):
+                console.say(f"Wrote {image}.")
+
+
+def predict(arguments: Sequence[str]) -> None:
+    flags = Flags(_PREDICT_USAGE)
+    flags.text("workdir", "The run whose weights predict. It may be live.", required=True)
+    flags.text("data", "Any source that data.eval could name, such as a folder of images.", required=True)
+    flags.text("out", "The .parquet file to write. It gets a row for each example.", required=True)
+    flags.weights_and_step()
+    values = flags.parse(arguments)
+    out = paths.parse(values.out)
+    if out.suffix.lower() != ".parquet":
+        raise ConfigError(f"--out is {values.out!r}. It must end in .parquet.")
+    rundir = RunDir.open(values.workdir)
+
+    from elf.runs import inference, stored
+
+    config = stored.stored_config(rundir, values.overrides)
+    kind = outputs.Kind("a file of predictions", inference.holds_predictions)
+    outputs.check(out, kind, [rundir], [{"--data": values.data}, config.values])
+    with (
+        stored.open_model(config, rundir) as model,
+        inference.predicting(model, values.data, values.weights, values.step) as (batches, weights, class_names),
+    ):
+        rows = inference.write_parquet(out, batches, class_names)
+    (name,) = weights.by_name
+    console.say(f"Wrote {console.count_text(rows, 'row')} to {out}, from the weights {name} of step {weights.step}.")
+
+
+def sample(arguments: Sequence[str]) -> None:
+    flags = Flags(_SAMPLE_USAGE)
+    flags.text("workdir", "The run to sample from. The samples are also put in its samples/.")
+    flags.text("config", "In place of --workdir: a config, whose init.from or task.pretrained gives the weights.")
+    flags.text("prompt", "The text to continue, or the condition.")
+    flags.number("num_samples", "How many to make (4).", default=4, least=1)
+    flags.number("seed", "By default the run's.", least=0)
+    flags.weights_and_step()
+    values = flags.parse(arguments, takes_others=True)
+    options = {name: parse_yaml(text, f"--{name}")[0] for name, text in values.others.items()}
+    rundir, config = _run_or_config(values)
+
+    from elf.runs import inference, stored
+    from elf.trainer.sample import SampleRequest, as_samples
+
+    with stored.open_model(config, rundir) as model:
+        seed = model.config.seed if values.seed is None else values.seed
+        request = SampleRequest(seed, values.num_samples, values.prompt, options)
+        weights, result = inference.draw(model, request, values.weights, values.step)
+    drawn = as_samples(result)
+    name = samples.name_of(weights.step, next(iter(weights.by_name)))
+
+    with warning_if_unwritable("the samples"):
+        if isinstance(drawn, list):
+            console.say("\n---\n".join(drawn))
+            if rundir:
+                samples.write(rundir.samples, name, drawn)
+        elif rundir:
+            console.say(f"Wrote {samples.write(rundir.samples, name, drawn)}.")
+        else:
+            console.say(f"Wrote {samples.write(Path(), samples.free_name(Path(), 'samples'), drawn)}.")
+
+
+def export(arguments: Sequence[str]) -> None:
+    flags = Flags(_EXPORT_USAGE)
+    flags.text("workdir", "The run to read. Its data is not needed, nor for one file its task's code.", required=True)
+    flags.text("out", "The .safetensors or .npz file to write, or with --format the folder.", required=True)
+    flags.text("format", "For an lm: huggingface gives a folder that transformers loads, and peft a LoRA adapter.")
+    flags.weights_and_step()
+    values = flags.parse(arguments)
+    if values.overrides and not values.format:
+        raise ConfigError(f"without --format no config is read, so --config.{values.overrides[0][0]} would do nothing.")
+    out = paths.parse(values.out)
+
+    import jax
+
+    from elf.runs.export import export_file, export_folder
+
+    jax.config.update("jax_platforms", "cpu")  # Orbax starts a backend, and a live run may hold the accelerators.
+    if values.format is None:
+        name, step, count = export_file(values.workdir, out, values.weights, values.step)
+        console.say(f"Wrote {console.count_text(count, 'array')}, the weights {name} of step {step}, to {out}.")
+    else:
+        name, step = export_folder(values.workdir, out, values.format, values.weights, values.step, values.overrides)
+        console.say(f"Wrote the weights {name} of step {step} to {out}, in the format {values.format}.")
+
+
+def _run_or_config(values: Any) -> tuple[RunDir | None, layers.Layers]:
+    """Returns the run that --workdir names, with its config, or else the config that --config names."""
+    if not (values.workdir or values.config):
+        raise ConfigError("--workdir must be given, or else --config.")
+    if values.config and (values.workdir or values.weights or values.step is not None):
+        raise ConfigError("give --workdir, or else --config with init.from, init.weights and init.step.")
+    if values.config:
+        return None, layers.read(values.config).overridden(values.overrides)
+    rundir = RunDir.open(values.workdir)
+
+    from elf.runs.stored import stored_config
+
+    return rundir, stored_config(rundir, values.overrides)
+
+
+def _tables(step: int, metrics: Mapping[str, Any], best_config: "BestConfig | None") -> Iterator[str]:
+    """Yields a heading and a table for each evaluation set."""
+    by_set: dict[str, dict[str, dict[str, Any]]] = {}
+    for key, value in metrics.items():
+        if key.count("/") > 1:
+            prefix, name, metric = key.split("/", 2)
+            by_set.setdefault(prefix, {}).setdefault(name, {})[metric] = value
+    for prefix, rows in by_set.items():
+        examples = metrics.get(f"{prefix}/examples")
+        size = f", on {console.count_text(int(examples), 'example')}" if examples else ""
+        yield f"{prefix} at step {step}{size}:"
+        yield _table(rows, _mark_best(rows, best_config) if len(rows) > 1 else {})
+
+
+def _mark_best(rows: Rows, config: "BestConfig | None") -> dict[str, str]:
+    """Returns a mark for the best weights. The metric of `checkpoint.best` decides, or else the loss."""
+    from elf.rundir.best import BestConfig, score
+
+    criteria = [BestConfig(metric="loss", mode="min")]
+    if config:
+        criteria.insert(0, BestConfig(metric=config.metric.split("/", 2)[-1], mode=config.mode))
+    for criterion in criteria:
+        scores = {name: value for name, row in rows.items() if (value := score(row, criterion)) is not None}
+        if scores:
+            return {max(scores, key=scores.__getitem__): f"<- best {criterion.metric}"}
+    return {}
+
+
+def _table(rows: Rows, marks: Mapping[str, str]) -> str:
+    """Returns the numbers in columns, followed by any scores that are text or images."""
+    columns: list[str] = []
+    texts = []
+    for name, row in rows.items():
+        for metric, value in row.items():
+            if isinstance(value, str):
+                texts.append(f"\n{name} {metric}:\n{value}")
+            elif isinstance(value, Picture):
+                texts.append(f"{name} {metric} is an image of {value.width} x {value.height} pixels.")
+            elif metric not in columns:
+                columns.append(metric)
+    lines = []
+    for name, row in rows.items():
+        numbers = [f"{row.get(column, math.nan):.6g}" for column in columns]
+        lines.append([name, *numbers, marks.get(name, "")])
+    return "\n".join([console.table(["weights", *columns, ""], lines), *texts])

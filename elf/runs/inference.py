@@ -1,0 +1,317 @@
+"""Calls a task with a stored run's weights: to evaluate, to sample and to predict. None of it changes the run."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from elf import console, trees
+from elf.cluster import stalls
+from elf.cluster.sharding import replicated, row_shards, to_host
+from elf.cluster.signals import StopSignals
+from elf.config.schema import Count, Natural, show, validate
+from elf.data import labels
+from elf.data.feed import Feed
+from elf.data.source import ClassNames
+from elf.errors import ConfigError, during, under
+from elf.meters import Metrics
+from elf.redaction import redacted
+from elf.rundir.directory import RunDir
+from elf.rundir.weights import Step
+from elf.runs.stored import Model, Weights, open_model, stored_config
+from elf.step import evaluation
+from elf.step.evaluation import eval_context
+from elf.step.loss import Objective, task_variables, without_sources
+from elf.step.state import TrainState
+from elf.storage import files
+from elf.storage.paths import PathLike
+from elf.task import Batch, Task, Variables, hook
+from elf.trainer import accumulation, datasets
+from elf.trainer.evaluate import Evaluator, one_behind, round_up
+from elf.trainer.sample import SampleRequest
+
+WHERE = "where"
+Columns = dict[str, np.ndarray]
+_ROW_GROUP_BYTES = 8 * 2**20
+_MOST_BATCHES_IN_A_GROUP = 1024
+
+
+def evaluate(
+    workdir: PathLike,
+    *,
+    task: Task | None = None,
+    data: Any = None,
+    weights: str | Sequence[str] | None = None,
+    step: Step = None,
+) -> dict[str, Any]:
+    """Returns a run's scores at a saved step, by the names of `metrics.jsonl`, such as `step` and `eval/ema/loss`.
+
+    `workdir` is the run's directory. `task` takes the place of the run's own, and is needed if that was passed from
+    Python. So is `data`, which takes the place of `data.eval`. It is a source string, a path, or anything that
+    `elf.train` takes as `eval_data`.
+
+    `weights` is a name as in `elf.load`, or a list of names. The default is the run's `eval.weights`. `step` is as in
+    `elf.load`. Unlike `elf eval`, it writes nothing to the run.
+    """
+    rundir = RunDir.open(workdir)
+    overrides = []
+    sources = data.values() if isinstance(data, Mapping) and data else [data]
+    if all(isinstance(source, str | os.PathLike) for source in sources):
+        overrides.append(("data.eval", json.dumps(data, default=os.fspath, ensure_ascii=False)))
+        data = None
+    with open_model(stored_config(rundir, overrides), rundir, task) as model:
+        number, metrics = score(model, data, weights, step)
+    return {"step": number, **metrics}
+
+
+def score(model: Model, data: Any, names: str | Sequence[str] | None, step: Step) -> tuple[int, Metrics]:
+    """Returns the step's number and the scores. `names` may be one text, with commas between them."""
+    config, task = model.config, model.task
+    if data is None and not (config.data.eval_sources or (model.rundir and hook(task, "evaluate"))):
+        owner = "run" if model.rundir else "config"
+        advice = "Give some, as in --config.data.eval=test.npz."
+        raise ConfigError(f"this {owner} has no evaluation data. {advice}", "data.eval")
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",") if name.strip()]
+
+    class_names = model.describe(step)
+    sets = datasets.open_eval_data(config, data, class_names)
+    loaders = model.pipeline().eval_loaders(sets, class_names, strict=False)
+    with contextlib.ExitStack() as stack:
+        for loader in loaders.values():
+            stack.callback(loader.close)
+        if model.rundir:
+            weights = model.load(names or config.evaluated_weights, step, with_averages=True)
+        else:
+            rows = row_shards(model.mesh) * task.row_group
+            feed = Feed(next(iter(loaders.values())), rows, model.mesh, config.data.prefetch)
+            weights = model.load_start(feed.first_batch)
+        if weights.run:
+            config = accumulation.resolved(config, accumulation.known_mixing(weights.run))
+
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), weights.state)
+        evaluator = Evaluator(config, _objective(model, weights), shapes, model.constants(), loaders, StopSignals())
+        evaluator.check_values(strict=not weights.run or weights.run.is_strict)
+        evaluator.compile()
+        metrics = evaluator.loss_metrics(weights.state, weights.by_name)
+        return weights.step, metrics | evaluator.task_metrics(weights.state, weights.by_name)
+
+
+def _objective(model: Model, weights: Weights) -> Objective:
+    config = model.config
+    total_steps = (weights.run and weights.run.total_steps) or config.steps or weights.step or 1
+    return Objective(model.task, config.arithmetic.dtype, total_steps, phases=config.phase_names)
+
+
+def sample(
+    workdir: PathLike,
+    *,
+    task: Task | None = None,
+    weights: str | None = None,
+    step: Step = None,
+    seed: int = 0,
+    **options: Any,
+) -> Any:
+    """Returns what the task's `sample` gives: a list of strings, or images as a NumPy array.
+
+    `workdir` is the run's directory. `task` takes the place of the run's own, and is needed if that was passed from
+    Python. `weights` and `step` choose the weights, as in `elf.load`. The same `seed` gives the same samples.
+
+    `options` go to the task's `sample`, such as `prompt`, `temperature`, and `num_samples`, which is 4 by default.
+    Unlike `elf sample`, it writes nothing to the run.
+    """
+    with under("seed"):
+        seed = validate(Natural, seed)
+    with under("num_samples"):
+        count = validate(Count, options.pop("num_samples", SampleRequest.num_samples))
+    rundir = RunDir.open(workdir)
+    with open_model(stored_config(rundir), rundir, task) as model:
+        _, drawn = draw(model, SampleRequest(seed, count, options=options), weights, step)
+    return jax.device_get(drawn)
+
+
+def draw(model: Model, request: SampleRequest, name: str | None, step: Step) -> tuple[Weights, Any]:
+    """Returns the weights that were used, and what the task's `sample` gave."""
+    config = model.config
+    is_pretrained = bool(getattr(config.task, "pretrained", None))
+    if not (model.rundir or config.init or is_pretrained):
+        raise ConfigError("there are no weights to sample from. Give --workdir, or set this key.", "init.from")
+    request.checked_keywords(model.task)  # A wrong option need not wait for the weights.
+    if model.rundir:
+        weights = model.load([name], step, with_averages=False)
+    elif is_pretrained:  # Such a model knows its shapes and its tokenizer without any data.
+        weights = model.load_start({})
+    else:
+        model.describe(step)
+        weights = model.load_start(None)
+    (variables,) = weights.by_name.values()
+    try:
+        return weights, request.call(model.task, variables, model.constants(), config.arithmetic)
+    except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
+        without_link = str(error).partition(" (http")[0]
+        raise ConfigError(f"the weights do not fit the task's options: {without_link}") from None
+
+
+def predict(
+    workdir: PathLike, data: Any, *, task: Task | None = None, weights: str | None = None, step: Step = None
+) -> dict[str, np.ndarray]:
+    """Returns what the task's `predict` gives, as arrays by name with one row for each example, in order.
+
+    The result is a dict of NumPy arrays. Its column `where` names each example's file or line.
+
+    `workdir` is the run's directory. `data` is a source string, a path, a dict of arrays, or anything with `__len__`
+    and `__getitem__` that gives dicts. `task` takes the place of the run's own, and is needed if that was passed
+    from Python. `weights` and `step` choose the weights, as in `elf.load`.
+    """
+    rundir = RunDir.open(workdir)
+    with (
+        open_model(stored_config(rundir), rundir, task) as model,
+        predicting(model, data, weights, step) as predictions,
+    ):
+        batches = list(predictions.batches)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+class Predictions(NamedTuple):
+    batches: Iterator[Columns]
+    """They are computed as they are read."""
+    weights: Weights
+    class_names: ClassNames
+
+
+@contextlib.contextmanager
+def predicting(model: Model, data: Any, name: str | None, step: Step) -> Iterator[Predictions]:
+    config, task = model.config, model.task
+    if not hook(task, "predict"):
+        raise ConfigError(f"the task {type(task).__name__} has no method `predict(variables, batch, context)`.")
+    class_names = model.describe(step)
+    # A classifier ignores any labels. To another task they may be an input, numbered as in training.
+    source = datasets.open_any(config, data, {} if task.labels_to_check() else class_names)
+    with contextlib.closing(model.pipeline().prediction_loader(source)) as loader:
+        weights = model.load([name], step, with_averages=True)
+        unit = row_shards(model.mesh) * task.row_group
+        batch_size = round_up(config.eval.batch_size or config.micro_batch_size, unit)
+        feed = Feed(loader, batch_size, model.mesh, config.data.prefetch)
+        with contextlib.closing(_predicted_batches(model, weights, feed)) as batches:
+            yield Predictions(batches, weights, labels.of_predictions(class_names, task.labels_to_check()))
+
+
+def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[Columns, None, None]:
+    precision, mesh, source = model.config.arithmetic, model.mesh, feed.loader.source
+    predict_step = functools.partial(_predict_step, _objective(model, weights))
+    program = precision.program(predict_step, mesh, out_shardings=replicated(mesh))
+    (variables,) = weights.by_name.values()
+    given = weights.state, variables, model.constants().arrays
+
+    def trace() -> Any:
+        with jax.set_mesh(mesh):
+            return jax.make_jaxpr(predict_step)(*given, feed.batch_shapes(), np.zeros(2, np.int32))
+
+    feed.check_against(trace, feed.batch_shapes(), inputs_after=1, strict=not weights.run or weights.run.is_strict)
+
+    def start(bounds: np.ndarray, batch: Batch) -> Any:
+        with jax.set_mesh(mesh), during("predicting"):
+            kept_rows = round_up(int(bounds[1] - bounds[0]), model.task.row_group)
+            if kept_rows == feed.batch_size:
+                return bounds, program(*given, batch, bounds)
+            # If other padding gives other results, the task mixes rows, and the last batch has to go without any.
+            batches = feed.last_batch_padded_twice(kept_rows)
+            results = jax.device_get([program(*given, each, bounds) for each in batches])
+            usual, other = jax.tree.map(lambda column: column[:kept_rows], results)
+            if not evaluation.differ(usual, other):
+                return bounds, usual
+            unpadded = evaluation.unpadded(predict_step, kept_rows, precision, mesh)
+            return bounds, unpadded(*given, batches[0], bounds)
+
+    with feed.eval_batches() as batches, console.bar(total=len(source), unit=" examples", delay=1) as bar:
+        started = (start(*batch) for batch in stalls.each_waited_for(batches, "a batch of the data"))
+        for (first, end), on_device in one_behind(started):
+            columns, mask = to_host(on_device)
+            rows = np.flatnonzero(mask)
+            where = np.array([redacted(source.where(int(first + row))) for row in rows], str)
+            yield {WHERE: where} | {name: column[rows] for name, column in columns.items()}
+            bar.update(int(end - first))
+
+
+def _predict_step(
+    objective: Objective, state: TrainState, weights: Variables, constants: trees.Tree, batch: Batch, bounds: jax.Array
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Returns the columns, and which rows are examples. The others are padding, or could not be read."""
+    rows = trees.row_count(batch)
+    batch, context = without_sources(batch, eval_context(objective, state, constants, rows, bounds))
+    result = objective.task.predict(task_variables(weights, constants, objective.dtype), batch, context)
+    if not isinstance(result, Mapping) or not jax.tree.leaves(dict(result)):
+        raise ConfigError(f"the task's `predict` must return a dict of arrays, not {show(result)}.")
+    columns = trees.flatten(dict(result))
+    for name, column in columns.items():
+        if name == WHERE:
+            raise ConfigError(f"elf adds its own column {WHERE!r}. Give that of the task's `predict` another name.")
+        if jnp.shape(column)[:1] != (rows,):
+            raise ConfigError(
+                f"the task's `predict` gave the shape {jnp.shape(column)} for {name!r}, "
+                f"but each array needs a row for each of the batch's {rows} examples."
+            )
+    return trees.cast_floats(columns, jnp.float32), context.mask
+
+
+def write_parquet(path: Path, batches: Iterable[Columns], class_names: ClassNames) -> int:
+    """Returns the number of rows. It holds one row group at a time, and the file appears only once it is whole."""
+    tables = _row_groups(pa.table({name: _column(array) for name, array in batch.items()}) for batch in batches)
+    rows = 0
+    try:
+        with files.atomic_write(path) as unfinished:
+            first = next(tables)
+            with pq.ParquetWriter(unfinished, _with_class_names(first.schema, class_names)) as writer:
+                for table in itertools.chain([first], tables):
+                    writer.write_table(table)
+                    rows += len(table)
+    except OSError as error:
+        raise ConfigError(f"--out is {path}, which cannot be written: {error}. Give another file.") from None
+    return rows
+
+
+def holds_predictions(file: IO[bytes]) -> bool:
+    return pq.read_schema(file).names[:1] == [WHERE]
+
+
+def _column(array: np.ndarray) -> pa.Array:
+    """Each axis after the first becomes a list."""
+    column = pa.array(array.reshape(-1))
+    for size in reversed(array.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    waiting: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        waiting.append(table)
+        size += table.nbytes
+        if size >= _ROW_GROUP_BYTES or len(waiting) == _MOST_BATCHES_IN_A_GROUP:
+            yield pa.concat_tables(waiting)
+            waiting = []
+            size = 0
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+def _with_class_names(schema: pa.Schema, class_names: ClassNames) -> pa.Schema:
+    """Stores the names where Hugging Face's `datasets` looks for them, as elf does."""
+    features = {
+        field.name: {"_type": "ClassLabel", "names": class_names[field.name]}
+        for field in schema
+        if field.name in class_names and pa.types.is_integer(field.type)
+    }
+    return schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})}) if features else schema
