@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elf import metrics, optim
-    from elf.data.prefetch import prefetch_to_device
+    from elf.data.parallel import prefetch_to_device
     from elf.errors import ConfigError, ElfWarning, RunError, Stopped
     from elf.flax_task import FlaxTask
     from elf.rundir.weights import load
@@ -63,7 +63,7 @@ _HOMES = {
     "load_task": "runs.stored",
     "plan": "runs.plan",
     "predict": "runs.inference",
-    "prefetch_to_device": "data.prefetch",
+    "prefetch_to_device": "data.parallel",
     "replay": "runs.replay",
     "sample": "runs.inference",
     "train": "trainer.api",

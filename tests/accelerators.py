@@ -9,7 +9,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn  # noqa: TID251
 from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
-from elf.kernels import fused_attention, sharding
+from elf.kernels import attention, sharding
 from elf.trainer import step_program
 
 DEVICES = {
@@ -27,12 +27,12 @@ def mesh(data=1, fsdp=1, tensor=1):
 def choose_as_on(platform, monkeypatch):
     """elf chooses its kernels, loops, branches and determinism as if each mesh had such devices."""
     choose_kernel, choose_flow, choose_determinism = (
-        fused_attention.choose,
+        attention.choose_kernel,
         step_program.choose_control_flow,
         step_program.choose_determinism,
     )
     pretended = AbstractMesh((1,), ("data",), abstract_device=DEVICES[platform])
-    monkeypatch.setattr(fused_attention, "choose", lambda _, *arrays: choose_kernel(pretended, *arrays))
+    monkeypatch.setattr(attention, "choose_kernel", lambda _, *arrays: choose_kernel(pretended, *arrays))
     monkeypatch.setattr(step_program, "choose_control_flow", lambda _, *step: choose_flow(platform, *step))
     monkeypatch.setattr(
         step_program, "choose_determinism", lambda setting, _, *step: choose_determinism(setting, platform, *step)

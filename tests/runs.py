@@ -26,7 +26,7 @@ from elf.trainer.api import run
 from elf.trainer.build import build
 from elf.trainer.config import Config, source_weights
 from elf.trainer.inputs import Arguments, make_inputs, make_task
-from elf.trainer.restore import restore
+from elf.trainer.resume import restore
 
 ROOT = Path(__file__).parents[1]
 

@@ -19,7 +19,7 @@ import elf
 from elf import selectors
 from elf.cli.main import COMMANDS
 from elf.config.layers import PRESETS
-from elf.data.prefetch import Prefetcher
+from elf.data.parallel import Prefetcher
 from elf.data.source import FlatArray, Source
 from elf.optim import rules, schedules
 from elf.recipes import lm

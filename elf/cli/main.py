@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,13 +27,13 @@ _HOMES = {
     "train": "train.train",
     "plan": "train.plan",
     "prepare": "train.prepare",
-    "eval": "weights.evaluate",
-    "predict": "weights.predict",
-    "sample": "weights.sample",
-    "export": "weights.export",
-    "replay": "replay.main",
+    "eval": "runs.evaluate",
+    "predict": "runs.predict",
+    "sample": "runs.sample",
+    "export": "runs.export",
+    "replay": "runs.replay",
     "sweep": "sweep.main",
-    "report": "report.main",
+    "report": "runs.report",
 }
 """Each command's module in this package, and its function."""
 

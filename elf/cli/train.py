@@ -103,7 +103,7 @@ def prepare(arguments: Sequence[str]) -> None:
     part = None if values.part is None else _parse_part(values.part)
     config_layers = layers.read(values.config).overridden(values.overrides)
 
-    from elf.data.cache import keys
+    from elf.data import preparing
     from elf.data.cache.catalog import Part
     from elf.data.wrappers import ViewError
     from elf.task import hook
@@ -121,7 +121,7 @@ def prepare(arguments: Sequence[str]) -> None:
                 prepare_part(config, Part(0, 1))
                 warn(f"the cache is ready, but a run with this config would be refused: {error}")
                 return
-            if hook(inputs.task, "prepare") and keys.declared_by(inputs.task) is None:
+            if hook(inputs.task, "prepare") and preparing.declared_key(inputs.task) is None:
                 console.say("The task has no `cache_key`, so a run will call its `prepare` again.")
             for name, loader in {"train": inputs.train, **inputs.evals}.items():
                 console.say(f"{name}: {console.count_text(len(loader.source), 'example')}.")

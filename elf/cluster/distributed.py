@@ -1,6 +1,8 @@
 """Collectives between the JAX processes of a run. Messages and the manual call each process a host.
 
 Every process must make the same calls here, in the same order. With one process they cost nothing.
+
+How the hosts of a run share the work of opening its data.
 """
 
 import atexit

@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 
 from elf.data import labels
 from elf.data.bad_examples import tolerant
-from elf.data.cache import eviction, reading, store
-from elf.data.cache.building import Job, Record, Stage
-from elf.data.cache.catalog import Catalog, Part
+from elf.data.cache import reading, store
+from elf.data.cache.catalog import Catalog, Job, Part, Record, Stage
 from elf.data.cache.reading import StoredRows
 from elf.data.cache.store import Identity
 from elf.data.config import DataConfig
 from elf.data.preparing import Preparer, Preparing
-from elf.data.shard_rows import Counting, ShardRows, Storing
-from elf.data.shards import WHOLE, Bounds, Shard, ShardSet, slice_range
+from elf.data.shards import WHOLE, Bounds, Counting, Shard, ShardRows, ShardSet, Storing, slice_range
 from elf.data.source import ClassNames, Gaps, Source
 from elf.data.wrappers import Joined
 from elf.errors import ConfigError
@@ -47,7 +45,7 @@ class Dataset:
     def __init__(self, found: ShardSet, config: DataConfig, numbering: ClassNames | None = None) -> None:
         """`numbering` has the class names by which the run numbers labels, if they may not be this source's own."""
         self.name = found.name
-        self.leases: list[eviction.Lease] = []
+        self.leases: list[store.Lease] = []
         """They keep this data's entries from being evicted."""
         self._found = found
         self._config = config
@@ -198,7 +196,7 @@ class Dataset:
         shards = self._selected
         if not self.raw_identity:
             with preparer.timed():
-                return [preparer.prepare_uncached(shard, eviction.new_id(), train=train) for shard in shards]
+                return [preparer.prepare_uncached(shard, store.new_id(), train=train) for shard in shards]
         if self._first.with_index:
             self._storing(self._all).records()
         catalog, stage, names = self._preparing(preparer, train=train)

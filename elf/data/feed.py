@@ -22,7 +22,7 @@ from elf.cluster.sharding import rows_sharding
 from elf.data import bad_examples
 from elf.data.batches import Batches, DataState
 from elf.data.loader import DataLoader, without_marks
-from elf.data.prefetch import Prefetcher
+from elf.data.parallel import Prefetcher
 from elf.data.sampler import Samples
 from elf.data.source import Columns, FieldPath, fields
 from elf.data.spec import ElementSpec, narrowing_problem

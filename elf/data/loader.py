@@ -13,11 +13,11 @@ import numpy as np
 import psutil
 
 from elf import console
-from elf.data import fingerprint, generators, workers, wrappers
+from elf.data import fingerprint, generators, parallel, wrappers
 from elf.data.bad_examples import BadExamples
-from elf.data.cache.eviction import Lease
+from elf.data.cache.store import Lease
 from elf.data.config import DataConfig
-from elf.data.prefetch import parallel_ordered
+from elf.data.parallel import parallel_ordered
 from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
 from elf.data.sampler import Samples, shuffled
 from elf.data.source import NUMBER_KINDS, FieldPath, Source, fields, map_fields
@@ -63,7 +63,7 @@ class _GlobalGenerators:
     """Whether the task or the source uses a global random generator. The copies of a loader share it."""
 
     are_used: bool = False
-    pool: workers.Pool | None = None
+    pool: parallel.Pool | None = None
     """The processes that take over from the threads in that case. None of them starts before it is needed."""
 
 
@@ -74,7 +74,7 @@ class DataLoader:
     """The sources' names, if the loader is that of a mixture."""
     shared_fields: dict[FieldPath, np.dtype] | None = None
     threads: int = 0
-    pool: workers.Pool | None = None
+    pool: parallel.Pool | None = None
     """The worker processes, one for each thread. Without them, the threads do the work themselves."""
     global_generators: _GlobalGenerators = dataclasses.field(default_factory=_GlobalGenerators)
     unmatched_classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -219,18 +219,18 @@ class DataLoader:
 class _InProcesses:
     """Reads in worker processes. The first batch is also read here, to be sure that they give the same."""
 
-    def __init__(self, pool: workers.Pool, read_here: _BatchReader, most_bytes: float = math.inf) -> None:
+    def __init__(self, pool: parallel.Pool, read_here: _BatchReader, most_bytes: float = math.inf) -> None:
         self._pool = pool
         self._read_here = read_here
         self._lock = threading.Lock()
         self._is_compared = False
         with _sending():
-            self._function = workers.Function(read_here, most_bytes)
+            self._function = parallel.Function(read_here, most_bytes)
 
     def __call__(self, samples: Samples) -> Read:
         with _sending():
             read, warnings = self._pool.call(self._function, samples)
-        workers.show(warnings)
+        parallel.show_warnings(warnings)
         with self._lock:
             is_first = not self._is_compared
             self._is_compared = True
@@ -257,7 +257,7 @@ class _InProcessesIfPossible:
     Both give the same examples, since threads take turns at the global generators. Processes are only faster.
     """
 
-    def __init__(self, pool: workers.Pool, read_here: _BatchReader, count: int) -> None:
+    def __init__(self, pool: parallel.Pool, read_here: _BatchReader, count: int) -> None:
         self._pool = pool
         self._read_here = read_here
         self._most_bytes = psutil.virtual_memory().available * _SHARE_FOR_COPIES / count
@@ -287,7 +287,7 @@ class _InProcessesIfPossible:
 def _sending() -> Iterator[None]:
     try:
         yield
-    except workers.UnsendableError as error:
+    except parallel.UnsendableError as error:
         problem = f"the task or the data cannot be pickled for a worker process ({error})."
         raise ConfigError(f"{problem} Open such values on first use, or use threads.", "data.worker_kind") from None
 
@@ -301,8 +301,8 @@ def make_loader(
         readers=tuple(readers),
         names=tuple(names),
         threads=config.threads,
-        pool=workers.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,
-        global_generators=_GlobalGenerators(pool=workers.Pool(config.threads)),
+        pool=parallel.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,
+        global_generators=_GlobalGenerators(pool=parallel.Pool(config.threads)),
         bad=bad,
         leases=leases,
     )

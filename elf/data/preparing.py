@@ -2,31 +2,230 @@
 
 With a `cache_key`, any run reuses their results. Without one, only the restarts of the run that made them do. A call
 that changes the task, for example by fitting a scaler, is made at every start.
+
+What the cache knows a task by, and how it notices that a call has changed the task.
+
+The key is the task's `cache_key` if it has one, and the source text of `describe` and `prepare`.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import inspect
+import io
 import itertools
 import json
+import linecache
+import os
+import pickle
+import re
+import sys
 import threading
 import time
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from elf import console
-from elf.data.cache import entries, eviction, keys, reading, store
-from elf.data.cache.building import Record
-from elf.data.cache.catalog import Result, record_of
+from elf.config.schema import show
+from elf.data.cache import entries, reading, store
+from elf.data.cache.catalog import Record, Result, record_of
 from elf.data.cache.entries import UncacheableError, Work
-from elf.data.cache.eviction import Owner
-from elf.data.cache.keys import Snapshot
-from elf.data.cache.store import Identity
+from elf.data.cache.store import Identity, Owner
 from elf.data.config import DataConfig
-from elf.data.shard_rows import ShardRows, ShardStage
+from elf.data.shards import ShardRows, ShardStage
 from elf.data.source import Source, as_source
 from elf.errors import ConfigError, during, listing
 from elf.task import Task
+
+_METHODS = ("describe", "prepare")
+# Their content does not change, or cannot be pickled, or is too large to read.
+_KNOWN_BY_ID = (
+    *(type, types.FunctionType, types.ModuleType, jax.Array),
+    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), np.memmap),
+)
+
+
+class TaskKey(NamedTuple):
+    digest: str
+    is_declared: bool
+    """Whether the task has a `cache_key`. If not, the digest cannot cover all that the task reads."""
+
+
+def key_of_task(task: Task, options: Mapping[str, Any] | None) -> TaskKey:
+    """`options` are the task's keys in the config, or None for a task that was made in Python."""
+    declared = declared_key(task)
+    functions = list(_definitions(task))
+    parts: list[object] = [_code_of(function) for function in functions]
+    if declared is not None:
+        parts.append(as_text(declared, "the task's"))
+    if declared is None or _is_key_older_than_methods(task):
+        public = {name: value for name, value in _attributes(task, vars(task)).items() if name[0] != "_"}
+        public.pop("info", None)
+        parts += [_plain(options), {name: _plain(value) for name, value in public.items()}]
+    if declared is None:
+        # The constants and the helpers that the methods use are most often in the same file.
+        parts += [_file_text(function) for function in functions]
+    return TaskKey(store.digest(parts), is_declared=declared is not None)
+
+
+def declared_key(task: Task) -> object:
+    """Returns the task's `cache_key`. Like that of a source, it may also be a plain attribute."""
+    with during("calling the task's cache_key"):
+        return task.cache_key() if callable(task.cache_key) else task.cache_key
+
+
+def as_text(cache_key: object, whose: str) -> str:
+    try:
+        return json.dumps(cache_key, sort_keys=True)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{whose} cache_key is {show(cache_key)}. Make it a value that JSON can hold.") from None
+
+
+def user_globals() -> dict[str, str]:
+    """Returns a digest of each global of the user's own modules, by a name such as `module.SCALE`."""
+    digests: dict[str, str] = {}
+    for module_name, module in sys.modules.copy().items():
+        # A worker gets the values of `__main__` with the task.
+        if module_name != "__main__" and _is_users(module_name):
+            digests |= {f"{module_name}.{name}": _plain(value) for name, value in _members(module).items()}
+    return digests
+
+
+def _is_users(module_name: str) -> bool:
+    if module_name.partition(".")[0] in ("elf", *sys.stdlib_module_names):
+        return False
+    file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return module_name == "__main__" or (isinstance(file, str) and not re.search("(site|dist)-packages", file))
+
+
+def _members(value: object) -> dict[str, Any]:
+    return {name: member for name, member in dict(getattr(value, "__dict__", {})).items() if name[:2] != "__"}
+
+
+def _is_key_older_than_methods(task: Task) -> bool:
+    """Returns whether a subclass overrides a method and inherits the key, which cannot know what the override reads."""
+    for holder in (task, *type(task).__mro__):
+        if "cache_key" in vars(holder):
+            return False
+        if not vars(holder).keys().isdisjoint(_METHODS):
+            break
+    return True
+
+
+def _definitions(task: Task) -> Iterator[types.FunctionType]:
+    """Yields each definition of the two methods. Those of base classes count too, since `super()` may call them."""
+    for holder in (task, *type(task).__mro__):
+        for name in _METHODS:
+            if holder is not Task and name in vars(holder):
+                method = vars(holder)[name]
+                if isinstance(method, functools.partial | functools.partialmethod):
+                    method = method.func
+                function = inspect.unwrap(getattr(method, "__func__", method))
+                if isinstance(function, types.FunctionType):
+                    yield function
+
+
+def _code_of(function: types.FunctionType) -> object:
+    """Returns a function's source text, or its compiled code if it has no file, or that was edited since the import."""
+    code = function.__code__
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if code in _compiled(_file_text(function)):
+            return inspect.getsource(code)
+    return _without_positions(code), _plain(function.__kwdefaults__)
+
+
+def _file_text(function: types.FunctionType) -> str:
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    return "".join(linecache.getlines(file))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(text: str) -> list[types.CodeType]:
+    """Returns the code of a module, and of each function in it at any depth."""
+    codes = [compile(text, "<task>", "exec", dont_inherit=True)]
+    for code in codes:  # The list grows during the loop.
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return codes
+
+
+def _without_positions(value: object) -> object:
+    """Returns compiled code, or one of its constants, in a form that is the same in any cell and in any process."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, value.co_freevars, list(map(_without_positions, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _plain(value: object) -> str:
+    """Returns a digest of the numbers, texts and arrays in a value. Of a library's object, only the type counts."""
+    try:
+        return store.digest(json.dumps(value, default=_for_json, skipkeys=True))
+    except Exception:  # It may hold itself, or be a proxy that fails when it is looked at.
+        return ""
+
+
+def _for_json(value: Any) -> object:
+    if isinstance(value, np.memmap):
+        return str(value.filename), value.shape
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return str(value.dtype), value.shape, hashlib.sha256(content.data).hexdigest()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value))
+    kind = value if isinstance(value, type) else type(value)
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return _members(value)
+    if _is_users(str(kind.__module__)) and not isinstance(value, Task):  # A run gives a task its `info`.
+        return kind.__name__, _members(value)
+    return type(value).__name__
+
+
+def _attributes(task: Task, members: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns these members of a task without its cached properties. Those are filled again when they are needed."""
+    return {
+        name: value
+        for name, value in members.items()
+        if not name.startswith("__") and not isinstance(getattr(type(task), name, None), functools.cached_property)
+    }
+
+
+class Snapshot:
+    """A task's attributes as they are now. A cached result cannot stand in for a call that changes them."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._own = _attributes(task, vars(task))
+        # A list or a dict of the class can be filled through `self` too.
+        self._all = _attributes(task, dict(inspect.getmembers_static(task)))
+        self._digests = {name: _digest(value, task) for name, value in self._all.items()}
+
+    def changed(self) -> list[str]:
+        """Returns the names of the attributes that have been set, or changed in place, since then."""
+        own = _attributes(self._task, vars(self._task))
+        assigned = {name for name, value in own.items() if name not in self._own or value is not self._own[name]}
+        edited = {name for name, value in self._all.items() if _digest(value, self._task) != self._digests[name]}
+        return sorted(assigned | edited)
+
+
+def _digest(value: Any, task: Task) -> bytes:
+    digest = hashlib.sha256()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            return id(part) if part is task or isinstance(part, _KNOWN_BY_ID) else None
+
+    with contextlib.suppress(Exception):  # Of a value that cannot be pickled, only an assignment is noticed.
+        Pickler(types.SimpleNamespace(write=digest.update), protocol=5).dump(value)
+    return digest.digest()
+
 
 _SLOW_SECONDS = 2.0
 _SLOW_START = (
@@ -51,8 +250,8 @@ class Preparer:
     _seconds: float = 0.0
 
     @functools.cached_property
-    def key(self) -> keys.Key:
-        return keys.of_task(self.task, self.options)
+    def key(self) -> TaskKey:
+        return key_of_task(self.task, self.options)
 
     def name_for(self, identity: Identity, *call: object) -> str:
         """Returns the name of a result that the task makes from this data."""
@@ -68,7 +267,7 @@ class Preparer:
 
     def describe(self, identity: Identity | None, describe: Callable[[], Any]) -> Any:
         """Returns what `describe` gives, or gave before for data with this `identity`."""
-        name = self.name_for(identity, "describe") if identity else eviction.new_id()
+        name = self.name_for(identity, "describe") if identity else store.new_id()
         file = self.config.cache_root / f"{name}.json"
         result = store.recall(file) if identity else None
         if not result or result["changes"]:
@@ -141,7 +340,7 @@ class Preparing(ShardStage):
     verb = "Preparing"
 
     def settings(self) -> dict[str, str]:
-        return keys.user_globals()  # A worker imports the modules anew, so it lacks what the program has set since.
+        return user_globals()  # A worker imports the modules anew, so it lacks what the program has set since.
 
     def find(self, shard: ShardRows, name: str) -> Record | None:
         entry = entries.find(shard.config.cache_root / name)

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from elf.config.imports import find_function, keywords
-from elf.data import leaks, shards
-from elf.data.cache import keys
+from elf.data import leaks, preparing, shards
 from elf.data.cache.blocks import RangeFile
 from elf.data.cache.store import Identity
 from elf.data.config import DataConfig
-from elf.data.formats import arrow, images, json_types, lines, tar, tokens
+from elf.data.formats import arrow, images, lines, tar, tokens
 from elf.data.shards import WHOLE, Bounds, Origin, Shard, ShardSet
 from elf.data.source import Columns, Source, name_row
 from elf.errors import ConfigError, suggest
@@ -29,10 +28,10 @@ _KINDS = (
 
 
 def from_python(data: Any, name: str, bounds: Bounds = WHOLE, origins: Sequence[Origin] = ()) -> ShardSet:
-    source = json_types.source_of(data)
+    source = lines.source_of(data)
     identity = None
     if (key := getattr(data, "cache_key", None)) is not None:
-        text = keys.as_text(key, "the source's")
+        text = preparing.as_text(key, "the source's")
         identity = Identity(f"{name} {type(data).__qualname__} {text}", len(source))
     shard = Shard(
         name, "python", lambda: source, identity, class_names=source.class_names, origins=origins, where=source.where

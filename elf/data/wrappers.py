@@ -215,7 +215,11 @@ class View(Source):
         return str(self.view.where(index)) if hasattr(self.view, "where") else super().where(index)
 
     def explain(self, index: int, losses: np.ndarray) -> tuple[str, str | None]:
-        return self.view.explain_row(index, losses) if hasattr(self.view, "explain_row") else super().explain(index, losses)
+        return (
+            self.view.explain_row(index, losses)
+            if hasattr(self.view, "explain_row")
+            else super().explain(index, losses)
+        )
 
 
 def viewed(task: Task, rows: Source, name: str, *, train: bool) -> Source:

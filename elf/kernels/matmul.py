@@ -1,14 +1,19 @@
 """Matmuls, and a dense layer, that flatten their input to two dimensions first.
 
 With a batch and a time axis, XLA's CPU backend copies both sides of each weight gradient, which takes much of a step.
+
+Hints with which a GPU's compiler moves fewer bytes between a model's matmuls. They change no value.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
+
+from elf.kernels import sharding
 
 
 def matmul(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
@@ -47,3 +52,26 @@ def gradients(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tu
 _widening_matmul.defvjp(_forward, gradients)
 
 Dense = functools.partial(linen.Dense, dot_general=lambda x, kernel, *_, **__: matmul(x, kernel))
+
+
+def recomputed(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+    """Returns `function(*inputs)`, and keeps only the inputs for the backward pass.
+
+    It suits an activation function, which takes less time to compute again than its insides take to store.
+    """
+    return jax.checkpoint(function)(*inputs) if _is_on_gpu(inputs[0]) else function(*inputs)
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """Keeps the features as the innermost axis of `x` `[B, T, width]` in memory, and of its gradient.
+
+    After a sum over the batch, as for a table of positions, XLA would put the batch there, and transpose every block's
+    activations for their matmuls.
+    """
+    if not _is_on_gpu(x):
+        return x
+    return jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
+def _is_on_gpu(x: jax.Array) -> bool:
+    return sharding.platform_of(sharding.mesh_of(x)) == "gpu"

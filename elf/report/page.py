@@ -14,9 +14,8 @@ from tqdm import tqdm
 
 from elf.errors import ConfigError
 from elf.redaction import redacted
-from elf.report import charts, history
-from elf.report.charts import Line
-from elf.report.history import Curve, History
+from elf.report import charts
+from elf.report.charts import Curve, History, Line
 from elf.rundir.directory import REPORT_HEAD, RunDir
 from elf.rundir.trials import SweepDir, Trial, place_of, ranked, value_text
 from elf.storage import files
@@ -80,7 +79,7 @@ def write_sweep(folder: SweepDir, out: Path) -> None:
 
 def write(rundirs: Sequence[RunDir], out: Path, of_sweep: Sweep | None = None) -> None:
     """Writes the page about these runs."""
-    runs = [history.read(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
+    runs = [charts.read_history(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
     lines = _curve_lines(runs)
     curves = _curve_charts(runs, lines)
     page = REPORT_HEAD + _template().render(

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from elf.config.schema import Section
 from elf.errors import warn
-from elf.rundir import faults, upgrade
+from elf.rundir import manifest, upgrade
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import RunInfo, read_array_manifest
 from elf.storage import files
@@ -105,8 +105,8 @@ class Scoreboard:
     def _load(self, folder: StepDir) -> None:
         try:
             read_array_manifest(folder)
-            scores = faults.reading(folder.path, "scores", lambda: self._read(folder))
-        except faults.Damaged as damage:
+            scores = manifest.reading(folder.path, "scores", lambda: self._read(folder))
+        except manifest.Damaged as damage:
             scores = None
             if folder.step in self._rundir.checkpoints.steps():  # Otherwise a live run has just removed it.
                 warn(f"{folder} is damaged, so it cannot count as the best checkpoint: {damage}.")

@@ -17,7 +17,7 @@ from typing import Any, Self
 from elf.config import layers
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.pictures import Picture
-from elf.rundir import records, samples, upgrade
+from elf.rundir import records, upgrade
 from elf.storage import access, files, locks, paths
 
 SWEEP_DEFINITION = "sweep.json"
@@ -351,7 +351,7 @@ def _files_in_the_way(rundir: RunDir) -> list[str]:
     if rundir.checkpoints.path.exists():
         in_the_way.append(rundir.checkpoints.path)
     in_the_way += [entry for entry in rundir.snapshots.path.glob("*") if entry.name.isdecimal()]
-    in_the_way += [entry for entry in rundir.samples.glob("*") if samples.is_sample_name(entry.name)]
+    in_the_way += [entry for entry in rundir.samples.glob("*") if records.is_sample_name(entry.name)]
     if locks.is_foreign(rundir.lock_file):
         in_the_way.append(rundir.lock_file)
     return [entry.relative_to(rundir.path).as_posix() for entry in in_the_way]

@@ -14,11 +14,11 @@ from elf.cluster import distributed, malloc
 from elf.cluster.sharding import bytes_on_device, to_host
 from elf.config.schema import Count, Interval, Positive, Section, Timeline
 from elf.errors import ConfigError, RunError, listing, warn
-from elf.rundir import checkpoints, faults
+from elf.rundir import checkpoints
 from elf.rundir.best import BestConfig, Scoreboard, Scores
-from elf.rundir.checksums import not_finite
+from elf.rundir.checkpoints import not_finite
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import ArrayManifest, FrozenArrays, Manifest, read_manifest
+from elf.rundir.manifest import ArrayManifest, Damaged, FrozenArrays, Manifest, read_manifest
 from elf.storage import access, files, for_orbax
 
 _USABLE_MEMORY_SHARE = 0.9
@@ -168,7 +168,7 @@ class Saver:
         with self._saving(self._rundir.checkpoints.at(step)):
             try:
                 checkpoints.check_opens(folder)
-            except faults.Damaged as damage:
+            except Damaged as damage:
                 problem = f"{folder} is damaged: {damage}."
             else:
                 return True
@@ -250,7 +250,7 @@ class Saver:
         try:
             # Its own mark counts too, since `keep_every: 10%` moves when a run is made longer.
             is_kept = read_manifest(folder).milestone
-        except (faults.Damaged, ConfigError):  # A checkpoint that cannot be read may still be of use.
+        except (Damaged, ConfigError):  # A checkpoint that cannot be read may still be of use.
             is_kept = True
         if not is_kept and (foreign := folder.foreign_files()):
             warn(f"the checkpoint of step {step} is kept, since it holds {listing(foreign)}, which elf did not write.")

@@ -65,6 +65,8 @@ def config_of_old_run(stored: dict[str, Any]) -> dict[str, Any]:
     config = stored | {"data": {**data, "rgb_fields": ["*"]}}
     if _is_text_recipe(config.get("task")):
         config["task"] = {"truncate": True, **config["task"]}
+        if "loss_chunk" in config["task"]:  # The `lm` of 0.1 had neither.
+            config["task"] = {"packing": "windows", "pretrained": None, **config["task"]}
     return config
 
 

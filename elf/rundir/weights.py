@@ -1,16 +1,24 @@
-"""Reads a run's weights from its directory alone. It takes no lock and changes nothing, so the run may be live."""
+"""Reads a run's weights from its directory alone. It takes no lock and changes nothing, so the run may be live.
 
+Post-hoc EMA (Karras et al. 2024, "Analyzing and improving the training dynamics of diffusion models").
+
+A power average at step t weighs step s by s^gamma. A run tracks two, and a sum of their snapshots gives any other.
+"""
+
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, TypeVar
 
-from elf import adapters, trees
+import numpy as np
+
+from elf import adapters, console, trees
 from elf.adapters import Adapted
 from elf.errors import ConfigError, listing, suggest, warn
-from elf.rundir import checkpoints, faults, posthoc
+from elf.rundir import checkpoints
 from elf.rundir.best import Scoreboard, goal_of
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.manifest import Damaged, Manifest, read_array_manifest, read_manifest
 from elf.storage import access, paths
 from elf.task import Variables
 
@@ -54,7 +62,7 @@ def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T])
     folder = rundir.checkpoints.at(number)
     try:
         return read(folder)
-    except faults.Damaged as damage:
+    except Damaged as damage:
         if number in rundir.checkpoints.steps():
             raise ConfigError(f"{folder} is damaged: {damage}. Choose another step.") from None
     if step == "best" and best_step(rundir) != number:  # A live run has just replaced it with a better one.
@@ -65,11 +73,11 @@ def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T])
 
 def resolve_name(weights: str | None, manifest: Manifest) -> str:
     """Returns the name of the weights that were asked for, once it is checked. The default is the average."""
-    if weights and weights.startswith(posthoc.PREFIX):
+    if weights and weights.startswith(POSTHOC_PREFIX):
         ema = manifest.run.config["ema"]
         if not ema or not ema.get("posthoc_every"):
             raise ConfigError(f"{weights!r} needs a run that was trained with ema.posthoc_every.", "weights")
-        return f"{posthoc.PREFIX}{posthoc.sigma_of(weights)}"
+        return f"{POSTHOC_PREFIX}{sigma_of(weights)}"
     if weights and weights not in manifest.weights:
         hint = suggest(weights, [*manifest.weights, "posthoc:0.1"])
         raise ConfigError(f"this run has no weights {weights!r}. {hint}", "weights")
@@ -93,8 +101,8 @@ def read_unmerged(folder: StepDir, manifest: Manifest, weights: str | None) -> d
     """Returns these weights by names such as `params/head/kernel`. One that has an adapter is an `Adapted`."""
     weights = resolve_name(weights, manifest)
     arrays: dict[str, Any] = {}
-    if weights.startswith(posthoc.PREFIX):
-        arrays = posthoc.reconstruct(folder, posthoc.averaged_names(manifest), posthoc.sigma_of(weights))
+    if weights.startswith(POSTHOC_PREFIX):
+        arrays = reconstruct_posthoc(folder, averaged_names(manifest), sigma_of(weights))
     # An average keeps no copy of a frozen parameter, so that comes from the raw weights.
     stored_names = {
         name: f"{weights}/{name}" if f"{weights}/{name}" in manifest.arrays else f"raw/{name}"
@@ -140,3 +148,96 @@ def _literal_keys(path: trees.Path, manifest: Manifest) -> Any:  # This belongs 
     if manifest.literal_keys is not None:
         return manifest.literal_keys
     return [trees.name_of(path)] if path[0] == "batch_stats" and str(path[-1]).startswith("(") else []
+
+
+POSTHOC_AVERAGES = {"power1": 0.05, "power2": 0.10}
+"""Each tracked average's sigma_rel: the deviation of its weighting, as a share of the run. Never change them."""
+POSTHOC_PREFIX = "posthoc:"
+_WIDEST = 0.2886  # This is the sigma_rel of the plain mean, 12^-0.5, rounded down.
+_ROUGH = 0.1
+
+
+def posthoc_exponent(sigma: float) -> float:
+    """Returns the gamma that solves sigma^2 = (gamma + 1) / ((gamma + 2)^2 (gamma + 3))."""
+    return float(np.roots([1, 7, 16 - sigma**-2, 12 - sigma**-2]).real.max())
+
+
+def sigma_of(weights: str) -> float:
+    """Returns the sigma_rel in a name such as `posthoc:0.07`."""
+    try:
+        sigma = float(weights.removeprefix(POSTHOC_PREFIX))
+    except ValueError:
+        sigma = math.nan
+    if not 0.001 <= sigma <= _WIDEST:
+        raise ConfigError(f"{weights!r} needs a sigma_rel from 0.001 to {_WIDEST}, as in posthoc:0.07.", "weights")
+    return sigma
+
+
+def averaged_names(manifest: Manifest) -> list[str]:
+    """Returns the names of the variables that the run averages."""
+    collections = manifest.run.config["ema"].get("collections")
+    paths = (path for path in manifest.variables if collections is None or path[0] in ("params", *collections))
+    return [name for name in map(trees.name_of, paths) if f"power1/{name}" in manifest.arrays]
+
+
+def solve_coefficients(steps: list[int], sigma: float) -> tuple[np.ndarray, float]:
+    """Returns the sum of snapshots that is nearest to this average at the last step, and its relative error.
+
+    The sum is given as coefficients `[steps, tracked averages]`.
+    """
+    times = np.append(np.repeat(steps, len(POSTHOC_AVERAGES)), steps[-1]) / steps[-1]
+    tracked_exponents = np.tile([posthoc_exponent(tracked) for tracked in POSTHOC_AVERAGES.values()], len(steps))
+    powers = np.append(tracked_exponents, posthoc_exponent(sigma)) + 1
+    # `products` holds the integral of the product of each two weightings, up to the earlier one's end.
+    earlier = np.minimum.outer(times, times)
+    reach = powers * (earlier / times) ** powers
+    products = reach * reach.T / (earlier * (np.add.outer(powers, powers) - 1))
+    sizes = np.sqrt(products.diagonal())
+    cosines = products / np.outer(sizes, sizes)
+    coefficients = np.linalg.lstsq(cosines[:-1, :-1], cosines[:-1, -1], rcond=1e-12)[0] / sizes[:-1]
+    coefficients /= coefficients.sum()
+    residual = np.append(coefficients, -1)
+    error = math.sqrt(max(residual @ products @ residual, 0) / products[-1, -1])
+    return coefficients.reshape(len(steps), -1), error
+
+
+def reconstruct_posthoc(checkpoint: StepDir, names: Collection[str], sigma: float) -> dict[str, np.ndarray]:
+    """Returns these variables' average at the checkpoint's step. One snapshot is in memory at a time."""
+    snapshots = checkpoint.rundir.snapshots
+    folders = {step: snapshots.at(step) for step in snapshots.steps() if step < checkpoint.step}
+    folders[checkpoint.step] = checkpoint
+    base = _read(checkpoint, "power1", names)
+    while True:
+        coefficients, error = solve_coefficients(list(folders), sigma)
+        # Differences from `base` are summed. That keeps float32's precision, and leaves what never moved as it is.
+        offsets = {name: np.zeros_like(array) for name, array in base.items() if trees.is_float(array)}
+        steps = console.bar(list(folders), desc=f"{POSTHOC_PREFIX}{sigma:g}")
+        try:
+            for step, row in zip(steps, coefficients.tolist(), strict=True):
+                for average, coefficient in zip(POSTHOC_AVERAGES, row, strict=True):
+                    _add(offsets, coefficient, _read(folders[step], average, offsets), base)
+            break
+        except Damaged as damage:
+            if step == checkpoint.step:
+                raise
+            warn(f"the snapshot {folders.pop(step)} is damaged, so the others stand in for it: {damage}.")
+    if error > _ROUGH:
+        warn(
+            f"{POSTHOC_PREFIX}{sigma:g} is rough: from {len(folders)} snapshots, its weighting of the steps is "
+            f"{error:.0%} off. It needs a smaller ema.posthoc_every, or a sigma_rel nearer to 0.1."
+        )
+    return base | {name: np.add(base[name], offset, out=offset) for name, offset in offsets.items()}
+
+
+def _add(
+    offsets: dict[str, np.ndarray], coefficient: float, arrays: dict[str, np.ndarray], base: dict[str, np.ndarray]
+) -> None:
+    for name, array in arrays.items():
+        difference = np.subtract(array, base[name], out=np.zeros_like(array), where=array != base[name])
+        offsets[name] += coefficient * difference
+
+
+def _read(folder: StepDir, average: str, names: Collection[str]) -> dict[str, np.ndarray]:
+    on_host = dict.fromkeys(f"{average}/{name}" for name in names)
+    arrays = checkpoints.read_arrays(folder, read_array_manifest(folder), on_host)
+    return {name: arrays[f"{average}/{name}"] for name in names}

@@ -15,8 +15,8 @@ from elf.errors import ConfigError, listing, suggest
 from elf.redaction import redacted
 from elf.rundir import records
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.foreign import ARRAY_SUFFIXES
 from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.warm_start import ARRAY_SUFFIXES
 from elf.rundir.weights import Step, default_name, read_step, read_unmerged, read_variables, resolve_name
 from elf.runs import outputs
 from elf.runs.stored import stored_config, task_of

@@ -25,7 +25,7 @@ from elf.data import labels
 from elf.data.feed import Feed
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, during, under
-from elf.meters import Metrics
+from elf.metrics import Metrics
 from elf.redaction import redacted
 from elf.rundir.directory import RunDir
 from elf.rundir.weights import Step
@@ -37,7 +37,7 @@ from elf.step.state import TrainState
 from elf.storage import files
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task, Variables, hook
-from elf.trainer import accumulation, datasets
+from elf.trainer import datasets, learner
 from elf.trainer.evaluate import Evaluator, one_behind, round_up
 from elf.trainer.sample import SampleRequest
 
@@ -98,7 +98,7 @@ def score(model: Model, data: Any, names: str | Sequence[str] | None, step: Step
             feed = Feed(next(iter(loaders.values())), rows, model.mesh, config.data.prefetch)
             weights = model.load_start(feed.first_batch)
         if weights.run:
-            config = accumulation.resolved(config, accumulation.known_mixing(weights.run))
+            config = learner.with_accumulation_mode(config, learner.known_mixing(weights.run))
 
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), weights.state)
         evaluator = Evaluator(config, _objective(model, weights), shapes, model.constants(), loaders, StopSignals())

@@ -22,12 +22,12 @@ from elf.data.feed import Chunks
 from elf.diagnostics.not_finite import Origin
 from elf.errors import ConfigError, under, warn
 from elf.mesh import MeshConfig, make_mesh
-from elf.meters import Mean, step_means
-from elf.monitor.timing import Stopwatch
+from elf.metrics import Mean, step_means
+from elf.monitor.progress import Stopwatch
 from elf.redaction import redacted
-from elf.rundir import faults, records, upgrade
+from elf.rundir import records, upgrade
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import Manifest, StoredArray, read_manifest
+from elf.rundir.manifest import Damaged, Manifest, StoredArray, read_manifest
 from elf.step import debugging
 from elf.step.guard import NOT_FINITE, Verdict
 from elf.step.loss import ROW_LOSSES
@@ -41,7 +41,7 @@ from elf.trainer.config import NEVER, checked_config
 from elf.trainer.dispatch import Dispatcher, Norms, Skip, Span, skipped_steps
 from elf.trainer.health import GuardMemory
 from elf.trainer.inputs import Arguments
-from elf.trainer.restore import Restored, read_checkpoint, restore
+from elf.trainer.resume import Restored, read_checkpoint, restore
 
 
 def replay(workdir: PathLike, step: int, *, task: Task | None = None, train_data: Any = None) -> dict[str, Any]:
@@ -237,7 +237,7 @@ class Rebuilder:
                 if candidate >= step:
                     break
                 return read_checkpoint(self._job(self._start_of(candidate + 1)), folder, is_own=True), True
-            except faults.Damaged as damage:
+            except Damaged as damage:
                 if candidate in self._rundir.checkpoints.steps():  # Otherwise a live run has just removed it.
                     warn(f"{folder} is damaged, so the replay does without it: {damage}.")
         return restore(self._job(self._starts[0]), self._rundir, 0), False

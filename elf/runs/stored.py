@@ -21,7 +21,7 @@ from elf.data.source import ClassNames
 from elf.data.spec import ElementSpec
 from elf.errors import ConfigError, listing, under
 from elf.mesh import MeshConfig, make_mesh
-from elf.rundir import foreign, warm_start
+from elf.rundir import warm_start
 from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.rundir.weights import Step, default_name, read_step, read_variables, resolve_name
@@ -31,9 +31,8 @@ from elf.storage import files
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task, Variables
 from elf.trainer.config import Config, TaskConfig, checked_config
-from elf.trainer.datasets import FROM_PYTHON
+from elf.trainer.datasets import FROM_PYTHON, DataPipeline
 from elf.trainer.inputs import TaskOptions, checked_task, describe_training_data, make_task, with_kept_files
-from elf.trainer.pipeline import DataPipeline
 
 _KEPT_TASK = "task.json"
 """A task may keep its own `task` section among its files. It can then be rebuilt although it was passed from Python."""
@@ -228,7 +227,7 @@ def _read_unchecked(init: warm_start.InitConfig) -> Variables:
     with under("init"):
         arrays = warm_start.read(init, {"batch_stats"})
         if init.layout == "torch":
-            arrays = foreign.from_torch(arrays, {}, [])
+            arrays = warm_start.from_torch(arrays, {}, [])
     return trees.nest(((kind, *name.split("/")), jnp.asarray(array)) for (kind, name), array in arrays.items())
 
 

@@ -11,12 +11,11 @@ from jax.sharding import Mesh
 from elf import trees
 from elf.cluster.sharding import replicated
 from elf.errors import ConfigError, first_line
-from elf.meters import Meters
-from elf.step import keys
+from elf.metrics import Meters
 from elf.step.compiler import Precision
 from elf.step.gradients import PartScanner
 from elf.step.loss import Objective, of_phases
-from elf.step.state import TrainState
+from elf.step.state import KeyUse, TrainState, derive_key, key_of_phase, keys_for_rows
 from elf.task import Batch, Context, PartFunction, Variables
 
 
@@ -28,14 +27,14 @@ def eval_context(
     objective: Objective, state: TrainState, constants: trees.Tree, rows: int, bounds: jax.Array, **fields: Any
 ) -> Context:
     """Returns the context for examples `bounds[0]` to `bounds[1]` of a set. Any further rows are padding."""
-    root_key = keys.of_phase(state.dropout_rng, fields.get("phase"))
+    root_key = key_of_phase(state.dropout_rng, fields.get("phase"))
     indices = bounds[0] + jnp.arange(rows)
     return objective.context(
         state,
         constants,
         train=False,
-        key=keys.derive(root_key, keys.Use.EVAL_CALL, bounds[0]),
-        row_keys=keys.for_rows(keys.derive(root_key, keys.Use.EVAL_ROW), indices),
+        key=derive_key(root_key, KeyUse.EVAL_CALL, bounds[0]),
+        row_keys=keys_for_rows(derive_key(root_key, KeyUse.EVAL_ROW), indices),
         mask=indices < bounds[1],
         **fields,
     )

@@ -18,7 +18,7 @@ from elf import trees
 from elf.cluster.sharding import row_shards, rows_sharding
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError
-from elf.meters import Mean, Meters
+from elf.metrics import Mean, Meters
 from elf.optim.optimizer import Optimizer
 from elf.step import debugging
 from elf.step.guard import changed_values

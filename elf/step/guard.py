@@ -15,7 +15,7 @@ from pydantic import AfterValidator
 from elf import trees
 from elf.config.schema import Count, Natural, Positive, Section
 from elf.errors import ConfigError
-from elf.meters import Meters
+from elf.metrics import Meters
 from elf.task import Variables
 
 RECENT_STEPS = 500

@@ -22,7 +22,7 @@ from elf.config.schema import Count, Positive, Section, show
 from elf.errors import ConfigError, listing, refuse, under, warn
 from elf.optim.layouts import Layout, layouts
 from elf.selectors import Parameter, Selector
-from elf.step import keys
+from elf.step import state
 from elf.task import PHASES_AT_INIT, Batch, NewRows, Task, Variables
 
 
@@ -112,7 +112,7 @@ class Initializer:
     def _init(self, batch: Batch) -> Variables:
         token = PHASES_AT_INIT.set(self._phases)
         try:
-            variables = self._task.init(keys.derive(jax.random.key(self._seed), keys.Use.INIT), batch)
+            variables = self._task.init(state.derive_key(jax.random.key(self._seed), state.KeyUse.INIT), batch)
         finally:
             PHASES_AT_INIT.reset(token)
         if not isinstance(variables, Mapping) or not jax.tree.leaves(variables.get("params")):
@@ -258,7 +258,7 @@ class Lora:
                 picks = jax.nn.one_hot(jnp.array(indices), weight.shape[axis], dtype=weight.dtype, axis=axis)
                 factors[axis] = picks / scale
                 return Adapted(weight, factors[0], factors[1], scale)
-            key = keys.derive(root_key, keys.Use.ADAPTER, zlib.crc32(name.encode()))
+            key = state.derive_key(root_key, state.KeyUse.ADAPTER, zlib.crc32(name.encode()))
             bound = 1 / math.sqrt(a_shape[-2])  # This is the range in the paper's code, and in peft.
             lora_a = jax.random.uniform(key, a_shape, weight.dtype, -bound, bound)
             return Adapted(weight, lora_a, jnp.zeros(b_shape, weight.dtype), scale)

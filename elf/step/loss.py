@@ -12,8 +12,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from elf import adapters, trees
 from elf.errors import ConfigError, refuse, suggest, warn
 from elf.flax_task.linen import freezing_batch_norms
-from elf.meters import IntegerTotal, Mean, Meter, Meters, Total
-from elf.metrics import Sum
+from elf.metrics import IntegerTotal, Mean, Meter, Meters, Sum, Total
 from elf.step.state import REFERENCE, TrainState, average_names, variables
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 

@@ -1,6 +1,11 @@
-"""The train state, which holds everything that a step reads and writes, and its moving averages of the weights."""
+"""The train state, which holds everything that a step reads and writes, and its moving averages of the weights.
+
+Every random key of a run. Each comes from the seed and a position in the run, never from the key before it.
+"""
 
 import dataclasses
+import enum
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Self
 
@@ -247,3 +252,33 @@ def average_names(state: TrainState) -> list[str]:
     """Returns the names of the averages that a user has asked for, without those that serve the post-hoc EMA."""
     hidden = {average.name for average in state._averages if isinstance(average, PowerAverage)}
     return [name for name in state.ema_params if name not in hidden]
+
+
+class KeyUse(enum.IntEnum):
+    """What a key is for. These numbers are part of every stored run."""
+
+    INIT = 0
+    TRAIN_CALL = 1
+    TRAIN_ROW = 2
+    EVAL_CALL = 3
+    EVAL_ROW = 4
+    EVAL_TASK = 5
+    SAMPLE = 6
+    ADAPTER = 7
+    PHASE = 8
+
+
+def derive_key(root: jax.Array, use: KeyUse, *positions: Any) -> jax.Array:
+    key = jax.random.fold_in(root, int(use))
+    for position in positions:
+        key = jax.random.fold_in(key, position)
+    return key
+
+
+def key_of_phase(root: jax.Array, phase: str | None) -> jax.Array:
+    """Returns the key from which a phase derives its others."""
+    return derive_key(root, KeyUse.PHASE, zlib.crc32(phase.encode())) if phase else root
+
+
+def keys_for_rows(key: jax.Array, positions: jax.Array) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, positions)

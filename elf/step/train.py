@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 
 from elf import adapters, trees
 from elf.errors import warn
-from elf.meters import Meters
+from elf.metrics import Meters
 from elf.optim.phases import Phase
-from elf.step import debugging, keys
+from elf.step import debugging
 from elf.step.gradients import (
     AccumulationConfig,
     GradientFunction,
@@ -32,7 +32,7 @@ from elf.step.gradients import (
 from elf.step.guard import Guard, GuardState, Verdict, finite_arrays
 from elf.step.loss import ROW_LOSSES, Objective, of_phases
 from elf.step.rewriting import GUARD_SCOPE
-from elf.step.state import TrainState, end_step
+from elf.step.state import KeyUse, TrainState, derive_key, end_step, key_of_phase, keys_for_rows
 from elf.task import Batch, Variables
 
 RARE_SCOPE = "one_step_in_"
@@ -157,7 +157,7 @@ class TrainStep:
     def _gradient_function(
         self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None = None
     ) -> GradientFunction:
-        root_key = keys.of_phase(state.dropout_rng, phase.name)
+        root_key = key_of_phase(state.dropout_rng, phase.name)
         # This is outside the loop over the micro-batches. XLA would not move it there.
         cast_params = adapters.cast_unadapted(state.params, self.objective.dtype)
         trainable = trees.without(cast_params, phase.optimizer.grouping.frozen)
@@ -168,8 +168,8 @@ class TrainStep:
                 constants,
                 train=True,
                 phase=phase.name,
-                key=keys.derive(root_key, keys.Use.TRAIN_CALL, state.step, micro.number),
-                row_keys=keys.for_rows(keys.derive(root_key, keys.Use.TRAIN_ROW, state.step), micro.rows),
+                key=derive_key(root_key, KeyUse.TRAIN_CALL, state.step, micro.number),
+                row_keys=keys_for_rows(derive_key(root_key, KeyUse.TRAIN_ROW, state.step), micro.rows),
                 mask=jnp.ones(len(micro.rows), bool),
                 _scan_parts=scanner,
             )

@@ -19,7 +19,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from elf.errors import ConfigError
-from elf.storage import buckets
+from elf.storage import paths
 from elf.storage.paths import is_remote
 
 _AWS_ENDPOINT = re.compile(r"https://s3([.-][a-z]{2}-[a-z]+-\d)?\.amazonaws\.com/?")
@@ -36,7 +36,7 @@ def path(folder: str | Path) -> Any:
         return _LocalPath(_readable(Path(os.path.realpath(text))))
     if text.startswith("s3://") or re.search("[?#]", text):
         _replace_functions()
-    return buckets.parse(text)
+    return paths._parse_bucket(text)
 
 
 def atomicity(folder: Path) -> ocp.options.AtomicityOptions:
@@ -119,7 +119,7 @@ def _s3_driver() -> dict[str, Any]:
         driver["aws_credentials"] = {"type": "environment"}
     if certificates := os.environ.get("AWS_CA_BUNDLE"):
         os.environ.setdefault("TENSORSTORE_CA_BUNDLE", certificates)
-    chosen = buckets.BucketPath("s3://").client.s3.meta
+    chosen = paths.BucketPath("s3://").client.s3.meta
     if not _AWS_ENDPOINT.fullmatch(chosen.endpoint_url):  # AWS itself is asked for the bucket's own region.
         driver |= {"endpoint": chosen.endpoint_url.rstrip("/"), "aws_region": chosen.region_name or "us-east-1"}
         # Otherwise it first asks whether a new file is missing, in a way that SeaweedFS denies, and retries for ever.
@@ -127,7 +127,7 @@ def _s3_driver() -> dict[str, Any]:
     return driver
 
 
-class _LocalPath(buckets.LiteralPath):
+class _LocalPath(paths.LiteralPath):
     _uri_scheme = None  # Otherwise etils takes a local folder such as /gs or /s3 for a bucket.
 
 

@@ -8,24 +8,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from elf import console
-from elf.cluster import distributed, stalls
+from elf.cluster import compile_cache, distributed, stalls
 from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
 from elf.config import imports, layers
 from elf.config.schema import validate
 from elf.errors import Stopped, warn
-from elf.monitor.timing import Stopwatch
+from elf.monitor.progress import Stopwatch
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.storage.paths import PathLike
 from elf.task import Task
-from elf.trainer import out_of_memory, shared_cache
+from elf.trainer import out_of_memory
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
+from elf.trainer.datasets import RunCache
 from elf.trainer.inputs import Arguments
 from elf.trainer.log import Record
 from elf.trainer.loop import Run, finish, loop
-from elf.trainer.run_cache import RunCache
 from elf.trainer.start import start
 
 
@@ -141,7 +141,7 @@ def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[No
     with signals.caught():
         distributed.join(rendezvous, signals)
         try:
-            with shared_cache.enabled() as remark:
+            with compile_cache.enabled() as remark:
                 if remark:
                     console.say(remark)
                 yield

@@ -23,15 +23,14 @@ from elf.rundir.directory import RunDir, StepDir
 from elf.rundir.manifest import Manifest, RunInfo, read_manifest
 from elf.storage import paths
 from elf.task import NewRows, Task
-from elf.trainer import accumulation, changes, state_arrays
+from elf.trainer import changes, state_arrays
 from elf.trainer.changes import Comparison
 from elf.trainer.config import Config, Triggers, make_triggers, source_weights
+from elf.trainer.datasets import HostGroup, RunCache
 from elf.trainer.dispatch import Norms
 from elf.trainer.evaluate import Evaluator
-from elf.trainer.host_group import HostGroup
 from elf.trainer.inputs import NEW_RUN, Arguments, Inputs, StartingPoint, make_inputs
-from elf.trainer.learner import Learner
-from elf.trainer.run_cache import RunCache
+from elf.trainer.learner import Learner, known_mixing, with_accumulation_mode
 from elf.trainer.sample import SampleConfig
 from elf.trainer.step_program import StepProgram
 
@@ -115,7 +114,7 @@ def build(
     inputs = make_inputs(config, arguments, start, HostGroup(signals), cache)
     info = _describe_on_all_hosts(config, inputs, mesh, signals)
     info = _with_inherited_facts(info, start, accepts_changes=arguments.accept_changes)
-    config = accumulation.resolved(config, info.mixes_rows)
+    config = with_accumulation_mode(config, info.mixes_rows)
     device_bytes = _device_bytes(mesh)
 
     # From here on no host waits for another. The barrier makes any host's refusal that of all.
@@ -269,7 +268,7 @@ def _with_inherited_facts(info: RunInfo, start: StartingPoint, *, accepts_change
         origins={**then.origins, **info.origins},
         kept_steps=then.kept_steps,
         is_strict=then.is_strict,
-        mixes_rows=None if may_mix_rows_now else accumulation.known_mixing(then),
+        mixes_rows=None if may_mix_rows_now else known_mixing(then),
     )
 
 

@@ -27,7 +27,7 @@ from elf.data.loader import DataLoader
 from elf.errors import ConfigError, on_all_hosts
 from elf.redaction import redacted
 from elf.rundir import upgrade
-from elf.rundir.checksums import checksums
+from elf.rundir.checkpoints import checksums
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.task import hook
 from elf.trainer.config import Config

@@ -34,8 +34,12 @@ from elf.step.guard import GuardConfig
 from elf.step.initial import LoraConfig
 from elf.step.state import EmaConfig, ema_names
 from elf.task import Task, hook
-from elf.trainer.early_stopping import StopConfig
 from elf.trainer.sample import SampleConfig
+
+
+class StopConfig(BestConfig):
+    patience: Count
+    """The run ends after so many evaluations in a row that did not improve the metric."""
 
 
 class TaskConfig(Section):

@@ -21,8 +21,8 @@ from elf.cluster.signals import StopSignals
 from elf.config.schema import show
 from elf.data.feed import Chunk, Chunks
 from elf.errors import ConfigError, during, listing
-from elf.meters import step_means
-from elf.monitor.timing import Stopwatch
+from elf.metrics import step_means
+from elf.monitor.progress import Stopwatch
 from elf.step import debugging
 from elf.step.guard import GuardState, Verdict
 from elf.step.state import TrainState

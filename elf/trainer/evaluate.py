@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from elf import meters, pictures
+from elf import pictures
 from elf.cluster import distributed, stalls
 from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
@@ -20,13 +20,13 @@ from elf.data.loader import DataLoader
 from elf.diagnostics import not_finite
 from elf.errors import ConfigError, during, refuse, warn
 from elf.flax_task.calling import parameters_after
-from elf.meters import Meters, Metrics
-from elf.step import debugging, evaluation, keys
+from elf.metrics import Meters, Metrics, add, compute
+from elf.step import debugging, evaluation
 from elf.step.evaluation import eval_step
 from elf.step.gradients import PartScanner
 from elf.step.initial import Constants
 from elf.step.loss import Objective, task_variables
-from elf.step.state import TrainState, variables
+from elf.step.state import KeyUse, TrainState, derive_key, variables
 from elf.task import Batch, Task, Variables, hook
 from elf.trainer.config import Config
 
@@ -124,7 +124,7 @@ class Evaluator:
         metrics: Metrics = {}
         for prefix, feed in self._feeds.items():
             for name, totals in self._totals(state, weights, prefix).items():
-                means = summarize(self._task, meters.compute(totals), self._objective.phases)
+                means = summarize(self._task, compute(totals), self._objective.phases)
                 if not math.isfinite(means["loss"]):
                     warn(
                         f"{prefix}/{name}/loss is not finite: "
@@ -137,7 +137,7 @@ class Evaluator:
     def task_metrics(self, state: TrainState, weights: Mapping[str, Variables]) -> Metrics:
         """Returns what the task's own `evaluate` gives. It gets no batches if there is no evaluation data."""
         metrics: Metrics = {}
-        key = keys.derive(state.dropout_rng, keys.Use.EVAL_TASK)
+        key = derive_key(state.dropout_rng, KeyUse.EVAL_TASK)
         for prefix in self._feeds or ["eval"]:
             for name in weights:
                 distributed.check_signals(self._signals)
@@ -162,7 +162,7 @@ class Evaluator:
         totals: dict[str, Meters] = {name: {} for name in weights}
         for on_device in one_behind(self._batch_sums(state, weights, prefix)):
             sums = to_host(on_device)
-            totals = {name: meters.add(totals[name], sums[name]) for name in weights}
+            totals = {name: add(totals[name], sums[name]) for name in weights}
         return totals
 
     def _batch_sums(

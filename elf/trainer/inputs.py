@@ -5,13 +5,13 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from flax import nnx
 
-from elf.config.imports import find_function, keywords, typed, with_defaults
+from elf.config.imports import find_function, typed, with_defaults
 from elf.config.schema import Count, check_not_redacted, show, validate
 from elf.config.syntax import check_storable, plain
 from elf.data.bad_examples import BadExamples
@@ -24,10 +24,7 @@ from elf.rundir.manifest import Manifest
 from elf.task import KEPT_FOLDER, Task
 from elf.trainer import datasets
 from elf.trainer.config import Config, TaskConfig
-from elf.trainer.datasets import FROM_PYTHON
-from elf.trainer.host_group import ALONE, HostGroup
-from elf.trainer.pipeline import DataPipeline
-from elf.trainer.run_cache import RunCache
+from elf.trainer.datasets import ALONE, FROM_PYTHON, DataPipeline, HostGroup, RunCache
 
 TaskOptions = dict[str, Any] | None
 """The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
@@ -103,7 +100,7 @@ def make_inputs(
     sources = group.in_turns(
         lambda: datasets.open_training_data(config, arguments.train_data, is_resume=start.is_resume)
     )
-    inherited = _inherited_classes(start, group.in_turns(lambda: datasets.class_names(sources)))
+    inherited = _inherited_classes(start, group.in_turns(lambda: datasets.class_names_of(sources)))
     sources, class_names = datasets.numbered_alike(sources, inherited)
     group.together(lambda part: datasets.index_part(sources, part))
     sets = group.in_turns(lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources))
@@ -169,7 +166,9 @@ def make_task(config: TaskConfig | None, start: StartingPoint = NEW_RUN) -> tupl
     stored = start.own_config.get("task", {})
     with with_kept_files(start.task_files):
         if isinstance(factory, type) and issubclass(factory, Task):
-            resolved = factory.resolve_options(typed(factory, given), stored if stored.get("name") == config.name else None)
+            resolved = factory.resolve_options(
+                typed(factory, given), stored if stored.get("name") == config.name else None
+            )
             options |= {name: value for name, value in resolved.items() if name in options}
         with nnx.use_eager_sharding(False):  # elf applies the metadata later, once it has a mesh.
             task = checked_task(factory(**typed(factory, options)))

@@ -1,4 +1,9 @@
-"""The device's side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for."""
+"""The device's side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for.
+
+`accumulation.mode: auto`, which is `whole` for a loss that mixes rows, and otherwise `fused`.
+
+A run looks once, and its checkpoints keep the answer, so that no restart and no other device can choose otherwise.
+"""
 
 import contextlib
 import copy
@@ -11,17 +16,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from elf import selectors, trees
+from elf import console, selectors, trees
 from elf.cluster import sharding
 from elf.config.schema import Timeline
-from elf.diagnostics import not_finite, programs
-from elf.errors import ConfigError, listing, under
+from elf.diagnostics import mixing, not_finite, programs
+from elf.diagnostics.mixing import Mixing
+from elf.errors import ConfigError, listing, on_all_hosts, under
 from elf.flax_task.task import casts_inputs, keeps_inputs_in_float32, refuse_rounded_inputs, set_strict
 from elf.optim import phases
 from elf.optim.config import OptimizerConfig
 from elf.optim.optimizer import Optimizer, make_optimizer
 from elf.optim.phases import Phase
-from elf.rundir import posthoc
+from elf.rundir import weights
+from elf.rundir.manifest import RunInfo
 from elf.step import debugging, rewriting
 from elf.step.guard import Guard
 from elf.step.initial import Constants, Initializer, Lora, frozen_state_names
@@ -273,9 +280,9 @@ class Learner:
     def _new_state(self, variables: Variables) -> TrainState:
         ema = self.config.ema
         collections = tuple(ema.collections) if ema and ema.collections is not None else None
-        tracked = posthoc.TRACKED if self.config.posthoc_every else {}
+        tracked = weights.POSTHOC_AVERAGES if self.config.posthoc_every else {}
         extra_averages: list[Average] = [
-            PowerAverage(name, posthoc.exponent(sigma), False, collections) for name, sigma in tracked.items()
+            PowerAverage(name, weights.posthoc_exponent(sigma), False, collections) for name, sigma in tracked.items()
         ]
         if self._keeps_reference:
             extra_averages.append(Reference(REFERENCE, 1.0, False))
@@ -307,3 +314,52 @@ class Learner:
         shapes = self.abstract_state, self.constants.shapes
         state, constants = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         return self.objective.trial(state, constants, batch, rows=trees.row_count(batch))
+
+
+_MIXES = "the loss of a row depends on the other rows, as a contrastive loss does"
+
+
+def known_mixing(run: RunInfo) -> bool | None:
+    """Returns whether a stored run needs the whole batch, or None if that is open. A mode that it has used stands."""
+    stored = run.config["accumulation"]
+    if stored["steps"] > 1 and stored["mode"] in ("fused", "whole"):
+        return bool(stored["mode"] == "whole")
+    return run.mixes_rows
+
+
+def with_accumulation_mode(config: Config, mixes_rows: bool | None) -> Config:
+    """Returns the config to run with. The run stores the one that was written."""
+    if not (config.accumulation.mode == "auto" and mixes_rows):
+        return config
+    return config.model_copy(update={"accumulation": config.accumulation.model_copy(update={"mode": "whole"})})
+
+
+def is_accumulation_open(config: Config) -> bool:
+    """Returns whether the config leaves a choice for `choose_accumulation`. Under `jax.disable_jit` there is none."""
+    return config.accumulation.mode == "auto" and config.accumulation.steps > 1 and not debugging.is_eager()
+
+
+def choose_accumulation(learner: Learner, state: TrainState) -> Learner:
+    """Returns a learner for `whole` if the loss mixes rows, and otherwise the same one. Every host must call this."""
+    config = learner.config
+    with learner.context():
+        inputs = state, learner.constants.arrays, learner.first_batch
+        found = mixing.find(learner.objective, config.arithmetic, *inputs, config.micro_batch_size)
+    if found is Mixing.NONE:
+        return learner
+    if found is Mixing.IN_MODEL:
+        raise _refusal(config, "The model itself compares the rows, and it is split in every mode. Do so in the loss.")
+    try:
+        learner = learner.with_config(with_accumulation_mode(config, mixes_rows=True))
+    except ConfigError as error:
+        raise _refusal(config, error.problem) from None
+    console.say(f"accumulation.mode is whole, since {_MIXES}.")
+    return learner
+
+
+def _refusal(config: Config, obstacle: str) -> ConfigError:
+    problem = (
+        f"{_MIXES}, so it needs all {config.batch_size} rows at once. {obstacle} "
+        f"If it is meant to see only the {config.micro_batch_size} rows of a micro-batch, set this key to fused."
+    )
+    return on_all_hosts(ConfigError(problem, "accumulation.mode"))

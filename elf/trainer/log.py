@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from elf import meters
 from elf.cluster import distributed
 from elf.errors import ConfigError, RunError, during, on_all_hosts, suggest, warn
-from elf.meters import Mean, Meters, MetricAccumulator, Metrics, Total
-from elf.monitor.progress import Progress
-from elf.monitor.timing import Throughput
+from elf.metrics import Mean, Meter, Meters, MetricAccumulator, Metrics, Total, compute
+from elf.monitor.progress import Progress, Throughput
 from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
-from elf.rundir import records, samples
+from elf.rundir import records
 from elf.rundir.manifest import Manifest
 from elf.rundir.records import MetricsLog
 from elf.rundir.workdir import Workdir
@@ -172,11 +170,11 @@ class Logger:
         if self._metrics_log:
             self._metrics_log.end_record()
 
-    def add_samples(self, step: int, weights: str, drawn: samples.Samples) -> None:
+    def add_samples(self, step: int, weights: str, drawn: records.Samples) -> None:
         """Stores the samples of the step whose record comes next."""
         if self._metrics_log:
             self._workdir.check_owner()
-            samples.write(self._workdir.rundir.samples, samples.name_of(step, weights), drawn)
+            records.write_samples(self._workdir.rundir.samples, records.sample_name(step, weights), drawn)
             for writer in self._writers:
                 writer.write(step, {"samples": drawn})
 
@@ -232,7 +230,7 @@ class Logger:
         if not record.window:
             return {}
         job = self._job
-        means = meters.compute(self._without_idle_phases(record.window))
+        means = compute(self._without_idle_phases(record.window))
         grad_norm = means.pop("grad_norm", None)
         by_source = {name: means.pop(name) for name in self._source_losses if name in means}
         with during(f"summarizing step {record.step}"):
@@ -320,11 +318,11 @@ def _sums_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
     )
 
 
-def _meter_to_json(meter: meters.Meter) -> dict[str, Any]:
+def _meter_to_json(meter: Meter) -> dict[str, Any]:
     return {name: np.asarray(sums).tolist() for name, sums in vars(meter).items() if name != "shape"}
 
 
-def _meter_from_json(sums: Mapping[str, Any]) -> meters.Meter:
+def _meter_from_json(sums: Mapping[str, Any]) -> Meter:
     if "weight" in sums:
-        return meters.Mean(**sums)
-    return meters.Total(np.float64(sums["high"]), np.float64(sums["low"]), np.shape(sums["low"]))
+        return Mean(**sums)
+    return Total(np.float64(sums["high"]), np.float64(sums["low"]), np.shape(sums["low"]))

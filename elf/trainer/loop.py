@@ -9,9 +9,8 @@ from elf.cluster.signals import StopSignals
 from elf.data.feed import Chunks
 from elf.diagnostics import not_finite
 from elf.errors import ConfigError, RunError, during, on_all_hosts, warn
-from elf.meters import Metrics
-from elf.monitor.progress import Progress
-from elf.monitor.timing import Profiler, Stopwatch
+from elf.metrics import Metrics
+from elf.monitor.progress import Profiler, Progress, Stopwatch
 from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.step import debugging
@@ -20,8 +19,7 @@ from elf.step.state import variables
 from elf.trainer import dispatch, out_of_memory
 from elf.trainer.build import Job
 from elf.trainer.dispatch import Dispatcher, Skip
-from elf.trainer.early_stopping import EarlyStopping
-from elf.trainer.health import GuardMemory, Health
+from elf.trainer.health import EarlyStopping, GuardMemory, Health
 from elf.trainer.log import Additions, Logger, Record
 from elf.trainer.save import Checkpointer
 

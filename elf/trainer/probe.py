@@ -25,10 +25,10 @@ from elf.errors import ElfWarning
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.step import compiler
 from elf.step.state import TrainState
-from elf.trainer import accumulation, changes
+from elf.trainer import changes
 from elf.trainer.config import Config
 from elf.trainer.dispatch import dry_run, losses_and_norms
-from elf.trainer.learner import Learner
+from elf.trainer.learner import Learner, known_mixing, with_accumulation_mode
 
 _NOISY_TRIALS = 6
 # A probe that is this many times farther off than the noisy trials are apart is no chance.
@@ -147,7 +147,7 @@ class Prober:
         # The run no longer needs those settings, so whatever goes wrong with them must not stop it.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore", category=ElfWarning):
             config = validate(Config, today.config.plain() | {key: then.config.get(key) for key in keys})
-            config = accumulation.resolved(config, accumulation.known_mixing(then))
+            config = with_accumulation_mode(config, known_mixing(then))
             roles = {name: parameter.role for name, parameter in self._manifest.parameters.items()}
             learner = Learner(
                 config,

@@ -12,8 +12,8 @@ from elf import pictures
 from elf.config.imports import typed, with_defaults
 from elf.config.schema import Count, Interval, Section, show
 from elf.errors import ConfigError, during
-from elf.rundir.samples import Samples
-from elf.step import keys
+from elf.rundir.records import Samples
+from elf.step import state
 from elf.step.compiler import Precision
 from elf.step.initial import Constants
 from elf.step.loss import task_variables
@@ -62,7 +62,7 @@ class SampleRequest:
         """Returns what the task's `sample` gives."""
         variables = task_variables(weights, constants.arrays, precision.dtype)
         with during("sampling"), precision.context():
-            key = keys.derive(jax.random.key(self.seed), keys.Use.SAMPLE)
+            key = state.derive_key(jax.random.key(self.seed), state.KeyUse.SAMPLE)
             drawn = task.sample(variables, key, **self.checked_keywords(task))
         return jax.block_until_ready(drawn)
 

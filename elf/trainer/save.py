@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from elf import trees
 from elf.cluster import distributed
 from elf.cluster.signals import StopSignals
-from elf.meters import Metrics
-from elf.monitor.timing import Stopwatch
+from elf.metrics import Metrics
+from elf.monitor.progress import Stopwatch
 from elf.rundir.manifest import Manifest, RunInfo
 from elf.rundir.saver import Saver
 from elf.step.state import average_names, variables

@@ -13,8 +13,7 @@ from elf.cluster import distributed, malloc
 from elf.cluster.signals import StopSignals
 from elf.data.feed import Chunks
 from elf.diagnostics import programs
-from elf.monitor.progress import Progress
-from elf.monitor.timing import Profiler, Stopwatch, Throughput, peak_flops
+from elf.monitor.progress import Profiler, Progress, Stopwatch, Throughput, peak_flops
 from elf.redaction import redacted
 from elf.rundir.best import Scoreboard
 from elf.rundir.manifest import RunInfo
@@ -22,17 +21,17 @@ from elf.rundir.saver import Saver
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.task import tasks_within
-from elf.trainer import accumulation, changes, out_of_memory, overview, resume
+from elf.trainer import changes, out_of_memory, overview, resume
 from elf.trainer.build import Job
 from elf.trainer.changes import Comparison
 from elf.trainer.datasets import FROM_PYTHON
 from elf.trainer.dispatch import Dispatcher
-from elf.trainer.early_stopping import EarlyStopping
-from elf.trainer.health import GuardMemory, Health
+from elf.trainer.health import EarlyStopping, GuardMemory, Health
+from elf.trainer.learner import choose_accumulation, is_accumulation_open
 from elf.trainer.log import Logger
 from elf.trainer.loop import Run
 from elf.trainer.probe import Prober
-from elf.trainer.restore import Restored, read_initial_weights, restore
+from elf.trainer.resume import Restored, read_initial_weights, restore
 from elf.trainer.save import Checkpointer, Stateful
 
 
@@ -158,9 +157,9 @@ def start(job: Job, workdir: Workdir, signals: StopSignals, stopwatch: Stopwatch
 
 def _with_chosen_accumulation(job: Job, state: TrainState) -> Job:
     """Returns the job with `accumulation.mode: auto` decided, which takes running the loss."""
-    if not (accumulation.is_open(job.config) and job.info.mixes_rows is None):
+    if not (is_accumulation_open(job.config) and job.info.mixes_rows is None):
         return job
-    learner = accumulation.choose_mode(job.learner, state)
+    learner = choose_accumulation(job.learner, state)
     info = dataclasses.replace(job.info, mixes_rows=learner is not job.learner)
     evaluator = job.evaluator if learner is job.learner else job.evaluator.with_config(learner.config)
     return dataclasses.replace(job, config=learner.config, learner=learner, evaluator=evaluator, info=info)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from elf import adapters, trees
 from elf.errors import ConfigError, listing
 from elf.optim.optimizer import Grouping, slot_names
-from elf.rundir import posthoc
 from elf.rundir.manifest import Manifest, StoredParameter
+from elf.rundir.weights import POSTHOC_AVERAGES
 from elf.step.state import TrainState
 
 
@@ -33,7 +33,7 @@ def frozen_names(grouping: Grouping) -> list[str]:
 def to_snapshot(state: TrainState) -> dict[str, Any]:
     """Returns the arrays of the two averages from which the post-hoc EMA is made."""
     return trees.flatten(
-        {name: {"params": state.ema_params[name], **state.ema_state[name]} for name in posthoc.TRACKED}
+        {name: {"params": state.ema_params[name], **state.ema_state[name]} for name in POSTHOC_AVERAGES}
     )
 
 

@@ -11,16 +11,16 @@ import jax
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
-from elf.diagnostics import hlo, programs
+from elf.diagnostics import programs
 from elf.rundir.directory import RunDir
-from elf.runs import targets
+from elf.runs import plan
 from elf.runs.plan import show_plan
 from elf.step import compiler
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
 
-H100 = targets.find("h100")
+H100 = plan.find_target("h100")
 _MOVES_NOTHING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
 _MOVES_NOTHING += ("while", "conditional", "call", "custom-call", "fusion-done")
 
@@ -29,20 +29,20 @@ _MOVES_NOTHING += ("while", "conditional", "call", "custom-call", "fusion-done")
 class Step:
     memory_bytes: int
     flops: int
-    program: hlo.Program
+    program: programs.HloProgram
     parameters: int
 
     def __str__(self) -> str:
         sent = self.program.sent_bytes()
         return f"{self.memory_bytes / 1e9:.2f} GB, {self.flops / 1e12:.1f} TFLOP, sends {sent / 1e9:.2f} GB"
 
-    def products(self) -> list[hlo.Instruction]:
+    def products(self) -> list[programs.HloInstruction]:
         return [line for line in self.program.instructions() if line.opcode == "dot" or "__cublas" in line.attributes]
 
-    def float32_products(self) -> list[hlo.Instruction]:
+    def float32_products(self) -> list[programs.HloInstruction]:
         return [line for line in self.products() if any(array.dtype == "f32" for array in line.operands[:2])]
 
-    def scores(self, rows: int, length: int) -> set[hlo.Array]:
+    def scores(self, rows: int, length: int) -> set[programs.HloArray]:
         """The arrays that have two axes of this length, and more than one such square for each of a device's rows."""
         arrays = {array for line in self.program.instructions() for array in line.results}
         return {array for array in arrays if array.shape.count(length) >= 2 and array.size > rows * length**2}
@@ -65,7 +65,7 @@ class Step:
         bodies = {id(line): computations[name] for line in self.program.instructions() if (name := _fused_body(line))}
         is_fused = {id(line) for body in bodies.values() for line in body}
 
-        def moved(line: hlo.Instruction) -> float:
+        def moved(line: programs.HloInstruction) -> float:
             if id(line) in is_fused or line.opcode in _MOVES_NOTHING:
                 return 0
             whole = sum(array.nbytes for array in (*line.operands, *line.results))
@@ -73,10 +73,10 @@ class Step:
 
         return self.program.total(moved)
 
-    def narrow_sums(self) -> list[hlo.Instruction]:
+    def narrow_sums(self) -> list[programs.HloInstruction]:
         """The scatters and reductions that add 16-bit numbers on one device."""
 
-        def adds(line: hlo.Instruction) -> bool:
+        def adds(line: programs.HloInstruction) -> bool:
             combiner = self.program.computations[re.search(r"to_apply=%([\w.-]+)", line.attributes)[1]]
             return any(inner.opcode == "add" and inner.results[0].dtype in ("bf16", "f16") for inner in combiner)
 
@@ -93,14 +93,14 @@ class Step:
         return sum(line.results[0].nbytes for lines in bodies for line in lines if line.opcode == "copy")
 
 
-def _fused_body(line: hlo.Instruction) -> str | None:
+def _fused_body(line: programs.HloInstruction) -> str | None:
     return re.search(r"calls=%([\w.-]+)", line.attributes)[1] if line.opcode == "fusion" else None
 
 
-def _untouched_bytes(body: list[hlo.Instruction]) -> float:
+def _untouched_bytes(body: list[programs.HloInstruction]) -> float:
     """Returns how much of a fused kernel's arrays it leaves alone, since it only reads or writes a part of each."""
 
-    def uses(of: hlo.Instruction) -> list[tuple[hlo.Instruction, bool]]:
+    def uses(of: programs.HloInstruction) -> list[tuple[programs.HloInstruction, bool]]:
         """Returns each user, and whether this is its first operand. It looks through changes of the shape."""
         name = re.search(r"%\S+", of.text)[0]
         found = []
@@ -120,8 +120,8 @@ def _untouched_bytes(body: list[hlo.Instruction]) -> float:
     return untouched
 
 
-def summed_values(program: hlo.Program) -> float:
-    def summed(line: hlo.Instruction) -> int:
+def summed_values(program: programs.HloProgram) -> float:
+    def summed(line: programs.HloInstruction) -> int:
         return sum(array.size for array in line.operands) if line.opcode in ("all-reduce", "reduce-scatter") else 0
 
     return program.total(summed)
@@ -135,7 +135,7 @@ def _measure(traced: jax.stages.Traced, compiled: jax.stages.Compiled, devices: 
     return Step(
         memory_bytes=compiler.memory_bytes(compiled),
         flops=programs.count_flops(traced.jaxpr).total() // devices,
-        program=hlo.parse(compiled.as_text(), devices),
+        program=programs.parse_hlo(compiled.as_text(), devices),
         parameters=sum(array.size for array in jax.tree.leaves(params)),
     )
 

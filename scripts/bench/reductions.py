@@ -13,8 +13,8 @@ from elf.cluster import sharding
 from elf.config import layers
 from elf.config.schema import validate
 from elf.data.spec import ElementSpec
-from elf.diagnostics import hlo
-from elf.runs import targets
+from elf.diagnostics import programs
+from elf.runs import plan
 from elf.trainer.config import Config
 from elf.trainer.learner import Learner
 from scripts.bench import _loops, _works
@@ -24,7 +24,7 @@ DEVICES, MICRO_BATCHES = 8, 4
 
 if __name__ == "__main__":
     mesh.simulate(DEVICES)
-    target = targets.find(sys.argv[1]) if sys.argv[1:] else None
+    target = plan.find_target(sys.argv[1]) if sys.argv[1:] else None
     if target:
         target.check(DEVICES)
     devices = target.devices(DEVICES) if target else jax.devices()
@@ -36,6 +36,6 @@ if __name__ == "__main__":
     step = learner.program(spec.shapes((2, work.batch_size), None))
     options = target.compiler_options() if target else {}
     compiled = step.compile_for_target(**options)
-    program = hlo.parse(compiled.as_text(), DEVICES)
+    program = programs.parse_hlo(compiled.as_text(), DEVICES)
     times = summed_values(program) / sum(x.size for x in jax.tree.leaves(learner.abstract_state.params))
     print(f"Gradient reductions in {MICRO_BATCHES} micro-batches, on {devices[0].device_kind} (1): {times:.2f}")

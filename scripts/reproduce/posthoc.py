@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 import elf
 from elf import trees
-from elf.rundir import posthoc
+from elf.rundir import weights
 from scripts.reproduce import _shared
 
 SIGMAS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25)
@@ -57,7 +57,7 @@ def photograph(run: Path) -> None:
 if __name__ == "__main__":
     with _shared.fresh_folder() as folder:
         workdir = folder / "fashion_mnist"
-        direct, gamma = 0, posthoc.exponent(0.15)
+        direct, gamma = 0, weights.posthoc_exponent(0.15)
         with contextlib.redirect_stdout(io.StringIO()), elf.iterate(CONFIG, workdir) as run:
             for record in run:
                 raw = vector(record.state.params)

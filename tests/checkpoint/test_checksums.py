@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import elf
-from elf.rundir.checksums import checksums, checksums_like
+from elf.rundir.checkpoints import checksums, checksums_like
 from tests import runs, toys
 
 WORDS = 48

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import elf
-from elf.rundir.posthoc import exponent
+from elf.rundir.weights import posthoc_exponent
 from tests import runs, toys
 
 STEPS = 200
@@ -27,7 +27,7 @@ def vector(variables):
 
 
 def tracked(history, sigma):
-    average, gamma = 0, exponent(sigma)
+    average, gamma = 0, posthoc_exponent(sigma)
     for t, weights in enumerate(history, 1):
         average += (1 - (1 - 1 / t) ** (gamma + 1)) * (weights - average)
     return average
@@ -42,7 +42,7 @@ def run(tmp_path_factory):
 
 
 def test_the_exponents_are_the_published_ones():
-    assert list(map(exponent, (0.05, 0.1, 0.15))) == pytest.approx([16.972, 6.937, 3.558], abs=1e-3)
+    assert list(map(posthoc_exponent, (0.05, 0.1, 0.15))) == pytest.approx([16.972, 6.937, 3.558], abs=1e-3)
 
 
 @pytest.mark.parametrize(("sigma", "step", "factor"), [(0.15, STEPS, 50), (0.07, 101, 50), (0.05, STEPS, 10_000)])

@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 
 import elf
-from elf.data.cache import building
+from elf.data.cache import catalog
 from elf.recipes.lm.task import LanguageModel
 from tests import runs, toys
 from tests.cluster import pod
@@ -235,7 +235,7 @@ def test_processes_that_prepare_share_the_cores_among_their_tokenizers():
 @pytest.mark.slow
 def test_workers_are_not_used_where_they_would_miss_a_global_that_was_set_later(monkeypatch, capsys):
     monkeypatch.setitem(globals(), "SCALE", 10)
-    monkeypatch.setattr(building, "_HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(catalog, "_HEAD_START_SECONDS", 0)
     task = Scaled(waits_for=2, patience=4)  # The shards must outlast the start of a worker, on a slow machine too.
     assert column(write_corpus(6), "x", task, workers=2) == [[20.0 * n] for n in range(24)]
     assert {pid for _, pid in logged()} == {os.getpid()}

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import elf
-from elf.data import workers
+from elf.data import parallel
 from elf.data.cache import reading
 from tests import runs, toys
 from tests.data.sources import write, write_shards
@@ -104,11 +104,11 @@ class Unloadable:
 
 
 def test_each_call_of_a_function_that_a_worker_cannot_load_names_the_cause():
-    pool, function = workers.Pool(1), workers.Function(Unloadable())
+    pool, function = parallel.Pool(1), parallel.Function(Unloadable())
     for _ in range(2):
-        with pytest.raises(workers.UnsendableError, match="no such file"):
+        with pytest.raises(parallel.UnsendableError, match="no such file"):
             pool.call(function, None)
-    assert pool.call(workers.Function(abs), -3) == (3, [])
+    assert pool.call(parallel.Function(abs), -3) == (3, [])
     pool.close()
 
 

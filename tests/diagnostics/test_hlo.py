@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from elf.diagnostics import hlo
+from elf.diagnostics import programs
 from tests import accelerators
 
 PART = 4 * 8 * 4  # Each device has 4 x 8 float32 values.
@@ -20,7 +20,7 @@ def sent_bytes(function):
     spec = PartitionSpec(("data", "fsdp"))
     with accelerators.mesh(data=2, fsdp=2):
         program = jax.jit(jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False), in_shardings=spec)
-        return hlo.parse(program.lower(np.ones((16, 8), np.float32)).compile().as_text(), 4).sent_bytes()
+        return programs.parse_hlo(program.lower(np.ones((16, 8), np.float32)).compile().as_text(), 4).sent_bytes()
 
 
 @pytest.mark.parametrize("axes", [("data",), ("data", "fsdp")])
@@ -57,4 +57,4 @@ ENTRY %main (x: bf16[10]) -> bf16[{10 * size}] {{
   %start = (bf16[10]{{0}}, bf16[{10 * size}]{{0}}) all-gather-start(%x), replica_groups={groups}, dimensions={{0}}
   ROOT %done = bf16[{10 * size}]{{0}} all-gather-done(%start)
 }}"""
-    assert hlo.parse(text, 16).sent_bytes() == 20 * (size - 1)
+    assert programs.parse_hlo(text, 16).sent_bytes() == 20 * (size - 1)

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from elf.diagnostics.programs import count_flops
-from elf.kernels import fused_attention
+from elf.kernels import attention
 from elf.kernels.attention import attend
 from tests import accelerators
 from tests.kernels import references
@@ -55,7 +55,7 @@ def test_each_kernel_gives_the_values_and_gradients_of_plain_attention(
 def test_the_kernel_follows_the_meshs_devices_and_not_the_local_ones(platform, kind, dtype, length, width, is_fused):
     device = AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
     x = jax.ShapeDtypeStruct((1, length, 1, width), dtype)
-    assert bool(fused_attention.choose(AbstractMesh((1,), ("data",), abstract_device=device), x, x)) == is_fused
+    assert bool(attention.choose_kernel(AbstractMesh((1,), ("data",), abstract_device=device), x, x)) == is_fused
 
 
 def test_a_card_that_is_older_than_ampere_gets_no_kernel(monkeypatch):
@@ -63,7 +63,7 @@ def test_a_card_that_is_older_than_ampere_gets_no_kernel(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     device = AbstractDevice(device_kind=card.device_kind, num_cores=1, platform="gpu")
     x = jax.ShapeDtypeStruct((1, 64, 1, 64), jnp.bfloat16)
-    assert fused_attention.choose(AbstractMesh((1,), ("data",), abstract_device=device), x, x) is None
+    assert attention.choose_kernel(AbstractMesh((1,), ("data",), abstract_device=device), x, x) is None
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

@@ -1,6 +1,6 @@
 import pytest
 
-from elf.monitor.timing import peak_flops
+from elf.monitor.progress import peak_flops
 
 # The TPUs have the names in JAX's tpu_info.py, and the GPUs those that NVIDIA's driver gives.
 TERAFLOPS = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import elf
-from elf.monitor import timing
+from elf.monitor import progress
 from tests import runs, toys
 
 DATA = {"x": np.ones((64, 4), "float32")}
@@ -25,7 +25,7 @@ class Counting(toys.Linear):
 
 def rate_devices_as_a100s(monkeypatch):
     """The devices themselves keep their kind, since JAX's meshes would remember another one in later tests."""
-    monkeypatch.setattr("elf.trainer.start.peak_flops", lambda _: timing.peak_flops("NVIDIA A100-SXM4-80GB"))
+    monkeypatch.setattr("elf.trainer.start.peak_flops", lambda _: progress.peak_flops("NVIDIA A100-SXM4-80GB"))
 
 
 def test_tokens_and_mfu_follow_the_steps_and_the_shares_add_up(tmp_path, monkeypatch):
@@ -36,7 +36,7 @@ def test_tokens_and_mfu_follow_the_steps_and_the_shares_add_up(tmp_path, monkeyp
     steps = last["perf/steps_per_second"]
     found = [last[f"perf/{name}"] for name in ("examples_per_second", "tokens_per_second", "mfu")]
     assert found == pytest.approx([8 * steps, 32 * steps, steps * (2 * 2 * 8 * 4) / (2 * 312e12)], rel=1e-6, abs=0)
-    assert sum(last[f"perf/share/{kind}"] for kind in timing.KINDS) == pytest.approx(1)
+    assert sum(last[f"perf/share/{kind}"] for kind in progress.KINDS) == pytest.approx(1)
     assert first["perf/share/compiling"] > 0 == last["perf/share/compiling"]
     assert first["perf/share/evaluating"] == first["perf/share/saving"] == 0
     assert last["perf/share/evaluating"] > 0 and last["perf/share/saving"] > 0 and last["perf/host_memory_bytes"] > 1e7
@@ -78,9 +78,9 @@ def test_a_slow_loader_gets_one_warning(tmp_path):
 
 def test_time_that_is_not_spent_waiting_for_data_gives_no_warning(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(timing, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
-    watch = timing.Stopwatch()
-    meter = timing.Throughput(watch, 8, None)
+    monkeypatch.setattr(progress, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
+    watch = progress.Stopwatch()
+    meter = progress.Throughput(watch, 8, None)
     meter.start(1)
     for kind, seconds in {"training": 8, "data": 2, "evaluating": 30}.items():
         with watch.timing(kind):
@@ -94,9 +94,9 @@ def test_time_that_is_not_spent_waiting_for_data_gives_no_warning(monkeypatch):
 def test_the_speed_is_that_of_the_device_however_late_a_record_is_written(monkeypatch):
     """The device makes 10 steps a second. At a save, the records that were held back come all at once."""
     clock = [0.0]
-    monkeypatch.setattr(timing, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
-    watch = timing.Stopwatch()
-    meter = timing.Throughput(watch, 8, None)
+    monkeypatch.setattr(progress, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
+    watch = progress.Stopwatch()
+    meter = progress.Throughput(watch, 8, None)
     meter.start(0)
     found = []
     for steps_done in (20, 40, 40, 60):
@@ -124,7 +124,7 @@ def test_no_record_claims_more_speed_than_is_possible_and_sampling_has_its_share
     records = perf(tmp_path)
     assert max(record["perf/steps_per_second"] for record in records) < 3 * 100
     assert records[-1]["perf/share/sampling"] * records[-1]["perf/seconds"] >= 0.2
-    assert sum(records[-1][f"perf/share/{kind}"] for kind in timing.KINDS) == pytest.approx(1)
+    assert sum(records[-1][f"perf/share/{kind}"] for kind in progress.KINDS) == pytest.approx(1)
 
 
 def test_a_profile_covers_its_steps_and_changes_no_bit(tmp_path, monkeypatch):

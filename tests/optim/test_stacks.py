@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from elf.diagnostics import hlo
+from elf.diagnostics import programs
 from elf.optim.layouts import Layout
 from elf.optim.muon import map_matrices
 from tests.accelerators import mesh
@@ -47,5 +47,5 @@ def test_no_device_holds_a_whole_stack_even_if_its_columns_do_not_divide(sizes, 
     with mesh(*sizes):
         function = jax.jit(lambda x: map_matrices(cubed, x, layouts), in_shardings=by_rows, out_shardings=by_rows)
         text = function.lower({"stack": np.ones((8, 16, columns), np.float32)}).compile().as_text()
-    largest = max(array.size for line in hlo.parse(text, 4).instructions() for array in line.results)
+    largest = max(array.size for line in programs.parse_hlo(text, 4).instructions() for array in line.results)
     assert largest < 8 * 16 * columns

@@ -8,7 +8,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import elf
-from elf.storage import compile_cache
+from elf.cluster import compile_cache
 from tests import runs, toys
 from tests.cluster import pod
 
@@ -94,7 +94,7 @@ def test_a_run_needs_no_cache_folder_and_leaves_a_chosen_one_alone(tmp_path, fol
     assert elf.train(runs.config(), tmp_path / "run", task=toys.Linear(), train_data=toys.blobs()).step == 4
     folder.parent.unlink()
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "mine"))
-    with compile_cache.enabled():
+    with compile_cache._enabled_here():
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
     assert not folder.exists()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import elf
-from elf.diagnostics import hlo
+from elf.diagnostics import programs
 from tests import runs, toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped")
@@ -95,7 +95,9 @@ def test_looking_for_spikes_adds_few_kernels_to_a_step(tmp_path):
 
     def kernels(spike):
         lowered = runs.lowered(runs.config(guard={"spike": spike}), tmp_path, toys.Linear(), DATA)
-        return sum(line.opcode == "fusion" for line in hlo.parse(lowered.compile().as_text(), 1).instructions())
+        return sum(
+            line.opcode == "fusion" for line in programs.parse_hlo(lowered.compile().as_text(), 1).instructions()
+        )
 
     assert 0 < kernels(6) - kernels(None) <= 24
 

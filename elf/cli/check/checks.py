@@ -20,23 +20,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 from elf import console
 from elf.cli.check import STOPPED, Began, Failed, Finished, Host, Passed, Request, Scratch
 from elf.cli.main import show_warning
-from elf.cluster import children, distributed, sharding, stalls
+from elf.cluster import children, compile_cache, distributed, sharding, stalls
 from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import validate
 from elf.errors import ConfigError, RunError, Stopped, activities, first_line, listing, on_all_hosts
-from elf.monitor.timing import Stopwatch
+from elf.monitor.progress import Stopwatch
 from elf.rundir import directory
 from elf.rundir.directory import RunDir
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.storage import access, paths
-from elf.trainer import out_of_memory, shared_cache, state_arrays
+from elf.trainer import out_of_memory, state_arrays
 from elf.trainer.build import Job, build
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments
 from elf.trainer.loop import Run, collect, save_last
-from elf.trainer.restore import restore
+from elf.trainer.resume import restore
 from elf.trainer.start import start
 
 _STEPS = 5
@@ -136,7 +136,7 @@ class _Checks:
     def _run_collective(self) -> str | None:
         """Returns why the compilation cache is off, if it is. The hosts settle that before they compile anything."""
         self._begin("collective")
-        cache_note = self._stack.enter_context(shared_cache.enabled())
+        cache_note = self._stack.enter_context(compile_cache.enabled())
         mesh = distributed.flat_mesh()
         add_up = jax.jit(lambda rows: rows.sum(0), out_shardings=sharding.replicated(mesh))
         ones = np.ones((jax.local_device_count(), _COLLECTIVE_NUMBERS), np.float32)

@@ -31,7 +31,7 @@ from elf.trainer.config import checked_config
 from elf.trainer.health import TrainingError
 from elf.trainer.inputs import Arguments
 from elf.trainer.out_of_memory import OutOfMemory
-from elf.trainer.restore import read_warm_start
+from elf.trainer.resume import read_warm_start
 
 _MOST_COMBINATIONS_CHECKED = 1000
 

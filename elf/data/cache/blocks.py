@@ -19,7 +19,7 @@ import google_crc32c
 import numpy as np
 
 from elf.cache_folder import user_cache
-from elf.data.cache import eviction, store
+from elf.data.cache import store
 from elf.errors import ConfigError
 from elf.storage import access
 from elf.storage.datafiles import DataFile
@@ -94,7 +94,7 @@ class RangeFile:
 
     def _has_room(self, folder: Path) -> bool:
         """Returns whether this file fits. The copies take at most half of the room that they could."""
-        taken = eviction.total_bytes(folder.glob("*.copy"))
+        taken = store.total_bytes(folder.glob("*.copy"))
         room = (taken + shutil.disk_usage(folder).free) // 2
         return taken + self.file.size <= min(room, self._max_cache_bytes or room)
 

@@ -22,7 +22,7 @@ from elf.data import generators
 from elf.data.bad_examples import Tolerant
 from elf.data.cache import blocks, store
 from elf.data.cache.store import INDEX_FILE
-from elf.data.prefetch import parallel_ordered
+from elf.data.parallel import parallel_ordered
 from elf.data.source import NUMBER_KINDS, Columns, FieldPath, Gaps, Source, as_array, as_example, fields, map_fields
 from elf.data.wrappers import numeric_types
 from elf.errors import ConfigError, activities, listing

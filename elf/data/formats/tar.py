@@ -16,7 +16,7 @@ from elf.data.cache.blocks import RangeFile
 from elf.data.formats import images
 from elf.data.source import Content, Rows, Source
 from elf.errors import ConfigError
-from elf.storage import npz, unpacking
+from elf.storage import npz, staging
 from elf.storage.datafiles import DataFile
 from elf.task import Batch
 
@@ -169,12 +169,12 @@ def _field(suffix: str) -> str:
 def _unpacked(suffix: str, content: bytes, where: str) -> tuple[str, bytes]:
     """Returns the suffix and the content without any compression: `json.gz` is read as `json`."""
     inner, last = os.path.splitext(suffix)
-    codec = unpacking.MEMBER_CODECS.get(last)
+    codec = staging.MEMBER_CODECS.get(last)
     if not codec:
         return suffix, content
     plain = io.BytesIO()
     try:
-        unpacking.unpack(lambda: io.BytesIO(content), codec, plain, where)
+        staging.unpack(lambda: io.BytesIO(content), codec, plain, where)
     except OSError as error:
         raise ConfigError(f"cannot read {where} ({str(error).strip()}). Fix or remove it.") from None
     return inner, plain.getvalue()

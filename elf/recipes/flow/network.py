@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import linen
 
 from elf.kernels.attention import attend
-from elf.kernels.hints import recomputed, row_major
-from elf.kernels.matmul import Dense, float32_matmul, matmul
+from elf.kernels.matmul import Dense, float32_matmul, matmul, recomputed, row_major
 from elf.kernels.sharding import by_rows
 from elf.recipes.text import remat
 from elf.recipes.text.remat import Remat

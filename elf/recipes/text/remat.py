@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import jax
 
-from elf.kernels import fused_attention
+from elf.kernels import attention
 
 Remat = Literal[False, True, "attention", "dots"] | bool
 
@@ -16,7 +16,7 @@ def policy(remat: Remat) -> Any:
 
 _policies = jax.checkpoint_policies
 _ATTENTION = _policies.save_from_both_policies(
-    _policies.save_only_these_names(fused_attention.OUTPUT_NAME), fused_attention.is_cudnn
+    _policies.save_only_these_names(attention.OUTPUT_NAME), attention.is_cudnn
 )
 _POLICIES: dict[Remat, Any] = {
     "attention": _ATTENTION,

@@ -12,8 +12,7 @@ from flax import linen, traverse_util
 from elf import adapters
 from elf.kernels.attention import attend
 from elf.kernels.embedding import look_up
-from elf.kernels.hints import recomputed, row_major
-from elf.kernels.matmul import Dense, matmul
+from elf.kernels.matmul import Dense, matmul, recomputed, row_major
 from elf.kernels.sharding import by_rows
 from elf.recipes.text import remat
 from elf.recipes.text.remat import Remat

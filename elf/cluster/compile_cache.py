@@ -1,8 +1,15 @@
-"""JAX's cache of compiled programs, so that a restart compiles nothing."""
+"""JAX's cache of compiled programs, so that a restart compiles nothing.
+
+The compilation cache with many hosts, which is safe only if all of them find what host 0 has stored.
+
+JAX lets only host 0 write programs. On GPUs, hosts that compile a program split the autotuning among all hosts, and
+wait up to a day for each share. A host that found the program in its cache never sends one.
+"""
 
 import contextlib
 import os
 import re
+import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +19,8 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from elf.cache_folder import user_cache
+from elf.cluster import distributed, sharding
+from elf.errors import listing
 
 _MOST_BYTES = 2 * 2**30
 _PROGRAM = re.compile(r".*-[0-9a-f]{64}-cache")
@@ -20,7 +29,7 @@ _ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 @contextlib.contextmanager
-def enabled() -> Iterator[None]:
+def _enabled_here() -> Iterator[None]:
     """Turns the cache on for this block, unless the user has chosen a cache of their own, or none."""
     folder = user_cache() / "compiled"
     chosen = jax.config.values
@@ -131,3 +140,35 @@ def _is_whole(program: bytes) -> bool:
     except (OSError, zlib.error):
         return False
     return True
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[str | None]:
+    """Turns the cache on for a block, where that is safe. Otherwise it yields why not. Every host must call this."""
+    with _enabled_here():
+        left_out = _hosts_left_out() if distributed.is_multihost() else []
+        if not left_out:
+            yield None
+            return
+        remark = (
+            f"The compilation cache is off, since what host 0 stores there is not found by host {listing(left_out)}. "
+            "To use it, give all hosts the same XLA_FLAGS, and a shared folder in JAX_COMPILATION_CACHE_DIR."
+        )
+        with disabled():
+            yield remark
+
+
+def _hosts_left_out() -> list[int]:
+    """Tries the cache with a new program. A shared folder is not enough, since flags and versions are in the key."""
+    offer = f"elf_probe_{secrets.token_hex(8)}" if location() else None
+    with disabled():  # This compiles the program that the later gathers use again.
+        name = distributed.any_of(offer)
+    if not name:
+        return []
+    everywhere = sharding.replicated(distributed.flat_mesh())
+    compile_probe(name, everywhere)
+    distributed.all_gather(None)  # After this, host 0 has stored it.
+    found = distributed.all_gather(compile_probe(name, everywhere))
+    if distributed.is_primary():
+        remove_probe(name)
+    return [host for host, is_found in enumerate(found) if not is_found]
