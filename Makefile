@@ -32,7 +32,7 @@ models: install
 	-$(BIN)/python -m scripts.fetch_models
 
 test: models
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow' $(TESTS)
 
 # XLA's GPU compiler gets an environment of its own: without a GPU, it would make every run print an error.
 $(PLAN_VENV)/.installed: pyproject.toml constraints.txt | install
