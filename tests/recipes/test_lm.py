@@ -157,7 +157,7 @@ def test_remat_and_loss_chunk_may_change_on_a_resume_without_a_warning(tmp_path)
 
 def test_training_windows_start_at_every_offset_of_the_text(tmp_path):
     (tmp_path / "a.txt").write_text("abcdefghijklmn")
-    found = inputs(tmp_path / "a.txt", LanguageModel(context=4))
+    found = inputs(tmp_path / "a.txt", LanguageModel(context=4, packing="windows"))
     rows, keys = found.train.source.take(np.arange(300) % 3), jax.random.split(jax.random.key(0), 300)
     windows = jax.jit(jax.vmap(found.task._window))(keys, rows["ids"], rows["length"])
     assert len(found.train.source) == 3
@@ -187,7 +187,7 @@ def test_characters_that_training_lacks_are_left_out_with_a_warning():
         ({"loss_chunk": 5}, "task.loss_chunk: 5 does not divide"),
         ({"tokenizer": "char"}, "Write characters or bytes"),
         ({"tokenizer": "./nowhere"}, "task.tokenizer: there is no nowhere/tokenizer.json"),
-        ({"tokenizer": "nobody/nothing"}, "task.tokenizer: 'nobody/nothing' is not a folder"),
+        ({"tokenizer": "nobody/nothing"}, "task.tokenizer: nobody/nothing is not a folder"),
         ({"text_key": "body"}, "example 0 has no 'body'"),
     ],
 )

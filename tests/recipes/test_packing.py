@@ -66,7 +66,9 @@ def test_packed_documents_give_the_loss_of_the_same_documents_scored_alone(optio
     alone = {str(number): str(write(f"{number}.jsonl", [{"text": text}])) for number, text in enumerate(texts)}
     task = TINY | options | {"packing": "documents"}
     data = {"train": "all.jsonl", "eval": "all.jsonl"}
-    elf.train(runs.config(task=task, data=data, batch_size=2, steps=20, optimizer={"learning_rate": 0.01}), "run")
+    elf.train(
+        runs.config(task=task, data=data, batch_size=2, steps=20, sample=None, optimizer={"learning_rate": 0.01}), "run"
+    )
     packed = runs.records("run")[-1]
     assert packed["eval/examples"] == 4
 
@@ -111,7 +113,9 @@ def test_by_default_the_plain_text_of_a_mixture_is_packed_like_its_fine_tuning_e
         "marked": write("b.jsonl", [{"prompt": "a", "completion": "b"}]),
     }
     mixture = [{"name": name, "source": str(file)} for name, file in files.items()]
-    elf.train(runs.config(task=TINY | {"layers": 1}, data={"train": mixture}, steps=1, batch_size=2), "run")
+    elf.train(
+        runs.config(task=TINY | {"layers": 1}, data={"train": mixture}, steps=1, sample=None, batch_size=2), "run"
+    )
     assert runs.records("run")[-1]["train/tokens"] == 3 + 2
 
 
@@ -126,7 +130,7 @@ def test_a_resume_keeps_its_packing_with_a_warning():
     Path("a.txt").write_text("to be or not to be\n" * 20)
 
     def config(packing):
-        return runs.config(task=TINY | {"packing": packing, "layers": 1}, data={"train": "a.txt"})
+        return runs.config(task=TINY | {"packing": packing, "layers": 1}, data={"train": "a.txt"}, sample=None)
 
     runs.train(config("windows"), "run", 2)
     with pytest.warns(elf.ElfWarning, match="task.packing is 'stream', but this run began with 'windows' and keeps"):
@@ -139,7 +143,7 @@ def test_a_resume_keeps_its_packing_with_a_warning():
 def test_a_resume_notices_one_changed_token(packing):
     text = "abcdefgh" * 4000
     Path("a.txt").write_text(text)
-    config = runs.config(task=TINY | {"packing": packing, "layers": 1}, data={"train": "a.txt"})
+    config = runs.config(task=TINY | {"packing": packing, "layers": 1}, data={"train": "a.txt"}, sample=None)
     runs.train(config, "run", 1)
     Path("a.txt").write_text("b" + text[1:])
     with pytest.raises(elf.ConfigError, match="the training examples are not those"):

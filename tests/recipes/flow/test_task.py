@@ -331,4 +331,4 @@ def test_preparing_reads_no_option_that_its_cache_leaves_out(tiny, kind):
     task = Spy(**{name: getattr(task, name) for name in options})
     read.clear()
     task.cache_key()
-    assert read & options == by_preparing
+    assert read & options - {"truncate"} == by_preparing  # Preparing reads that one only if a text is too long.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 import tokenizers
-from tokenizers import decoders, models, processors
+from tokenizers import decoders, models
 
 from elf.recipes.lm import LanguageModel
 from tests import runs
@@ -59,11 +59,16 @@ def write_model(folder="model", weights=None, template=TEMPLATE, adds_first=Fals
     tokenizer = tokenizers.Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(SPECIAL)
-    if adds_first:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single="<|turn|> $A", special_tokens=[("<|turn|>", TURN)]
-        )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    content = json.loads(tokenizer.to_str())
+    if adds_first:  # The two releases of the library take other arguments for this, and read the same JSON.
+        single = [{"SpecialToken": {"id": "<|turn|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        content["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<|turn|>": {"id": "<|turn|>", "ids": [TURN], "tokens": ["<|turn|>"]}},
+        }
+    (folder / "tokenizer.json").write_text(json.dumps(content))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": SPECIAL[0], "chat_template": template}))
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     safetensors.numpy.save_file(weights or arrays(), folder / "model.safetensors")
@@ -93,6 +98,7 @@ def config(model="model", rows=None, task=None, **keys):
     path = str(write("chats.jsonl", rows or [chat(f"say {word}", word) for word in ("a", "bb", "ccc", "dd", "e")]))
     settings = {"task": {"name": "lm", "pretrained": str(model), "context": 64, **(task or {})}, "batch_size": 2}
     settings |= {"data": {"train": path, "eval": path}, "optimizer": {"learning_rate": 0.02}, "ema": None}
+    settings |= {"sample": None}
     return runs.config(**settings | keys)
 
 

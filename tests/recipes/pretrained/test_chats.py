@@ -70,7 +70,7 @@ def test_a_text_gets_one_first_and_one_last_token(row):
     assert marked([row], write_model(adds_first=True)) == ["<|turn|>[ab<|end|>]"]
 
 
-def test_cutting_over_one_example_in_a_hundred_has_to_be_asked_for():
+def test_cutting_over_one_example_in_a_hundred_has_to_be_asked_for(capsys):
     short, long, longer = ({"prompt": "a" * size, "completion": "bbb"} for size in (1, 4, 9))
     write_model()
     assert marked([short, long, longer], context=5, truncate=True) == ["a[bbb<|end|>]", "aaaa[bb]"]
@@ -80,8 +80,8 @@ def test_cutting_over_one_example_in_a_hundred_has_to_be_asked_for():
         marked([short, long, longer], context=5)
     with pytest.warns(elf.ElfWarning, match="1 of 100 examples are longer"):
         assert len(marked([short] * 99 + [long], context=5)) == 100
-    with pytest.warns(elf.ElfWarning, match="the cache is ready, but a run with this config would be refused"):
-        assert command("prepare", config(rows=[long], task={"context": 5})) == 0
+    assert command("prepare", config(rows=[long], task={"context": 5})) == 0
+    assert "the cache is ready, but a run with this config would be refused" in capsys.readouterr().err
 
 
 def test_examples_with_nothing_to_train_on_are_counted():
@@ -92,7 +92,8 @@ def test_examples_with_nothing_to_train_on_are_counted():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": "hi"}, "must be a list"),
+        ({"messages": "hi"}, "which is not JSON"),
+        ({"messages": ["hi"]}, "must be a list"),
         ({"messages": [{"from": "human", "value": "hi"}]}, "Each needs a `role` and a `content`"),
         ({"messages": [USER, {"role": "assistant", "content": 3}]}, "is 3, and must be text"),
         ({"messages": [USER, {"role": "Assistant", "content": "a"}]}, "the role 'Assistant'. Write 'assistant'"),

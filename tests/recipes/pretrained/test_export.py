@@ -26,7 +26,7 @@ def export(form, out="out", workdir="run"):
 def from_scratch(**task):
     path = str(write("a.jsonl", [{"input_ids": list(b"some text\n"), "labels": list(b"some text\n")}] * 4))
     settings = {"data": {"train": path, "eval": path}, "optimizer": {"learning_rate": 0.05}, "batch_size": 2}
-    return runs.config(task=SMALL | {"packing": "documents"} | task, ema=None, **settings)
+    return runs.config(task=SMALL | {"packing": "documents"} | task, ema=None, sample=None, **settings)
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ class Bigram(LanguageModel):
 
 
 def test_a_subclass_with_a_network_of_its_own_is_refused(capsys):
-    elf.train(from_scratch(name=f"{__name__}:Bigram") | {"steps": 1}, "run")
+    elf.train(from_scratch(name=f"{__name__}:Bigram") | {"steps": 1, "sample": None}, "run")
     assert export("huggingface") == 2
     assert "not those of lm's transformer" in capsys.readouterr().err
 
