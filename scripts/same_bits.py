@@ -1,4 +1,4 @@
-"""Runs each small preset and example on another commit and on this checkout, and compares what they store.
+"""Runs each preset and example on another commit and on this checkout, and compares what they store.
 
     python -m scripts.same_bits COMMIT [CASE ...]
 
@@ -55,6 +55,22 @@ own_loop.main()
 os.mkdir("own_loop")
 numpy.savez("own_loop/state.npz", *jax.tree.leaves((last[0].params, last[0].ema_params, last[0].opt_state)))
 """
+# These presets need accelerators or downloads, so they run at the size of their tests.
+SHRUNKEN = """
+import pathlib, sys, elf
+from tests import presets, runs
+name = sys.argv[1]
+(folder := pathlib.Path(f"for_{name}")).mkdir()
+config, data = presets.small(name, folder)
+runs.train(config, name, 1, train_data=data)
+elf.train(config, name, train_data=data)
+"""
+DPO_FILES = """
+from tests.data.sources import write
+from tests.recipes.pretrained.models import write_model
+write_model()
+write("preferences.jsonl", [{"prompt": f"{n}?", "chosen": " yes", "rejected": " no"} for n in range(200)])
+"""
 
 
 def stopped_and_resumed(name: str, config: str, *flags: str) -> list[list[str]]:
@@ -78,8 +94,13 @@ TRAINED = {
     "flow_small": ["flow_small", *TEXT, "--config.task.num_samples=2"],
     "diffusion": ["diffusion.py", FEW_EVALUATED],
     "distillation": ["distillation.py", "--config.ema.decay={schedule: cosine, base: 0.5, end: 0.8}"],
+    "gan": ["gan.py", "--config.task.width=8"],
+    "simclr": ["simclr.py", "--config.task.width=8", "--config.batch_size=64", FEW_EVALUATED],
+    "dpo": ["dpo.py", "--config.task.pretrained=model", "--config.task.context=16", "--config.task.end_token=<|end|>"],
 }
 CASES = {name: stopped_and_resumed(name, *arguments) for name, arguments in TRAINED.items()}
+CASES["dpo"].insert(0, ["-c", DPO_FILES])
+CASES |= {name: [["-c", SHRUNKEN, name]] for name in ("gpt2_small", "sft", "flow_owt", "flow_wmt14", "flow_xsum")}
 CASES |= {"fine_tuning": [["-c", FINE_TUNING]], "own_loop": [["-c", OWN_LOOP]]}
 
 
@@ -124,8 +145,11 @@ def stored(run: Path) -> dict[str, object]:
             found[f"{folder.relative_to(run)}/{name}"] = np.asarray(array).tobytes()
     for file in run.glob("*.npz"):
         found |= {name: array.tobytes() for name, array in np.load(file).items()}
-    for pattern in ("*/*/manifest/metadata", "config.yaml", "task.json", "samples/*"):
-        found |= {str(file.relative_to(run)): file.read_bytes() for file in run.glob(pattern)}
+    for file in run.glob("*/*/manifest/metadata"):  # The rest describes the run, in a form that may change.
+        found[str(file.relative_to(run))] = json.loads(file.read_bytes())["arrays"]
+    for pattern in ("config.yaml", "task.json", "samples/*"):
+        for file in run.glob(pattern):
+            found[str(file.relative_to(run))] = file.read_bytes().replace(bytes(run.parent), b"")
     for file in run.glob("*.jsonl"):
         records = map(json.loads, file.read_text().splitlines())
         found[file.name] = [[item for item in record.items() if not is_time(item[0])] for record in records]

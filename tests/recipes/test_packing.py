@@ -164,3 +164,14 @@ def test_the_plan_says_what_share_of_the_tokens_random_windows_will_see(steps, c
     ids = context * rows[:, None] + np.arange(2 * context)
     windows = jax.vmap(LanguageModel(context=context)._window)(keys, ids, np.full(len(rows), 2 * context))
     assert said == pytest.approx(100 * len(np.unique(windows[:, 1:])) / (context * count), abs=1.5)
+
+
+class Questions(LanguageModel):
+    def prepare(self, source, *, train):
+        return ({"input_ids": np.frombuffer(row["question"].encode(), np.uint8)} for row in source)
+
+
+@pytest.mark.parametrize("others", [{}, {"prompt": "a"}, {"messages": "not a chat"}, {"labels": [1]}])
+def test_a_subclass_with_its_own_prepare_may_read_rows_that_lm_could_not(others):
+    found = runs.inputs(runs.config(batch_size=1), Questions(tokenizer="bytes"), [{"question": "why?", **others}])
+    assert bytes(found.train.source[0]["ids"][:4]) == b"why?"

@@ -55,11 +55,7 @@ class RowReader:
         if self.source.is_one_text:
             return False
         first_rows = itertools.islice(self.source.numbered([*self._names, *_OTHER_FIELDS]), _ROWS_LOOKED_AT)
-        contents = self._read(first_rows, self._content)
-        return any(
-            isinstance(content, Chat | _Completion) or (isinstance(content, _Masked) and not content.is_trained.all())
-            for _, content in contents
-        )
+        return any(self._has_marks(index, row) for index, row in first_rows)
 
     def texts(self) -> Iterator[tuple[int, str | None]]:
         """Yields each row's index with its whole text, which is None if the row is tokenised already."""
@@ -96,6 +92,14 @@ class RowReader:
         """The fields that hold a row's text, and its ids."""
         text_field = "text" if self.source.is_one_text else self.text_key
         return text_field, "input_ids"
+
+    def _has_marks(self, index: int, row: Mapping[str, Any]) -> bool:
+        try:
+            content = self._content(index, row)
+        except (elf.ConfigError, ValueError):  # Only `prepare` judges rows, since a subclass's may read other kinds.
+            return False
+        is_partly_trained = isinstance(content, _Masked) and not content.is_trained.all()
+        return is_partly_trained or isinstance(content, Chat | _Completion)
 
     def _read(
         self, rows: Iterator[tuple[int, Mapping[str, Any]]], read: Callable[[int, Mapping[str, Any]], Any]
