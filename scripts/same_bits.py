@@ -62,6 +62,7 @@ from tests import presets, runs
 name = sys.argv[1]
 (folder := pathlib.Path(f"for_{name}")).mkdir()
 config, data = presets.small(name, folder)
+config |= {"log": {"every": 1, "report": False}, "ema": {"decay": 0.1}}
 runs.train(config, name, 1, train_data=data)
 elf.train(config, name, train_data=data)
 """

@@ -14,7 +14,7 @@ from elf import console, trees
 from elf.data.wrappers import View
 from elf.errors import listing, warn
 from elf.flax_task.task import notes
-from elf.step.state import Average, PowerAverage
+from elf.step.state import Average, PowerAverage, Reference
 from elf.trainer.build import Job
 from elf.trainer.learner import Learner
 
@@ -206,7 +206,7 @@ def describe_float32_products(device: Any, setting: str | None) -> str | None:
 def warn_if_ema_is_slow(averages: Iterable[Average], total_steps: int) -> None:
     """Warns of an average that will still be much like the initial weights when the run ends."""
     for average in averages:
-        if average.warmup or isinstance(average, PowerAverage):
+        if average.warmup or isinstance(average, PowerAverage | Reference):
             continue
         steps = np.linspace(0, total_steps - 1, min(total_steps, 1000)).round().astype(np.int32)
         shares = jax.vmap(average.share)(steps) if callable(average.decay) else average.share(steps)
