@@ -17,11 +17,6 @@ _MUTED = threading.Event()
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
-def mute() -> None:
-    """Silences `say` and progress bars. Every host but the first calls this."""
-    _MUTED.set()
-
-
 def say(text: str) -> None:
     """Prints a line, above the progress bar if there is one."""
     if _MUTED.is_set():
@@ -34,10 +29,15 @@ def say(text: str) -> None:
 
 def write(stream: Any, text: str) -> None:
     """Writes and flushes. If the stream's reader or terminal is gone, the text is dropped and the program goes on."""
-    if stream is not None and not getattr(stream, "closed", False):
+    if _is_open(stream):
         tolerant = _TolerantStream(stream)
         tolerant.write(text)
         tolerant.flush()
+
+
+def mute() -> None:
+    """Silences `say` and progress bars. Every host but the first calls this."""
+    _MUTED.set()
 
 
 def tolerate_closed_streams() -> None:
@@ -50,6 +50,37 @@ def tolerate_closed_streams() -> None:
         os.set_inheritable(descriptor, True)
     sys.stdout = _TolerantStream(sys.stdout or os.fdopen(descriptor, "w", closefd=False))
     sys.stderr = _TolerantStream(sys.stderr or os.fdopen(descriptor, "w", closefd=False))
+
+
+def bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """Returns a progress bar that shows only on a terminal, so that it never fills a log."""
+    is_hidden = _MUTED.is_set() or not (_is_open(sys.stderr) and sys.stderr.isatty())
+    return _Bar(items, disable=is_hidden, leave=False, dynamic_ncols=True, **options)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a text table whose first column is aligned left and whose other columns are aligned right."""
+    all_rows = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*all_rows, strict=True)]
+    lines = []
+    for first, *rest in all_rows:
+        cells = [first.ljust(widths[0])]
+        cells += [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def count_text(number: int, noun: str) -> str:
+    """Returns text such as `1 host` or `2,000 steps`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def bytes_text(size: float) -> str:
+    """Returns a number of bytes as text in decimal units, such as `1.5 GB`."""
+    size = float(f"{size:.3g}")  # Rounding may carry it over to the next unit.
+    exponent = int(math.log10(max(size, 1)))
+    power = min(exponent // 3, len(_BYTE_UNITS) - 1)
+    return f"{size / 1000**power:.3g} {_BYTE_UNITS[power]}"
 
 
 class _TolerantStream:
@@ -82,39 +113,8 @@ class _TolerantStream:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def is_terminal(stream: Any) -> bool:
-    return stream is not None and not getattr(stream, "closed", False) and stream.isatty()
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Returns a text table whose first column is aligned left and whose other columns are aligned right."""
-    all_rows = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*all_rows, strict=True)]
-    lines = []
-    for first, *rest in all_rows:
-        cells = [first.ljust(widths[0])]
-        cells += [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
-
-
-def count_text(number: int, noun: str) -> str:
-    """Returns text such as `1 host` or `2,000 steps`."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def bytes_text(size: float) -> str:
-    """Returns a number of bytes as text in decimal units, such as `1.5 GB`."""
-    size = float(f"{size:.3g}")  # Rounding may carry it over to the next unit.
-    exponent = int(math.log10(max(size, 1)))
-    power = min(exponent // 3, len(_BYTE_UNITS) - 1)
-    return f"{size / 1000**power:.3g} {_BYTE_UNITS[power]}"
-
-
-def bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """Returns a progress bar that shows only on a terminal, so that it never fills a log."""
-    is_hidden = _MUTED.is_set() or not is_terminal(sys.stderr)
-    return _Bar(items, disable=is_hidden, leave=False, dynamic_ncols=True, **options)
+def _is_open(stream: Any) -> bool:
+    return stream is not None and not getattr(stream, "closed", False)
 
 
 class _Bar(tqdm):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from elf.redaction import redacted
 
 DURING = "This happened while"
-E = TypeVar("E", bound=BaseException)
+_E = TypeVar("_E", bound=BaseException)
 
 
 class ConfigError(ValueError):
@@ -64,7 +64,7 @@ def refuse(problem: str, key: str = "", *, strict: bool) -> None:
     warn(problem)
 
 
-def on_all_hosts(error: E) -> E:
+def on_all_hosts(error: _E) -> _E:
     """Marks an error that all hosts raise at the same point, so that they can still save and exit together."""
     error.is_on_all_hosts = True  # type: ignore[attr-defined]
     return error

@@ -1,6 +1,6 @@
-"""What a task can put in `Output.metrics`.
+"""What a task can put in `Output.metrics`, and the meters that hold the sums behind each metric.
 
-Meters hold the sums behind a metric. The device makes each step's sums, and the host adds them up in float64.
+The device makes each step's sums, and the host adds them up in float64.
 """
 
 import dataclasses
@@ -11,12 +11,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from clu import metrics
 from flax import struct
 
 from elf.errors import ConfigError
 
 __all__ = ["Sum", "top_k"]
+Metrics = dict[str, Any]
+"""Numbers, texts and pictures, by name."""
 
 
 @struct.dataclass
@@ -59,25 +60,22 @@ def top_k(logits: jax.typing.ArrayLike, labels: jax.typing.ArrayLike, k: int) ->
     return (is_valid & (is_ahead.sum(-1) < k)).astype(jnp.float32)
 
 
-_LOW_BITS = 12
+class Meter:
+    """The sums behind one metric. Each kind is a pytree of them."""
 
+    def empty(self) -> "Meter":
+        """Returns the host's meter that these sums are added to, at zero."""
+        raise NotImplementedError
 
-class Meter(metrics.Metric):
-    def merge(self, other: Self) -> Self:
+    def merge(self, other: Any) -> Self:
         """Adds `other`, or a stack of them."""
         return jax.tree.map(_add_in_order, self, other)
 
-    @classmethod
-    def empty(cls) -> Self:
-        return cls(0.0, 0.0)  # type: ignore[call-arg]
+    def compute(self) -> Any:
+        raise NotImplementedError
 
 
-def _add_in_order(total: Any, terms: Any) -> Any:
-    """Returns the total plus the terms. They are added one at a time, so that grouping steps changes no bit."""
-    shape = np.shape(total)
-    stacked = np.concatenate([np.asarray(total, np.float64)[None], np.reshape(terms, (-1, *shape))])
-    result = stacked.cumsum(0)[-1]
-    return result.copy() if shape else float(result)
+Meters = dict[str, Meter]
 
 
 @struct.dataclass
@@ -88,37 +86,40 @@ class Mean(Meter):
     weight: Any
 
     @classmethod
-    def from_model_output(cls, values: jax.Array, weight: jax.Array) -> Self:  # type: ignore[override]
+    def from_model_output(cls, values: jax.Array, weight: jax.Array) -> Self:
         values, weight = jnp.broadcast_arrays(values.astype(jnp.float32), weight.astype(jnp.float32))
         return cls((jnp.where(weight != 0, values, 0) * weight).sum(), weight.sum())
 
-    def compute(self) -> float:  # type: ignore[override]
+    def empty(self) -> "Mean":
+        return Mean(0.0, 0.0)
+
+    def compute(self) -> float:
         return self.total / self.weight if self.weight else math.nan
 
 
 @struct.dataclass
 class Total(Meter):
-    """A plain sum, which is high x 2^12 + low. Checkpoints store both parts."""
+    """A plain sum."""
 
-    high: Any
-    low: Any
+    total: Any
     shape: tuple[int, ...] = struct.field(default=(), pytree_node=False)
     """The axes that are not summed over."""
 
     @classmethod
-    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:  # type: ignore[override]
-        low = jnp.where(mask, values.astype(jnp.float32), 0).sum(range(values.ndim - keep_axes))
-        return cls(np.zeros(low.shape, np.float32), low, low.shape)
+    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:
+        total = jnp.where(mask, values.astype(jnp.float32), 0).sum(range(values.ndim - keep_axes))
+        return cls(total, total.shape)
 
-    def merge(self, other: "Total | IntegerTotal") -> "Total":  # type: ignore[override]
+    def empty(self) -> "Total":
+        return Total(np.zeros(self.shape), self.shape)
+
+    def merge(self, other: "Total | IntegerTotal") -> "Total":
         other = other.as_total() if isinstance(other, IntegerTotal) else other
-        start = self
-        if self.shape != other.shape:  # An empty total has no shape yet.
-            start = Total(np.zeros(other.shape), np.zeros(other.shape), other.shape)
+        start = self if self.shape == other.shape else other.empty()  # A resume may have changed the metric's shape.
         return Meter.merge(start, other)
 
     def compute(self) -> Any:
-        return self.high * 2**_LOW_BITS + self.low
+        return self.total
 
 
 @struct.dataclass
@@ -131,7 +132,7 @@ class IntegerTotal(Meter):
     shape: tuple[int, ...] = struct.field(pytree_node=False)
 
     @classmethod
-    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:  # type: ignore[override]
+    def from_model_output(cls, values: jax.Array, mask: jax.Array, keep_axes: int) -> Self:
         summed_axes = values.ndim - keep_axes
         width = 1 if values.dtype == bool else jnp.iinfo(values.dtype).bits
         values = jnp.where(mask, values.astype(jnp.int32) if width < 32 else values, 0)
@@ -147,35 +148,14 @@ class IntegerTotal(Meter):
             shifts += [shift, shift + 16]
         return cls(tuple(parts), tuple(shifts), values.shape[summed_axes:])
 
-    @classmethod
-    def empty(cls) -> Total:  # type: ignore[override]
-        return Total.empty()
+    def empty(self) -> Total:
+        return Total(np.zeros(self.shape), self.shape)
 
     def as_total(self) -> Total:
         # These are Python's integers, since the parts of a negative value are large and cancel.
         parts = [np.asarray(part).astype(object) for part in self.parts]
         terms = [part * 2**shift for part, shift in zip(parts, self.shifts, strict=True)]
-        return Total(np.zeros(self.shape), np.asarray(sum(terms), np.float64), self.shape)
-
-
-Meters = dict[str, Meter]
-Metrics = dict[str, Any]
-"""Numbers, texts and pictures, by name."""
-
-
-def add(totals: Meters, more: Meters) -> Meters:
-    return totals | {name: totals.get(name, meter.empty()).merge(meter) for name, meter in more.items()}
-
-
-def step_means(stacked: Any) -> np.ndarray:
-    """Returns the value of a `Mean` in each of its steps. It is NaN for one without weight."""
-    return np.float64(stacked.total) / np.where(stacked.weight > 0, stacked.weight, np.nan)
-
-
-def compute(totals: Meters) -> dict[str, Any]:
-    """Returns each meter's number or array, with the loss first."""
-    values = {name: totals[name].compute() for name in sorted(totals, key=lambda name: name != "loss")}
-    return {name: value if np.ndim(value) else float(value) for name, value in values.items()}
+        return Total(np.asarray(sum(terms), np.float64), self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,3 +213,26 @@ class MetricAccumulator:
 
     def without_oldest_record(self) -> "MetricAccumulator":
         return dataclasses.replace(self, pending=self.pending[1:])
+
+
+def add(totals: Meters, more: Meters) -> Meters:
+    return totals | {name: totals.get(name, meter.empty()).merge(meter) for name, meter in more.items()}
+
+
+def step_means(stacked: Any) -> np.ndarray:
+    """Returns the value of a `Mean` in each of its steps. It is NaN for one without weight."""
+    return np.float64(stacked.total) / np.where(stacked.weight > 0, stacked.weight, np.nan)
+
+
+def compute(totals: Meters) -> dict[str, Any]:
+    """Returns each meter's number or array, with the loss first."""
+    values = {name: totals[name].compute() for name in sorted(totals, key=lambda name: name != "loss")}
+    return {name: value if np.ndim(value) else float(value) for name, value in values.items()}
+
+
+def _add_in_order(total: Any, terms: Any) -> Any:
+    """Returns the total plus the terms. They are added one at a time, so that grouping steps changes no bit."""
+    shape = np.shape(total)
+    stacked = np.concatenate([np.asarray(total, np.float64)[None], np.reshape(terms, (-1, *shape))])
+    result = stacked.cumsum(0)[-1]
+    return result.copy() if shape else float(result)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-REDACTED = "<redacted>"
-
+_REDACTED = "<redacted>"
 # The user's name goes too, since some services take their token as the name. A password may hold `/` and `@`.
 _LOGIN = re.compile(
     r"""
@@ -40,14 +39,14 @@ def redacted(value: Any) -> Any:
         return tuple(map(redacted, value))
     if not isinstance(value, str) or "://" not in value:
         return value
-    return _QUERY.sub(_without_signature, _LOGIN.sub(f"{REDACTED}@", value))
+    return _QUERY.sub(_without_signature, _LOGIN.sub(f"{_REDACTED}@", value))
 
 
 def is_redacted(text: str) -> bool:
     """Returns whether the text has an address that has lost its secret, and so cannot be opened."""
-    return f"://{REDACTED}@" in text or f"?{REDACTED}" in text
+    return f"://{_REDACTED}@" in text or f"?{_REDACTED}" in text
 
 
 def _without_signature(match: re.Match[str]) -> str:
     start, query = match.groups()
-    return start + REDACTED if _SECRET_PARAMETER.search(query) else match[0]
+    return start + _REDACTED if _SECRET_PARAMETER.search(query) else match[0]

@@ -13,8 +13,8 @@ from typing import Any
 from elf.cli.sweep.search import SweepConfig
 from elf.config.schema import Section
 from elf.data.config import SourceConfig
+from elf.optim.config import PhaseConfig
 from elf.optim.muon import MuonConfig
-from elf.optim.phases import PhaseConfig
 from elf.optim.schedules import PiecewiseConfig, ScheduleConfig, StepConfig, WsdConfig
 from elf.recipes.classify.task import Classify
 from elf.recipes.flow.options import Options, Sampler

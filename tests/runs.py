@@ -26,7 +26,7 @@ from elf.trainer.api import run
 from elf.trainer.build import build
 from elf.trainer.config import Config, source_weights
 from elf.trainer.inputs import Arguments, make_inputs, make_task
-from elf.trainer.resume import restore
+from elf.trainer.start import read_checkpoint, restore
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,6 +37,11 @@ def config(**keys):
     """A run on one device that does as little as it can besides training."""
     quiet = {"checkpoint": {"every": None}, "eval": {"every": None}, "log": {"tensorboard": False, "report": False}}
     return {"steps": 4, "batch_size": 8, "mesh": {"data": 1}, **quiet, **keys}
+
+
+def log(every, **keys):
+    """A `log` section with neither TensorBoard nor a report, which take longer than a small run."""
+    return {"every": every, "tensorboard": False, "report": False, **keys}
 
 
 def checked(config, *flags):
@@ -93,9 +98,17 @@ def job(config, workdir, task=None, train_data=None):
 
 
 def restorer(config, workdir, task, train_data):
-    """A function that gives the run's state at a step, or at the newest good one, as a resume would."""
+    """A function that gives the run's state at a saved step, or at the newest good one, as a resume would."""
     built = job(config, workdir, task, train_data)
-    return lambda step=None: restore(built, RunDir(workdir), step).state
+    return lambda step=None: (
+        read_checkpoint(built, built.rundir.checkpoints.at(step))[0] if step else restore(built, {})[1]
+    )
+
+
+def mixes_rows(config, workdir, task, train_data):
+    """Whether `accumulation.mode: auto` would choose `whole`. The step is not compiled."""
+    learner = job(config, workdir, task, train_data).learner
+    return bool(learner.for_whole_batch(learner.initial_state({})))
 
 
 def lowered(config, workdir, task, train_data):

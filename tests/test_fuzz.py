@@ -12,7 +12,6 @@ import elf
 from elf.config import layers
 from elf.config.schema import Duration, Interval, Timeline, validate
 from elf.data.config import DataConfig
-from elf.data.dataset import Dataset
 from elf.data.resolve import resolve
 from elf.selectors import KEYS
 from elf.trainer.config import Config
@@ -80,7 +79,7 @@ BOUND = typed(*NUMBERS, "%")
 def test_source_strings(folder, start, rest):
     for split in ("", "test") if start.endswith("@") else ("",):
         with refusing():
-            assert Dataset(resolve(start.format(folder) + split + rest, DataConfig()), DataConfig()).raw[-1]
+            assert resolve(start.format(folder) + split + rest, DataConfig()).raw[-1]
 
 
 PATTERN = typed(*"*?[]()|!@+{}^$\\-/,", "a", "z", "head", "kernel", "(?", "[:alpha:]", "9" * 20, "flax.linen.")

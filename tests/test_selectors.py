@@ -78,5 +78,5 @@ def test_a_task_overrides_a_guessed_role(tmp_path):
     task = toys.linen_task()
     task.roles = {"hidden/*": "embedding"}
     config = runs.config(optimizer={"freeze": {"role": "embedding"}})
-    state = elf.train(config, tmp_path, task=task, train_data=toys.blobs())
-    assert state.ema_params["ema"]["hidden"] == {"bias": None, "kernel": None}
+    frozen = runs.job(config, tmp_path, task, toys.blobs()).learner.optimizer.grouping.frozen
+    assert frozen == {"hidden/bias", "hidden/kernel"}

@@ -1,1 +1,1 @@
-"""The command line: flags, printing and exit codes. Each command parses its flags before it imports JAX."""
+"""The command line: flags, printing and exit codes. A command reads its flags before it imports JAX."""

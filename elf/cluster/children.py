@@ -32,16 +32,6 @@ _EXIT_SECONDS = 10  # A process that is stuck in a driver may never exit.
 _WATCH_SECONDS = 0.1
 
 
-class Exited(Exception):
-    """A child has exited. The message says how, as in `was killed by SIGKILL`."""
-
-    def __init__(self, code: int) -> None:
-        names = {number.value: number.name for number in signal.Signals}
-        killer = names.get(-code, f"signal {-code}")
-        super().__init__(f"was killed by {killer}" if code < 0 else f"exited with code {code}")
-        self.code = code
-
-
 class Child:
     """A process that calls `main(parent, *arguments)`.
 
@@ -111,12 +101,14 @@ class Child:
         self._process.kill()
 
 
-def kill_all(children: list[Child]) -> None:
-    """Kills the children, and waits until they are gone."""
-    for child in children:
-        child.kill()
-    for child in children:
-        child.wait()
+class Exited(Exception):
+    """A child has exited. The message says how, as in `was killed by SIGKILL`."""
+
+    def __init__(self, code: int) -> None:
+        names = {number.value: number.name for number in signal.Signals}
+        killer = names.get(-code, f"signal {-code}")
+        super().__init__(f"was killed by {killer}" if code < 0 else f"exited with code {code}")
+        self.code = code
 
 
 class Parent:
@@ -149,6 +141,14 @@ class Parent:
             self.clean_up()
         finally:
             os._exit(1)
+
+
+def kill_all(children: list[Child]) -> None:
+    """Kills the children, and waits until they are gone."""
+    for child in children:
+        child.kill()
+    for child in children:
+        child.wait()
 
 
 @contextlib.contextmanager

@@ -1,12 +1,12 @@
 """JAX's cache of compiled programs, so that a restart compiles nothing.
 
-The compilation cache with many hosts, which is safe only if all of them find what host 0 has stored.
-
-JAX lets only host 0 write programs. On GPUs, hosts that compile a program split the autotuning among all hosts, and
-wait up to a day for each share. A host that found the program in its cache never sends one.
+With many hosts it is safe only if all of them find what host 0 has stored, since JAX lets no other host write. On
+GPUs, hosts that compile a program split the autotuning among all hosts, and wait up to a day for each share. A host
+that has found the program in its cache never sends one.
 """
 
 import contextlib
+import glob
 import os
 import re
 import secrets
@@ -29,62 +29,24 @@ _ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 @contextlib.contextmanager
-def _enabled_here() -> Iterator[None]:
-    """Turns the cache on for this block, unless the user has chosen a cache of their own, or none."""
+def enabled() -> Iterator[str | None]:
+    """Turns the cache on for a block, where that is safe. Otherwise it yields why not. Every host must call this.
+
+    A cache that the user has chosen, or has turned off, is left so.
+    """
     folder = user_cache() / "compiled"
-    chosen = jax.config.values
-    if chosen["jax_compilation_cache_dir"] or not chosen["jax_enable_compilation_cache"] or not _tidy(folder):
-        yield
-        return
-    with _settings(jax_compilation_cache_dir=os.fspath(folder), jax_persistent_cache_min_compile_time_secs=0):
-        yield
-
-
-def disabled() -> contextlib.AbstractContextManager[None]:
-    """Turns any cache off for a block, even the user's own."""
-    return _settings(jax_enable_compilation_cache=False)
-
-
-def location() -> str | None:
-    """Returns the folder or the bucket of the cache, or None if it is off."""
-    chosen = jax.config.values
-    return chosen["jax_compilation_cache_dir"] if chosen["jax_enable_compilation_cache"] else None
-
-
-def compile_probe(name: str, sharding: jax.sharding.Sharding) -> bool:
-    """Compiles a program of this name that does nothing, and returns whether it was found in the cache."""
-
-    def probe(x: jax.Array) -> jax.Array:
-        return x
-
-    def note(event: str, **_: Any) -> None:
-        events.append(event)
-
-    probe.__name__ = name
-    events: list[str] = []
-    _probe_files(name)  # A listing makes NFS forget that it has not found a file.
-    jax.monitoring.register_event_listener(note)
-    try:
-        with _settings(jax_persistent_cache_min_compile_time_secs=0, jax_persistent_cache_min_entry_size_bytes=-1):
-            jax.jit(probe).lower(jax.ShapeDtypeStruct((), "float32", sharding=sharding)).compile()
-    finally:
-        jax.monitoring.unregister_event_listener(note)
-    return _HIT_EVENT in events
-
-
-def remove_probe(name: str) -> None:
-    """Removes that program from a cache on a disk. In a bucket its few kilobytes stay."""
-    for file in _probe_files(name):
-        with contextlib.suppress(OSError):
-            file.unlink()
-
-
-def _probe_files(name: str) -> list[Path]:
-    folder = location()
-    with contextlib.suppress(OSError):
-        if folder and os.path.isdir(folder):
-            return list(Path(folder).glob(f"jit_{name}-*"))
-    return []
+    with contextlib.ExitStack() as undo:
+        if jax.config.values["jax_enable_compilation_cache"] and not _location() and _tidy(folder):
+            own = {"jax_compilation_cache_dir": os.fspath(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+            undo.enter_context(_settings(**own))
+        if not (distributed.is_multihost() and (left_out := _hosts_left_out())):
+            yield None
+            return
+        undo.enter_context(_settings(jax_enable_compilation_cache=False))
+        yield (
+            f"The compilation cache is off, since what host 0 stores there is not found by host {listing(left_out)}. "
+            "To use it, give all hosts the same XLA_FLAGS, and a shared folder in JAX_COMPILATION_CACHE_DIR."
+        )
 
 
 @contextlib.contextmanager
@@ -102,6 +64,12 @@ def _settings(**values: Any) -> Iterator[None]:
         yield
     finally:
         apply(before)
+
+
+def _location() -> str | None:
+    """Returns the folder or the bucket of the cache, or None if it is off."""
+    chosen = jax.config.values
+    return chosen["jax_compilation_cache_dir"] if chosen["jax_enable_compilation_cache"] else None
 
 
 def _tidy(folder: Path) -> bool:
@@ -142,33 +110,40 @@ def _is_whole(program: bytes) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def enabled() -> Iterator[str | None]:
-    """Turns the cache on for a block, where that is safe. Otherwise it yields why not. Every host must call this."""
-    with _enabled_here():
-        left_out = _hosts_left_out() if distributed.is_multihost() else []
-        if not left_out:
-            yield None
-            return
-        remark = (
-            f"The compilation cache is off, since what host 0 stores there is not found by host {listing(left_out)}. "
-            "To use it, give all hosts the same XLA_FLAGS, and a shared folder in JAX_COMPILATION_CACHE_DIR."
-        )
-        with disabled():
-            yield remark
-
-
 def _hosts_left_out() -> list[int]:
     """Tries the cache with a new program. A shared folder is not enough, since flags and versions are in the key."""
-    offer = f"elf_probe_{secrets.token_hex(8)}" if location() else None
-    with disabled():  # This compiles the program that the later gathers use again.
-        name = distributed.any_of(offer)
+    folder = _location()
+    with _settings(jax_enable_compilation_cache=False):  # This compiles the program that the later gathers use again.
+        name = distributed.any_of(folder and f"elf_probe_{secrets.token_hex(8)}")
     if not name:
         return []
-    everywhere = sharding.replicated(distributed.flat_mesh())
-    compile_probe(name, everywhere)
+    _is_in_cache(name)
     distributed.all_gather(None)  # After this, host 0 has stored it.
-    found = distributed.all_gather(compile_probe(name, everywhere))
-    if distributed.is_primary():
-        remove_probe(name)
+    stored = glob.glob(f"jit_{name}-*", root_dir=folder) if folder else []  # This also makes NFS look again.
+    found = distributed.all_gather(_is_in_cache(name))
+    if folder and distributed.is_primary():
+        for file in stored:  # In a bucket none is listed, and its few kilobytes stay.
+            with contextlib.suppress(OSError):
+                Path(folder, file).unlink()
     return [host for host, is_found in enumerate(found) if not is_found]
+
+
+def _is_in_cache(name: str) -> bool:
+    """Compiles a program of this name that does nothing, and returns whether JAX has found it in the cache."""
+
+    def probe(x: jax.Array) -> jax.Array:
+        return x
+
+    def note(event: str, **_: Any) -> None:
+        events.append(event)
+
+    probe.__name__ = name
+    events: list[str] = []
+    scalar = jax.ShapeDtypeStruct((), "float32", sharding=sharding.replicated(distributed.flat_mesh()))
+    jax.monitoring.register_event_listener(note)
+    try:
+        with _settings(jax_persistent_cache_min_compile_time_secs=0, jax_persistent_cache_min_entry_size_bytes=-1):
+            jax.jit(probe).lower(scalar).compile()
+    finally:
+        jax.monitoring.unregister_event_listener(note)
+    return _HIT_EVENT in events

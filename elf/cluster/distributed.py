@@ -1,8 +1,6 @@
 """Collectives between the JAX processes of a run. Messages and the manual call each process a host.
 
 Every process must make the same calls here, in the same order. With one process they cost nothing.
-
-How the hosts of a run share the work of opening its data.
 """
 
 import atexit
@@ -88,13 +86,6 @@ def all_reduce_max(numbers: Sequence[float]) -> Any:
     return maximum(jax.make_array_from_process_local_data(sharding, rows))
 
 
-@functools.cache
-def _max_program() -> tuple[NamedSharding, Any]:
-    mesh = flat_mesh()
-    replicated = NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(lambda rows: rows.max(0), out_shardings=replicated)
-
-
 def check_signals(signals: StopSignals) -> None:
     """Raises on all processes if any of them has had a stop signal."""
     signals.agree(bool(any_of(signals.is_requested)))
@@ -142,3 +133,10 @@ def abort(error: BaseException) -> None:
     deadline = threading.Timer(10, end)  # A save that waits for the other processes would hold up the exit.
     deadline.daemon = True
     deadline.start()
+
+
+@functools.cache
+def _max_program() -> tuple[NamedSharding, Any]:
+    mesh = flat_mesh()
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return NamedSharding(mesh, PartitionSpec("all")), jax.jit(lambda rows: rows.max(0), out_shardings=replicated)

@@ -54,28 +54,6 @@ def has_peers(given: Rendezvous | None) -> bool:
     return _placement() is not None or _is_tpu_pod()
 
 
-def _is_tpu_pod() -> bool:
-    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu") or not _has_tpu():
-        return False
-    workers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
-    if file := os.environ.get("TPU_PROCESS_ADDRESSES_PATH"):
-        try:
-            workers = Path(file).read_text().strip()
-        except OSError:
-            workers = None
-        if not workers:
-            return True  # It must not train alone because its list of peers is missing. Joining says what is wrong.
-    if workers is None:  # On a TPU VM only JAX can find the peers. A notebook's TPU turns that look-up off.
-        return "TPU_SKIP_MDS_QUERY" not in os.environ
-    return "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1"
-
-
-def _has_tpu() -> bool:
-    pci = Path("/sys/bus/pci/devices")
-    ids = ([int((device / name).read_text(), 16) for name in ("vendor", "device")] for device in pci.glob("*"))
-    return any(vendor == _GOOGLE and device in _TPUS for vendor, device in ids)
-
-
 def join(given: Rendezvous | None) -> None:
     import jax
 
@@ -168,6 +146,15 @@ def _placement() -> _Placement | None:
     return None
 
 
+def _slurm_tasks_on_this_node() -> int:
+    """Slurm writes `2(x3),1` for two tasks on each of three nodes, and one on the fourth."""
+    tasks_by_node: list[int] = []
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1")):
+        tasks_by_node += [int(tasks)] * int(nodes or 1)
+    node = min(_number("SLURM_NODEID", 0), len(tasks_by_node) - 1)
+    return tasks_by_node[node]
+
+
 def _own_gpus(place: _Placement) -> list[int]:
     """Returns which of the GPUs that this process sees are its own. An empty list stands for all, as it does in JAX."""
     if place.local_processes == 1:
@@ -195,13 +182,26 @@ def _count_visible_gpus() -> int:
     return _number("SLURM_GPUS_ON_NODE", 0) or len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def _slurm_tasks_on_this_node() -> int:
-    """Slurm writes `2(x3),1` for two tasks on each of three nodes, and one on the fourth."""
-    tasks_by_node: list[int] = []
-    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1")):
-        tasks_by_node += [int(tasks)] * int(nodes or 1)
-    node = min(_number("SLURM_NODEID", 0), len(tasks_by_node) - 1)
-    return tasks_by_node[node]
+def _is_tpu_pod() -> bool:
+    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu") or not _has_tpu():
+        return False
+    workers = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    if file := os.environ.get("TPU_PROCESS_ADDRESSES_PATH"):
+        try:
+            workers = Path(file).read_text().strip()
+        except OSError:
+            workers = None
+        if not workers:
+            return True  # It must not train alone because its list of peers is missing. Joining says what is wrong.
+    if workers is None:  # On a TPU VM only JAX can find the peers. A notebook's TPU turns that look-up off.
+        return "TPU_SKIP_MDS_QUERY" not in os.environ
+    return "," in workers or os.environ.get("MEGASCALE_NUM_SLICES", "1") != "1"
+
+
+def _has_tpu() -> bool:
+    pci = Path("/sys/bus/pci/devices")
+    ids = ([int((device / name).read_text(), 16) for name in ("vendor", "device")] for device in pci.glob("*"))
+    return any(vendor == _GOOGLE and device in _TPUS for vendor, device in ids)
 
 
 def _number(variable: str, default: int) -> int:

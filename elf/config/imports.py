@@ -1,9 +1,8 @@
-"""`module:function` names, and the options that a config gives to such a function.
+"""Finds the function that a config names as `module:function`, and checks the options that it gives to one.
 
-What a stored config may import and call. A run may be somebody else's, so its config is data and not a program.
-
-It may name the user's own code, an optax function, a `Task` class, or a function that is annotated to return one.
-Importing a module already runs it, so a module is judged by its files before it is imported.
+A stored run may be somebody else's, so its config is data and not a program. It may name only the user's own code, an
+optax function, a `Task` class, or a function that is annotated to return one. Importing a module already runs it, so a
+module is judged by its files before it is imported.
 """
 
 import contextlib
@@ -31,6 +30,8 @@ from elf.errors import ConfigError, suggest, under
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _EMPTY = inspect.Parameter.empty
 _STRICTER_TYPES: dict[Any, Any] = {int: Integer, float: Real}
+_ELF = Path(__file__).resolve().parents[1]
+_IMPORTS_ELF = re.compile(rb"^[ \t]*(from elf\b|import ([\w.]+, *)*elf\b)", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,36 +78,6 @@ def using(code: Code, values: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def python_path() -> dict[str, list[str]]:
-    """Returns what a stored config needs beside its values, so that later commands find the same modules."""
-    return {"python_path": _USES[-1].found_in} if _USES and _USES[-1].found_in else {}
-
-
-def working_directory_on_path() -> contextlib.AbstractContextManager[None]:
-    """Lets the block import modules from the working directory, which an installed command does not search."""
-    return on_path(search_path())
-
-
-def search_path() -> list[str]:
-    """Returns Python's path and the working directory, unless that is inside the run whose stored config is in use."""
-    run = _USES[-1].code.run if _USES else None
-    is_theirs = run and not may_search(os.getcwd(), run, is_chosen=False)
-    return list(sys.path) if is_theirs else [*sys.path, os.getcwd()]
-
-
-@contextlib.contextmanager
-def on_path(folders: Iterable[str]) -> Iterator[None]:
-    # Removing a folder that was there before would take the earlier entry, and so reorder the path.
-    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    sys.path.extend(added)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in added:
-            sys.path.remove(folder)
-
-
 def find_function(name: str) -> Callable[..., Any]:
     """Imports and returns the callable that `module:function` names."""
     if not re.fullmatch(f"{_NAME}:{_NAME}", name):
@@ -125,9 +96,39 @@ def find_function(name: str) -> Callable[..., Any]:
         target = getattr(target, attribute)
     if not callable(target):
         raise ConfigError(f"{name} is {show(target)}, which cannot be called.")
-    if run and not may_call(module, attributes.split("."), run, is_chosen=use.code.is_chosen):
+    if run and not _may_call(module, attributes.split("."), run, is_chosen=use.code.is_chosen):
         raise _untrusted(name, use)
     return target
+
+
+def python_path() -> dict[str, list[str]]:
+    """Returns what a stored config needs beside its values, so that later commands find the same modules."""
+    return {"python_path": _USES[-1].found_in} if _USES and _USES[-1].found_in else {}
+
+
+def working_directory_on_path() -> contextlib.AbstractContextManager[None]:
+    """Lets the block import modules from the working directory, which an installed command does not search."""
+    return on_path(search_path())
+
+
+def search_path() -> list[str]:
+    """Returns Python's path and the working directory, unless that is inside the run whose stored config is in use."""
+    run = _USES[-1].code.run if _USES else None
+    is_theirs = run and not _may_search(os.getcwd(), run, is_chosen=False)
+    return list(sys.path) if is_theirs else [*sys.path, os.getcwd()]
+
+
+@contextlib.contextmanager
+def on_path(folders: Iterable[str]) -> Iterator[None]:
+    # Removing a folder that was there before would take the earlier entry, and so reorder the path.
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(added)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for folder in added:
+            sys.path.remove(folder)
 
 
 def _import(name: str, use: _Use, run: Path | None) -> Any:
@@ -137,14 +138,14 @@ def _import(name: str, use: _Use, run: Path | None) -> Any:
     left_out = []
     if run:
         unknown = (os.getcwd(), *code.stored_folders)
-        left_out = [folder for folder in unknown if not may_search(folder, run, is_chosen=code.is_chosen)]
+        left_out = [folder for folder in unknown if not _may_search(folder, run, is_chosen=code.is_chosen)]
     searched = [folder for folder in dict.fromkeys(folders) if folder in code.folders or folder not in left_out]
     wanted = name.partition(":")[0]
     parts = wanted.split(".")
     with on_path(searched):
         for module in (".".join(parts[: count + 1]) for count in range(len(parts))):
             try:
-                if run and not may_import(module, run):
+                if run and not _may_import(module, run):
                     raise _untrusted(name, use)
                 imported = importlib.import_module(module)
             except ModuleNotFoundError as error:
@@ -166,7 +167,7 @@ def _keep_folder(module: Any, use: _Use) -> None:
             use.found_in.append(folder)
             use.stack.enter_context(on_path([folder]))
             if folder in use.code.folders:
-                remember(folder)
+                _remember(folder)
 
 
 def _untrusted(name: str, use: _Use) -> ConfigError:
@@ -177,80 +178,7 @@ def _untrusted(name: str, use: _Use) -> ConfigError:
     )
 
 
-def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Returns the function's parameters that can be passed by name."""
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # Some built-in functions have no signature.
-        return {}
-    return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-
-
-def with_defaults(
-    function: Callable[..., Any], given: Mapping[str, Any], owner: str, supplied: Collection[str] = ()
-) -> dict[str, Any]:
-    """Returns the given options, plus the function's defaults that YAML can hold. A wrong or missing name is an error.
-
-    `supplied` are the arguments that come from elf, not from the config.
-    """
-    known = {name: p for name, p in keywords(function).items() if name not in supplied}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
-    for name, value in given.items():
-        if name not in known and not takes_any:
-            hint = suggest(name, known) if known else "It takes none."
-            raise ConfigError(f"unknown option of {owner} (set to {show(value)}). {hint}", name)
-    for name, parameter in known.items():
-        if parameter.default is _EMPTY and name not in given:
-            raise ConfigError(f"{owner} requires this option.", name)
-    defaults = {name: p.default for name, p in known.items() if _is_storable(p.default)}
-    return defaults | dict(given)
-
-
-def _is_storable(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_storable, value))
-    return type(value) in (bool, int, float, str, type(None))
-
-
-def typed(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the options converted to the types that the function asks for.
-
-    For example, `no` becomes False for a flag, and `1e3` becomes 1000 for an integer.
-    """
-    known = keywords(function)
-    annotated = function.__init__ if inspect.isclass(function) else function
-    try:
-        hints = typing.get_type_hints(annotated, include_extras=True)
-    except (NameError, TypeError):
-        hints = {}
-    result = dict(options)
-    for name, value in options.items():
-        default = known[name].default if name in known else _EMPTY
-        if value is default:
-            continue
-        # If pydantic cannot check the type, the value is passed on as it is.
-        with under(name), contextlib.suppress(pydantic.PydanticUserError):
-            kind = hints.get(name) or _guess_type(default, value)
-            result[name] = validate(_STRICTER_TYPES.get(kind, kind), value)
-    return result
-
-
-def _guess_type(default: Any, value: Any) -> Any:
-    """Returns the type of an option that has no annotation. Its default decides only where YAML is ambiguous."""
-    if isinstance(default, bool) and str(value).lower() in ("yes", "no", "on", "off"):
-        return bool
-    if type(default) is tuple and isinstance(value, list):
-        return tuple
-    if type(default) is int and isinstance(value, float) and value.is_integer():
-        return int
-    return Any
-
-
-_ELF = Path(__file__).resolve().parents[1]
-_IMPORTS_ELF = re.compile(rb"^[ \t]*(from elf\b|import ([\w.]+, *)*elf\b)", re.MULTILINE)
-
-
-def may_import(module: str, run: Path) -> bool:
+def _may_import(module: str, run: Path) -> bool:
     """Returns whether the stored config of this run may import a module. Its parent must be imported already."""
     if module in sys.modules:
         return True
@@ -265,7 +193,7 @@ def may_import(module: str, run: Path) -> bool:
     return not module.endswith("__main__") and (package in ("elf", "optax") or _is_written_for_elf(package))
 
 
-def may_call(module: Any, attributes: list[str], run: Path, *, is_chosen: bool) -> bool:
+def _may_call(module: Any, attributes: list[str], run: Path, *, is_chosen: bool) -> bool:
     """Returns whether the stored config may call what these attributes of a module lead to.
 
     With `is_chosen`, the user has given the config to train with. It may then call any package that is written for elf.
@@ -285,7 +213,7 @@ def may_call(module: Any, attributes: list[str], run: Path, *, is_chosen: bool) 
     return is_chosen and package != "elf" and not _is_inside(file, run) and _is_written_for_elf(package)
 
 
-def may_search(folder: str, run: Path, *, is_chosen: bool) -> bool:
+def _may_search(folder: str, run: Path, *, is_chosen: bool) -> bool:
     """Returns whether to look for modules in a folder that a stored config names."""
     if _is_inside(folder, run):
         return False
@@ -294,7 +222,7 @@ def may_search(folder: str, run: Path, *, is_chosen: bool) -> bool:
     return is_chosen or is_below or os.path.exists(_note_of(folder))
 
 
-def remember(folder: str) -> None:
+def _remember(folder: str) -> None:
     """Notes that the user has run code from this folder. The note is in their cache, where no run can put one."""
     note = _note_of(folder)
     with contextlib.suppress(OSError):  # A later command then asks for the folder again.
@@ -349,3 +277,72 @@ def _is_written_for_elf(package: str) -> bool:
     folders = spec.submodule_search_locations
     files = (file for folder in folders for file in Path(folder).rglob("*.py")) if folders else [Path(str(spec.origin))]
     return any(_IMPORTS_ELF.search(file.read_bytes()) for file in files if file.is_file())
+
+
+def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Returns the function's parameters that can be passed by name."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return {}
+    return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def with_defaults(
+    function: Callable[..., Any], given: Mapping[str, Any], owner: str, supplied: Collection[str] = ()
+) -> dict[str, Any]:
+    """Returns the given options, plus the function's defaults that YAML can hold. A wrong or missing name is an error.
+
+    `supplied` are the arguments that come from elf, not from the config.
+    """
+    known = {name: p for name, p in keywords(function).items() if name not in supplied}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    for name, value in given.items():
+        if name not in known and not takes_any:
+            hint = suggest(name, known) if known else "It takes none."
+            raise ConfigError(f"unknown option of {owner} (set to {show(value)}). {hint}", name)
+    for name, parameter in known.items():
+        if parameter.default is _EMPTY and name not in given:
+            raise ConfigError(f"{owner} requires this option.", name)
+    defaults = {name: p.default for name, p in known.items() if _is_storable(p.default)}
+    return defaults | dict(given)
+
+
+def typed(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options converted to the types that the function asks for.
+
+    For example, `no` becomes False for a flag, and `1e3` becomes 1000 for an integer.
+    """
+    known = keywords(function)
+    annotated = function.__init__ if inspect.isclass(function) else function
+    try:
+        hints = typing.get_type_hints(annotated, include_extras=True)
+    except (NameError, TypeError):
+        hints = {}
+    result = dict(options)
+    for name, value in options.items():
+        default = known[name].default if name in known else _EMPTY
+        if value is default:
+            continue
+        # If pydantic cannot check the type, the value is passed on as it is.
+        with under(name), contextlib.suppress(pydantic.PydanticUserError):
+            kind = hints.get(name) or _guess_type(default, value)
+            result[name] = validate(_STRICTER_TYPES.get(kind, kind), value)
+    return result
+
+
+def _is_storable(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_storable, value))
+    return type(value) in (bool, int, float, str, type(None))
+
+
+def _guess_type(default: Any, value: Any) -> Any:
+    """Returns the type of an option that has no annotation. Its default decides only where YAML is ambiguous."""
+    if isinstance(default, bool) and str(value).lower() in ("yes", "no", "on", "off"):
+        return bool
+    if type(default) is tuple and isinstance(value, list):
+        return tuple
+    if type(default) is int and isinstance(value, float) and value.is_integer():
+        return int
+    return Any

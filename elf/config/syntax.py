@@ -25,7 +25,7 @@ from elf.config.schema import show
 from elf.errors import ConfigError, first_line, under
 
 MAX_BYTES = 1_000_000
-MAX_VALUES = 50_000
+_MAX_VALUES = 50_000
 MAX_DEPTH = 32
 _SIZE_ADVICE = "Put a large table in a file of its own, and give the task its path."
 
@@ -131,10 +131,10 @@ def _key_lines(root: Node, where: str) -> dict[str, int]:
         last_line = max(last_line, _line(node))  # An alias has the earlier line of its anchor.
         if depth > MAX_DEPTH:
             raise _too_deep(f"{where}:{last_line}")
-        if values > MAX_VALUES or characters > MAX_BYTES:
+        if values > _MAX_VALUES or characters > MAX_BYTES:
             raise ConfigError(
-                f"{where}:{last_line}: with its aliases written out, a config may hold {MAX_VALUES:,} keys and values, "
-                f"and {MAX_BYTES:,} characters. {_SIZE_ADVICE}"
+                f"{where}:{last_line}: with its aliases written out, a config may hold {_MAX_VALUES:,} keys and "
+                f"values, and {MAX_BYTES:,} characters. {_SIZE_ADVICE}"
             )
         if isinstance(node, SequenceNode):
             for index, item in enumerate(node.value):

@@ -1,24 +1,13 @@
-"""Examples that cannot be used: those that are unreadable, and those that lack a number which others have.
-
-Up to `data.max_bad_examples` unreadable ones are named and masked, and do not stop the run.
-"""
+"""Unreadable examples. Up to `data.max_bad_examples` of them are named and masked, and do not stop the run."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from elf import console
-from elf.config.schema import show
-from elf.data.source import DamagedShardError, FieldPath, FlatArray, Reject, Source, Wrapper, fields
-from elf.data.spec import numeric
-from elf.errors import ConfigError, RunError, during, warn
+from elf.data.source import DamagedShardError, FlatArray, Reject, Source, Wrapper
+from elf.errors import ConfigError, RunError, warn
 from elf.storage import access
 from elf.storage.datafiles import ChangedError
 from elf.task import Batch
-
-if TYPE_CHECKING:
-    from elf.data.reader import Reader
 
 T = TypeVar("T")
 
@@ -106,45 +95,3 @@ def check_count(count: int, limit: int, message: str) -> None:
             f"{message} With it, {count} examples are unreadable, and data.max_bad_examples is {limit}. "
             "Correct the data, or raise that."
         )
-
-
-def check_gaps(readers: Iterable["Reader"], first_batch: Batch) -> None:
-    """Names each field's first gap: a row that has a null, text or nothing there, although other rows have numbers.
-
-    The first batch decides which fields go to the devices. A gap in one of those would stop the run midway, so it is
-    refused now. Any other field stays on the host, where a gap does no harm.
-    """
-    on_devices = fields(numeric(first_batch))
-    on_host = {path: column for path, column in fields(first_batch).items() if path not in on_devices}
-    reasons = {path: "the first batch has a null there" for path, column in on_host.items() if _has_gap(column)}
-    for reader in readers:
-        for path, index in reader.first_gaps.items():
-            if index >= len(reader.source) or not (gap := _describe_gap(reader, index, path)):
-                continue
-            if path in on_devices:
-                raise ConfigError(
-                    f"{gap}, where the batch needs numbers. Correct or delete that row, or fill the field in with the "
-                    "task's `prepare` or `transform`."
-                )
-            if path in on_host:
-                reasons[path] = gap
-    for path, reason in reasons.items():
-        console.say(f"The loss does not get {'/'.join(path)!r}, because {reason}.")
-
-
-def _has_gap(column: np.ndarray) -> bool:
-    """Returns whether a column of a batch has both nulls and numbers."""
-    kinds = set(map(type, column.flat))
-    return type(None) in kinds and any(issubclass(kind, int | float | np.number) for kind in kinds)
-
-
-def _describe_gap(reader: "Reader", index: int, path: FieldPath) -> str | None:
-    """Returns the words that say what a row has in a field, or None if the task's `transform` makes numbers of it."""
-    where = reader.source.where(index)
-    with during(f"reading {where}"):
-        row = reader.read(np.array([index]), np.array([index]), seed=0).batch
-    if path in fields(numeric(row)):
-        return None
-    name = "/".join(path)
-    column = fields(row).get(path)
-    return f"{where} has no {name!r}" if column is None else f"{where} has {show(column.tolist()[0])} as {name!r}"

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from elf.data import sampler
-from elf.data.loader import DataLoader
-from elf.data.reader import Read
+from elf.data.loader import DataLoader, Read
 from elf.data.sampler import Sampler, Samples, State, Weights
 from elf.errors import during
 from elf.task import Batch

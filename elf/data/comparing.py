@@ -1,24 +1,29 @@
-"""Tells whether a source is the one that a checkpoint had. It goes by content, so the data may move."""
+"""A source's fingerprint, which tells whether it is the one that a checkpoint had. The data may move in between."""
 
+import collections
 import contextlib
 import enum
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
 
 from elf.cluster import stalls
-from elf.data import fingerprint
 from elf.data.bad_examples import tolerant
-from elf.data.loader import DataLoader
-from elf.data.reader import Reader
+from elf.data.examples import digest_examples, fields
+from elf.data.loader import DataLoader, Reader
 from elf.data.sampler import shuffled
-from elf.data.source import Source, fields
+from elf.data.source import Columns, Source
 from elf.task import Batch
 
+Stored = Mapping[str, Any]
+"""A `Fingerprint`, as a manifest has it."""
 _TRAINING_EXAMPLES = 32
 _EVAL_EXAMPLES = 8
 _MOST_MEASURED_BYTES = 2**24
+_MOST_COST = 2**29  # At each start, checksums may take as long as reading this many bytes of a file.
 # By these shares, other devices or libraries may move the size of a field: one that a model or a decoder computes,
 # and one that a script makes with NumPy.
 _ROUNDING_OF_PREPARED = 1e-3
@@ -44,10 +49,6 @@ class Fingerprint(TypedDict):
     """A sum for each field of computed numbers, which rounding hardly changes."""
 
 
-Stored = Mapping[str, Any]
-"""A `Fingerprint`, as a manifest has it."""
-
-
 class Match(enum.Enum):
     SAME = enum.auto()
     ROUNDED = enum.auto()
@@ -59,12 +60,13 @@ class Match(enum.Enum):
 
 def fingerprints(loader: DataLoader) -> dict[str, Fingerprint]:
     """Returns each source's fingerprint by its name. Each counts as it would alone, so that it can join a mixture."""
-    return {name: _fingerprint(reader) for name, reader in loader.readers_by_name.items()}
+    return {name: _fingerprint(reader) for name, reader in loader.readers.items()}
 
 
 def digest_of_arrays(loader: DataLoader, name: str) -> str | None:
     """Returns a strong digest of a source's every example, or None unless it is arrays."""
-    return fingerprint.of_whole(loader.sources[name])
+    source = loader.sources[name]
+    return digest_examples([source.columns]) if isinstance(source, Columns) and source.is_quick else None
 
 
 def compare(old: Stored, new: Stored, loader: DataLoader, name: str, *, is_prepared: bool, has_moved: bool) -> Match:
@@ -72,7 +74,7 @@ def compare(old: Stored, new: Stored, loader: DataLoader, name: str, *, is_prepa
 
     `is_prepared` says that the task computes the examples, and `has_moved` that the devices or the libraries differ.
     """
-    reader = loader.readers_by_name[name]
+    reader = loader.readers[name]
     if old["examples"] != new["examples"]:
         return Match.OTHER
     unequal = set()
@@ -105,13 +107,22 @@ def _fingerprint(reader: Reader) -> Fingerprint:
     source = reader.source
     sample = _sample(reader, _TRAINING_EXAMPLES if reader.train else _EVAL_EXAMPLES)
     sample_digest = _digest(sample)
+    contents = source.contents(range(len(source))) or []
+    is_whole = bool(contents) and sum(content.cost for content in contents) <= _MOST_COST
+    if not is_whole:
+        contents = [content for content in contents if not content.cost]
+    checksums = collections.defaultdict(list)
     with stalls.waiting("the data's checksums"):
-        by_field, basis, is_whole = fingerprint.of_fields(source)
-    digest = fingerprint.of_examples([{"fields": by_field, "sample": sample_digest}])[:16]
+        for content in contents:
+            for name, value in content.checksums().items():
+                checksums[name].append(value)
+    by_field = {name: _digest_of_json(values) for name, values in checksums.items()}
+    # Shards that change places are still comparable. Shards that are cut elsewhere are not.
+    layout = sorted((content.kind, content.rows) for content in contents)
     return Fingerprint(
-        digest=f"{len(source)}-{digest}",
+        digest=f"{len(source)}-{_digest([{'fields': by_field, 'sample': sample_digest}])}",
         examples=len(source),
-        basis=basis,
+        basis=_digest_of_json(layout) if contents else None,
         is_whole=is_whole,
         fields=by_field,
         sample=sample_digest,
@@ -140,7 +151,11 @@ def _sample(reader: Reader, count: int) -> list[Batch]:
 
 
 def _digest(sample: Sequence[Batch]) -> str:
-    return fingerprint.of_examples(sample)[:16]
+    return digest_examples(sample)[:16]
+
+
+def _digest_of_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _is_random(first: Stored, reader: Reader) -> bool:

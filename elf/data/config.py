@@ -14,6 +14,9 @@ from elf.config.schema import Natural, Positive, Section, natural_or, show, vali
 from elf.errors import ConfigError, under
 from elf.storage import paths
 
+FROM_PYTHON = "<passed from Python>"
+"""In a stored config, this stands for a task or data that was an argument of `elf.train`."""
+
 
 def _source(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
@@ -21,14 +24,14 @@ def _source(value: Any) -> str:
     return value.strip()
 
 
-def _name(value: Any) -> str:
+def checked_name(value: Any) -> str:
     if not re.fullmatch(r"[\w.-]+", str(value)) or value is None:
         raise ConfigError("a set's name goes into metric names, so use only letters, digits, '_', '.' and '-'.")
     return str(value)
 
 
 class SourceConfig(Section):
-    name: Annotated[Any, PlainValidator(_name)]
+    name: Annotated[Any, PlainValidator(checked_name)]
     """Its name in the metrics and in checkpoints."""
     source: Annotated[Any, PlainValidator(_source)]
     """Any source."""
@@ -61,7 +64,7 @@ def _eval_sources(value: Any) -> str | dict[str, str]:
     sources = {}
     for name, source in value.items():
         with under(name):
-            _name(str(name))
+            checked_name(str(name))
             if source is not None:  # A null drops a set that came from `extends`.
                 sources[str(name)] = _source(source)
     return sources

@@ -1,15 +1,16 @@
 """Puts a loader's batches on the devices, ahead of time and in one fixed shape, so that each program compiles once.
 
-Each host reads only the rows that its own devices take.
+Each host reads only the rows that its own devices take. A value that would change on its way there is refused.
 """
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,22 +18,26 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh, NamedSharding
 
-from elf import trees
+from elf import console, rounding, trees
 from elf.cluster.sharding import rows_sharding
-from elf.data import bad_examples
+from elf.config.schema import show
 from elf.data.batches import Batches, DataState
-from elf.data.loader import DataLoader, without_marks
+from elf.data.examples import NON_NUMERIC_KINDS, FieldPath, fields, numeric
+from elf.data.loader import DataLoader, Reader
 from elf.data.parallel import Prefetcher
 from elf.data.sampler import Samples
-from elf.data.source import Columns, FieldPath, fields
-from elf.data.spec import ElementSpec, narrowing_problem
-from elf.errors import ConfigError, during, warn
+from elf.data.source import Columns
+from elf.errors import ConfigError, during, refuse, warn
 from elf.task import ROW_SOURCES, Batch
 
 _ALIGNMENT_BYTES = 64
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_STEPS = 100
 _CHUNK_SECONDS = 0.25  # A slow loader delivers what it has by then, so the device does not wait for a full chunk.
+_WHOLE_FLOATS = 2**24  # float32 holds every whole number up to here.
+_HUGE = 2.0**63  # A larger float is not a time or an id. It is a mask such as -1e30, or a measure with few digits.
+_NOISE = 1e-12  # Values that differ by less than this fraction are one value, computed in different ways.
+_BLOCK_VALUES = 2**22  # A column is checked this many values at a time, to bound the memory that it takes.
 
 
 class Chunk(NamedTuple):
@@ -51,6 +56,62 @@ class EvalBatch(NamedTuple):
     batch: Batch
 
 
+@dataclasses.dataclass(frozen=True)
+class ElementSpec:
+    """Each field's shape and type in the first batch. The step is compiled for those."""
+
+    columns: dict[FieldPath, tuple[tuple[int, ...], np.dtype]]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "ElementSpec":
+        columns = fields(numeric(batch))
+        if not columns:
+            raise ConfigError(f"the examples hold no numbers, only {list(batch)}. Turn them into arrays in the task.")
+        return cls({path: (column.shape[1:], _device_dtype(column.dtype)) for path, column in columns.items()})
+
+    def with_column(self, name: str, dtype: Any) -> "ElementSpec":
+        """Returns the spec with one more field, which has one number for each row."""
+        return dataclasses.replace(self, columns=self.columns | {(name,): ((), np.dtype(dtype))})
+
+    def to_json(self) -> list[Any]:
+        return [[path, shape, dtype.name] for path, (shape, dtype) in self.columns.items()]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "ElementSpec":
+        return cls({tuple(path): (tuple(shape), jax.numpy.dtype(dtype)) for path, shape, dtype in stored})
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in self.columns.values())
+
+    def shapes(self, leading: tuple[int, ...], sharding: Any) -> Batch:
+        """Returns an abstract batch, with the `leading` axes in front of each field's shape."""
+        return trees.nest(
+            (path, jax.ShapeDtypeStruct((*leading, *shape), dtype, sharding=sharding))
+            for path, (shape, dtype) in self.columns.items()
+        )
+
+    def typed(self, columns: Mapping[FieldPath, np.ndarray]) -> Batch:
+        """Returns the batch with these columns, cast to their types on the device."""
+        with np.errstate(over="ignore"):
+            return trees.nest(
+                (path, column.astype(self.columns[path][1], copy=False)) for path, column in columns.items()
+            )
+
+    def columns_of(self, batch: Batch) -> dict[FieldPath, np.ndarray]:
+        """Returns the batch's column for each field of the spec, after checking its shape and type."""
+        columns = fields(batch)
+        for path, (shape, dtype) in self.columns.items():
+            column = columns.get(path)
+            if column is None or column.shape[1:] != shape or not _fits(column.dtype, dtype):
+                actual = "missing" if column is None else f"{column.dtype} {column.shape[1:]}"
+                raise ConfigError(
+                    f"{'/'.join(path)!r} was {dtype} {shape} in the first batch, and is {actual} in a later one. "
+                    "Keep it the same."
+                )
+        return {path: columns[path] for path in self.columns}
+
+
 class Feed:
     """The device side of a loader. The first batch is read at once, and fixes the `spec` of all others."""
 
@@ -61,9 +122,9 @@ class Feed:
         self._batch_sharding = rows_sharding(mesh)
         self._local_rows = _local_rows(self._batch_sharding, batch_size)
         batch = loader.first_batch(batch_size, self._local_rows)
-        self.spec = ElementSpec.of(without_marks(batch))
+        self.spec = ElementSpec.of({name: column for name, column in batch.items() if name != ROW_SOURCES})
         """What the task sees. The batches on the devices may also mark each row's source."""
-        bad_examples.check_gaps(loader.readers, batch)
+        _check_gaps(loader.readers.values(), batch)
         self._first_columns = self.spec.columns_of(batch)
         self._fields_read: Callable[[], set[FieldPath]] = set
         self._is_strict = True
@@ -87,7 +148,7 @@ class Feed:
                 warn(problem)
         self._check_values(self._first_columns, by_range=True)
         self._first_columns = {}
-        for reader in self.loader.readers:
+        for reader in self.loader.readers.values():
             source = reader.source
             if isinstance(source, Columns) and source.is_in_memory and not reader.transform:
                 self._check_values(fields(source.columns))
@@ -128,18 +189,13 @@ class Feed:
         for path, (_, dtype) in self.spec.columns.items():
             column: Any = columns.get(path)
             is_cast = isinstance(column, np.ndarray) and column.dtype not in (dtype, object)
-            if (
-                is_cast
-                and path not in self._settled
-                and (problem := narrowing_problem(path, column, dtype, by_range=by_range))
-            ):
+            needs_check = is_cast and path not in self._settled
+            if needs_check and (problem := _narrowing_problem(path, column, dtype, by_range=by_range)):
                 self._report(path, problem)
 
     def _report(self, path: FieldPath, problem: str) -> None:
         if path in self._fields_read():
-            if self._is_strict:
-                raise ConfigError(problem)
-            warn(problem)
+            refuse(problem, strict=self._is_strict)
         self._settled.add(path)
 
     def _put(self, local_batch: Batch) -> Batch:
@@ -289,3 +345,118 @@ def _device_put(local: Batch, sharding: NamedSharding, leading: tuple[int, ...])
         return jax.make_array_from_process_local_data(sharding, array, leading + array.shape[len(leading) :])
 
     return jax.tree.map(put, local)
+
+
+def _device_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the type that JAX gives such values. It is not cached, as a program may enable 64 bits between runs."""
+    if dtype.byteorder == ">":
+        dtype = dtype.newbyteorder("=")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _fits(given: np.dtype, wanted: np.dtype) -> bool:
+    """Returns whether a later batch may have the type `given` in a field whose type on the device is `wanted`."""
+    if given == wanted:
+        return True
+    if given.kind in NON_NUMERIC_KINDS:
+        return False
+    is_int_to_float = given.kind in "iu" and wanted.kind == "f"
+    return is_int_to_float or bool(np.can_cast(_device_dtype(given), wanted))
+
+
+def _check_gaps(readers: Iterable[Reader], first_batch: Batch) -> None:
+    """Names each field's first gap: a row that has a null, text or nothing there, although other rows have numbers.
+
+    The first batch decides which fields go to the devices. A gap in one of those would stop the run midway, so it is
+    refused now. Any other field stays on the host, where a gap does no harm.
+    """
+    on_devices = fields(numeric(first_batch))
+    on_host = {path: column for path, column in fields(first_batch).items() if path not in on_devices}
+    reasons = {path: "the first batch has a null there" for path, column in on_host.items() if _has_gap(column)}
+    for reader in readers:
+        for path, index in reader.first_gaps.items():
+            if not (gap := _describe_gap(reader, index, path)):
+                continue
+            if path in on_devices:
+                raise ConfigError(
+                    f"{gap}, where the batch needs numbers. Correct or delete that row, or fill the field in with the "
+                    "task's `prepare` or `transform`."
+                )
+            if path in on_host:
+                reasons[path] = gap
+    for path, reason in reasons.items():
+        console.say(f"The loss does not get {'/'.join(path)!r}, because {reason}.")
+
+
+def _has_gap(column: np.ndarray) -> bool:
+    """Returns whether a column of a batch has both nulls and numbers."""
+    kinds = set(map(type, column.flat))
+    return type(None) in kinds and any(issubclass(kind, int | float | np.number) for kind in kinds)
+
+
+def _describe_gap(reader: Reader, index: int, path: FieldPath) -> str | None:
+    """Returns the words that say what a row has in a field, or None if the task's `transform` makes numbers of it."""
+    where = reader.source.where(index)
+    with during(f"reading {where}"):
+        row = reader.read(np.array([index]), np.array([index]), seed=0).batch
+    if path in fields(numeric(row)):
+        return None
+    name = "/".join(path)
+    column = fields(row).get(path)
+    return f"{where} has no {name!r}" if column is None else f"{where} has {show(column.tolist()[0])} as {name!r}"
+
+
+def _narrowing_problem(path: FieldPath, column: np.ndarray, dtype: np.dtype, *, by_range: bool = False) -> str | None:
+    """Returns a message if `dtype` does more than round a field's values. By default JAX has only 32 bits.
+
+    `by_range` also looks for values that lie so close together that rounding blurs them.
+    """
+    block_rows = max(1, _BLOCK_VALUES // max(1, math.prod(column.shape[1:])))
+    for start in range(0, len(column), block_rows):
+        if change := _changed_value(column[start : start + block_rows], dtype, by_range=by_range):
+            return _narrowing_message("/".join(path), column.dtype, dtype, change)
+    return None
+
+
+def _changed_value(values: np.ndarray, dtype: np.dtype, *, by_range: bool) -> str | None:
+    """Returns words such as `3000000000 becomes -1294967296` if `dtype` does more than round the values.
+
+    It runs on every batch, so the usual case costs only a look at the least and the greatest value.
+    """
+    limits = _safe_range(values.dtype, dtype)
+    if limits is None or not values.size:
+        return None
+    low, high = limits
+    if not by_range and values.dtype.kind != "c" and low <= values.min() and values.max() <= high:
+        return None
+    if values.dtype.kind in "fc":
+        magnitudes = np.abs(values)
+        overflows = np.isfinite(magnitudes) & (magnitudes > np.finfo(np.float32).max)
+        values = values[(magnitudes < _HUGE) | overflows]
+        if by_range:  # Values that are all the same, apart from noise, have no range to lose.
+            by_range = values.size > 0 and np.ptp(values.real) > _NOISE * np.abs(values).max()
+    return rounding.worst_loss(values, dtype, by_range=by_range)
+
+
+def _narrowing_message(name: str, given: np.dtype, dtype: np.dtype, change: str) -> str:
+    if dtype.kind in "iu":
+        what = "integers beyond 32 bits, which wrap around"
+        fix = "Number them from 0"
+    else:
+        what = f"{given.name} values that {dtype.name} cannot hold"
+        fix = "Subtract an offset"
+    return (
+        f"{name!r} holds {what} on the device: {change}. {fix} in the data or in the task's `prepare`, or set "
+        f"JAX_ENABLE_X64=1. If this does no harm, convert the field to {dtype.name} yourself."
+    )
+
+
+@functools.cache
+def _safe_range(given: np.dtype, dtype: np.dtype) -> tuple[int, int] | None:
+    """Returns the least and the greatest value that are safe to cast from `given` to `dtype`, or None if all are."""
+    if np.can_cast(given, dtype):
+        return None
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    limit = _WHOLE_FLOATS if dtype.itemsize >= 4 else 0
+    return -limit, limit

@@ -45,8 +45,8 @@ def renumbered(source: Source, training: ClassNames) -> Source:
     }
     if not numbers:
         return source
-    if isinstance(source, Columns) and source.is_even:
-        return Columns(_renumber(source.columns, numbers), class_names, source.where)
+    if arrays := source.arrays():
+        return Columns(_renumber(arrays, numbers), class_names, source.where)
     return _Renumbered(source, numbers, class_names)
 
 
@@ -130,6 +130,7 @@ class _Renumbered(Wrapper):
     def __init__(self, source: Source, numbers: Mapping[str, np.ndarray], class_names: ClassNames) -> None:
         super().__init__(source)
         self._numbers = numbers
+        self.types = {**source.types, **{(field,): np.dtype(np.int64) for field in numbers}}
         self.class_names = class_names
 
     def example(self, index: int) -> Batch:
@@ -196,9 +197,8 @@ class _LabelCheck:
                 f"the label {row!s:.200} is not {self.classes} weights of at least 0 with a sum above 0, in {where}."
             )
         if self.strict:
-            raise ConfigError(
-                f"{problem} Remove or correct such rows. Labels count from 0; task.classes sets how many."
-            )
+            advice = "Remove or correct such rows. Labels count from 0; task.classes sets how many."
+            raise ConfigError(f"{problem} {advice}")
         warn(f"{problem} Such rows are left out of the loss and the metrics.")
         self.has_warned = True
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from elf.data.shards import WHOLE, Bounds, Origin, Shard, slice_range
+from elf.data.dataset import WHOLE, Bounds, Dataset, Origin, Shard, slice_range
 from elf.errors import ConfigError, listing
 
 _TRAINING_WORDS = {"train", "training"}
@@ -24,7 +24,16 @@ class _Use(NamedTuple):
     bounds: Bounds
 
 
-def shared_rows(first: Sequence[Shard], second: Sequence[Shard]) -> str | None:
+def refuse_shared_rows(trained: Dataset, evaluated: Dataset) -> None:
+    if shared := _shared_rows(trained.shards, evaluated.shards):
+        raise ConfigError(
+            f"{evaluated.name} is trained on: it shares {shared} with the training source {trained.name}. "
+            "Keep the two apart, with a narrower glob or with slices such as [:90%] and [90%:]. To score "
+            "training data, give the set a name that starts with train, as in data.eval: {train: SOURCE}."
+        )
+
+
+def _shared_rows(first: Sequence[Shard], second: Sequence[Shard]) -> str | None:
     """Returns words that name some rows which two sources share, or None."""
     by_stamp = collections.defaultdict(list)
     for use in _uses(second):
@@ -115,7 +124,7 @@ def _shared(first: _Use, second: _Use) -> str | None:
         forms = {"%" if bound.endswith("%") else int(bound) < 0 for bound in bounds}
         if len(forms) == 1 and not common(_ANY_LENGTH):
             return None
-        rows = common(dataclasses.replace(first.shard, bounds=WHOLE).read().units)
+        rows = common(dataclasses.replace(first.shard, bounds=WHOLE).whole.units)
     return f"{unit}s {rows.start:,} to {rows.stop - 1:,} of {address}" if rows else None
 
 

@@ -1,135 +1,176 @@
-"""The data loader. It has threads or processes read chosen examples, and gives their batches in order."""
+"""The data loader. Its threads or processes read chosen examples, transform them, and stack them into batches."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
 
-from elf import console
-from elf.data import fingerprint, generators, parallel, wrappers
+from elf import console, trees
+from elf.data import bad_examples, labels, parallel
 from elf.data.bad_examples import BadExamples
 from elf.data.cache.store import Lease
 from elf.data.config import DataConfig
-from elf.data.parallel import parallel_ordered
-from elf.data.reader import REQUESTS_AT_ONCE, Read, Reader
+from elf.data.examples import (
+    NUMBER_KINDS,
+    DTypes,
+    as_example,
+    collate,
+    digest_examples,
+    fields,
+    in_row_order,
+    map_fields,
+    numeric,
+)
+from elf.data.formats.python import View
 from elf.data.sampler import Samples, shuffled
-from elf.data.source import NUMBER_KINDS, FieldPath, Source, fields, map_fields
-from elf.data.spec import numeric
+from elf.data.source import Columns, Gaps, Mixture, Source
 from elf.errors import ConfigError, during, first_line, listing
 from elf.task import ROW_SOURCES, Batch
-from elf.trees import nest
 
 T = TypeVar("T")
 
+_REQUESTS_AT_ONCE = 64  # This many examples are on their way from a remote store at a time.
 _SHARE_FOR_COPIES = 1 / 8  # Processes that nobody asked for may take this much of the free memory for the data.
 
 
-@dataclasses.dataclass(frozen=True)
-class _BatchReader:
-    """Reads a batch from one or several sources. It is all that a worker process needs."""
-
-    readers: tuple[Reader, ...]
-    shared_fields: dict[FieldPath, np.dtype] | None
-    """For a mixture: the fields of numbers, which all sources have, with the type that holds each one's values."""
-
-    def __call__(self, samples: Samples) -> Read:
-        seeds = samples.seeds or [reader.seed for reader in self.readers]
-        if self.shared_fields is None:
-            reader = self.readers[0]
-            read = reader.read(samples.indices, samples.positions, seeds[0])
-            return _marked(read, source=0) if reader.max_bad else read
-        reads = []
-        for number in np.unique(samples.sources).tolist():
-            rows = samples.sources == number
-            read = self.readers[number].read(samples.indices[rows], samples.positions[rows], seeds[number])
-            flat = fields(read.batch)
-            shared = nest(
-                (path, _at_least(flat[path], dtype)) for path, dtype in self.shared_fields.items() if path in flat
-            )
-            reads.append(_marked(read._replace(batch=shared), source=number))
-        batch = wrappers.in_row_order([read.batch for read in reads], samples.sources)
-        return Read(batch, problems=tuple(problem for read in reads for problem in read.problems))
-
-
-@dataclasses.dataclass
-class _GlobalGenerators:
-    """Whether the task or the source uses a global random generator. The copies of a loader share it."""
-
-    are_used: bool = False
-    pool: parallel.Pool | None = None
-    """The processes that take over from the threads in that case. None of them starts before it is needed."""
+class Read(NamedTuple):
+    batch: Batch
+    problems: tuple[str, ...] = ()
+    """Why some examples could not be read. Others stand in for them."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Reader:
+    """Reads the examples of one source. It is all that a worker process needs."""
+
+    source: Source
+    transform: Callable[..., Batch] | None
+    train: bool
+    seed: int
+    """The run's seed. A source of a mixture may be read with another."""
+    max_bad: int
+    mark: int | None
+    """The source's number, which each row gets as `ROW_SOURCES`. A stand-in gets -1. None leaves the field out."""
+    has_latency: bool
+    check: labels.BatchCheck | None
+    """Sees each batch, for what could not be checked before the run."""
+    first_gaps: Gaps
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a batch takes so little work that more workers would gain nothing."""
+        return self.source.is_quick and not (self.transform or self.has_latency)
+
+    @property
+    def may_run_user_code(self) -> bool:
+        source = self.source
+        is_plain_data = source.is_quick or (source.is_in_memory and not isinstance(source, View))
+        return bool(self.transform) or not is_plain_data
+
+    def read(self, indices: np.ndarray, positions: np.ndarray, seed: int, *, seeds_globals: bool = False) -> Read:
+        """Returns these examples. The seed and an example's position decide the random numbers of its transform.
+
+        With `seeds_globals`, each example also gets the global random generators to itself, seeded in the same way.
+        """
+        seeds_globals = seeds_globals and self.may_run_user_code
+        may_be_bad = self.max_bad and not isinstance(self.source, Columns)
+        problems: Sequence[list[str]] = ()
+        if self.transform or self.has_latency or seeds_globals or may_be_bad:
+            each = _requests().map if self.has_latency else map
+            read = functools.partial(self._readable, seed, seeds_globals)
+            examples, problems = zip(*each(read, indices.tolist(), positions.tolist()), strict=True)
+            batch = collate(examples, lambda row: self.source.where(int(indices[row])))
+        else:
+            batch = self.source.take(indices)
+        if self.check:
+            self.check(batch, indices)
+        if self.mark is not None:
+            marks = np.full(len(indices), self.mark, np.int32)
+            marks[[row for row, found in enumerate(problems) if found]] = -1
+            batch = batch | {ROW_SOURCES: marks}
+        return Read(batch, tuple(itertools.chain(*problems)))
+
+    def _readable(self, seed: int, seeds_globals: bool, index: int, position: int) -> tuple[Batch, list[str]]:
+        """Returns the example, or else a stand-in for it, with the reasons."""
+        entropy = [seed, int(self.train), position]
+        problems: list[str] = []
+        if not self.max_bad:
+            return self._example(entropy, seeds_globals, index), problems
+
+        def reject(index: int, error: Exception) -> None:
+            problems.append(bad_examples.describe(error, self.source, index))
+            bad_examples.check_count(len(problems), self.max_bad, problems[-1])
+
+        read = functools.partial(self._example, entropy, seeds_globals)
+        return bad_examples.first_readable(read, index, len(self.source), reject), problems
+
+    def _example(self, entropy: list[int], seeds_globals: bool, index: int) -> Batch:
+        fetched = self.source.example(index) if self.has_latency else None  # Requests must not wait for each other.
+        with _seeded(entropy) if seeds_globals else contextlib.nullcontext():
+            example = self.source.example(index) if fetched is None else fetched
+            if not self.transform:
+                return example
+            rng = np.random.default_rng(entropy)
+            with during(f"transforming example {index}"):
+                return as_example(self.transform(map_fields(_copy, example), rng, train=self.train))
+
+
 class DataLoader:
-    readers: tuple[Reader, ...]
-    names: tuple[str, ...] = ()
-    """The sources' names, if the loader is that of a mixture."""
-    shared_fields: dict[FieldPath, np.dtype] | None = None
-    threads: int = 0
-    pool: parallel.Pool | None = None
-    """The worker processes, one for each thread. Without them, the threads do the work themselves."""
-    global_generators: _GlobalGenerators = dataclasses.field(default_factory=_GlobalGenerators)
-    unmatched_classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """A message for each field whose classes have no name in common with the training data's."""
-    bad: BadExamples = dataclasses.field(default_factory=lambda: BadExamples(0))
-    leases: Sequence[Lease] = ()
+    """The readers of a mixture's sources, or of a lone source, and the workers that run them."""
 
-    @property
-    def seed(self) -> int:
-        return self.readers[0].seed
-
-    @property
-    def readers_by_name(self) -> dict[str, Reader]:
-        """A lone source has the empty name."""
-        return dict(zip(self.names or [""], self.readers, strict=True))
-
-    @property
-    def sources(self) -> dict[str, Source]:
-        return {name: reader.source for name, reader in self.readers_by_name.items()}
-
-    @functools.cached_property
-    def source(self) -> Source:
-        """The examples. Those of a mixture's sources follow one another."""
-        sources = list(self.sources.values())
-        return sources[0] if len(sources) == 1 else wrappers.Joined(sources)
-
-    @property
-    def examples(self) -> int:
-        return len(self.source)
-
-    @property
-    def uses_global_generators(self) -> bool:
-        """It is known once the first batch has been read."""
-        return self.global_generators.are_used
-
-    def singles(self) -> list["DataLoader"]:
-        """Returns a loader for each source alone."""
-        shared: dict[str, Any] = {"bad": self.bad, "global_generators": self.global_generators}
-        return [DataLoader(readers=(reader,), **shared) for reader in self.readers]
+    def __init__(
+        self, readers: dict[str, Reader], config: DataConfig, bad: BadExamples, leases: Sequence[Lease]
+    ) -> None:
+        self.readers = readers
+        """By the names of their sources. A lone source has the empty name."""
+        self.sources = {name: reader.source for name, reader in readers.items()}
+        first, *others = readers.values()
+        self.source = Mixture(list(self.sources.values())) if others else first.source
+        """All the examples."""
+        self.examples = len(self.source)
+        self.seed = first.seed
+        self.uses_global_generators = False
+        """Whether the task or a source does. It is known once the first batch has been read."""
+        self.unmatched_classes: Mapping[str, str] = {}
+        """A message for each field whose classes have no name in common with the training data's."""
+        self._bad = bad
+        self._leases = leases
+        self._threads = config.threads
+        self._is_quick = all(reader.is_quick for reader in readers.values())
+        self._wants_processes = config.worker_kind == "processes" and not self._is_quick
+        self._pool = parallel.Pool(config.threads)  # No process starts before it is needed.
+        self._shared_fields: DTypes = {}
+        if "" not in readers:
+            self._shared_fields = self._find_shared_fields()
 
     def read(self, samples: Samples) -> Batch:
         """Returns these examples as one batch, from this very thread."""
-        read = self._watched(lambda: self._batch_reader()(samples))
-        self.bad.add(read.problems)
+        if self.uses_global_generators or not any(reader.may_run_user_code for reader in self.readers.values()):
+            read = self._read_function()(samples)
+        else:
+            read, self.uses_global_generators = parallel.watch_generators(lambda: self._read_function()(samples))
+            if self.uses_global_generators:
+                return self.read(samples)  # This time they are seeded.
+        self._bad.add(read.problems)
         return read.batch
 
     def first_batch(self, batch_size: int, rows: np.ndarray) -> Batch:
         """Returns a batch that shows the shapes. A mixture's takes its sources in turn, whatever their weights."""
-        if self.names:
+        if "" not in self.readers:
             turns, sources = np.divmod(rows, len(self.readers))
-            sizes = np.array([len(reader.source) for reader in self.readers])
+            sizes = np.array([len(source) for source in self.sources.values()])
             return self.read(Samples(sources, turns % sizes[sources], turns))
-        if self.readers[0].train:
-            with during("loading the batch of step 1"):
-                return self.read(Samples(np.zeros_like(rows), shuffled(rows, self.examples, self.seed), rows))
+        if self.readers[""].train:
+            return self._first_training_rows(0, self.source, rows)
         distinct, repeats = np.unique(rows % min(batch_size, self.examples), return_inverse=True)
         return map_fields(operator.itemgetter(repeats), self.read(Samples.at(distinct)))
 
@@ -166,182 +207,165 @@ class DataLoader:
         Each worker calls `work` with a function that reads, and with its share of the items. If a batch takes more
         than `patience` seconds, a None comes before it.
         """
-        needs_processes = self.pool or (self.threads and self.uses_global_generators)
-        read = self._in_processes if needs_processes else self._batch_reader()
-        results = parallel_ordered(functools.partial(work, read), items, self._threads(rows), patience)
+        read = self._read_function()
+        threads = 0 if self._is_quick else self._threads  # With 0, the caller reads the batches itself.
+        if threads and (self._wants_processes or self.uses_global_generators):
+            read = self._in_processes
+        elif threads and any(reader.has_latency for reader in self.readers.values()):
+            threads = max(threads, math.ceil(_REQUESTS_AT_ONCE / rows), 2)
+        results = parallel.parallel_ordered(functools.partial(work, read), items, threads, patience)
         with contextlib.closing(results):
             for result in results:
                 if result is None:
                     yield None
                     continue
-                (batch, _, problems), addition = result
-                self.bad.add(problems)  # They are counted here, so that they count in the order of the steps.
+                (batch, problems), addition = result
+                self._bad.add(problems)  # They are counted here, so that they count in the order of the steps.
                 yield batch, addition
 
     def close(self) -> None:
         """Ends the worker processes, and lets the cache evict this data."""
-        for pool in (self.pool, self.global_generators.pool):
-            if pool:
-                pool.close()
-        for lease in self.leases:
+        self._pool.close()
+        for lease in self._leases:
             lease.close()
 
-    def _watched(self, read: Callable[[], T]) -> T:
-        """Returns what `read` gives. If it turns out to use a global generator, it reads again with that seeded."""
-        if self.global_generators.are_used or not any(reader.may_run_user_code for reader in self.readers):
-            return read()
-        result, self.global_generators.are_used = generators.watched(read)
-        return read() if self.global_generators.are_used else result
-
-    def _batch_reader(self) -> _BatchReader:
-        readers = (
-            dataclasses.replace(reader, seeds_globals=self.uses_global_generators and reader.may_run_user_code)
-            for reader in self.readers
-        )
-        return _BatchReader(tuple(readers), self.shared_fields)
+    def _read_function(self) -> Callable[[Samples], Read]:
+        return functools.partial(_read, list(self.readers.values()), self._shared_fields, self.uses_global_generators)
 
     @functools.cached_property
     def _in_processes(self) -> Callable[[Samples], Read]:
-        if self.pool:
-            return _InProcesses(self.pool, self._batch_reader())
-        assert self.global_generators.pool
-        return _InProcessesIfPossible(self.global_generators.pool, self._batch_reader(), self.threads)
+        room = psutil.virtual_memory().available * _SHARE_FOR_COPIES / self._threads
+        most_bytes = math.inf if self._wants_processes else room
+        return _InProcesses(self._pool, self._read_function(), most_bytes, is_required=self._wants_processes)
 
-    def _threads(self, rows: int) -> int:
-        """Returns how many threads read batches of this many rows. With 0, the caller reads them itself."""
-        if self.pool or self.global_generators.are_used:
-            return self.threads
-        if self.threads and any(reader.has_latency for reader in self.readers):
-            return max(self.threads, math.ceil(REQUESTS_AT_ONCE / rows), 2)
-        return 0 if all(reader.is_quick for reader in self.readers) else self.threads
+    def _first_training_rows(self, number: int, source: Source, rows: np.ndarray) -> Batch:
+        with during("loading the batch of step 1"):
+            return self.read(Samples(np.full_like(rows, number), shuffled(rows, len(source), self.seed), rows))
+
+    def _find_shared_fields(self) -> DTypes:
+        """Returns the types of a mixture's fields. It refuses sources whose examples would not make one batch."""
+        batches = [
+            self._first_training_rows(number, source, np.arange(1))
+            for number, source in enumerate(self.sources.values())
+        ]
+        rows = [fields(numeric(batch)) for batch in batches]
+        shapes = [
+            sorted(f"{'/'.join(path)} {column.shape[1:]}" for path, column in row.items() if path != (ROW_SOURCES,))
+            for row in rows
+        ]
+        names = list(self.readers)
+        for name, shape in zip(names, shapes, strict=True):
+            if shape != shapes[0]:
+                raise ConfigError(
+                    f"the examples of {names[0]} have {listing(shapes[0]) or 'no numbers'}, and those of {name} have "
+                    f"{listing(shape) or 'none'}. Give all sources the same fields and shapes, "
+                    "in the task's `prepare` or `transform`."
+                )
+        return {path: np.result_type(*(row[path] for row in rows)) for path in rows[0]}
+
+
+def _read(readers: Sequence[Reader], shared_fields: DTypes, seeds_globals: bool, samples: Samples) -> Read:
+    """Reads a batch. That of a mixture keeps only the `shared_fields`, in types that hold any source's values."""
+    seeds = samples.seeds or [reader.seed for reader in readers]
+    if not shared_fields:  # All the rows are of one source.
+        number = samples.sources[0]
+        return readers[number].read(samples.indices, samples.positions, seeds[number], seeds_globals=seeds_globals)
+    batches = []
+    problems: list[str] = []
+    for number in np.unique(samples.sources).tolist():
+        rows = samples.sources == number
+        read = readers[number].read(
+            samples.indices[rows], samples.positions[rows], seeds[number], seeds_globals=seeds_globals
+        )
+        flat = fields(read.batch)
+        batches.append(
+            trees.nest((path, _at_least(flat[path], dtype)) for path, dtype in shared_fields.items() if path in flat)
+        )
+        problems += read.problems
+    return Read(in_row_order(batches, samples.sources), tuple(problems))
 
 
 class _InProcesses:
-    """Reads in worker processes. The first batch is also read here, to be sure that they give the same."""
+    """Reads in worker processes. None of their batches is used before one has been compared with this process's own.
 
-    def __init__(self, pool: parallel.Pool, read_here: _BatchReader, most_bytes: float = math.inf) -> None:
+    If they cannot do the work and are not required, this process does it. It gives the same examples, since its threads
+    take turns at the global generators. Processes are only faster.
+    """
+
+    def __init__(
+        self, pool: parallel.Pool, read_here: Callable[[Samples], Read], most_bytes: float, *, is_required: bool
+    ) -> None:
         self._pool = pool
         self._read_here = read_here
+        self._most_bytes = most_bytes
+        self._is_required = is_required
+        self._function: parallel.Function | None = None
         self._lock = threading.Lock()
         self._is_compared = False
-        with _sending():
-            self._function = parallel.Function(read_here, most_bytes)
+        self._has_given_up = False
 
     def __call__(self, samples: Samples) -> Read:
-        with _sending():
+        if self._has_given_up:
+            return self._read_here(samples)
+        try:
+            return self._read_in_worker(samples)
+        except Exception as error:
+            if self._is_required or (self._is_compared and not self._has_given_up):
+                raise
+            read = self._read_here(samples)  # If the data itself is at fault, this raises too.
+            self._give_up(first_line(error).removeprefix("data.worker_kind: ").partition(". ")[0])
+            return read
+
+    def _read_in_worker(self, samples: Samples) -> Read:
+        try:
+            with self._lock:
+                self._function = self._function or parallel.Function(self._read_here, self._most_bytes)
             read, warnings = self._pool.call(self._function, samples)
+        except parallel.UnsendableError as error:
+            problem = f"the task or the data cannot be pickled for a worker process ({error})."
+            raise ConfigError(f"{problem} Open such values on first use, or use threads.", "data.worker_kind") from None
         parallel.show_warnings(warnings)
         with self._lock:
-            is_first = not self._is_compared
-            self._is_compared = True
-        if is_first:
-            self._compare(samples, read)
+            if not self._is_compared:
+                self._compare(samples, read)
+                self._is_compared = True
         return read
 
     def _compare(self, samples: Samples, read: Read) -> None:
         def here() -> str:
-            return fingerprint.of_examples([self._read_here(samples).batch])
+            return digest_examples([self._read_here(samples).batch])
 
         first = here()
-        if first != fingerprint.of_examples([read.batch]) and first == here():  # Random data differs in any case.
+        if first != digest_examples([read.batch]) and first == here():  # Random data differs in any case.
             raise ConfigError(
                 "a worker process gives other examples than this one. It imports your modules anew, so it misses a "
                 "global that was set later. Make that value an attribute of the task, or use threads.",
                 "data.worker_kind",
             )
 
-
-class _InProcessesIfPossible:
-    """Reads in worker processes if the first batch shows that they can do the work, and otherwise in this one.
-
-    Both give the same examples, since threads take turns at the global generators. Processes are only faster.
-    """
-
-    def __init__(self, pool: parallel.Pool, read_here: _BatchReader, count: int) -> None:
-        self._pool = pool
-        self._read_here = read_here
-        self._most_bytes = psutil.virtual_memory().available * _SHARE_FOR_COPIES / count
-        self._lock = threading.Lock()
-        self._read: Callable[[Samples], Read] | None = None
-
-    def __call__(self, samples: Samples) -> Read:
+    def _give_up(self, cause: str) -> None:
         with self._lock:
-            if not self._read:
-                self._read, first = self._choose(samples)
-                return first
-        return self._read(samples)
-
-    def _choose(self, samples: Samples) -> tuple[Callable[[Samples], Read], Read]:
-        try:
-            in_processes = _InProcesses(self._pool, self._read_here, self._most_bytes)
-            return in_processes, in_processes(samples)
-        except Exception as error:
-            first = self._read_here(samples)  # If the data itself is at fault, this raises too.
-            self._pool.close()
-            cause = first_line(error).removeprefix("data.worker_kind: ").partition(". ")[0]
-            console.say(f"The examples use a global random generator, and load one at a time, because {cause}.")
-            return self._read_here, first
+            if not self._has_given_up:
+                self._has_given_up = True
+                self._pool.close()
+                console.say(f"The examples use a global random generator, and load one at a time, because {cause}.")
 
 
-@contextlib.contextmanager
-def _sending() -> Iterator[None]:
-    try:
-        yield
-    except parallel.UnsendableError as error:
-        problem = f"the task or the data cannot be pickled for a worker process ({error})."
-        raise ConfigError(f"{problem} Open such values on first use, or use threads.", "data.worker_kind") from None
+def _seeded(entropy: list[int]) -> contextlib.AbstractContextManager[None]:
+    (seed,) = np.random.SeedSequence([*entropy, 1]).generate_state(1, np.uint64).tolist()
+    return parallel.seeded_generators(seed)
 
 
-def make_loader(
-    readers: Sequence[Reader], names: Sequence[str], config: DataConfig, bad: BadExamples, leases: Sequence[Lease]
-) -> DataLoader:
-    """Returns the loader of one source or, with `names`, of a mixture."""
-    gains_from_processes = config.threads and not all(reader.is_quick for reader in readers)
-    loader = DataLoader(
-        readers=tuple(readers),
-        names=tuple(names),
-        threads=config.threads,
-        pool=parallel.Pool(config.threads) if config.worker_kind == "processes" and gains_from_processes else None,
-        global_generators=_GlobalGenerators(pool=parallel.Pool(config.threads)),
-        bad=bad,
-        leases=leases,
-    )
-    return dataclasses.replace(loader, shared_fields=_shared_fields(loader)) if names else loader
+@functools.cache
+def _requests() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE, "elf-ranges")
 
 
-def without_marks(batch: Batch) -> Batch:
-    return {name: column for name, column in batch.items() if name != ROW_SOURCES}
-
-
-def _shared_fields(loader: DataLoader) -> dict[FieldPath, np.dtype]:
-    """Returns the types of a mixture's fields. It refuses sources whose examples would not make one batch."""
-    rows = [fields(numeric(without_marks(single.first_batch(1, np.arange(1))))) for single in loader.singles()]
-    shapes = [{"/".join(path): column.shape[1:] for path, column in row.items()} for row in rows]
-    for name, shape in zip(loader.names, shapes, strict=True):
-        if shape != shapes[0]:
-            first = _list_shapes(shapes[0])
-            other = _list_shapes(shape)
-            raise ConfigError(
-                f"the examples of {loader.names[0]} have {first or 'no numbers'}, and those of {name} have "
-                f"{other or 'none'}. Give all sources the same fields and shapes, "
-                "in the task's `prepare` or `transform`."
-            )
-    return {path: np.result_type(*(row[path] for row in rows)) for path in rows[0]}
-
-
-def _list_shapes(shapes: dict[str, tuple[int, ...]]) -> str:
-    return listing(f"{field} {shape}" for field, shape in sorted(shapes.items()))
+def _copy(value: Any) -> Any:
+    """Returns a copy of an array or a list. A transform may work in place, and that must not change the data set."""
+    return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
 def _at_least(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Widens numbers to this type. Anything else stays as it is, for the check of the batch to name."""
     return column.astype(np.result_type(column, dtype), copy=False) if column.dtype.kind in NUMBER_KINDS else column
-
-
-def _marked(read: Read, source: int) -> Read:
-    """Adds a column that has the source's number in each row, or -1 where the row stands in for a bad example."""
-    rows = len(next(iter(fields(read.batch).values())))
-    marks = np.full(rows, source, np.int32)
-    if read.is_bad is not None:
-        marks[read.is_bad] = -1
-    return read._replace(batch=read.batch | {ROW_SOURCES: marks})

@@ -1,8 +1,9 @@
-"""Iterators that run ahead in a thread.
+"""Threads and worker processes that run ahead of training, and the global random generators that threads share.
 
-Worker processes, for work that plain Python cannot do in threads.
+One thread at a time drives each worker process, so a worker's death is an error in that thread.
 
-One thread at a time drives each worker, so a worker's death is an error in that thread.
+Libraries such as torchvision draw from the global generators of Python, NumPy and PyTorch. Code that uses one is given
+them seeded for each example, and by one thread at a time.
 """
 
 import collections
@@ -10,8 +11,10 @@ import contextlib
 import functools
 import io
 import math
+import os
 import pickle
 import queue
+import random
 import signal
 import sys
 import threading
@@ -20,7 +23,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import cloudpickle
 import jax
@@ -33,45 +36,49 @@ from elf.config.schema import Natural, validate
 from elf.errors import RunError, under
 
 T = TypeVar("T")
+Warnings = list[tuple[str, type[Warning]]]
 _CLOSE_SECONDS = 1.5
+# A program may have set these in Python. They change what JAX computes.
+_JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+_GENERATORS_LOCK = threading.RLock()  # Training and evaluation may load at the same time, so they share it.
 
 
-class _Channel:
-    """The queue between the two threads. The producer holds only this, so a dropped Prefetcher can be collected."""
+def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = None) -> "Prefetcher[Any]":
+    """Returns an iterator over the same items, of which a thread keeps the next `size` on the devices.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.items: collections.deque[Any] = collections.deque()
-        self.ending: BaseException | None = None  # It is raised after the last item.
-        self.changed = threading.Condition()
+    They are placed with `sharding`, or on the default device. A size of 0 uses no thread. An exception from `iterator`
+    arrives after the items before it. Call `close()` on the result to stop early.
+    """
 
-    def produce(self, source: Iterator[Any], *, enable_x64: bool) -> None:
-        try:
-            with jax.enable_x64(enable_x64):  # A new thread does not inherit a `with jax.enable_x64()`.
-                while self._wait_for_room():
-                    item = next(source)
-                    with self.changed:
-                        self.items.append(item)
-                        self.changed.notify_all()
-        except BaseException as ending:
-            with self.changed:
-                self.ending = self.ending or ending
-                self.changed.notify_all()
-        finally:
-            _close(source)
+    def place(item: Any) -> Any:
+        # On a CPU the device array may share the host's buffer, which a loader is free to fill again.
+        copied = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, item)
+        return jax.device_put(copied, sharding)
 
-    def _wait_for_room(self) -> bool:
-        """Waits until another item fits, and returns True. It returns False once the channel is shut."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.ending is not None or len(self.items) < self.size)
-            return self.ending is None
+    with under("size"):
+        return Prefetcher(map(place, iterator), validate(Natural, size))
 
-    def shut(self) -> None:
-        with self.changed:
-            self.items.clear()
-            self.size = 0
-            self.ending = StopIteration()
-            self.changed.notify_all()
+
+def parallel_ordered(
+    work_through: Callable[[range], Iterator[T]], work: range, threads: int, patience: float | None = None
+) -> Generator[Any, None, None]:
+    """Yields one item for each element of `work`, in order, while threads compute the next ones.
+
+    Each thread calls `work_through` once with its share of `work`, and it yields an item for each element of that.
+    If an item takes longer than `patience` seconds, a None is yielded before it.
+    """
+    count = max(1, min(threads, len(work)))
+    queue_size = 2 if threads else 0
+    workers = [Prefetcher(work_through(work[first::count]), queue_size) for first in range(count)]
+    try:
+        with contextlib.suppress(StopIteration):
+            while workers:
+                for worker in workers:
+                    if threads and not worker.ready(patience):
+                        yield None
+                    yield next(worker)
+    finally:
+        _close_all(workers)
 
 
 class Prefetcher(Generic[T]):
@@ -124,6 +131,44 @@ class Prefetcher(Generic[T]):
         self.close()
 
 
+class _Channel:
+    """The queue between the two threads. The producer holds only this, so a dropped Prefetcher can be collected."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.items: collections.deque[Any] = collections.deque()
+        self.ending: BaseException | None = None  # It is raised after the last item.
+        self.changed = threading.Condition()
+
+    def produce(self, source: Iterator[Any], *, enable_x64: bool) -> None:
+        try:
+            with jax.enable_x64(enable_x64):  # A new thread does not inherit a `with jax.enable_x64()`.
+                while self._wait_for_room():
+                    item = next(source)
+                    with self.changed:
+                        self.items.append(item)
+                        self.changed.notify_all()
+        except BaseException as ending:
+            with self.changed:
+                self.ending = self.ending or ending
+                self.changed.notify_all()
+        finally:
+            _close(source)
+
+    def _wait_for_room(self) -> bool:
+        """Waits until another item fits, and returns True. It returns False once the channel is shut."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.ending is not None or len(self.items) < self.size)
+            return self.ending is None
+
+    def shut(self) -> None:
+        with self.changed:
+            self.items.clear()
+            self.size = 0
+            self.ending = StopIteration()
+            self.changed.notify_all()
+
+
 def _close_all(prefetchers: Sequence[Prefetcher[Any]]) -> None:
     for prefetcher in prefetchers:
         prefetcher._shut()
@@ -138,50 +183,6 @@ def _close_all(prefetchers: Sequence[Prefetcher[Any]]) -> None:
 def _close(source: Iterator[Any]) -> None:
     if isinstance(source, Generator):
         source.close()
-
-
-def prefetch_to_device(iterator: Iterable[Any], size: int = 2, sharding: Any = None) -> Prefetcher[Any]:
-    """Returns an iterator over the same items, of which a thread keeps the next `size` on the devices.
-
-    They are placed with `sharding`, or on the default device. A size of 0 uses no thread. An exception from `iterator`
-    arrives after the items before it. Call `close()` on the result to stop early.
-    """
-
-    def place(item: Any) -> Any:
-        # On a CPU the device array may share the host's buffer, which a loader is free to fill again.
-        copied = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, item)
-        return jax.device_put(copied, sharding)
-
-    with under("size"):
-        return Prefetcher(map(place, iterator), validate(Natural, size))
-
-
-def parallel_ordered(
-    work_through: Callable[[range], Iterator[T]], work: range, threads: int, patience: float | None = None
-) -> Generator[Any, None, None]:
-    """Yields one item for each element of `work`, in order, while threads compute the next ones.
-
-    Each thread calls `work_through` once with its share of `work`, and it yields an item for each element of that.
-    If an item takes longer than `patience` seconds, a None is yielded before it.
-    """
-    count = max(1, min(threads, len(work)))
-    queue_size = 2 if threads else 0
-    workers = [Prefetcher(work_through(work[first::count]), queue_size) for first in range(count)]
-    try:
-        with contextlib.suppress(StopIteration):
-            while workers:
-                for worker in workers:
-                    if threads and not worker.ready(patience):
-                        yield None
-                    yield next(worker)
-    finally:
-        _close_all(workers)
-
-
-Warnings = list[tuple[str, type[Warning]]]
-
-# A program may have set these in Python. They change what JAX computes.
-_JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
 class UnsendableError(Exception):
@@ -276,8 +277,6 @@ class _Worker:
 
 
 def _environment(threads: int | None) -> dict[str, str]:
-    import jax  # A worker that needs no JAX does not import it.
-
     variables = {name.upper(): str(getattr(jax.config, name)) for name in _JAX_OPTIONS}
     variables["JAX_PLATFORMS"] = "cpu"  # The accelerators belong to the run.
     if threads:
@@ -340,3 +339,76 @@ def _portable(error: Exception) -> Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     error.add_note(note)
     return error
+
+
+@contextlib.contextmanager
+def seeded_generators(seed: int) -> Iterator[None]:
+    """Gives the block the generators with this seed of 64 bits, and afterwards puts back the program's own states."""
+    with _GENERATORS_LOCK, contextlib.ExitStack() as stack:
+        for generator in _generators():
+            stack.callback(generator.set_state, generator.get_state())
+            generator.seed(seed)
+        yield
+
+
+def watch_generators(function: Callable[[], T]) -> tuple[T, bool]:
+    """Returns what the function gives, and whether it has seeded a global generator or drawn from one."""
+    seed = int.from_bytes(os.urandom(8))
+
+    def draws() -> list[float]:
+        return [generator.draw() for generator in _generators()]
+
+    with seeded_generators(seed):
+        untouched = draws()
+    with seeded_generators(seed):
+        with _noting_restores() as restores:
+            result = function()
+        return result, bool(restores) or draws() != untouched
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    draw: Callable[[], float]
+
+
+def _generators() -> list[_Generator]:
+    def seed_numpy(seed: int) -> None:
+        np.random.seed(divmod(seed, 2**32))
+
+    generators = [
+        _Generator(random.seed, random.getstate, random.setstate, random.random),
+        _Generator(seed_numpy, lambda: np.random.get_state(legacy=False), np.random.set_state, np.random.random),
+    ]
+    torch: Any = sys.modules.get("torch")  # Code that uses it has imported it.
+    if default := getattr(torch, "default_generator", None):
+
+        def draw() -> float:
+            return torch.rand((), generator=default, device="cpu").item()
+
+        generators.append(_Generator(default.manual_seed, default.get_state, default.set_state, draw))
+    return generators
+
+
+@contextlib.contextmanager
+def _noting_restores() -> Iterator[set[str]]:
+    """Notes the calls that put a state back, as `torch.random.fork_rng` does. Such code leaves no other trace."""
+    calls: set[str] = set()
+
+    def noting(name: str, setter: Callable[..., Any]) -> Callable[..., Any]:
+        def set_state(*arguments: Any, **options: Any) -> Any:
+            calls.add(name)
+            return setter(*arguments, **options)
+
+        return set_state
+
+    setters = {"random": "setstate", "numpy.random": "set_state"}
+    setters |= dict.fromkeys(["torch", "torch.random"], "set_rng_state")
+    with contextlib.ExitStack() as stack:
+        for module_name, name in setters.items():
+            module = sys.modules.get(module_name)
+            if setter := getattr(module, name, None):
+                stack.callback(setattr, module, name, setter)
+                setattr(module, name, noting(name, setter))
+        yield calls

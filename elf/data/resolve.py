@@ -1,42 +1,53 @@
-"""Resolves a source string, which says where the data is and which of its rows to use, to its shards."""
+"""Resolves a source string, which says where the data is and which of its rows to use, to a dataset."""
 
+import collections
 import functools
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import bracex
+from wcmatch import glob
+
 from elf.config.imports import find_function, keywords
-from elf.data import leaks, preparing, shards
+from elf.data import leaks
+from elf.data.cache import store
 from elf.data.cache.blocks import RangeFile
 from elf.data.cache.store import Identity
 from elf.data.config import DataConfig
+from elf.data.dataset import WHOLE, Bounds, Dataset, Origin, Shard
 from elf.data.formats import arrow, images, lines, tar, tokens
-from elf.data.shards import WHOLE, Bounds, Origin, Shard, ShardSet
-from elf.data.source import Columns, Source, name_row
-from elf.errors import ConfigError, suggest
+from elf.data.formats.python import ListOfRows, as_source
+from elf.data.source import Columns, Source, name_example, name_row
+from elf.errors import ConfigError, listing, suggest, warn
 from elf.redaction import redacted
 from elf.storage import access, npz, paths, staging
 from elf.storage.datafiles import DataFile, Place
+from elf.storage.staging import CODECS
 
 _BOUND = r"\s*(-?\d{1,18}(?:\.\d{1,18})?\s*%|-?\d{1,18})?\s*"
 _SLICE = re.compile(rf"(.+)\[{_BOUND}:{_BOUND}\]", re.ASCII | re.DOTALL)
-_KINDS = (
+_WHAT_A_SOURCE_IS = (
     "A source is a .parquet, .jsonl, .txt, .tar, .bin, .npy or .npz file, a glob or a folder of them, "
     "a folder of images, a saved Hugging Face table, tfds:NAME@SPLIT, or python:module:function."
 )
-
-
-def from_python(data: Any, name: str, bounds: Bounds = WHOLE, origins: Sequence[Origin] = ()) -> ShardSet:
-    source = lines.source_of(data)
-    identity = None
-    if (key := getattr(data, "cache_key", None)) is not None:
-        text = preparing.as_text(key, "the source's")
-        identity = Identity(f"{name} {type(data).__qualname__} {text}", len(source))
-    shard = Shard(
-        name, "python", lambda: source, identity, class_names=source.class_names, origins=origins, where=source.where
-    )
-    return ShardSet(name, identity.address if identity else name, [shard], bounds)
+_KINDS = {
+    ".jsonl": "jsonl",
+    ".txt": "txt",
+    ".parquet": "parquet",
+    ".tar": "tar",
+    ".bin": "tokens",
+    ".npy": "tokens",
+    ".npz": "npz",
+}
+_COMPRESSED_KINDS = {".jsonl": "jsonl", ".json": "jsonl", ".txt": "txt"}  # C4 and Dolma name JSON lines .json.gz.
+_SUFFIXES = re.compile(rf"(.*?)(\.\w+)?({'|'.join(map(re.escape, CODECS))})?", re.DOTALL)
+_STRAY = re.compile(r"(.*/)?(_.*|.*\.(crc|md|json|ya?ml)|(readme|licen[cs]e|notice)(\.txt|\.rst)?)", re.IGNORECASE)
+_PACKED_ENDING = re.compile(r"\.(7z|br|bz2|gz|lz4|xz|zip|zstd?)$", re.IGNORECASE)
+_MAGIC = re.compile(r"[*?\[{]")
+_MOST_ALTERNATIVES = 10**6
 
 
 def resolve(
@@ -46,36 +57,48 @@ def resolve(
     rgb_fields: Collection[str] = ("image",),
     *,
     is_new_training_data: bool = False,
-) -> ShardSet:
+) -> Dataset:
     """Finds the data that a source string names.
 
     `classes` are the training data's, for a folder of images. Images in `rgb_fields` are turned into RGB bytes. With
     `is_new_training_data`, a folder is refused if it holds several splits, or if data in it would be left out.
     """
     if text.startswith("tfds:"):
-        return ShardSet(text, text, [_tfds_shard(text, config)])
+        return Dataset(text, text, [_tfds_shard(text, config)])
     where, bounds = _split_slice(text)
     if where.startswith("python:"):
         function = find_function(where.removeprefix("python:"))
         for name, parameter in keywords(function).items():
             if parameter.default is parameter.empty:
                 raise ConfigError(f"{where} is called with no arguments, but it needs {name!r}. Give that a default.")
-        return from_python(function(), text, bounds, [Origin(where)])
+        return from_python(function(), text, config, bounds, [Origin(where)])
     place = Place(where)
     if not place.exists():
         files = _glob(where, place, strict=is_new_training_data)
     elif file := place.as_file():
-        files = [file] if shards.kind_of(file.name) else []
+        files = [file] if _kind_of(file.name) else []
     else:
         found = place.files_below()
         if is_new_training_data:
             _check_training_folder(where.rstrip("/"), found)
-        if shard := _folder_shard(place, found, classes, rgb_fields):
-            return ShardSet(redacted(text), place.address, [shard], bounds)
-        files = shards.shards_among(where, found, strict=is_new_training_data)
+        if shard := _folder_shard(place, found, config, classes, rgb_fields):
+            return Dataset(redacted(text), place.address, [shard], bounds)
+        files = _shards_among(where, found, strict=is_new_training_data)
     if not files:
-        raise ConfigError(f"elf cannot read {where!r}. {_KINDS}")
-    return ShardSet(redacted(text), place.address, _file_shards(files, config, rgb_fields), bounds)
+        raise ConfigError(f"elf cannot read {where!r}. {_WHAT_A_SOURCE_IS}")
+    return Dataset(redacted(text), place.address, _file_shards(files, config, rgb_fields), bounds)
+
+
+def from_python(
+    data: Any, name: str, config: DataConfig, bounds: Bounds = WHOLE, origins: Sequence[Origin] = ()
+) -> Dataset:
+    source = ListOfRows(data) if isinstance(data, list | tuple) else as_source(data)
+    identity = None
+    if (key := getattr(data, "cache_key", None)) is not None:
+        text = store.key_text(key, "the source's")
+        identity = Identity(f"{name} {type(data).__qualname__} {text}", len(source))
+    shard = Shard(name, "python", lambda: source, config, identity, source.class_names, origins, source.where)
+    return Dataset(name, identity.address if identity else name, [shard], bounds)
 
 
 def _split_slice(text: str) -> tuple[str, Bounds]:
@@ -87,20 +110,143 @@ def _split_slice(text: str) -> tuple[str, Bounds]:
 
 
 def _glob(where: str, place: Place, *, strict: bool) -> list[DataFile]:
-    found = shards.matching(where) if shards.is_glob(where) else {}
+    found = _matching(where) if _MAGIC.search(where) else {}
     if not found:
         what = "no file matches" if "*" in where or "{" in where else "there is no file or folder"
         raise ConfigError(f"{what} {where!r}. {_hint(place)}")
     if all(map(images.is_image, found)):
         raise ConfigError(f"{where!r} matches images. Give their folder, without a glob.")
-    return shards.shards_among(where, found, strict=strict)
+    return _shards_among(where, found, strict=strict)
 
 
 def _hint(place: Place) -> str:
     if place.address.endswith("]"):
         return "A slice is written as in [:90%] or [100:200]."
     suggestion = suggest(place.path.name, paths.neighbours(place.path)) if place.path else ""
-    return suggestion if suggestion.startswith("Did") else _KINDS
+    return suggestion if suggestion.startswith("Did") else _WHAT_A_SOURCE_IS
+
+
+def _matching(text: str) -> dict[str, DataFile]:
+    """Returns the files that a glob matches, by their relative names. Folders that exist are taken literally."""
+    first, separator, rest = text.partition("::")  # Only the first part of a chain of addresses is a pattern.
+    parts = first.split("/")
+
+    def place(count: int) -> Place:
+        folder = "/".join(parts[:count]) + "/" if count else "."
+        return Place(folder + separator + rest)
+
+    count = next((number for number, part in enumerate(parts) if _MAGIC.search(part)), len(parts) - 1)
+    while count < len(parts) - 1 and place(count + 1).exists():
+        count += 1
+    pattern = "/".join(parts[count:])
+    if not place(count).exists():
+        return {}
+    found = place(count).files_below(None if "**" in pattern else pattern.count("/") + 1)
+    try:
+        alternatives = bracex.expand(pattern, limit=_MOST_ALTERNATIVES)
+    except bracex.ExpansionLimitException:
+        raise ConfigError(f"the braces in {text!r} make over {_MOST_ALTERNATIVES:,} names. Use * instead.") from None
+    named = [name for name in alternatives if not _MAGIC.search(name)]
+    missing = [name for name in named if name not in found]
+    if missing and len(missing) < len(named):
+        raise ConfigError(f"{text!r} names files that are not there: {listing(missing)}. Add them, or narrow it.")
+    patterns = [name for name in alternatives if _MAGIC.search(name)]
+    matched = glob.globfilter(list(found), patterns, flags=glob.GLOBSTAR | glob.CASE, limit=0) if patterns else []
+    return {name: found[name] for name in (*named, *matched) if name in found}
+
+
+def _shards_among(source: str, files: Mapping[str, DataFile], *, strict: bool) -> list[DataFile]:
+    """Returns the shards in the order of their names. It warns of other files, unless they are the usual strays.
+
+    With `strict`, a shard that would be left out because it is packed is an error.
+    """
+    by_kind = collections.defaultdict(list)
+    for name in sorted(files, key=lambda name: unicodedata.normalize("NFC", name)):
+        if not _STRAY.fullmatch(name):
+            by_kind[_kind_of(name)].append(name)
+    others = by_kind.pop(None, [])
+    if len(by_kind) > 1:
+        others += by_kind.pop("txt", [])
+    if len(by_kind) > 1:
+        firsts = [names[0] for names in by_kind.values()]
+        suffix = "".join(_parts(firsts[0])[1:])
+        raise ConfigError(
+            f"{source} has files of several formats, such as {listing(firsts)}. "
+            f"Choose one with a glob, as in *{suffix}."
+        )
+    if not by_kind:
+        return []
+    (names,) = by_kind.values()
+    if strict:
+        _refuse_packed_shards(source, names, others)
+    if others:
+        warn(f"{source}: left out files that are not shards like {names[0]}: {listing(others)}.")
+    _refuse_duplicates(source, names)
+    return [files[name] for name in names]
+
+
+def _refuse_duplicates(source: str, names: list[str]) -> None:
+    """Raises if a shard is there both plain and compressed. zstd keeps the file that it has compressed."""
+    seen: dict[tuple[str, str], str] = {}
+    for name in names:
+        other = seen.setdefault(_parts(name)[:2], name)
+        if other != name:
+            raise ConfigError(f"{source} has both {other} and {name}, so their rows would count twice. Use a glob.")
+
+
+def _refuse_packed_shards(source: str, names: list[str], others: list[str]) -> None:
+    shards = {_parts(name)[:2] for name in names}
+    suffixes = {suffix for _, suffix in shards}
+    for other in others:
+        stem, suffix, _ = _parts(_PACKED_ENDING.sub("", other))
+        if suffix in suffixes and (stem, suffix) not in shards:
+            raise ConfigError(
+                f"{source} has {other}, which elf cannot read, so its rows would be missing. Unpack it, "
+                f"or leave it out with a glob, as in *{''.join(_parts(names[0])[1:])}."
+            )
+
+
+def _kind_of(name: str) -> str | None:
+    """Returns the format of a file with this name, or None if elf does not read it."""
+    _, suffix, codec = _parts(name)
+    return (_COMPRESSED_KINDS if codec else _KINDS).get(suffix)
+
+
+def _parts(name: str) -> tuple[str, str, str]:
+    """Returns the stem, the suffix of the format and that of any compression."""
+    match = _SUFFIXES.fullmatch(name.lower())
+    assert match
+    return name[: match.end(1)], match[2] or "", match[3] or ""
+
+
+def _is_image_folder(names: Collection[str]) -> bool:
+    """Returns whether a folder with these files holds images, rather than shards.
+
+    Captions, arrays and a table of metadata may lie beside images, and a figure may lie beside shards.
+    """
+    image_names = [name for name in names if images.is_image(name)]
+    classes = {name.partition("/")[0] for name in image_names if "/" in name}
+    beside = [name for name in names if name.partition("/")[0] not in classes and not name.startswith("metadata.")]
+    kinds = [_kind_of(name) for name in beside if not _STRAY.fullmatch(name)]
+    if not classes and kinds.count("txt") > len(image_names):
+        return False
+    shards = [kind for kind in kinds if kind not in (None, "txt", "npz")]
+    return len(classes) > 1 or len(image_names) > len(shards)
+
+
+def _check_training_folder(where: str, found: Collection[str]) -> None:
+    if _is_table(found):
+        return
+    if _is_image_folder(found):
+        image_names = list(filter(images.is_image, found))
+        leaks.refuse_split_folders(where, image_names)
+        images.refuse_loose_images(where, image_names)
+    else:
+        leaks.refuse_split_files(where, [name for name in found if _kind_of(name) and not _STRAY.fullmatch(name)])
+
+
+def _is_table(found: Collection[str]) -> bool:
+    return "dataset_dict.json" in found or arrow.is_table(found)
 
 
 def _tfds_shard(text: str, config: DataConfig) -> Shard:
@@ -108,42 +254,21 @@ def _tfds_shard(text: str, config: DataConfig) -> Shard:
 
     split = tfds.find(text.removeprefix("tfds:"), config.tfds_root)
     identity = Identity(f"{config.tfds_root} {text}", split.identity())
-    files = [Path(part.filename) for part in split.parts]
     origins = [Origin(str(part.filename), rows=tfds.rows_of(part)) for part in split.parts]
-    watched = [] if split.copy else [file for path in files if (file := Place(str(path)).as_file())]
-    return Shard(
-        text,
-        "tfds",
-        split.read,
-        identity,
-        class_names=split.class_names,
-        origins=origins,
-        where="example {}".format,
-        watched=watched,
-    )
-
-
-def _check_training_folder(where: str, found: Collection[str]) -> None:
-    if _is_table(found):
-        return
-    if shards.is_image_folder(found):
-        image_names = list(filter(images.is_image, found))
-        leaks.refuse_split_folders(where, image_names)
-        images.refuse_loose_images(where, image_names)
-    else:
-        leaks.refuse_split_files(where, list(filter(shards.is_shard, found)))
-
-
-def _is_table(found: Collection[str]) -> bool:
-    return "dataset_dict.json" in found or arrow.is_table(found)
+    watched = [] if split.copy else [file for origin in origins if (file := Place(origin.address).as_file())]
+    return Shard(text, "tfds", split.read, config, identity, split.class_names, origins, name_example, watched=watched)
 
 
 def _folder_shard(
-    place: Place, found: Mapping[str, DataFile], classes: tuple[str, ...] | None, rgb_fields: Collection[str]
+    place: Place,
+    found: Mapping[str, DataFile],
+    config: DataConfig,
+    classes: tuple[str, ...] | None,
+    rgb_fields: Collection[str],
 ) -> Shard | None:
     """Returns the saved table or the images in a folder, or None if it holds neither."""
     is_table = _is_table(found)
-    if not (is_table or shards.is_image_folder(found)):
+    if not (is_table or _is_image_folder(found)):
         return None
 
     def local_folder() -> Path:
@@ -156,6 +281,7 @@ def _folder_shard(
             place.address,
             "table",
             lambda: arrow.read_table(local_folder(), rgb_fields),
+            config,
             Identity(place.address, stamps, rgb_fields),
             class_names=arrow.table_class_names(found),
             # The first file stands for the whole table, since a slice counts across all of them.
@@ -169,6 +295,7 @@ def _folder_shard(
         place.address,
         "images",
         lambda: folder.read(local_folder()),
+        config,
         identity,
         class_names=folder.class_names,
         origins=[_origin(found[name]) for name, _ in folder.files],
@@ -183,7 +310,7 @@ def _origin(file: DataFile) -> Origin:
 
 def _file_shards(files: Sequence[DataFile], config: DataConfig, rgb_fields: Collection[str]) -> list[Shard]:
     """Returns files of one format. Only the first is opened, and only if it is Parquet."""
-    kind = shards.kind_of(files[0].name)
+    kind = _kind_of(files[0].name)
     assert kind
     first = arrow.Parquet(files[0]) if kind == "parquet" else None
     image_features = first.image_features if first is not None else {}
@@ -217,10 +344,12 @@ def _file_shards(files: Sequence[DataFile], config: DataConfig, rgb_fields: Coll
             str(file),
             kind,
             reader,
+            config,
             identity,
             class_names=class_names,
             origins=[_origin(file)] if file.size else [],
-            size=file.size,
+            size=0 if kind == "tokens" else file.size,
+            is_alone=len(files) == 1,
             is_remote=not file.is_local,
             with_index=with_index,
             where=where,

@@ -4,33 +4,43 @@ import abc
 import bisect
 import dataclasses
 import functools
+import itertools
+import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from elf import console, trees
 from elf.cluster import stalls
-from elf.config.schema import show
-from elf.data import checksums
-from elf.data.columns import LazyArray, as_column, of_table
+from elf.data.examples import (
+    DTypes,
+    FieldPath,
+    Where,
+    as_example,
+    checksum,
+    checksum_cost,
+    collate,
+    fields,
+    in_row_order,
+    is_dense,
+    is_numbers,
+    map_fields,
+    stack,
+)
 from elf.errors import ConfigError, during, listing
 from elf.redaction import redacted
 from elf.storage.datafiles import DataFile, crc32c
 from elf.task import Batch
 
-FieldPath = tuple[str, ...]
-"""The keys that lead to a field through an example's nested mappings and named tuples."""
 Gaps = dict[FieldPath, int]
-"""By field: the first row that has no numbers there, although other rows do."""
+"""Each field's first gap: a row that has a null, text or nothing there, although other rows have numbers."""
 ClassNames = Mapping[str, tuple[str, ...]]
 """The names of each field's classes, in the order of their numbers."""
 Reject = Callable[[int, Exception], None]
 """Takes the index of an unreadable row and its error. It raises, or else the row is skipped."""
-
-NUMBER_KINDS = "biufc"
-"""NumPy's kinds for booleans, signed and unsigned integers, floats and complex numbers."""
+name_example: Where = "example {}".format
 
 _LAST_READ = threading.local()
 
@@ -52,7 +62,9 @@ class Content(NamedTuple):
 
     @classmethod
     def of_file(cls, file: DataFile) -> "Content":
-        return cls("file", 0, checksums.cost_of_file(file), lambda: {"file": crc32c(file.read, range(file.size))})
+        return cls(
+            "file", 0, file.size if file.is_local else math.inf, lambda: {"file": crc32c(file.read, range(file.size))}
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +76,7 @@ class FlatArray:
     """Returns the values from a start to a stop, both within the array."""
     ends: Callable[[], np.ndarray]
     """Returns the position at which each row ends."""
-    where: Callable[[int], str]
+    where: Where
     """Returns the words that name a position in a message."""
 
     def __len__(self) -> int:
@@ -77,7 +89,7 @@ class FlatArray:
         return self.read(start, max(start, stop))
 
     @classmethod
-    def of_rows(cls, rows: Sequence[np.ndarray], where_row: Callable[[int], str]) -> Self:
+    def of_rows(cls, rows: Sequence[np.ndarray], where_row: Where) -> Self:
         values = np.concatenate(rows) if rows else np.zeros(0, np.int32)
         ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
 
@@ -89,6 +101,8 @@ class FlatArray:
 
 class Source(abc.ABC):
     class_names: ClassNames = {}
+    types: DTypes = {}
+    """The type of each field that holds numbers, where that is known without reading the rows."""
     is_one_text = False
     """Whether the rows are the lines of one text, rather than examples that stand alone."""
     is_tokens = False
@@ -123,6 +137,14 @@ class Source(abc.ABC):
     def contents(self, rows: range) -> list[Content] | None:
         """Returns parts that cover these rows, for a resume to compare. It is None if they would have to be decoded."""
         return None
+
+    def arrays(self) -> Batch | None:
+        """Returns all rows as one batch, if each field is one array that is at hand."""
+        return None
+
+    def first_gaps(self, rows: range) -> Gaps:
+        """Returns the gaps among these rows, as far as they are known without reading the rows."""
+        return {}
 
     def __getitem__(self, index: int) -> Batch:
         index = range(len(self))[index]
@@ -175,7 +197,7 @@ class Source(abc.ABC):
 
     def where(self, index: int) -> str:
         """Returns the words that name a row in a message: its file and line, if the source has them."""
-        return f"example {index}"
+        return name_example(index)
 
     def explain(self, index: int, losses: np.ndarray) -> tuple[str, str | None]:
         """Returns where the worst of a row comes from, and its text if it has any. `losses` are the row's own."""
@@ -194,6 +216,7 @@ class Wrapper(Source):
     def __init__(self, inner: Source) -> None:
         self.inner = inner
         self.class_names = inner.class_names
+        self.types = inner.types
         self.is_one_text = inner.is_one_text
         self.is_tokens = inner.is_tokens
         self.is_in_memory = inner.is_in_memory
@@ -210,6 +233,9 @@ class Wrapper(Source):
 
     def contents(self, rows: range) -> list[Content] | None:
         return self.inner.contents(rows)
+
+    def first_gaps(self, rows: range) -> Gaps:
+        return self.inner.first_gaps(rows)
 
 
 class _Part(Wrapper):
@@ -237,6 +263,10 @@ class _Part(Wrapper):
     def contents(self, rows: range) -> list[Content] | None:
         return self.inner.contents(self._rows[rows.start : rows.stop])
 
+    def first_gaps(self, rows: range) -> Gaps:
+        gaps = self.inner.first_gaps(self._rows[rows.start : rows.stop])
+        return {path: index - self._rows.start for path, index in gaps.items()}
+
     def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
         start = self._rows.start
         wanted = self._rows if rows is None else self._rows[rows.start : rows.stop]
@@ -244,47 +274,142 @@ class _Part(Wrapper):
             yield index - start, row
 
 
+class Joined(Source):
+    """Sources one after the other."""
+
+    def __init__(
+        self, parts: Sequence[Source], class_names: ClassNames, lengths: Callable[[], Sequence[int]] | None = None
+    ) -> None:
+        """`lengths` gives the parts' lengths without opening them."""
+        self.parts = parts
+        self._lengths = lengths
+        self.class_names = class_names
+        self.is_one_text = parts[0].is_one_text
+        self.is_tokens = parts[0].is_tokens
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(self._lengths() if self._lengths else map(len, self.parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def is_empty(self) -> bool:
+        return all(part.is_empty() for part in self.parts)
+
+    def example(self, index: int) -> Batch:
+        number, row = find_part(self._starts, index)
+        return self.parts[number].example(row)
+
+    def where(self, index: int) -> str:
+        number, row = find_part(self._starts, index)
+        return self.parts[number].where(row)
+
+    def take(self, indices: np.ndarray) -> Batch:
+        numbers = np.searchsorted(self._starts, indices, "right") - 1
+        distinct = np.unique(numbers).tolist()
+        if len(indices) < 4 * len(distinct):  # Each part has too few rows to gain from being asked once.
+            return super().take(indices)
+        return in_row_order([self.parts[n].take(indices[numbers == n] - self._starts[n]) for n in distinct], numbers)
+
+    def scan(self, rows: range | None, names: Collection[str] | None, reject: Reject) -> Iterator[tuple[int, Batch]]:
+        if rows is not None:
+            yield from super().scan(rows, names, reject)
+            return
+        start = end = 0  # The rows are counted as they come, since a part's length may take another pass over it.
+
+        def reject_here(index: int, error: Exception) -> None:
+            nonlocal end
+            end = start + index + 1
+            reject(start + index, error)
+
+        for part in self.parts:
+            for index, row in part.scan(None, names, reject_here):
+                end = start + index + 1
+                yield start + index, row
+            start = end
+
+    def column(self, field: str) -> np.ndarray | None:
+        columns: list[np.ndarray] = []
+        for part in self.parts:
+            if part.is_empty():
+                continue
+            column = part.column(field)
+            if column is None or (columns and column.shape[1:] != columns[0].shape[1:]):
+                return None
+            columns.append(column)
+        return np.concatenate(columns)
+
+    def streams(self, field: str) -> list[FlatArray]:
+        return [stream for part in self.parts for stream in part.streams(field)]
+
+    def contents(self, rows: range) -> list[Content] | None:
+        found = []
+        for part, own, _ in self._parts_within(rows):
+            if (contents := part.contents(own)) is None:
+                return None
+            found += contents
+        return found
+
+    def _parts_within(self, rows: range) -> Iterator[tuple[Source, range, int]]:
+        """Yields each part that has some of these rows, with their indices in it and the index of its first row."""
+        for part, (start, stop) in zip(self.parts, itertools.pairwise(self._starts), strict=True):
+            if own := range(max(rows.start, start) - start, min(rows.stop, stop) - start):
+                yield part, own, start
+
+
+class Mixture(Joined):
+    """The sources of a mixture. They may be of different kinds, and they already number their classes alike."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        super().__init__(sources, all_classes(source.class_names for source in sources))
+        self.is_one_text = all(source.is_one_text for source in sources)
+        self.is_tokens = all(source.is_tokens for source in sources)
+
+    @property
+    def mixed(self) -> Sequence[Source]:
+        return self.parts
+
+
 class Rows(Source):
-    """Examples that are read or decoded one at a time: `read(items[index])`."""
+    """Examples that are read or decoded one at a time."""
 
     def __init__(
         self,
-        items: Sequence[Any],
-        read: Callable[[Any], Any],
+        length: int,
+        read: Callable[[int], Any],
         class_names: ClassNames | None = None,
-        where: Callable[[int], str] | None = None,
+        where: Where = name_example,
     ) -> None:
-        self._items = items
+        self._length = length
         self._read = read
         self._where = where
         self.class_names = class_names or {}
 
-    def where(self, index: int) -> str:
-        return self._where(index) if self._where else super().where(index)
-
     def __len__(self) -> int:
-        return len(self._items)
+        return self._length
 
     def example(self, index: int) -> Batch:
         with during(f"reading example {index}"), stalls.waiting(f"example {index} of the data"):
-            return as_example(self._read(self._items[index]))
+            return as_example(self._read(index))
+
+    def where(self, index: int) -> str:
+        return self._where(index)
 
 
 class Columns(Source):
     """A dict of arrays, from which a whole batch is taken at once. A column of unequal rows is a sequence."""
 
-    def __init__(
-        self, columns: Batch, class_names: ClassNames | None = None, where: Callable[[int], str] | None = None
-    ) -> None:
-        self._where = where
+    def __init__(self, columns: Batch, class_names: ClassNames | None = None, where: Where = name_example) -> None:
         flat = fields(columns)
-        self._length = _common_length(flat)
         self.columns = columns
+        self._length = _common_length(flat)
+        self._where = where
         self.class_names = class_names or {}
-        self.is_even = all(map(_is_even, flat.values()))
-        """Whether every column is one array, so that all of its rows have the same shape."""
-        self.is_quick = self.is_even
-        self.is_in_memory = not any(isinstance(column, LazyArray | np.memmap) for column in flat.values())
+        self.types = {path: column.dtype for path, column in flat.items() if is_numbers(column)}
+        self.is_quick = all(map(is_dense, flat.values()))
+        self._is_lazy = any(isinstance(column, LazyArray) for column in flat.values())
+        self.is_in_memory = not (self._is_lazy or any(isinstance(column, np.memmap) for column in flat.values()))
 
     def __len__(self) -> int:
         return self._length
@@ -293,45 +418,68 @@ class Columns(Source):
         return map_fields(lambda column: _plain_text(column[index]), self.columns)
 
     def where(self, index: int) -> str:
-        return self._where(index) if self._where else super().where(index)
+        return self._where(index)
 
     def column(self, field: str) -> np.ndarray | None:
         column = self.columns.get(field)
         if isinstance(column, LazyArray):
             column = column[:]
-        return column if _is_even(column) else None
+        return column if is_dense(column) else None
+
+    def arrays(self) -> Batch | None:
+        return self.columns if self.is_quick else None
 
     def contents(self, rows: range) -> list[Content] | None:
-        columns = {"/".join(path): column for path, column in fields(self.columns).items()}
-        if any(isinstance(column, LazyArray) for column in columns.values()):
+        if self._is_lazy:
             return None
-        selected = {name: column[rows.start : rows.stop] for name, column in columns.items()}
-        cost = sum(map(checksums.cost_of_column, selected.values()))
-        return [Content("arrays", len(rows), cost, lambda: map_fields(checksums.of_values, selected))]
+        selected = {"/".join(path): column[rows.start : rows.stop] for path, column in fields(self.columns).items()}
+        cost = sum(map(checksum_cost, selected.values()))
+        return [Content("arrays", len(rows), cost, lambda: map_fields(checksum, selected))]
 
     def take(self, indices: np.ndarray) -> Batch:
-        if self.is_even:
+        if self.is_quick:
             return map_fields(lambda column: column[indices], self.columns)
         return trees.nest((path, self._taken(path, column, indices)) for path, column in fields(self.columns).items())
 
     def _taken(self, path: FieldPath, column: Any, indices: np.ndarray) -> Any:
-        if _is_even(column):
+        if is_dense(column):
             return column[indices]
         if isinstance(column, LazyArray) and (rows := column.take(indices)) is not None:
             return rows
         values = [column[index] for index in indices.tolist()]
-        return _stack("/".join(path), values, lambda row: self.where(int(indices[row])))
+        return stack("/".join(path), values, lambda row: self.where(int(indices[row])))
 
     def part(self, rows: range) -> Source:
-        if not self.is_even:
+        if not self.is_quick:
             return super().part(rows)
+        where = self._where  # A worker that is sent the part must not get all the columns with it.
         columns = map_fields(lambda column: column[rows.start : rows.stop], self.columns)
-        where = functools.partial(_shifted, self._where, rows.start) if self._where else None
-        return Columns(columns, self.class_names, where)
+        return Columns(columns, self.class_names, lambda index: where(rows.start + index))
 
 
-def _shifted(where: Callable[[int], str], start: int, index: int) -> str:
-    return where(start + index)
+class LazyArray:
+    """An array that stays in its file or store, as those of HDF5 and zarr do. Only the rows asked for are read."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._array).__module__.startswith("h5py."):  # It cannot be pickled, so a worker opens the file again.
+            return _open_hdf5, (self._array.file.filename, self._array.name)
+        return type(self), (self._array,)
+
+    def __len__(self) -> int:
+        return int(self._array.shape[0])
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return np.asarray(self._array[index])[()]
+
+    def take(self, indices: np.ndarray) -> np.ndarray | None:
+        """Returns these rows from one request, or None if they have to be read one at a time."""
+        if not hasattr(self._array, "chunks") or self._array.dtype.kind not in "biufc":
+            return None
+        distinct, repeats = np.unique(indices, return_inverse=True)  # HDF5 takes only increasing indices.
+        return np.asarray(self._array[distinct])[repeats]
 
 
 def name_row(file: object, index: int) -> str:
@@ -345,97 +493,15 @@ def find_part(starts: Sequence[int], index: int) -> tuple[int, int]:
     return number, index - starts[number]
 
 
-def as_source(data: Any) -> Source:
-    """Returns a source for a table, a dict of arrays, or anything with `__len__` and a `__getitem__` of dicts."""
-    if isinstance(data, Source):
-        return data
-    if (columns := of_table(data)) is not None:
-        return Columns(map_fields(as_column, columns))
-    if isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise ConfigError(
-            f"expected a dict of arrays, a table, or an object with __len__ and __getitem__, got {show(data)}. "
-            "An iterator cannot be resumed exactly, and a source string belongs in the config."
-        )
-    return Rows(range(len(data)), data.__getitem__)
-
-
-def as_example(value: Any) -> Batch:
-    if not isinstance(value, Mapping):
-        raise ConfigError(
-            f"an example must be a dict, such as {{'image': x, 'label': y}}, not a {type(value).__name__}."
-        )
-    return dict(value)
-
-
-def as_array(value: Any) -> Any:
-    """Returns numbers as a NumPy array or scalar, and any other value unchanged."""
-    if isinstance(value, str | bytes):
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError:  # Its rows have unequal lengths.
-        return value
-    return array[()] if array.dtype.kind in "biufcV" else value
-
-
-def map_fields(function: Callable[[Any], Any], example: Mapping[str, Any]) -> Batch:
-    """Applies a function to each field. Mappings and named tuples nest, and a list is one value."""
-
-    def mapped(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return map_fields(function, value)
-        if trees.is_named_tuple(value):
-            return value._make(None if member is None else mapped(member) for member in value)
-        return function(value)
-
-    return {key: mapped(value) for key, value in example.items()}
-
-
-def fields(example: Mapping[str, Any]) -> dict[FieldPath, Any]:
-    """Returns a flat dict of the fields by their paths. `trees.nest` makes the example from it again."""
-    flat: dict[FieldPath, Any] = {}
-    for key, value in example.items():
-        if isinstance(value, Mapping) or trees.is_named_tuple(value):
-            inner = value if isinstance(value, Mapping) else trees.members(value)
-            for path, leaf in fields(inner).items():
-                flat[(str(key), *path)] = leaf
-        else:
-            flat[(str(key),)] = value
-    return flat
-
-
-def collate(examples: Sequence[Mapping[str, Any]], where: Callable[[int], str] = "row {} of a batch".format) -> Batch:
-    """Stacks examples into a batch. `where` names one by its place among them."""
-    keys = examples[0].keys()
-    for row, example in enumerate(examples):
-        if example.keys() != keys:
-            raise ConfigError(
-                f"examples must have the same keys, but {where(0)} has {list(keys)} and {where(row)} has "
-                f"{list(example)}. Correct the data, or give all the same keys in the task's `prepare` or `transform`."
-            )
-    return {key: _stack(key, [example[key] for example in examples], where) for key in keys}
-
-
-def _stack(key: str, values: list[Any], where: Callable[[int], str]) -> Any:
-    if isinstance(values[0], Mapping):
-        return collate(values, where)
-    if all(map(trees.is_named_tuple, values)):
-        stacked = collate([trees.members(value) for value in values], where)
-        return trees.nest(((key, member), column) for member, column in stacked.items()).get(key, {})
-    try:
-        arrays = [np.asarray(value) for value in values]
-    except ValueError:
-        raise ConfigError(
-            f"{key!r} is a list or a tuple whose items differ in shape. "
-            "Make it one array, a dict or a named tuple, in the task's `prepare` or `transform`."
-        ) from None
-    shapes = {array.shape for array in arrays}
-    if len(shapes) > 1:
-        raise ConfigError(
-            f"{key!r} has shapes {listing(sorted(shapes), 3)} in one batch. Give the examples one shape, "
-            "in the task's `prepare` or `transform` (for classify, set task.image_size)."
-        )
-    return np.stack(arrays)
+def all_classes(sources: Iterable[ClassNames]) -> ClassNames:
+    """Returns each field's classes in any of the sources, in the order in which they come."""
+    merged: dict[str, tuple[str, ...]] = {}
+    for class_names in sources:
+        for field, names in class_names.items():
+            known = merged.get(field, ())
+            new = set(names) - set(known)
+            merged[field] = (*known, *(name for name in names if name in new))
+    return merged
 
 
 def _common_length(columns: Mapping[FieldPath, Any]) -> int:
@@ -452,9 +518,11 @@ def _common_length(columns: Mapping[FieldPath, Any]) -> int:
     raise ConfigError(f"each array needs one row for each example, but {problem}. Keep only such arrays.")
 
 
-def _is_even(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype != object
-
-
 def _plain_text(value: Any) -> Any:
     return value.item() if isinstance(value, np.character) else value
+
+
+def _open_hdf5(file: str, name: str) -> LazyArray:
+    import h5py
+
+    return LazyArray(h5py.File(file, "r", locking=False)[name])  # The run may have the file open for writing.

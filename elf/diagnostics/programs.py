@@ -1,6 +1,7 @@
-"""What a traced program shows before it is compiled: its FLOPs, the types of its matmuls, and its convolutions.
+"""What a program shows without being run.
 
-Reads a compiled program from XLA's text form, HLO, and counts the bytes that one device sends when it runs.
+A traced one shows its FLOPs, the types of its matmuls and the cost of determinism. A compiled one, in XLA's text form
+HLO, shows the bytes that each device sends.
 """
 
 import collections
@@ -23,6 +24,10 @@ OPTIMIZER = "optimizer"
 
 _CAUSAL_SCOPE = "causal_attention"
 _MOST_FLOAT32_SHARE = 2 / 3  # A model may keep its attention or its head in float32 on purpose.
+_SCORE_BYTES = 2
+_SCATTERS_IN_ANY_ORDER = ("scatter", "scatter-add", "scatter-sub", "scatter-mul")
+# XLA sorts a scatter's values, and adds up neighbours in log2(count) rounds. Each moves 3 float32 for each value.
+_SCATTER_BYTES_IN_A_ROUND = 12
 
 
 def count_flops(
@@ -82,11 +87,43 @@ def warn_if_float32(jaxpr: Any) -> None:
     in_float32 = count_flops(jaxpr, only=_has_float32_operands)[MODEL]
     if in_float32 > _MOST_FLOAT32_SHARE * total:
         warn(
-            f"precision is bfloat16, but {in_float32 / total:.0%} of the model's products are computed in float32. "
+            f"precision is bfloat16, but {in_float32 / total:.0%} of the model's matmuls are computed in float32. "
             "One float32 operand is enough: an integer input that is divided (image / 255), an input that is not "
             "cast (a FlaxTask leaves one of a few numbers a row as it is), or what nnx.BatchNorm returns. Cast inputs "
             "to `context.dtype`, in a FlaxTask's `preprocess`, or give the layers dtype=jnp.bfloat16."
         )
+
+
+def bytes_for_determinism(equation: Any) -> float:
+    """Returns how many more bytes an operation moves if it has to be deterministic."""
+    name, params = equation.primitive.name, equation.params
+    if is_backward_attention(equation):  # cuDNN writes the scores' gradients and reads them again.
+        return score_bytes(equation) * (1 if "CAUSAL" in str(params["mask_type"]) else 2)
+    if name == "select_and_scatter_add":
+        values = equation.invars[0].aval
+        return _scatter_bytes(values.size, values.size)
+    if name in _SCATTERS_IN_ANY_ORDER and not params["unique_indices"]:
+        _, indices, values = (variable.aval for variable in equation.invars)
+        if name != "scatter" and not jnp.issubdtype(values.dtype, jnp.inexact):  # Integers add up alike in any order.
+            return 0
+        apart = params["dimension_numbers"].scatter_indices_batching_dims  # Along these, values never meet.
+        count = math.prod(size for axis, size in enumerate(indices.shape[:-1]) if axis not in apart)
+        return _scatter_bytes(values.size, count)
+    return 0
+
+
+def _scatter_bytes(size: int, count: int) -> float:
+    return _SCATTER_BYTES_IN_A_ROUND * size * math.log2(max(count, 1))
+
+
+def is_backward_attention(equation: Any) -> bool:
+    return bool(equation.primitive.name.startswith("dot_product_attention_bwd"))
+
+
+def score_bytes(attention: Any) -> int:
+    """Returns the size of all the scores of a call of cuDNN's attention."""
+    query, key = (variable.aval for variable in attention.invars[:2])
+    return int(_SCORE_BYTES * math.prod(query.shape[:-1]) * key.shape[-3])
 
 
 def _has_float32_operands(equation: Any) -> bool:

@@ -1,8 +1,8 @@
 """Calls a model in training or evaluation mode, and checks that its layers followed that mode.
 
 Flax has no single way to pass a mode, so `MethodCall` passes whichever of the common flags a method declares. `Caller`
-retries a call that needs its flags by position, or needs a named axis. What the layers then did is recorded in
-`Observations`, from which a wrong mode is found. `StreamFinder` gives the model's random streams their keys.
+retries a call that needs its flags by position, a named axis, or a key for a random stream. What the layers then did is
+recorded in the `Call`, from which a wrong mode is found.
 """
 
 import dataclasses
@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-import flax.errors
 import jax
 from flax import linen, nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
@@ -36,70 +35,78 @@ def is_state(collection: str) -> bool:
     return collection not in ("params", "constants", OVERWRITE_WITH_GRADIENT)
 
 
+def is_frozen(batch_norm: trees.Path, frozen_state: frozenset[str]) -> bool:
+    return trees.name_of(("batch_stats", *batch_norm, "mean")) in frozen_state
+
+
 def mode_flags(*, train: bool) -> dict[str, bool]:
     """Returns the argument and field names that elf recognises as mode flags, each with its value in this mode."""
     return {"train": train, "training": train, "is_training": train, "deterministic": not train}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Mode:
-    """How a model is to behave in one call."""
+@dataclasses.dataclass(kw_only=True)
+class Call:
+    """One call of a model: how it is to behave, and what its layers and random streams then did."""
 
+    key: jax.Array
     train: bool
     has_key: bool
     """Whether the caller wants random draws: in training, or when `FlaxTask.apply` is given a key."""
     frozen_state: frozenset[str] = frozenset()
     """The names of the state that `optimizer.freeze_statistics` freezes, such as `batch_stats/norm/mean`."""
+    streams: list[str] = dataclasses.field(default_factory=list)
+    """The named random streams that get keys of their own. Flax serves any other from a default stream."""
 
-    def freezes(self, batch_norm: trees.Path) -> bool:
-        return trees.name_of(("batch_stats", *batch_norm, "mean")) in self.frozen_state
-
-
-@dataclasses.dataclass
-class Observations:
-    """What the model's layers and random streams did during one call."""
-
+    modules: dict[trees.Path, Any] = dataclasses.field(default_factory=dict)
+    """Each submodule, by its path."""
     layers: dict[tuple[LayerKind, str], bool] = dataclasses.field(default_factory=dict)
     """Whether each layer that has a mode ran in training mode."""
-    repeated_streams: list[str] = dataclasses.field(default_factory=list)
-    """The streams that give each iteration of a loop the same numbers, though the model did not ask for that."""
+    repeated_stream: str | None = None
+    """A stream that gave each iteration of a loop the same numbers, though the model did not ask for that."""
+
+    def stream_keys(self, key: jax.Array) -> dict[str, jax.Array]:
+        return {name: jax.random.fold_in(key, zlib.crc32(name.encode())) for name in sorted(self.streams)}
 
     def note_layer(self, kind: LayerKind, name: str, *, is_training: bool) -> None:
         key = kind, name or "the model itself"
         self.layers[key] = self.layers.get(key, False) or is_training
 
+    def problem_in_evaluation(self) -> str | None:
+        """Returns a message if some layer stayed in training mode."""
+        stuck = [f"{kind} in {name}" for (kind, name), is_training in self.layers.items() if is_training]
+        if not stuck:
+            return None
+        return (
+            f"the model is evaluated with layers in training mode: {listing(stuck, 3)}. FlaxTask switches only an "
+            f"argument or a field named {listing(mode_flags(train=True))}. {CALL_ADVICE} "
+            "To `apply`, pass the model's own switch as a keyword, or a `key` if the noise is meant."
+        )
 
-def problem_in_evaluation(seen: Observations) -> str | None:
-    """Returns a message if some layer stayed in training mode."""
-    stuck = [f"{kind} in {name}" for (kind, name), is_training in seen.layers.items() if is_training]
-    if not stuck:
-        return None
-    return (
-        f"the model is evaluated with layers in training mode: {listing(stuck, 3)}. FlaxTask switches only an "
-        f"argument or a field named {listing(mode_flags(train=True))}. {CALL_ADVICE} "
-        "To `apply`, pass the model's own switch as a keyword, or a `key` if the noise is meant."
-    )
+    def problem_in_training(self, switches: list[str]) -> str | None:
+        """Returns a message if no layer was in training mode, and one of the model's `switches` may be the reason."""
+        if not switches or not self.layers or any(self.layers.values()):
+            return None
+        idle = [f"{kind} in {name}" for kind, name in self.layers]
+        return (
+            f"the model trains with {listing(idle, 3)} in evaluation mode, and with {listing(switches)}. "
+            f"If that is its mode, build the model in training mode, or pass the mode to it. {CALL_ADVICE}"
+        )
+
+    def problem_with_streams(self) -> str | None:
+        if not (name := self.repeated_stream):
+            return None
+        return (
+            f"the model draws from the stream {name!r} inside nn.scan or nn.vmap, whose `split_rngs` does not list it, "
+            f"so every iteration gets the same random numbers. Add {name!r}: True to `split_rngs`, or False if that is "
+            "meant."
+        )
 
 
-def problem_with_streams(seen: Observations) -> str | None:
-    if not seen.repeated_streams:
-        return None
-    name = seen.repeated_streams[0]
-    return (
-        f"the model draws from the stream {name!r} inside nn.scan or nn.vmap, whose `split_rngs` does not list it, so "
-        f"every iteration gets the same random numbers. Add {name!r}: True to `split_rngs`, or False if that is meant."
-    )
+class StreamNeedsKey(Exception):
+    """The model has drawn from the named stream inside a transform, such as `nn.scan`.
 
-
-def problem_in_training(seen: Observations, switches: list[str]) -> str | None:
-    """Returns a message if no layer was in training mode, and one of the model's `switches` may be the reason."""
-    if not switches or not seen.layers or any(seen.layers.values()):
-        return None
-    idle = [f"{kind} in {name}" for kind, name in seen.layers]
-    return (
-        f"the model trains with {listing(idle, 3)} in evaluation mode, and with {listing(switches)}. "
-        f"If that is its mode, build the model in training mode, or pass the mode to it. {CALL_ADVICE}"
-    )
+    The default stream cannot serve it there, since the transform may split one of the two and not the other.
+    """
 
 
 class _KeywordFlagsFailed(Exception):
@@ -118,8 +125,7 @@ class MethodCall:
 
     def __call__(self, model: Any, make_rngs: Callable[[], nnx.Rngs] | None = None) -> Any:
         function = _bound_method(model, self.method)
-        signature = inspect.signature(function)
-        unfilled = _parameters_after(signature, len(self.inputs))
+        unfilled = parameters_after(function, len(self.inputs))
         keywords: dict[str, Any] = {
             name: value for name, value in mode_flags(train=self.train).items() if name in unfilled
         }
@@ -137,14 +143,14 @@ class MethodCall:
         except ConfigError:
             raise
         except (TypeError, ValueError) as error:
-            self._check_arguments(signature, keywords)
+            self._check_arguments(function, keywords)
             if positional:
                 raise _KeywordFlagsFailed from error
             raise
 
-    def _check_arguments(self, signature: inspect.Signature, keywords: Mapping[str, Any]) -> None:
+    def _check_arguments(self, function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
         try:
-            signature.bind(*self.inputs, **keywords)
+            inspect.signature(function).bind(*self.inputs, **keywords)
         except TypeError as error:
             raise ConfigError(
                 f"the model cannot be called with {len(self.inputs)} input(s) and the keywords {list(keywords)}: "
@@ -158,28 +164,29 @@ class Caller:
     def __init__(self) -> None:
         self._axis_names: list[str] = []
         self._positional_methods: list[Method] = []
+        self._has_needed_streams = False
 
     def bind_axes(self, names: Iterable[str]) -> None:
         """Binds these axes in every call. Any other axis is bound once a call has failed for the lack of it."""
         self._axis_names = list(dict.fromkeys([*self._axis_names, *names]))
 
-    def run(self, function: Callable[[Invoke], T], invoke: Invoke) -> T:
-        """Returns `function(invoke)`, passing the mode flags by keyword or, if that fails, by position.
+    def run(self, function: Callable[[Invoke, Call], T], invoke: Invoke, call: Call) -> T:
+        """Returns `function(invoke, call)`, passing the mode flags by keyword or, if that fails, by position.
 
         A model under `nn.remat(static_argnums=...)` or `nn.vmap` needs them by position, and one under
         `nn.jit(static_argnames=...)` needs them by keyword. Flax offers no way to tell these cases apart.
         """
         if not isinstance(invoke, MethodCall):
-            return self._with_axes(function, invoke)
+            return self._retrying(function, invoke, call)
         positional = dataclasses.replace(invoke, flags_by_position=True)
         if invoke.method in self._positional_methods:
-            return self._with_axes(function, positional)
+            return self._retrying(function, positional, call)
         try:
-            return self._with_axes(function, invoke)
+            return self._retrying(function, invoke, call)
         except _KeywordFlagsFailed as failure:
             first_error = failure.__cause__
         try:
-            result = self._with_axes(function, positional)
+            result = self._retrying(function, positional, call)
         except (TypeError, ValueError) as error:
             if str(error) == str(first_error):
                 raise
@@ -188,18 +195,23 @@ class Caller:
         self._positional_methods.append(invoke.method)
         return result
 
-    def _with_axes(self, function: Callable[[Invoke], T], invoke: Invoke) -> T:
-        """Returns `function(invoke)`, with every named axis that the model uses bound.
+    def _retrying(self, function: Callable[[Invoke, Call], T], invoke: Invoke, call: Call) -> T:
+        """Tries again with each stream's key and each named axis that the model turns out to need.
 
         A model written for `pmap` reduces over an axis that it does not bind itself. Here it sees the whole micro-batch
         at once, so each axis has size 1, and `pmean` over it changes nothing.
         """
         while True:
-            run = functools.partial(function, invoke)
+            run = functools.partial(function, invoke, call)
             for name in self._axis_names:
                 run = functools.partial(_under_axis, name, run)
             try:
+                if self._has_needed_streams:  # An attempt that fails here leaves nothing in the traced program.
+                    jax.eval_shape(functools.partial(_without_result, run))
                 return run()
+            except StreamNeedsKey as stream:
+                call.streams.append(stream.args[0])
+                self._has_needed_streams = True
             except NameError as error:
                 unbound = re.search(r"unbound axis name: (.+?)(?:\. |$)", str(error), re.MULTILINE)
                 if not unbound or unbound[1] in self._axis_names:
@@ -207,25 +219,28 @@ class Caller:
                 self._axis_names.append(unbound[1])
 
 
-def unfilled_parameters(model: Any, inputs: int) -> list[inspect.Parameter]:
-    """Returns the parameters of the model's `__call__` that are left after `inputs` positional arguments."""
-    if not callable(model):
-        return []
-    signature = inspect.signature(_bound_method(model, None))
-    return list(_parameters_after(signature, inputs).values())
-
-
 def parameters_after(function: Callable[..., Any], inputs: int) -> dict[str, inspect.Parameter]:
     """Returns the function's parameters that are left after `inputs` positional arguments."""
     try:
-        return _parameters_after(inspect.signature(function), inputs)
+        parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return {}
+    filled = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:inputs]
+    return {name: parameter for name, parameter in parameters.items() if name not in filled}
+
+
+def call_parameters(model: Any, inputs: int = 0) -> list[inspect.Parameter]:
+    """Returns the parameters of the model's `__call__` that are left after `inputs` positional arguments."""
+    return list(parameters_after(model.__call__, inputs).values()) if callable(model) else []
 
 
 def declares_flag(model: Any) -> bool:
     """Returns whether the model's `__call__` takes a mode flag."""
-    return any(parameter.name in mode_flags(train=True) for parameter in unfilled_parameters(model, 0))
+    return any(parameter.name in mode_flags(train=True) for parameter in call_parameters(model))
+
+
+def _without_result(function: Callable[[], object]) -> None:
+    function()
 
 
 def _under_axis(name: str, function: Callable[[], T]) -> T:
@@ -260,18 +275,8 @@ def _needs_rngs(layer: Any) -> bool:
     if isinstance(layer, nnx.Dropout):
         return layer.rate != 0 and layer.rngs is None
     if isinstance(layer, nnx.Module):
-        return any(p.name == "rngs" and p.default is p.empty for p in unfilled_parameters(layer, 0))
+        return any(p.name == "rngs" and p.default is p.empty for p in call_parameters(layer))
     return False
-
-
-def _parameters_after(signature: inspect.Signature, num_inputs: int) -> dict[str, inspect.Parameter]:
-    """Returns the parameters that are left after `num_inputs` positional arguments."""
-    unfilled = {}
-    for index, (name, parameter) in enumerate(signature.parameters.items()):
-        is_positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        if index >= num_inputs or not is_positional:
-            unfilled[name] = parameter
-    return unfilled
 
 
 def _arguments_up_to_last_flag(
@@ -286,60 +291,3 @@ def _arguments_up_to_last_flag(
             return {}
         arguments[name] = keywords.get(name, parameter.default)
     return arguments
-
-
-class Streams:
-    """The streams of one call of a model."""
-
-    def __init__(self, own: Iterable[str], *, cache_key: object) -> None:
-        self.own = sorted(own)
-        """The names of the streams that are given their own keys."""
-        self.missing: set[str] = set()
-        """The names of other streams that turned out to need a key. The code that watches the call adds them."""
-        self.cache_key = cache_key
-        """Flax's `jit` may reuse a trace only while this value is the same, since a reused call is not watched."""
-
-    def keys(self, key: jax.Array) -> dict[str, jax.Array]:
-        return {name: jax.random.fold_in(key, zlib.crc32(name.encode())) for name in self.own}
-
-
-class StreamFinder:
-    """Runs a model's calls, and finds which of its named random streams need keys of their own.
-
-    Flax serves a stream that has no key from a default one. That is right until a transform such as `nn.scan` splits
-    one of the two and not the other. So a stream gets its own key if it is drawn inside such a transform.
-    """
-
-    def __init__(self) -> None:
-        self._needs_probe = False
-
-    def run(self, call: Callable[[Streams], T]) -> T:
-        """Returns the result of `call`. Once a model has needed a stream, each call is first traced to find them."""
-        if not self._needs_probe:
-            streams = Streams((), cache_key=self)
-            try:
-                result = call(streams)
-                if not streams.missing:
-                    return result
-            except flax.errors.InvalidRngError:
-                if not streams.missing:
-                    raise
-            self._needs_probe = True
-        names = _probe(call, known=set())
-        return call(Streams(names, cache_key=self))
-
-
-def _probe(call: Callable[[Streams], object], known: set[str]) -> set[str]:
-    """Returns the streams that need their own keys. It computes nothing, and leaves nothing in a traced program."""
-    streams = Streams(known, cache_key=object())
-
-    def discard_result() -> None:
-        call(streams)
-
-    try:
-        jax.eval_shape(discard_result)
-    except flax.errors.InvalidRngError:
-        if streams.missing <= known:
-            raise
-        return _probe(call, known | streams.missing)  # The error cut the call short, so there may be more.
-    return known | streams.missing

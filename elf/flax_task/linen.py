@@ -16,7 +16,7 @@ from flax import core, linen
 from elf import trees
 from elf.errors import ConfigError
 from elf.flax_task import calling
-from elf.flax_task.calling import Invoke, Mode, Observations, StreamFinder, Streams
+from elf.flax_task.calling import Call, Invoke, StreamNeedsKey
 from elf.task import Variables
 
 # Flax writes the transforms that a scope lies in into its debug path. These are the ones that take `split_rngs`.
@@ -28,37 +28,22 @@ class LinenModel:
     def __init__(self, module: linen.Module, collect: str | None) -> None:
         self.module = module
         self.collect = collect
-        self._streams = StreamFinder()
 
-    def init(self, key: jax.Array, invoke: Invoke, modules: dict[trees.Path, Any]) -> Variables:
-        """Returns the variables, and fills `modules` with each submodule by its path."""
-        seen = Observations()
-
-        def call(streams: Streams) -> Any:
-            watcher = _Watcher(Mode(train=True, has_key=True), streams, seen)
-            variables = self.module.init(_rngs(key, streams), method=watcher.wrap(invoke))
-            modules.update(watcher.modules)
-            return variables
-
-        variables = core.unfreeze(self._streams.run(call))
+    def init(self, invoke: Invoke, call: Call) -> Variables:
+        variables = core.unfreeze(self.module.init(_rngs(call), method=self._watched(invoke, call)))
         return {name: tree for name, tree in variables.items() if name != self.collect and not _is_sown(tree)}
 
-    def apply(
-        self, variables: Variables, key: jax.Array, invoke: Invoke, *, mode: Mode, seen: Observations
-    ) -> tuple[Any, Variables, dict[str, Any]]:
+    def apply(self, variables: Variables, invoke: Invoke, call: Call) -> tuple[Any, Variables, dict[str, Any]]:
         """Returns the outputs, the updated collections, and the collection that `collect` names."""
-        module = self.module if mode.train else self._for_evaluation()
-        mutable = [name for name in variables if mode.train and calling.is_state(name)]
+        module = self.module if call.train else self._for_evaluation()
         collected = [self.collect] if self.collect else []
-
-        def call(streams: Streams) -> Any:
-            method = _Watcher(mode, streams, seen).wrap(invoke)
-            return module.apply(variables, rngs=_rngs(key, streams), mutable=mutable + collected, method=method)
-
+        mutable = [name for name in variables if call.train and calling.is_state(name)] + collected
         try:
-            outputs, updated = self._streams.run(call)
+            outputs, updated = module.apply(
+                variables, rngs=_rngs(call), mutable=mutable, method=self._watched(invoke, call)
+            )
         except flax.errors.ModifyScopeVariableError as error:
-            if mode.train:
+            if call.train:
                 raise
             raise ConfigError(
                 "the model changes its state in evaluation, so a layer such as BatchNorm is still in training mode: "
@@ -82,83 +67,18 @@ class LinenModel:
         switched: dict[str, Any] = {name: not value for name, value in fields.items() if value is training[name]}
         return self.module.clone(**switched) if switched else self.module
 
-
-class _Watcher:
-    """Intercepts the methods of a model's submodules during one call."""
-
-    def __init__(self, mode: Mode, streams: Streams, seen: Observations) -> None:
-        self.modules: dict[trees.Path, Any] = {}
-        self._mode = mode
-        self._streams = streams
-        self._seen = seen
+    def _watched(self, invoke: Invoke, call: Call) -> Callable[[linen.Module], Any]:
+        """Returns a method for Linen's `init` or `apply`, which runs `invoke` and intercepts each submodule's calls."""
         # Interceptors do not run when `nn.jit` reuses a trace, which it does only for the same scope flags.
-        self._flag = (streams.cache_key, mode.has_key, *sorted(mode.frozen_state))
-
-    def wrap(self, invoke: Invoke) -> Callable[[linen.Module], Any]:
-        """Returns a method for Linen's `init` or `apply` that runs `invoke` under the interceptor."""
+        flag = (self, call.has_key, *sorted(call.frozen_state))
 
         def method(module: Any) -> Any:
             for scope in _existing_scopes(module):  # A scope that is made later inherits its parent's flags.
-                scope.flags = core.freeze({**scope.flags, "elf": self._flag})
-            with linen.intercept_methods(self._intercept):
+                scope.flags = core.freeze({**scope.flags, "elf": flag})
+            with linen.intercept_methods(functools.partial(_intercept, call)):
                 return invoke(module)
 
         return method
-
-    def _intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        scope = module.scope
-        if scope is None or not scope.has_flag("elf"):  # It belongs to another model, which this one applies itself.
-            return call(*args, **kwargs)
-        self.modules[module.path] = module
-        object.__setattr__(module, "has_rng", functools.partial(self._has_rng, scope))
-        drawn: set[str] = set()
-        scope.make_rng = functools.partial(self._make_rng, scope, drawn)
-
-        if isinstance(module, linen.BatchNorm) and context.method_name == "__call__":
-            bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
-            return self._call_batch_norm(module, call, bound)
-        outputs = call(*args, **kwargs)
-        name = trees.name_of(module.path)
-        if isinstance(module, linen.Dropout) and context.method_name == "__call__" and module.rate != 0:
-            # In evaluation mode, Dropout returns the very array that it was given.
-            is_identity = any(outputs is x for x in [*args, *kwargs.values()])
-            self._seen.note_layer("dropout", name, is_training=not is_identity)
-        elif _looks_like_dropout(module, drawn):
-            self._seen.note_layer("dropout", name, is_training=True)
-        elif isinstance(module, linen.MultiHeadDotProductAttention) and module.dropout_rate != 0:
-            self._seen.note_layer("dropout", name, is_training=False)
-        return outputs
-
-    def _make_rng(self, scope: core.Scope, drawn: set[str], name: str = "params") -> Any:
-        drawn.add(name)
-        if not scope.has_rng(name):
-            self._note_fallback(scope, name)
-        return core.Scope.make_rng(scope, name)
-
-    def _note_fallback(self, scope: core.Scope, name: str) -> None:
-        """Notes a draw from a stream that has no key in this scope, which Linen then serves from "params"."""
-        in_loop = any(map(_LOOP.search, scope.debug_path))
-        if name not in ("params", "dropout", *self._streams.own):
-            if in_loop or not scope.has_rng("params"):
-                self._streams.missing.add(name)
-        elif in_loop and _is_params_key_repeated():
-            self._seen.repeated_streams.append(name)
-
-    def _has_rng(self, scope: core.Scope, name: str) -> bool:
-        """Returns what `has_rng` would in a plain loop, which passes keys in training only. Some models rely on it."""
-        is_given = scope.has_rng(name)
-        if name == "params" or (name == "dropout" and self._mode.has_key):
-            return is_given
-        return self._mode.has_key
-
-    def _call_batch_norm(self, layer: linen.BatchNorm, call: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
-        """Calls a BatchNorm and notes its mode. A frozen one is made to use its running statistics."""
-        if self._mode.freezes(layer.path):
-            return _with_running_statistics(layer, call, bound)
-        uses_batch = layer.use_running_average is False or bound.arguments.get("use_running_average") is False
-        self._seen.note_layer("BatchNorm", trees.name_of(layer.path), is_training=uses_batch)
-        return call(*bound.args, **bound.kwargs)
 
 
 def freezing_batch_norms(variables: Variables, frozen: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
@@ -166,29 +86,77 @@ def freezing_batch_norms(variables: Variables, frozen: frozenset[str]) -> contex
     if not frozen:
         return contextlib.nullcontext()
     arrays = [array for name, array in trees.flatten(variables).items() if name in frozen]
-    mode = Mode(train=True, has_key=True, frozen_state=frozen)
 
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         is_batch_norm = isinstance(layer, linen.BatchNorm) and context.method_name == "__call__"
         if is_batch_norm and layer.scope is not None and not layer.scope.has_flag("elf"):
             # A model that gets only a part of the variables has other paths, and one under a transform other arrays.
             mean = layer.get_variable("batch_stats", "mean")
-            if mean is not None and (mode.freezes(layer.path) or any(mean is array for array in arrays)):
+            if mean is not None and (calling.is_frozen(layer.path, frozen) or any(mean is array for array in arrays)):
                 bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
-                return _with_running_statistics(layer, call, bound)
-        return call(*args, **kwargs)
+                return _with_running_statistics(layer, method, bound)
+        return method(*args, **kwargs)
 
     return linen.intercept_methods(intercept)
 
 
-def _with_running_statistics(layer: linen.BatchNorm, call: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+def _intercept(call: Call, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Calls a submodule's method, and notes its mode. A frozen BatchNorm is made to use its running statistics."""
+    module = context.module
+    scope = module.scope
+    if scope is None or not scope.has_flag("elf"):  # It belongs to another model, which this one applies itself.
+        return method(*args, **kwargs)
+    call.modules[module.path] = module
+    name = trees.name_of(module.path)
+    object.__setattr__(module, "has_rng", functools.partial(_has_rng, call, scope))
+    drawn: set[str] = set()
+    scope.make_rng = functools.partial(_make_rng, call, scope, drawn)
+
+    if isinstance(module, linen.BatchNorm) and context.method_name == "__call__":
+        bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
+        if calling.is_frozen(module.path, call.frozen_state):
+            return _with_running_statistics(module, method, bound)
+        uses_batch = module.use_running_average is False or bound.arguments.get("use_running_average") is False
+        call.note_layer("BatchNorm", name, is_training=uses_batch)
+    outputs = method(*args, **kwargs)
+    if isinstance(module, linen.Dropout) and context.method_name == "__call__" and module.rate != 0:
+        # In evaluation mode, Dropout returns the very array that it was given.
+        is_identity = any(outputs is x for x in [*args, *kwargs.values()])
+        call.note_layer("dropout", name, is_training=not is_identity)
+    elif _looks_like_dropout(module, drawn):
+        call.note_layer("dropout", name, is_training=True)
+    elif isinstance(module, linen.MultiHeadDotProductAttention) and module.dropout_rate != 0:
+        call.note_layer("dropout", name, is_training=False)
+    return outputs
+
+
+def _make_rng(call: Call, scope: core.Scope, drawn: set[str], name: str = "params") -> Any:
+    drawn.add(name)
+    if not scope.has_rng(name):  # Linen is going to serve the stream from "params".
+        in_loop = any(map(_LOOP.search, scope.debug_path))
+        if name not in ("params", "dropout", *call.streams):
+            if in_loop or not scope.has_rng("params"):
+                raise StreamNeedsKey(name)
+        elif in_loop and _is_params_key_repeated():
+            call.repeated_stream = name
+    return core.Scope.make_rng(scope, name)
+
+
+def _has_rng(call: Call, scope: core.Scope, name: str) -> bool:
+    """Returns what `has_rng` would in a plain loop, which passes keys in training only. Some models rely on it."""
+    if name == "params" or (name == "dropout" and call.has_key):
+        return scope.has_rng(name)
+    return call.has_key
+
+
+def _with_running_statistics(layer: linen.BatchNorm, method: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
     field = layer.use_running_average
     if "use_running_average" in bound.arguments:  # Flax refuses to get it as both a field and an argument.
         bound.arguments["use_running_average"] = None
     object.__setattr__(layer, "use_running_average", True)
     try:
-        return call(*bound.args, **bound.kwargs)
+        return method(*bound.args, **bound.kwargs)
     finally:
         object.__setattr__(layer, "use_running_average", field)
 
@@ -222,8 +190,8 @@ def _existing_scopes(module: Any) -> Iterator[core.Scope]:
             yield from _existing_scopes(child)
 
 
-def _rngs(key: jax.Array, streams: Streams) -> dict[str, jax.Array]:
-    return {"params": key, "dropout": jax.random.fold_in(key, 1), **streams.keys(key)}
+def _rngs(call: Call) -> dict[str, jax.Array]:
+    return {"params": call.key, "dropout": jax.random.fold_in(call.key, 1), **call.stream_keys(call.key)}
 
 
 def _is_sown(collection: trees.Tree) -> bool:

@@ -4,12 +4,10 @@ Each call works on a copy of the module. It loads the variables into the copy, s
 while it runs: which mode each layer is in, and which named random streams need keys of their own.
 """
 
-import contextlib
 import contextvars
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,21 +17,23 @@ from flax import linen, nnx
 from elf import trees
 from elf.errors import ConfigError, listing
 from elf.flax_task import calling
-from elf.flax_task.calling import Invoke, LayerKind, Mode, Observations, StreamFinder, Streams
+from elf.flax_task.calling import Call, Invoke, LayerKind, StreamNeedsKey
 from elf.task import Variables
 
 _COLLECTIONS = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Intermediate: "intermediates"}
-_CURRENT_CALL: contextvars.ContextVar[tuple[Mode, Observations]] = contextvars.ContextVar("elf_nnx_call")
+_CALL: contextvars.ContextVar[Call] = contextvars.ContextVar("elf_nnx_call")
+"""The call that is running. It is unset when JAX traces a function again later, for its gradient."""
+_GIVEN_RNGS: contextvars.ContextVar[nnx.Rngs] = contextvars.ContextVar("elf_nnx_rngs")
+"""The `rngs` that the model was given. A transform gets a copy of them."""
 
 
 class NnxModel:
     def __init__(self, module: nnx.Module, collect: str | None) -> None:
         self.module = module
         self.collect = collect
-        self._streams = StreamFinder()
 
-    def init(self, key: jax.Array, invoke: Invoke, modules: dict[trees.Path, Any]) -> Variables:
-        """Returns the variables that the module was built with, and fills `modules` with each submodule by its path."""
+    def init(self, invoke: Invoke, call: Call) -> Variables:
+        """Returns the variables that the module was built with."""
         leaves = nnx.to_flat_state(nnx.state(self.module))
         abstract = [trees.name_of(path) for path, leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
         if abstract:
@@ -41,26 +41,19 @@ class NnxModel:
                 f"the model is abstract, and its arrays {listing(abstract)} are not variables, so nothing can fill "
                 "them in. Build the model without nnx.eval_shape."
             )
-        modules.update(nnx.iter_modules(self.module))  # type: ignore[arg-type]
+        call.modules.update(nnx.iter_modules(self.module))  # type: ignore[arg-type]
         variables = _to_collections(self.module, _boxed_value)
         return {name: tree for name, tree in variables.items() if name not in (self.collect, "intermediates")}
 
-    def apply(
-        self, variables: Variables, key: jax.Array, invoke: Invoke, *, mode: Mode, seen: Observations
-    ) -> tuple[Any, Variables, dict[str, Any]]:
+    def apply(self, variables: Variables, invoke: Invoke, call: Call) -> tuple[Any, Variables, dict[str, Any]]:
         """Returns the outputs, the updated collections, and the collection that `collect` names."""
-        return self._streams.run(lambda streams: self._call(variables, key, invoke, mode, streams, seen))
-
-    def _call(
-        self, variables: Variables, key: jax.Array, invoke: Invoke, mode: Mode, streams: Streams, seen: Observations
-    ) -> tuple[Any, Variables, dict[str, Any]]:
-        module = _copy(self.module)
+        module = nnx.merge(*nnx.split(self.module), copy=True)
         for name in ("intermediates", self.collect):  # A call before training may have left values in these.
             nnx.pop(module, lambda _, value, name=name: _collection_name(value) == name)  # type: ignore[misc]
-        _load_variables(module, variables, key)
-        _set_mode(module, "train" if mode.train else "eval")
-        with _watching_layers(module, mode, seen):
-            outputs = invoke(module, lambda: _make_rngs(jax.random.fold_in(key, 0), streams))
+        _load_variables(module, variables, call.key)
+        _set_mode(module, "train" if call.train else "eval")
+        _watch_layers(module, call)
+        outputs = contextvars.copy_context().run(_invoke_watched, module, invoke, call)
         updated = _to_collections(module, lambda variable: variable.get_value())
         state = {name: tree for name, tree in updated.items() if name in variables and calling.is_state(name)}
         sown = {self.collect: updated.get(self.collect, {})} if self.collect else {}
@@ -76,10 +69,6 @@ def layers_that_overwrite_weights(module: nnx.Module) -> list[str]:
     layers = nnx.iter_modules(module)
     paths = (path for path, layer in layers if isinstance(layer, nnx.SpectralNorm | nnx.WeightNorm))
     return [trees.name_of(path) or "the model itself" for path in paths]  # type: ignore[arg-type]
-
-
-def _copy(module: nnx.Module) -> nnx.Module:
-    return nnx.merge(*nnx.split(module), copy=True)
 
 
 def _load_variables(module: nnx.Module, variables: Variables, key: jax.Array) -> None:
@@ -166,9 +155,8 @@ def _mode_attributes(module: nnx.Module) -> list[tuple[nnx.Module, str]]:
     return attributes
 
 
-@contextlib.contextmanager
-def _watching_layers(module: nnx.Module, mode: Mode, seen: Observations) -> Iterator[None]:
-    """Notes each layer's mode in `seen`, and makes frozen BatchNorms use their running statistics.
+def _watch_layers(module: nnx.Module, call: Call) -> None:
+    """Makes each layer note its mode, and frozen BatchNorms use their running statistics.
 
     NNX has no interceptors, so each layer that has a mode is given a subclass that watches its calls. That changes
     `module`, which must be a copy.
@@ -179,12 +167,19 @@ def _watching_layers(module: nnx.Module, mode: Mode, seen: Observations) -> Iter
             if issubclass(layer.__class__, watcher.__bases__):
                 object.__setattr__(layer, "__class__", _with_watcher(layer.__class__, watcher))
                 layer.elf_name = trees.name_of(path)
-                layer.elf_is_frozen = mode.freezes(path)
-    token = _CURRENT_CALL.set((mode, seen))
-    try:
-        yield
-    finally:
-        _CURRENT_CALL.reset(token)
+                layer.elf_is_frozen = calling.is_frozen(path, call.frozen_state)
+
+
+def _invoke_watched(module: nnx.Module, invoke: Invoke, call: Call) -> Any:
+    """Calls the model. The context variables that it sets must not outlast that, so run it in a context of its own."""
+
+    def make_rngs() -> nnx.Rngs:
+        key = jax.random.fold_in(call.key, 0)
+        _GIVEN_RNGS.set(rngs := _WatchedRngs(key, **call.stream_keys(key)))
+        return rngs
+
+    _CALL.set(call)
+    return invoke(module, make_rngs)
 
 
 class _Dropout(nnx.Dropout):
@@ -226,63 +221,44 @@ def _with_watcher(cls: type, watcher: type) -> type:
 
 def _note_mode(layer: Any, kind: LayerKind, attribute: bool | None, argument: bool | None) -> None:
     """Notes a layer's mode. `attribute` and `argument` are True for evaluation, and the argument takes precedence."""
-    call = _CURRENT_CALL.get(None)
-    if call is None:  # JAX traces some functions again later, for their gradient.
-        return
-    mode, seen = call
-    if not mode.train and attribute is False:  # The model's own `eval()` chose this.
+    call = _CALL.get(None)
+    if call is None or (not call.train and attribute is False):  # The model's own `eval()` chose the latter.
         return
     flag = attribute if argument is None else argument
-    seen.note_layer(kind, layer.elf_name, is_training=flag is False)
-
-
-def _make_rngs(key: jax.Array, streams: Streams) -> nnx.Rngs:
-    """Returns an `nnx.Rngs` with a default stream. It adds to `streams.missing` while the model draws from it."""
-    rngs = _WatchedRngs(key, **streams.keys(key))
-    rngs._elf_watch = _RngWatch(streams.cache_key, rngs, streams)
-    return rngs
-
-
-@dataclasses.dataclass(frozen=True)
-class _RngWatch:
-    """Notes the streams that need their own keys. Each copy of the `Rngs` that a transform makes refers to it."""
-
-    cache_key: object
-    original: nnx.Rngs = dataclasses.field(compare=False, repr=False)
-    streams: Streams = dataclasses.field(compare=False)
-
-    def note_fallback(self, rngs: nnx.Rngs, name: str) -> None:
-        in_transform = rngs is not self.original
-        is_default_split = self.original.default.key.shape != ()  # `nnx.split_rngs` splits the original in place.
-        if in_transform and not is_default_split:
-            self.streams.missing.add(name)
+    call.note_layer(kind, layer.elf_name, is_training=flag is False)
 
 
 class _WatchedRngs(nnx.Rngs):
-    """The `rngs` argument of a model's call. It reports each named stream that falls back to the default one."""
-
-    _elf_watch: _RngWatch
+    """The `rngs` argument of a model's call. It notices a named stream that the default one cannot serve."""
 
     def __getattr__(self, name: str) -> Any:
         # Python calls this only for a name that is not an attribute, and so has no stream of its own.
         if not name.startswith("_"):
-            self._elf_watch.note_fallback(self, name)
+            _check_stream(self, name)
         return super().__getattr__(name)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            self._elf_watch.note_fallback(self, name)
+            _check_stream(self, name)
         return super().__getitem__(name)
 
     def split(self, *args: Any, **kwargs: Any) -> nnx.Rngs:
-        return self._watched(super().split(*args, **kwargs))
+        return _watched(super().split(*args, **kwargs))
 
     def fork(self, *args: Any, **kwargs: Any) -> nnx.Rngs:
-        return self._watched(super().fork(*args, **kwargs))
+        return _watched(super().fork(*args, **kwargs))
 
-    def _watched(self, derived: Any) -> nnx.Rngs:
-        """Returns `derived`, watched too. If its default stream was split, it serves any name and needs no watching."""
-        if "default" in derived and derived.default.key.shape == ():
-            object.__setattr__(derived, "__class__", _WatchedRngs)
-            derived._elf_watch = self._elf_watch
-        return derived
+
+def _watched(derived: Any) -> nnx.Rngs:
+    """Returns `derived`, watched too. If its default stream was split, it serves any name and needs no watching."""
+    if "default" in derived and derived.default.key.shape == ():
+        object.__setattr__(derived, "__class__", _WatchedRngs)
+    return derived
+
+
+def _check_stream(rngs: nnx.Rngs, name: str) -> None:
+    given = _GIVEN_RNGS.get(rngs)
+    in_transform = rngs is not given
+    # `nnx.split_rngs` splits the given ones in place.
+    if in_transform and name not in given and given.default.key.shape == ():
+        raise StreamNeedsKey(name)

@@ -17,12 +17,12 @@ from flax import linen, nnx
 from elf import rounding, trees
 from elf.errors import ConfigError, listing, refuse, suggest
 from elf.flax_task import calling
-from elf.flax_task.calling import Caller, Invoke, MethodCall, Mode, Observations
+from elf.flax_task.calling import Call, Caller, Invoke, MethodCall
 from elf.flax_task.linen import LinenModel
 from elf.flax_task.nnx import NnxModel, layers_that_overwrite_weights
 from elf.task import PHASES_AT_INIT, Batch, Context, Output, Task, Variables, tasks_within
 
-# So few numbers in a row are a time, a position or a box. Each digit of those counts, and casting them saves nothing.
+# An input with few numbers in a row is a time, a position or a box. It needs all its digits, so it is not cast.
 _FEW_NUMBERS = 8
 _IS_CHECKING = contextvars.ContextVar("elf_checks_inputs", default=False)
 
@@ -78,14 +78,13 @@ class FlaxTask(Task):
     def init(self, key: jax.Array, batch: Batch) -> Variables:
         """Returns the initial variables. A Linen model makes them from `key` and `batch`. An NNX model has its own."""
         self._problems_shown.clear()
-        invoke = self._first_invocation(key, batch)
-        modules: dict[trees.Path, Any] = {}
-        variables = self._caller.run(lambda invoke: self._model.init(key, invoke, modules), invoke)
+        call = Call(key=key, train=True, has_key=True)
+        variables = self._caller.run(self._model.init, self._first_invocation(key, batch), call)
         params = variables.get("params")
-        layers = {trees.name_of(path): modules.get(path[:-1]) for path, _ in trees.paths(params)}
+        layers = {trees.name_of(path): call.modules.get(path[:-1]) for path, _ in trees.paths(params)}
         self._owners = {name: type(layer) for name, layer in layers.items() if layer is not None}
         self._mark_depthwise_kernels(params, layers)
-        self._bind_named_axes(modules)
+        self._bind_named_axes(call.modules)
         return variables
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Output:
@@ -124,10 +123,8 @@ class FlaxTask(Task):
         """
         variables = jax.tree.map(jnp.asarray, variables)
         invoke = MethodCall(inputs=inputs, train=False, method=method, keywords=kwargs)
-        mode = Mode(train=False, has_key=key is not None)
-        if key is None:
-            key = jax.random.key(0)
-        outputs, _, _ = self._run_model(variables, key, invoke, mode)
+        call = Call(key=jax.random.key(0) if key is None else key, train=False, has_key=key is not None)
+        outputs, _, _ = self._run_model(variables, invoke, call)
         return outputs
 
     def owners(self) -> Mapping[str, type]:
@@ -165,8 +162,8 @@ class FlaxTask(Task):
         invoke = self._invocation(batch, context)
         # The model gets a derived key, because `preprocess` is free to use context.key itself.
         key = jax.random.fold_in(context.key, 0x7FFFFFFF)
-        mode = Mode(train=context.train, has_key=context.train, frozen_state=context._frozen_state)
-        return self._run_model(variables, key, invoke, mode)
+        call = Call(key=key, train=context.train, has_key=context.train, frozen_state=context._frozen_state)
+        return self._run_model(variables, invoke, call)
 
     def _forward_in_parts(
         self, variables: Variables, batch: Batch, context: Context
@@ -189,20 +186,16 @@ class FlaxTask(Task):
         state, results = context._scan_parts(forward, start, (by_row, jnp.arange(rows)))
         return results.pop("outputs"), state, results
 
-    def _run_model(
-        self, variables: Variables, key: jax.Array, invoke: Invoke, mode: Mode
-    ) -> tuple[Any, Variables, dict[str, Any]]:
+    def _run_model(self, variables: Variables, invoke: Invoke, call: Call) -> tuple[Any, Variables, dict[str, Any]]:
         """Returns the outputs, the updated state and the sown values, and refuses layers in the wrong mode."""
-        seen = Observations()
-        apply = functools.partial(self._model.apply, variables, key, mode=mode, seen=seen)
-        result = self._caller.run(apply, invoke)
-        if mode.train:
-            self._refuse(calling.problem_with_streams(seen))
-        if isinstance(invoke, MethodCall):  # With `call`, the user has chosen each layer's mode.
-            if mode.train:
-                self._refuse(calling.problem_in_training(seen, self._unset_switches()))
-            elif not mode.has_key:
-                self._refuse(calling.problem_in_evaluation(seen))
+        result = self._caller.run(functools.partial(self._model.apply, variables), invoke, call)
+        if call.train:
+            self._refuse(call.problem_with_streams())
+        if isinstance(invoke, MethodCall):  # With FlaxTask's `call=`, the user has chosen each layer's mode.
+            if call.train:
+                self._refuse(call.problem_in_training(self._unset_switches()))
+            elif not call.has_key:
+                self._refuse(call.problem_in_evaluation())
         return result
 
     def _unset_switches(self) -> list[str]:
@@ -211,7 +204,7 @@ class FlaxTask(Task):
             return []
         training = calling.mode_flags(train=True)
         fields = {name: value for name, value in self._model.mode_fields().items() if value != training[name]}
-        unfilled = calling.unfilled_parameters(self.model, len(self._inputs))
+        unfilled = calling.call_parameters(self.model, len(self._inputs))
         arguments = {p.name: p.default for p in unfilled if isinstance(p.default, bool)}
         switches = [f"{name}={value}" for name, value in (fields | arguments).items()]
         if not isinstance(self.model, linen.Sequential | nnx.Sequential):  # These only hand their keywords on.
@@ -248,19 +241,18 @@ class FlaxTask(Task):
 
 def set_strict(task: Task, *, strict: bool) -> None:
     """Says whether the FlaxTasks in this task refuse a model in the wrong mode, or only warn of it."""
-    for inner in tasks_within(task):
-        if isinstance(inner, FlaxTask):
-            inner._is_strict = strict
+    for inner in _flax_tasks(task):
+        inner._is_strict = strict
 
 
 def casts_inputs(task: Task) -> bool:
     """Returns whether the task is or holds a FlaxTask that casts its model's inputs."""
-    return any(isinstance(inner, FlaxTask) and inner._inputs for inner in tasks_within(task))
+    return any(inner._inputs for inner in _flax_tasks(task))
 
 
 def keeps_inputs_in_float32(task: Task) -> bool:
     """Returns whether a FlaxTask in this task found, in its last trace, that all of its inputs are too few to cast."""
-    return any(isinstance(inner, FlaxTask) and inner._casts_no_input for inner in tasks_within(task))
+    return any(inner._casts_no_input for inner in _flax_tasks(task))
 
 
 def notes(task: Task) -> Iterator[str]:
@@ -270,13 +262,16 @@ def notes(task: Task) -> Iterator[str]:
             "The model's inputs have few numbers for each row, so they stay float32, and so may the layers after them. "
             "For speed, cast them to `context.dtype` in `preprocess`."
         )
-    models = (inner.model for inner in tasks_within(task) if isinstance(inner, FlaxTask))
-    for model in models:
-        if isinstance(model, nnx.Module) and (layers := layers_that_overwrite_weights(model)):
+    for inner in _flax_tasks(task):
+        if isinstance(inner.model, nnx.Module) and (layers := layers_that_overwrite_weights(inner.model)):
             yield (
                 f"The weights that {listing(layers, 3)} normalises are stored as the optimizer leaves them, as in "
                 "Linen. A loop with nnx.grad would store the normalised ones, and so take other steps."
             )
+
+
+def _flax_tasks(task: Task) -> list[FlaxTask]:
+    return [inner for inner in tasks_within(task) if isinstance(inner, FlaxTask)]
 
 
 def _phase_keyword(function: Callable[..., Any], positional: int, phase: str | None) -> dict[str, str | None]:

@@ -1,8 +1,7 @@
-"""Matmuls, and a dense layer, that flatten their input to two dimensions first.
+"""Matmuls, and hints with which a GPU's compiler moves fewer bytes between them. The hints change no value.
 
-With a batch and a time axis, XLA's CPU backend copies both sides of each weight gradient, which takes much of a step.
-
-Hints with which a GPU's compiler moves fewer bytes between a model's matmuls. They change no value.
+Each matmul flattens its input to two dimensions. With a batch and a time axis, XLA's CPU backend copies both sides of
+each weight gradient, which takes much of a step.
 """
 
 import functools
@@ -14,6 +13,8 @@ import jax.numpy as jnp
 from flax import linen
 
 from elf.kernels import sharding
+
+Dense = functools.partial(linen.Dense, dot_general=lambda x, kernel, *_, **__: matmul(x, kernel))
 
 
 def matmul(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
@@ -50,8 +51,6 @@ def gradients(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tu
 
 
 _widening_matmul.defvjp(_forward, gradients)
-
-Dense = functools.partial(linen.Dense, dot_general=lambda x, kernel, *_, **__: matmul(x, kernel))
 
 
 def recomputed(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 _BLOCK = 50
-"""The lowest loss so far is a mean over so many steps. A mild rise must also last this long to count."""
+"""The lowest loss so far is a mean over this many steps. A mild rise must also last this long to count."""
 _SUDDEN = 3
-"""A hundredfold rise must last so many steps."""
+"""A hundredfold rise must last this many steps."""
 _LATEST = 5
-"""So many steps tell where the loss is now."""
+"""The number of steps that tell where the loss is now."""
 _START_EXAMPLES = 32
 _SMALLEST_SCALE = 1e-4
 _SMALLEST_RISE = 0.1

@@ -1,6 +1,6 @@
-"""Shows a run's progress: as a bar on a terminal, and as plain lines in a log.
+"""Shows how a run is doing: its progress, its speed, and where its time goes.
 
-How fast a run goes and where its time goes: the `perf/...` metrics, and the profiler.
+Progress is a bar on a terminal, and plain lines in a log. The rest is in the `perf/...` metrics and the profiler.
 """
 
 import collections
@@ -20,7 +20,32 @@ from elf import console
 from elf.errors import warn
 from elf.pictures import Picture
 
+KINDS = ("training", "starting", "compiling", "data", "evaluating", "saving", "sampling")
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {desc}, {rate_noinv_fmt}, ETA {remaining}"
+_STARVED_SHARE = 0.25
+_STARVED_SECONDS = 1.0
+# Dense bfloat16 TFLOP/s of one device, by whole words of its `device_kind`.
+_PEAKS = {
+    "TPU v4": 275,
+    "TPU v4 lite": 137,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v5": 459,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "TPU7": 1153.5,
+    "TPU7x": 1153.5,
+    "A100": 312,
+    "H100": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H200": 989,
+    "H200 NVL": 835,
+    "GH200": 989,
+    "B200": 2250,
+    "GB200": 2500,
+}
 
 
 class Progress:
@@ -85,85 +110,6 @@ class Progress:
         if mfu := metrics.get("perf/mfu"):
             text += f"  MFU {mfu:.1%}"
         return text
-
-
-def _record_lines(record: Mapping[str, Any]) -> list[str]:
-    lines = []
-    for prefix, values in _by_prefix(record).items():
-        line = f"  {prefix:<10} {_format(values)}"
-        if prefix == "train":
-            lines.append(line)
-        elif _is_scores(prefix):
-            examples = record.get(f"{prefix.partition('/')[0]}/examples")
-            lines.append(f"{line}  on {console.count_text(int(examples), 'example')}" if examples else line)
-    return lines
-
-
-def _is_scores(prefix: str) -> bool:
-    return prefix.startswith("eval") and "/" in prefix
-
-
-def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Returns the metrics in groups such as `train` and `eval/ema`."""
-    groups: dict[str, dict[str, Any]] = {}
-    for name, value in metrics.items():
-        if name.startswith("train/loss_max") and not _has_spike(metrics):
-            continue
-        *prefix, short_name = name.split("/", 2 if name.startswith("eval") else 1)
-        groups.setdefault("/".join(prefix), {})[short_name] = value
-    return groups
-
-
-def _has_spike(metrics: Mapping[str, Any]) -> bool:
-    """The worst step is printed only if it stands out."""
-    mean, worst = metrics.get("train/loss"), metrics.get("train/loss_max")
-    return isinstance(mean, float) and isinstance(worst, float) and worst - mean > 2 * abs(mean)
-
-
-def _format(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {_format_value(value)}" for name, value in values.items())
-
-
-def _format_value(value: Any) -> str:
-    if isinstance(value, Picture | Mapping):  # A stored record has a mapping in a picture's place.
-        return "(an image)"
-    return f"{value:.4g}" if isinstance(value, float) else f"{value!r:.80}"
-
-
-KINDS = ("training", "starting", "compiling", "data", "evaluating", "saving", "sampling")
-_STARVED_SHARE = 0.25
-_STARVED_SECONDS = 1.0
-
-# Dense bfloat16 TFLOP/s of one device, by whole words of its `device_kind`.
-_PEAKS = {
-    "TPU v4": 275,
-    "TPU v4 lite": 137,
-    "TPU v5 lite": 197,
-    "TPU v5e": 197,
-    "TPU v5": 459,
-    "TPU v5p": 459,
-    "TPU v6 lite": 918,
-    "TPU v6e": 918,
-    "TPU7": 1153.5,
-    "TPU7x": 1153.5,
-    "A100": 312,
-    "H100": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H200": 989,
-    "H200 NVL": 835,
-    "GH200": 989,
-    "B200": 2250,
-    "GB200": 2500,
-}
-
-
-def peak_flops(device_kind: str) -> float | None:
-    """Returns FLOP/s, or None for an unknown device. The longest match counts, since `H100 NVL` has `H100` in it."""
-    if "MIG" in device_kind.split():  # It is only a part of the GPU that it is named after.
-        return None
-    matches = [name for name in _PEAKS if re.search(rf"\b{name}\b", device_kind)]
-    return 1e12 * _PEAKS[max(matches, key=len)] if matches else None
 
 
 class Stopwatch:
@@ -266,7 +212,7 @@ class Profiler:
         self._is_on = False
 
     def update(self, step: int) -> None:
-        """Starts or ends the trace when so many steps are done. No step may be in flight at either point."""
+        """Starts or ends the trace when `step` steps are done. No step may be in flight at either point."""
         if step not in self._steps:
             self.close()
         elif not self._is_on:
@@ -278,6 +224,57 @@ class Profiler:
             self._is_on = False
             jax.profiler.stop_trace()
             console.say(f"The trace is in {self._folder / 'plugins/profile'}.")
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """Returns FLOP/s, or None for an unknown device. The longest match counts, since `H100 NVL` has `H100` in it."""
+    if "MIG" in device_kind.split():  # It is only a part of the GPU that it is named after.
+        return None
+    matches = [name for name in _PEAKS if re.search(rf"\b{name}\b", device_kind)]
+    return 1e12 * _PEAKS[max(matches, key=len)] if matches else None
+
+
+def _record_lines(record: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for prefix, values in _by_prefix(record).items():
+        line = f"  {prefix:<10} {_format(values)}"
+        if prefix == "train":
+            lines.append(line)
+        elif _is_scores(prefix):
+            examples = record.get(f"{prefix.partition('/')[0]}/examples")
+            lines.append(f"{line}  on {console.count_text(int(examples), 'example')}" if examples else line)
+    return lines
+
+
+def _is_scores(prefix: str) -> bool:
+    return prefix.startswith("eval") and "/" in prefix
+
+
+def _by_prefix(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the metrics in groups such as `train` and `eval/ema`."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in metrics.items():
+        if name.startswith("train/loss_max") and not _has_spike(metrics):
+            continue
+        *prefix, short_name = name.split("/", 2 if name.startswith("eval") else 1)
+        groups.setdefault("/".join(prefix), {})[short_name] = value
+    return groups
+
+
+def _has_spike(metrics: Mapping[str, Any]) -> bool:
+    """The worst step is printed only if it stands out."""
+    mean, worst = metrics.get("train/loss"), metrics.get("train/loss_max")
+    return isinstance(mean, float) and isinstance(worst, float) and worst - mean > 2 * abs(mean)
+
+
+def _format(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {_format_value(value)}" for name, value in values.items())
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, Picture | Mapping):  # A stored record has a mapping in a picture's place.
+        return "(an image)"
+    return f"{value:.4g}" if isinstance(value, float) else f"{value!r:.80}"
 
 
 def _step_seconds(seconds: Mapping[str, float]) -> float:

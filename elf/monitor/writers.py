@@ -1,4 +1,4 @@
-"""The `Writer` protocol, and the writers for TensorBoard and for Weights & Biases."""
+"""The `log` section of a config, and the writers that send records to TensorBoard and to Weights & Biases."""
 
 import contextlib
 import html
@@ -63,6 +63,12 @@ class LogConfig(Section):
     """Captures a JAX trace of a few steps."""
 
 
+def check_installed(config: LogConfig) -> None:
+    """Refuses a config that asks for a writer whose library is missing."""
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise ConfigError("this needs wandb. In elf's checkout, run: pip install '.[wandb]'", "log.wandb")
+
+
 class Writer(Protocol):
     """Takes a run's records in the order of their steps. A failure that must stop the run is a RunError."""
 
@@ -104,18 +110,6 @@ class TensorBoardWriter:
         with files.writing(self._folder):
             self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
             self._writer.flush()
-
-
-def _summary_value(name: str, value: Any) -> Any:
-    from tensorboardX import summary
-
-    if isinstance(value, Picture):
-        return {"tag": name, "image": {"width": value.width, "height": value.height, "encoded_image_string": value.png}}
-    if isinstance(value, list):  # TensorBoard reads Markdown, in which an indented block stays as it is.
-        value = "\n\n---\n\n".join(textwrap.indent(text, "    ") for text in value)
-    if isinstance(value, str):
-        return summary.text(name, value.encode(errors="backslashreplace").decode()).value[0]
-    return {"tag": name, "simple_value": value}
 
 
 class WandbWriter:
@@ -183,6 +177,18 @@ class WandbWriter:
                 self._run.finish()
 
 
+def _summary_value(name: str, value: Any) -> Any:
+    from tensorboardX import summary
+
+    if isinstance(value, Picture):
+        return {"tag": name, "image": {"width": value.width, "height": value.height, "encoded_image_string": value.png}}
+    if isinstance(value, list):  # TensorBoard reads Markdown, in which an indented block stays as it is.
+        value = "\n\n---\n\n".join(textwrap.indent(text, "    ") for text in value)
+    if isinstance(value, str):
+        return summary.text(name, value.encode(errors="backslashreplace").decode()).value[0]
+    return {"tag": name, "simple_value": value}
+
+
 def _wandb_value(value: Any) -> Any:
     import wandb
 
@@ -191,9 +197,3 @@ def _wandb_value(value: Any) -> Any:
     if isinstance(value, list):
         return wandb.Html("<hr>".join(f"<pre>{html.escape(text)}</pre>" for text in value), inject=False)
     return value
-
-
-def check_installed(config: LogConfig) -> None:
-    """Refuses a config that asks for a writer whose library is missing."""
-    if config.wandb and not importlib.util.find_spec("wandb"):
-        raise ConfigError("this needs wandb. In elf's checkout, run: pip install '.[wandb]'", "log.wandb")

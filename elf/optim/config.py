@@ -1,12 +1,19 @@
-"""The config's `optimizer` section, and the optimizers that it can name: optax's, optax.contrib's or the user's."""
+"""The config's sections `optimizer` and `phases`, and the optimizers that they can name.
 
+Those are optax's, optax.contrib's, Muon, and the user's own.
+"""
+
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 import optax
 import pydantic
+from pydantic import AfterValidator
 
+from elf.config import layers
 from elf.config.imports import find_function, keywords, with_defaults
 from elf.config.schema import Count, Positive, Section, show, validate
 from elf.errors import ConfigError, suggest, under
@@ -16,10 +23,15 @@ from elf.optim.rules import Modifier
 from elf.selectors import Selector
 
 _DECAYS = ("b1", "b2", "b3", "momentum")
+
+
+_RUN_WIDE_KEYS = ("freeze", "freeze_statistics")
+
+_KEPT_BY_ANOTHER_OPTIMIZER = ("clip", "learning_rate")
 Factory = Callable[..., optax.GradientTransformation]
 
 DECAY_NAMES = ("weight_decay", "weight_decay_rate")
-MASK_NAMES = ("mask", "weight_decay_mask")  # Rules for `weight_decay` replace these.
+_MASK_NAMES = ("mask", "weight_decay_mask")  # Rules for `weight_decay` replace these.
 
 NEEDS_LOSS = "needs the loss as well as its gradient"
 _REFUSED = {
@@ -79,7 +91,7 @@ class OptimizerConfig(Section):
             _refuse_unknown(extra, name, [*cls.model_fields, *MuonConfig.model_fields])
             return {**given, **validate(MuonConfig, extra).plain()}
 
-        supplied = ("learning_rate", *DECAY_NAMES, *MASK_NAMES)
+        supplied = ("learning_rate", *DECAY_NAMES, *_MASK_NAMES)
         defaults = {key: parameter.default for key, parameter in keywords(factory).items()}
         if ":" not in name:
             settable = [key for key in defaults if key not in supplied]
@@ -101,39 +113,51 @@ class OptimizerConfig(Section):
         return self
 
 
-def _refuse_unknown(options: Mapping[str, Any], name: str, valid_keys: list[str]) -> None:
-    for key, value in options.items():
-        if key not in valid_keys:
-            hint = "Give `weight_decay` rules instead." if key in MASK_NAMES else suggest(key, valid_keys)
-            raise ConfigError(f"unknown option of {name} (set to {show(value)}). {hint}", key)
+def _check_phase_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ConfigError(f"{show(name)} cannot be part of a metric's name. Use only letters, digits, _ and -.")
+    return name
 
 
-def _check_against_default(value: Any, default: Any) -> Any:
-    """Returns an option, checked against the type of its default, since optax's annotations admit nearly anything."""
-    if value is None or value == "None":
-        return None
-    if isinstance(default, bool):
-        return validate(bool, value)
-    if isinstance(default, float) or rules.is_rules(value) or schedules.is_schedule(value):
-        return rules.check_option(value)
-    if isinstance(default, int) and isinstance(value, float) and value.is_integer() and value > 0:
-        return validate(Count, value)  # YAML reads 1e3 as a float.
-    return value
+class PhaseConfig(Section):
+    name: Annotated[str, AfterValidator(_check_phase_name)]
+    """The loss gets it as `context.phase`, and it is part of the names of the phase's metrics."""
+    params: Selector
+    """The parameters that the phase trains. Each trainable parameter belongs to exactly one phase."""
+    every: Count = 1
+    """With n, the phase runs on steps n, 2n, ..."""
+    optimizer: dict[str, Any] = {}
+    """It is merged over the run's. With another `name`, it keeps only the run's `clip` and `learning_rate`."""
+
+    def merged_optimizer(self, run: OptimizerConfig) -> OptimizerConfig:
+        """Returns the phase's whole `optimizer` section: its own keys, merged over those of the run."""
+        for key in _RUN_WIDE_KEYS:
+            if key in self.optimizer:
+                raise ConfigError(f"this holds for the whole run. Move it to optimizer.{key}.", key)
+        inherited = {key: value for key, value in run.plain().items() if key not in _RUN_WIDE_KEYS}
+        if self.optimizer.get("name", run.name) != run.name:
+            inherited = {key: inherited[key] for key in _KEPT_BY_ANOTHER_OPTIMIZER}
+        return validate(OptimizerConfig, layers.merge(inherited, self.optimizer))
+
+    @contextlib.contextmanager
+    def locating_errors(self, number: int) -> Iterator[None]:
+        """Gives an error the key that the user wrote, which is in this phase's `optimizer` or in the run's."""
+        try:
+            yield
+        except ConfigError as error:
+            option = error.key.partition(".")[0]
+            is_inherited = option not in self.optimizer and "name" not in self.optimizer
+            with under("optimizer" if is_inherited else f"phases.{number}.optimizer"):
+                raise
 
 
-def _check_range(option: str, value: Any) -> None:
-    if value is None:
-        return
-    is_decay = option in _DECAYS
-    for number in schedules.extremes(schedules.check_value(value)):
-        if number < 0 or (is_decay and number >= 1):
-            valid_range = "at least 0 and below 1" if is_decay else "at least 0"
-            raise ConfigError(f"{number} is not valid: it should be {valid_range}.")
-    is_cosine = isinstance(value, Mapping) and value["schedule"] == "cosine"
-    if option == "learning_rate" and is_cosine and value["end"] > value["base"]:
-        raise ConfigError(
-            f"`end` ({value['end']}) is above `base` ({value['base']}), so the rate would climb. Lower `end`.", "end"
-        )
+def check_phases(configs: Sequence[PhaseConfig], run: OptimizerConfig) -> None:
+    """Makes the checks that need no model."""
+    for number, config in enumerate(configs):
+        if config.name in [other.name for other in configs[:number]]:
+            raise ConfigError(f"two phases are named {config.name!r}. Rename one.", f"phases.{number}.name")
+        with config.locating_errors(number):
+            config.merged_optimizer(run)
 
 
 def catalogue() -> dict[str, Factory]:
@@ -184,3 +208,39 @@ def with_weight_decay(factory: Factory) -> Factory:
         return optax.chain(optax.add_decayed_weights(weight_decay), factory(**options))
 
     return decayed
+
+
+def _refuse_unknown(options: Mapping[str, Any], name: str, valid_keys: list[str]) -> None:
+    for key, value in options.items():
+        if key not in valid_keys:
+            hint = "Give `weight_decay` rules instead." if key in _MASK_NAMES else suggest(key, valid_keys)
+            raise ConfigError(f"unknown option of {name} (set to {show(value)}). {hint}", key)
+
+
+def _check_against_default(value: Any, default: Any) -> Any:
+    """Returns an option, checked against the type of its default, since optax's annotations admit nearly anything."""
+    if value is None or value == "None":
+        return None
+    if isinstance(default, bool):
+        return validate(bool, value)
+    if isinstance(default, float) or rules.is_rules(value) or schedules.is_schedule(value):
+        return rules.check_option(value)
+    if isinstance(default, int) and isinstance(value, float) and value.is_integer() and value > 0:
+        return validate(Count, value)  # YAML reads 1e3 as a float.
+    return value
+
+
+def _check_range(option: str, value: Any) -> None:
+    if value is None:
+        return
+    is_decay = option in _DECAYS
+    for number in schedules.extremes(schedules.check_value(value)):
+        if number < 0 or (is_decay and number >= 1):
+            valid_range = "at least 0 and below 1" if is_decay else "at least 0"
+            raise ConfigError(f"{number} is not valid: it should be {valid_range}.")
+    is_cosine = isinstance(value, Mapping) and value["schedule"] == "cosine"
+    if option == "learning_rate" and is_cosine and value["end"] > value["base"]:
+        raise ConfigError(
+            f"`end` ({value['end']}) is above `base` ({value['base']}), so the learning rate would rise. Lower `end`.",
+            "end",
+        )

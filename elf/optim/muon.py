@@ -1,7 +1,5 @@
 """Muon: momentum whose matrices are orthogonalised before they are applied.
 
-This module holds Muon's options, its optax transformation, and the batching of its matrices over devices.
-
 Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks". The `rms` scale is from
 Liu et al. 2025 (arXiv 2502.16982), and Polar Express from Amsel et al. 2025 (arXiv 2505.16932).
 """
@@ -22,9 +20,8 @@ from jax.sharding import PartitionSpec
 
 from elf.config.schema import Count, Section
 from elf.errors import ConfigError
-from elf.optim.layouts import Layout
 from elf.optim.rules import Option
-from elf.selectors import Selector
+from elf.selectors import Layout, Selector
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -97,7 +94,7 @@ def muon(
     scale: str,
 ) -> optax.GradientTransformation:
     """Returns Muon as an optax transformation of a flat dict of parameters, each of which has an entry in `layouts`."""
-    iterate = functools.partial(orthogonalize, steps=ns_steps, coefficients=coefficients, dtype=ns_dtype or "float32")
+    iterate = functools.partial(_orthogonalize, steps=ns_steps, coefficients=coefficients, dtype=ns_dtype or "float32")
 
     def update_scale(layout: Layout) -> float:
         if scale == "rms":
@@ -125,7 +122,7 @@ def muon(
     )
 
 
-def orthogonalize(matrices: jax.Array, steps: int, coefficients: str, dtype: str) -> jax.Array:
+def _orthogonalize(matrices: jax.Array, steps: int, coefficients: str, dtype: str) -> jax.Array:
     """Returns the matrices `[N, rows, columns]` with their singular values pushed toward 1 by Newton-Schulz steps."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices  # This makes x @ x.T the smaller of the two Gram matrices.

@@ -1,12 +1,12 @@
 """The whole optimizer. It clips the gradient, and then runs the optax transformation of each parameter group.
 
-This module also gives the arrays of the optimizer's state the names under which they are stored.
+With `phases`, each phase has such an optimizer for its own parameters, and they share one state.
 """
 
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +18,17 @@ from elf import selectors, trees
 from elf.config.schema import Timeline, show
 from elf.errors import ConfigError, listing, refuse, under, warn
 from elf.optim import muon, rules, schedules
-from elf.optim.config import NEEDS_LOSS, ClipConfig, Factory, OptimizerConfig, find_factory, refusal, with_weight_decay
-from elf.optim.layouts import Layout, layouts
-from elf.selectors import Parameter
+from elf.optim.config import (
+    NEEDS_LOSS,
+    ClipConfig,
+    Factory,
+    OptimizerConfig,
+    PhaseConfig,
+    find_factory,
+    refusal,
+    with_weight_decay,
+)
+from elf.selectors import Layout, Parameter, layouts
 
 _CLIPS = {
     "global_norm": optax.clip_by_global_norm,
@@ -37,7 +45,7 @@ class Group:
     algorithm: str
     factory: Factory
     options: dict[str, Any]
-    names: tuple[str, ...]
+    names: list[str]
 
     def at(self, step: Any) -> optax.GradientTransformationExtraArgs:
         """Returns the group's transformation, with its options evaluated at `step`.
@@ -62,7 +70,7 @@ class Grouping:
     matrices: dict[str, Layout]
     """The parameters that Muon takes."""
     learning_rate: schedules.Value
-    """The learning rate of the default rule, which is logged as the run's rate."""
+    """The learning rate of the default rule, which is logged as the run's own."""
 
 
 class OptimizerState(NamedTuple):
@@ -133,6 +141,85 @@ class Optimizer:
         return updates, OptimizerState(step + 1, optax.tree.cast_like(states, state.groups))
 
 
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """One loss, and the optimizer that follows its gradient. A run without `phases` has one, which has no name."""
+
+    name: str | None
+    optimizer: Optimizer
+    """It takes the parameters of all other phases as frozen."""
+    every: int = 1
+
+    @property
+    def trainable_names(self) -> list[str]:
+        return [name for group in self.optimizer.grouping.groups for name in group.names]
+
+
+def make_phases(
+    configs: Sequence[PhaseConfig] | None,
+    run: OptimizerConfig,
+    parameters: list[Parameter],
+    already_frozen: frozenset[str],
+    make: Callable[[OptimizerConfig, frozenset[str]], Optimizer],
+) -> list[Phase]:
+    """Returns the run's phases, each with its optimizer.
+
+    `make` takes a section, and the names of the parameters that it must leave alone.
+    """
+    if not configs:
+        with under("optimizer"):
+            return [Phase(None, make(run, already_frozen))]
+    with under("optimizer.freeze"):
+        frozen = _frozen_names(run.freeze, parameters, already_frozen)
+    phase_of = _assign_phases(configs, parameters, frozen)
+    phases = []
+    for number, config in enumerate(configs):
+        others = frozenset(p.name for p in parameters if phase_of.get(p.name) != config.name)
+        with config.locating_errors(number):
+            optimizer = make(config.merged_optimizer(run), others)
+        phases.append(Phase(config.name, optimizer, config.every))
+    return phases
+
+
+def joined(phases: Sequence[Phase], run: OptimizerConfig) -> Optimizer:
+    """Returns one optimizer with the groups of all phases. Its state is the one that a run holds and stores."""
+    if phases[0].name is None:
+        return phases[0].optimizer
+    groupings = [phase.optimizer.grouping for phase in phases]
+    grouping = dataclasses.replace(
+        groupings[0],  # The run's learning rate is the first phase's.
+        frozen=frozenset.intersection(*(each.frozen for each in groupings)),
+        groups=[group for each in groupings for group in each.groups],
+        matrices={name: layout for each in groupings for name, layout in each.matrices.items()},
+    )
+    optimizer = Optimizer(grouping, run.clip)
+    for phase in phases:
+        optimizer.logged[f"train/{phase.name}/learning_rate"] = phase.optimizer.grouping.learning_rate
+    return optimizer
+
+
+def _assign_phases(
+    configs: Sequence[PhaseConfig], parameters: list[Parameter], frozen: frozenset[str]
+) -> dict[str, str]:
+    """Returns the phase of each trainable parameter."""
+    trainable = [p.name for p in parameters if p.name not in frozen]
+    phase_of: dict[str, str] = {}
+    for number, config in enumerate(configs):
+        with under("phases", number, "params"):
+            names = selectors.matching(config.params, parameters) - frozen
+            if not names:
+                raise ConfigError(f"{show(config.params)} matches no trainable parameter, of {listing(trainable)}.")
+            if taken := sorted(names & phase_of.keys()):
+                raise ConfigError(
+                    f"{show(config.params)} also matches {listing(taken, 3)}, which the phase {phase_of[taken[0]]!r} "
+                    "trains. A parameter belongs to one phase, so narrow one of the selectors."
+                )
+        phase_of |= dict.fromkeys(names, config.name)
+    if left := [name for name in trainable if name not in phase_of]:
+        raise ConfigError(f"no phase trains {listing(left)}. Add them to one, or to optimizer.freeze.", "phases")
+    return phase_of
+
+
 def make_optimizer(
     config: OptimizerConfig,
     params: trees.Tree,
@@ -142,19 +229,17 @@ def make_optimizer(
     *,
     strict: bool = True,
 ) -> Optimizer:
+    """Returns the optimizer that the section describes for these parameters, once it is known to run."""
     grouping = _make_grouping(config, params, parameters, timeline, already_frozen)
     shapes = {p.name: jax.ShapeDtypeStruct(p.shape, jnp.float32) for p in parameters}
-    # Groups with the same algorithm and the same scheduled options trace alike, so one of each kind is enough.
-    kinds = {}
+    traced_kinds = set()
     for group in grouping.groups:
-        is_scheduled = tuple(callable(value) for value in group.options.values())
-        kinds[group.algorithm, is_scheduled] = group
-    for group in kinds.values():
-        first = group.names[0]
-        _check_by_tracing(group, {first: shapes[first]})
-    for group in grouping.groups:
-        if ":" in group.algorithm:  # Those of optax that would fail this are refused by name.
-            _check_update_shapes(group, group.pick(shapes), strict=strict)
+        kind = (group.algorithm, *map(callable, group.options.values()))
+        if ":" in group.algorithm:
+            _check_by_tracing(group, group.pick(shapes), strict=strict)
+        elif kind not in traced_kinds:  # For an optimizer of optax, one parameter of each kind of group is enough.
+            _check_by_tracing(group, {group.names[0]: shapes[group.names[0]]}, strict=strict)
+        traced_kinds.add(kind)
     return Optimizer(grouping, config.clip)
 
 
@@ -167,13 +252,13 @@ def _make_grouping(
 ) -> Grouping:
     """Applies `freeze`, the rules and the modifiers, and groups the parameters that end up with equal options."""
     with under("freeze"):
-        frozen = frozen_names(config.freeze, parameters, already_frozen)
+        frozen = _frozen_names(config.freeze, parameters, already_frozen)
 
     options: rules.Options = {p.name: {} for p in parameters if p.name not in frozen}
     assignments = {}
     for key, option in config.options.items():
-        if not _is_per_parameter(option):
-            continue
+        if not (isinstance(option, float) or rules.is_rules(option) or schedules.is_schedule(option)):
+            continue  # Only those can differ between parameters.
         with under(key):
             assignments[key] = rules.assign(option, parameters, frozen, timeline)
         for value, names in assignments[key]:
@@ -188,7 +273,7 @@ def _make_grouping(
         with under("matrices"):
             matrices = _muon_layouts(config.options["matrices"], parameters, frozen)
 
-    # If the modifiers left all parameters of the default rule with one rate, that is the rate to log.
+    # If the modifiers left all parameters of the default rule with one learning rate, that is the one to log.
     rate, default_names = assignments["learning_rate"][-1]
     modified_rates = {options[name]["learning_rate"] for name in default_names}
     if len(modified_rates) == 1:
@@ -196,12 +281,7 @@ def _make_grouping(
     return Grouping(parameters, frozen, _make_groups(config, options, matrices), matrices, rate)
 
 
-def _is_per_parameter(option: Any) -> bool:
-    """Returns whether the option is a real number, a schedule or rules. Only those can differ between parameters."""
-    return isinstance(option, float) or rules.is_rules(option) or schedules.is_schedule(option)
-
-
-def frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
+def _frozen_names(selector: Any, parameters: list[Parameter], already_frozen: frozenset[str]) -> frozenset[str]:
     """Returns the names that the `freeze` selector picks, together with those that are already frozen."""
     frozen = frozenset(selectors.matching(selector, parameters) if selector else ())
     if selector and not frozen:
@@ -231,8 +311,7 @@ def _make_groups(config: OptimizerConfig, options: rules.Options, matrices: dict
     else:
         factory_of = {config.name: with_weight_decay(find_factory(config.name))}
 
-    settings: dict[Any, tuple[str, dict[str, Any]]] = {}
-    members: dict[Any, list[str]] = {}
+    groups: dict[Any, Group] = {}
     for name, per_parameter in options.items():
         algorithm = config.name
         arguments = config.options | per_parameter
@@ -244,16 +323,12 @@ def _make_groups(config: OptimizerConfig, options: rules.Options, matrices: dict
         # The other options are the same for all parameters, and may not be hashable.
         varying_keys = sorted(per_parameter.keys() & arguments.keys())
         identity = (algorithm, *(arguments[key] for key in varying_keys))
-        settings.setdefault(identity, (algorithm, arguments))
-        members.setdefault(identity, []).append(name)
-    return [
-        Group(algorithm, factory_of[algorithm], arguments, tuple(members[identity]))
-        for identity, (algorithm, arguments) in settings.items()
-    ]
+        groups.setdefault(identity, Group(algorithm, factory_of[algorithm], arguments, [])).names.append(name)
+    return list(groups.values())
 
 
 def _logged_options(grouping: Grouping) -> dict[str, schedules.Value]:
-    """Returns each group's rate and decay, and any other option that is scheduled or differs between groups."""
+    """Returns each group's learning rate and weight decay, and any option that is scheduled or differs by group."""
     real_options = []
     distinct_values: dict[str, set[Any]] = {}
     for index, group in enumerate(grouping.groups):
@@ -269,8 +344,8 @@ def _logged_options(grouping: Grouping) -> dict[str, schedules.Value]:
     return logged
 
 
-def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
-    """Traces one update, so that an option which the optimizer rejects or would ignore fails before training."""
+def _check_by_tracing(group: Group, params: dict[str, Any], *, strict: bool) -> None:
+    """Traces one update, so that a wrong result, or an option that is rejected or ignored, fails before training."""
     scheduled = [key for key, value in group.options.items() if callable(value)]
 
     def update(values: list[Any], params: Any) -> Any:
@@ -280,7 +355,7 @@ def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
 
     scalars = [jax.ShapeDtypeStruct((), jnp.float32) for _ in scheduled]
     try:
-        traced = jax.make_jaxpr(update)(scalars, params).jaxpr
+        traced, (updates, _) = jax.make_jaxpr(update, return_shape=True)(scalars, params)
     except jax.errors.ConcretizationTypeError:
         raise ConfigError(f"{group.algorithm} needs a fixed number, not a schedule, for one of {scheduled}.") from None
     except (TypeError, ValueError, AttributeError) as error:
@@ -290,22 +365,14 @@ def _check_by_tracing(group: Group, params: dict[str, Any]) -> None:
             raise  # The error is in the user's code, so keep its traceback.
         options = ", ".join(f"{key}={value}" for key, value in group.options.items())
         raise ConfigError(f"optax cannot run {group.algorithm}({options}): {error}") from None
-    used = {id(variable) for equation in traced.eqns for variable in equation.invars}
-    for key, variable in zip(scheduled, traced.invars, strict=False):
+    used = {id(variable) for equation in traced.jaxpr.eqns for variable in equation.invars}
+    for key, variable in zip(scheduled, traced.jaxpr.invars, strict=False):
         if id(variable) not in used:
             raise ConfigError(f"{group.algorithm} reads this at most once, at the start. Give it a number.", key)
-
-
-def _check_update_shapes(group: Group, params: dict[str, Any], *, strict: bool) -> None:
-    """An update of another shape would be broadcast, so that many weights get the same one."""
-
-    def update(params: Any) -> Any:
-        transformation = group.at(0)
-        return transformation.update(params, transformation.init(params), params)[0]
-
+    # An update of another shape would be broadcast, so that many weights get the same one.
     wrong = [
         f"{jnp.shape(given)} for {name} {params[name].shape}"
-        for name, given in jax.eval_shape(update, params).items()
+        for name, given in updates.items()
         if given is not None and jnp.shape(given) != params[name].shape
     ]
     if wrong:
@@ -323,10 +390,7 @@ def slot_names(state: OptimizerState, groups: list[Group]) -> OptimizerState:
     The names depend neither on how parameters are grouped nor on positions in an optax chain. An array that a whole
     group shares, such as `count`, is named after the group's first parameter.
     """
-    names = {}
-    for group in groups:
-        first = group.names[0]
-        names[first] = _group_slot_names(state.groups[first], group)
+    names = {group.names[0]: _group_slot_names(state.groups[group.names[0]], group) for group in groups}
     return OptimizerState("step", names)  # type: ignore[arg-type]
 
 

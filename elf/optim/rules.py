@@ -99,45 +99,6 @@ def _check_rule(rule: Any) -> dict[str, Any]:
         return selector | {"value": schedules.check_value(rule["value"])}
 
 
-def layer_decay(
-    options: Options, parameters: list[Parameter], *, rate: Positive, regex: str, stem: selectors.Selector | None = None
-) -> Options:
-    """Multiplies the learning rate by `rate` for each layer from the top, as in BEiT (arXiv 2106.08254).
-
-    `regex` captures a layer's number. The top layer's rate is multiplied by `rate`, the next one's by `rate**2`, and
-    so on. `stem` counts as one layer below the lowest. Any other parameter, such as the head, keeps its rate.
-    """
-    with under("regex"):
-        layers = _layer_numbers(regex, parameters)
-    top = max(layers.values()) + 1
-    if stem:
-        with under("stem"):
-            below = selectors.matching(stem, parameters) - layers.keys()
-            if not below:
-                raise ConfigError(f"{show(stem)} matches no parameter outside the numbered layers.")
-        layers |= dict.fromkeys(below, min(layers.values()) - 1)
-    decayed = {}
-    for name, parameter_options in options.items():
-        depth = top - layers.get(name, top)
-        decayed[name] = parameter_options | {"learning_rate": parameter_options["learning_rate"] * rate**depth}
-    return decayed
-
-
-def _layer_numbers(regex: str, parameters: list[Parameter]) -> dict[str, int]:
-    """Returns the number that the regex captures in each name that it matches."""
-    pattern = selectors.compile_regex(regex)
-    captured = {}
-    for p in parameters:
-        if pattern.groups and (match := pattern.search(p.name)):
-            captured[p.name] = match[1]
-    if not captured or not all(text and text.isdecimal() for text in captured.values()):
-        names = listing(p.name for p in parameters)
-        raise ConfigError(
-            f"{regex!r} must capture a layer's number, as 'blocks_(\\d+)' does, in names such as {names}."
-        )
-    return {name: int(text) for name, text in captured.items()}
-
-
 def _modifier_function(name: Any) -> Callable[..., Options]:
     with under("name"):
         if isinstance(name, str) and ":" in name:
@@ -197,3 +158,42 @@ def _modified_value(value: Any, before: Any, timeline: Timeline) -> Any:
         label = f"{getattr(value, '__name__', 'function')} at {id(value):#x}"
         return schedules.Schedule(label, value)
     return schedules.resolve(schedules.check_value(plain(value)), timeline)
+
+
+def layer_decay(
+    options: Options, parameters: list[Parameter], *, rate: Positive, regex: str, stem: selectors.Selector | None = None
+) -> Options:
+    """Multiplies the learning rate by `rate` for each layer from the top, as in BEiT (arXiv 2106.08254).
+
+    `regex` captures a layer's number. The factor is `rate` for the top layer, `rate**2` for the next one, and so on.
+    `stem` counts as one layer below the lowest. Any other parameter, such as the head, keeps its learning rate.
+    """
+    with under("regex"):
+        layers = _layer_numbers(regex, parameters)
+    top = max(layers.values()) + 1
+    if stem:
+        with under("stem"):
+            below = selectors.matching(stem, parameters) - layers.keys()
+            if not below:
+                raise ConfigError(f"{show(stem)} matches no parameter outside the numbered layers.")
+        layers |= dict.fromkeys(below, min(layers.values()) - 1)
+    decayed = {}
+    for name, parameter_options in options.items():
+        depth = top - layers.get(name, top)
+        decayed[name] = parameter_options | {"learning_rate": parameter_options["learning_rate"] * rate**depth}
+    return decayed
+
+
+def _layer_numbers(regex: str, parameters: list[Parameter]) -> dict[str, int]:
+    """Returns the number that the regex captures in each name that it matches."""
+    pattern = selectors.compile_regex(regex)
+    captured = {}
+    for p in parameters:
+        if pattern.groups and (match := pattern.search(p.name)):
+            captured[p.name] = match[1]
+    if not captured or not all(text and text.isdecimal() for text in captured.values()):
+        names = listing(p.name for p in parameters)
+        raise ConfigError(
+            f"{regex!r} must capture a layer's number, as 'blocks_(\\d+)' does, in names such as {names}."
+        )
+    return {name: int(text) for name, text in captured.items()}

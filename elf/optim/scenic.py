@@ -58,7 +58,7 @@ def from_scenic(config: Mapping[str, Any], *, learning_rate: Any = None) -> dict
         warn("nesterov has no momentum, so this is plain SGD, as it is in Scenic. Set momentum, such as 0.9.")
     if learning_rate is None and config.get("lr_configs"):
         with under("lr_configs"):
-            learning_rate = _rate(plain(config["lr_configs"]))
+            learning_rate = _learning_rate(plain(config["lr_configs"]))
     section = {"name": name, **options, "clip": clip}
     if learning_rate is not None:
         section["learning_rate"] = plain(learning_rate)
@@ -97,7 +97,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_section(config: Mapping[str, Any]) -> bool:
-    """Returns whether the mapping holds only optimizer settings. A whole config also has a model, data and a rate."""
+    """Returns whether the mapping holds only optimizer settings. A whole config also has a model and data."""
     options = {option for factory in catalogue().values() for option in keywords(factory)}
     return set(config) <= {"optimizer", "grad_clip", _FREEZE, *_OUTER, *_RENAMED, *options}
 
@@ -177,7 +177,7 @@ def _with_l2_penalty(name: str, decay: Any, factor: float, *, is_clipped: bool) 
     return [{"ndim": [0, 1], "value": vector_decay}, {"value": matrix_decay + factor}]
 
 
-def _rate(settings: Mapping[str, Any]) -> Any:
+def _learning_rate(settings: Mapping[str, Any]) -> Any:
     """Returns the `learning_rate` option for `lr_configs`. A curve that no schedule gives exactly is an error.
 
     A decay is assumed to last for the whole run.

@@ -1,17 +1,10 @@
-"""What a report shows of one run.
+"""Line charts, scatter plots and heat maps. The page adds their titles, so that no user's text reaches Matplotlib."""
 
-Line charts, scatter plots and heat maps. The page adds their titles, so that no user's text reaches Matplotlib.
-"""
-
-import array
-import collections
 import contextlib
-import dataclasses
 import io
-import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -20,14 +13,26 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from elf import pictures
-from elf.redaction import redacted
-from elf.rundir import records
-from elf.rundir.directory import RunDir, image_name
 
+RESTART = "#8a8f98"
+SKIP = "#d92d20"
 _POINTS = 300
-_MOMENTS = 6
-_MOST_SERIES = 12
-_POSTHOC = "posthoc:"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "elf",
+    "font.size": 9,
+    "axes.grid": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c4c8cf",
+    "axes.formatter.useoffset": False,
+    "axes.unicode_minus": False,
+    "grid.color": "#eceef1",
+    **dict.fromkeys(("xtick.color", "ytick.color", "axes.labelcolor"), "#5b6270"),
+}
+_NORM_TITLES = {"grad": "gradient", "update": "update", "param": "parameter"}
+_COLUMNS = 300
+_MOST_ROWS = 200
 
 
 class Curve(NamedTuple):
@@ -52,165 +57,6 @@ class Curve(NamedTuple):
         )
 
 
-@dataclasses.dataclass
-class History:
-    name: str
-    config: dict[str, str]
-    """The values as JSON, by dotted key."""
-    step: int = 0
-    curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
-    latest: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Each metric's last value."""
-    skips: list[int] = dataclasses.field(default_factory=list)
-    """The skipped steps. For one of which only a count is known, it is the step of the next record."""
-    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
-    """Why each step was skipped."""
-    workdir: str = ""
-    restarts: list[int] = dataclasses.field(default_factory=list)
-    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
-    groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    sweeps: dict[str, dict[str, dict[float, float]]] = dataclasses.field(default_factory=dict)
-    """The scores of post-hoc averages: by metric, then by what was evaluated, then by sigma_rel."""
-    baselines: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
-    """The scores of the ordinary weights on the same data and steps: by metric, then by what was evaluated."""
-    series: dict[str, dict[str, list[str] | bytes]] = dataclasses.field(default_factory=dict)
-    """How the samples, and each metric that is a text or an image, have changed: by title, then by caption."""
-    phases: list[str] = dataclasses.field(default_factory=list)
-
-
-def read_history(rundir: RunDir, name: str) -> History:
-    config = redacted(rundir.read_config().values)
-    history = History(name, dict(_flat(config)), workdir=str(rundir))
-    history.reasons = {record["step"]: str(record.get("reason")) for record in records.read(rundir.skipped_file)}
-    history.phases = [str(phase.get("name")) for phase in _mappings_in(config.get("phases"))]
-    for weights, files in records.find_samples(rundir.samples).items():
-        shown = {f"step {files[step].stem}": records.read_samples(files[step]) for step in _spread(files)}
-        history.series[f"samples from {weights}"] = {caption: content for caption, content in shown.items() if content}
-    _read_metrics(history, rundir)
-    starts = list(records.read(rundir.history_file))
-    history.restarts = [start["step"] for start in starts[1:]]
-    history.groups = starts[-1].get("groups", []) if starts else []
-    _read_sweeps(history, rundir)
-    return history
-
-
-def _spread(steps: Iterable[int]) -> list[int]:
-    """Returns a few of the steps, evenly spread from the first to the last."""
-    ordered = sorted(steps)
-    places = np.unique(np.linspace(0, len(ordered) - 1, _MOMENTS).round().astype(int))
-    return [ordered[place] for place in places]
-
-
-def _read_sweeps(history: History, rundir: RunDir) -> None:
-    evaluations = redacted(rundir.read_evaluations())
-    scores = list(_scores(evaluations))
-    for metric, label, weights, value in scores:
-        if weights.startswith(_POSTHOC):
-            history.sweeps.setdefault(metric, {}).setdefault(label, {})[float(weights.removeprefix(_POSTHOC))] = value
-    if not history.sweeps:
-        return
-    logged = records.find(rundir.metrics_file, {record["step"] for record in evaluations}).values()
-    own_data = {
-        key.removeprefix("data.eval").lstrip("."): json.loads(text)
-        for key, text in history.config.items()
-        if key.startswith("data.eval")
-    }
-    for metric, label, weights, value in [*_scores(record | {"data": own_data} for record in logged), *scores]:
-        sweeps = history.sweeps.get(metric, {})
-        if label in sweeps and not weights.startswith(_POSTHOC):
-            history.baselines.setdefault(metric, {})[f"{weights}, {label}" if len(sweeps) > 1 else weights] = value
-
-
-def _scores(evaluations: Iterable[records.Record]) -> Iterator[tuple[str, str, str, float]]:
-    """Yields each score's metric, a label for its data and step, its weights, and its value."""
-    for record in evaluations:
-        for key, value in record.items():
-            match = re.fullmatch(rf"eval_?([^/]*)/(raw|ema\d*|{_POSTHOC}0\.\d+)/(.+)", key)
-            if match and _is_number(value):
-                eval_set, weights, metric = match.groups()
-                label = f"{record.get('data', {}).get(eval_set, '')} at step {record['step']:,}".strip()
-                yield metric, label, weights, value
-
-
-def _add_series(history: History, rundir: RunDir, steps_by_name: Mapping[str, list[int]]) -> None:
-    """Adds the metrics that are texts or images. The log is read again, so that only those shown are held."""
-    shown = {name: _spread(steps) for name, steps in list(steps_by_name.items())[:_MOST_SERIES]}
-    found = records.find(rundir.metrics_file, {step for steps in shown.values() for step in steps}) if shown else {}
-    for name, steps in shown.items():
-        series = history.series.setdefault(name, {})
-        for step in steps:
-            value = found.get(step, {}).get(name)
-            # The stored path is not followed, since in somebody else's run it could lead to any file.
-            content = (
-                value.split("\n")
-                if isinstance(value, str)
-                else records.read_samples(rundir.images / image_name(step, name))
-            )
-            if content:
-                series[f"step {step}"] = content
-
-
-def _mappings_in(value: Any) -> list[Mapping[str, Any]]:
-    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
-
-
-def _read_metrics(history: History, rundir: RunDir) -> None:
-    columns: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
-    others: dict[str, list[int]] = collections.defaultdict(list)
-    for record in records.read(rundir.metrics_file):
-        step = history.step = record.pop("step")
-        history.latest |= record
-        for name, value in record.items():
-            if isinstance(value, str | dict):
-                others[name].append(step)
-            elif type(value) in (int, float) and not name.startswith("group/"):
-                columns[name].extend((step, value))
-                if name.startswith("perf/share/") and _is_number(seconds := record.get("perf/seconds")):
-                    kind = name.removeprefix("perf/share/")
-                    history.seconds[kind] = history.seconds.get(kind, 0) + value * seconds
-    _add_series(history, rundir, others)
-    pairs = {name: np.frombuffer(column).reshape(-1, 2) for name, column in columns.items()}
-    finite = {name: rows[np.isfinite(rows[:, 1])] for name, rows in pairs.items()}
-    history.curves = {name: Curve.of(*rows.T) for name, rows in finite.items() if len(rows)}
-    if "train/skipped" in pairs:
-        steps, counts = pairs["train/skipped"].T
-        named = np.searchsorted(sorted(history.reasons), steps, "right")
-        history.skips = steps[np.diff(counts - named, prepend=0) > 0].astype(int).tolist()
-    history.skips += history.reasons
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping) and value:
-        for name, inner in value.items():
-            yield from _flat(inner, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, json.dumps(value, ensure_ascii=False)
-
-
-RESTART = "#8a8f98"
-SKIP = "#d92d20"
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "elf",
-    "font.size": 9,
-    "axes.grid": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#c4c8cf",
-    "axes.formatter.useoffset": False,
-    "axes.unicode_minus": False,
-    "grid.color": "#eceef1",
-    **dict.fromkeys(("xtick.color", "ytick.color", "axes.labelcolor"), "#5b6270"),
-}
-_NORM_TITLES = {"grad": "gradient", "update": "update", "param": "parameter"}
-_COLUMNS = 300
-_MOST_ROWS = 200
-
-
 class Line(NamedTuple):
     label: str
     curve: Curve
@@ -226,6 +72,17 @@ class Point(NamedTuple):
     y: float | None
     """A point without one is marked on the lower edge."""
     colour: str
+
+
+class HeatMap(NamedTuple):
+    title: str
+    names: list[str]
+    png: bytes
+    """It has one pixel for each row and column."""
+    first_step: int
+    last_step: int
+    scale: list[tuple[str, str]]
+    """Some values, each with its colour."""
 
 
 def draw(lines: Sequence[Line], x_name: str, restarts: Sequence[int] = (), skips: Sequence[int] = ()) -> str:
@@ -259,6 +116,37 @@ def scatter(points: Sequence[Point], *, is_log: bool, categories: int) -> str:
             axes.set(xticks=range(1, categories + 1), xlim=(0.5, categories + 0.5))
         scores = [y for _, y, _ in points if y is not None]
         return _svg(axes, is_log=min(scores) > 0 and max(scores) > 10 * min(scores))
+
+
+def heat_maps(curves: Mapping[str, Curve]) -> Iterator[HeatMap]:
+    """Yields the maps of `log.norms`, with a row for each parameter, and the steps from left to right.
+
+    The colours are logarithmic. Where a column stands for many records, it shows the highest.
+    """
+    for kind, title in _NORM_TITLES.items():
+        prefix = f"norms/{kind}/"
+        by_name = {key.removeprefix(prefix): curve for key, curve in curves.items() if key.startswith(prefix)}
+        names = list(by_name)[:: math.ceil(len(by_name) / _MOST_ROWS) or 1]
+        if not names:
+            continue
+        steps = np.unique(np.concatenate([by_name[name].x for name in names]))
+        grid = np.full((len(names), min(len(steps), _COLUMNS)), np.nan)
+        for row, name in zip(grid, names, strict=True):
+            curve = by_name[name]
+            np.fmax.at(row, steps.searchsorted(curve.x) * len(row) // len(steps), curve.high)
+        if not (grid > 0).any():
+            continue
+        low, high = np.log10(grid[grid > 0].min()), np.log10(np.nanmax(grid))
+        shares = (np.log10(np.maximum(grid, 10**low)) - low) / max(high - low, 1e-9)
+        colours = matplotlib.colormaps["viridis"]
+        picture = pictures.of_value(colours(shares, bytes=True))
+        assert picture
+        scale = [
+            (f"{10 ** (low + at * (high - low)):.2g}", matplotlib.colors.to_hex(colours(at)))
+            for at in np.linspace(0, 1, 5)
+        ]
+        shown = "" if len(names) == len(by_name) else f", for {len(names)} of {len(by_name)}"
+        yield HeatMap(f"norm of each {title}{shown}", names, picture.png, round(steps[0]), round(steps[-1]), scale)
 
 
 @contextlib.contextmanager
@@ -309,45 +197,3 @@ def _compact(svg: str) -> str:
     svg = re.sub(r'<g id="[^"]*"', "<g", svg)
     svg = re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg)
     return " ".join(svg.split())
-
-
-class HeatMap(NamedTuple):
-    title: str
-    names: list[str]
-    png: bytes
-    """It has one pixel for each row and column."""
-    first_step: int
-    last_step: int
-    scale: list[tuple[str, str]]
-    """Some values, each with its colour."""
-
-
-def heat_maps(curves: Mapping[str, Curve]) -> Iterator[HeatMap]:
-    """Yields the maps of `log.norms`, with a row for each parameter, and the steps from left to right.
-
-    The colours are logarithmic. Where a column stands for many records, it shows the highest.
-    """
-    for kind, title in _NORM_TITLES.items():
-        prefix = f"norms/{kind}/"
-        by_name = {key.removeprefix(prefix): curve for key, curve in curves.items() if key.startswith(prefix)}
-        names = list(by_name)[:: math.ceil(len(by_name) / _MOST_ROWS) or 1]
-        if not names:
-            continue
-        steps = np.unique(np.concatenate([by_name[name].x for name in names]))
-        grid = np.full((len(names), min(len(steps), _COLUMNS)), np.nan)
-        for row, name in zip(grid, names, strict=True):
-            curve = by_name[name]
-            np.fmax.at(row, steps.searchsorted(curve.x) * len(row) // len(steps), curve.high)
-        if not (grid > 0).any():
-            continue
-        low, high = np.log10(grid[grid > 0].min()), np.log10(np.nanmax(grid))
-        shares = (np.log10(np.maximum(grid, 10**low)) - low) / max(high - low, 1e-9)
-        colours = matplotlib.colormaps["viridis"]
-        picture = pictures.of_value(colours(shares, bytes=True))
-        assert picture
-        scale = [
-            (f"{10 ** (low + at * (high - low)):.2g}", matplotlib.colors.to_hex(colours(at)))
-            for at in np.linspace(0, 1, 5)
-        ]
-        shown = "" if len(names) == len(by_name) else f", for {len(names)} of {len(by_name)}"
-        yield HeatMap(f"norm of each {title}{shown}", names, picture.png, round(steps[0]), round(steps[-1]), scale)

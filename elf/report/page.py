@@ -1,22 +1,28 @@
-"""Chooses the tables and charts of the page about runs or a sweep, and fills the template with them."""
+"""Reads the files of runs or of a sweep, chooses the tables and charts, and fills the template with them."""
 
+import array
 import base64
 import collections
+import dataclasses
+import json
+import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from tqdm import tqdm
 
 from elf.errors import ConfigError
 from elf.redaction import redacted
 from elf.report import charts
-from elf.report.charts import Curve, History, Line
-from elf.rundir.directory import REPORT_HEAD, RunDir
+from elf.report.charts import Curve, Line
+from elf.rundir import records
+from elf.rundir.directory import REPORT_HEAD, RunDir, image_name
 from elf.rundir.trials import SweepDir, Trial, place_of, ranked, value_text
 from elf.storage import files
 
@@ -38,6 +44,35 @@ _MOST_TEXTS = 16
 _MOST_SKIPS = 50
 _LONGEST_TEXT = 4000
 _TRIAL_COLOURS = {"finished": "#2563eb", "pruned": "#8a8f98", "failed": charts.SKIP}
+_SHOWN_STEPS = 6
+_MOST_SERIES = 12
+_POSTHOC = "posthoc:"
+
+
+@dataclasses.dataclass
+class _History:
+    name: str
+    config: dict[str, str]
+    """The values as JSON, by dotted key."""
+    step: int = 0
+    curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
+    latest: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Each metric's last value."""
+    skips: list[int] = dataclasses.field(default_factory=list)
+    """The skipped steps. For one of which only a count is known, it is the step of the next record."""
+    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
+    """Why each step was skipped."""
+    workdir: str = ""
+    restarts: list[int] = dataclasses.field(default_factory=list)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    posthoc: dict[str, dict[str, dict[float, float]]] = dataclasses.field(default_factory=dict)
+    """The scores of post-hoc averages: by metric, then by what was evaluated, then by sigma_rel."""
+    baselines: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    """The scores of the ordinary weights on the same data and steps: by metric, then by what was evaluated."""
+    series: dict[str, dict[str, list[str] | bytes]] = dataclasses.field(default_factory=dict)
+    """How the samples, and each metric that is a text or an image, have changed: by title, then by caption."""
+    phases: list[str] = dataclasses.field(default_factory=list)
 
 
 class _Table(NamedTuple):
@@ -51,14 +86,14 @@ class _Chart(NamedTuple):
     svg: str
 
 
-class Plot(NamedTuple):
+class _Plot(NamedTuple):
     key: str
     choices: list[str]
     """The values of a list. The axis has their numbers, from 1."""
     svg: str
 
 
-class Sweep(NamedTuple):
+class _Sweep(NamedTuple):
     """What the page shows of a sweep: the ranked trials, and the score against each varied key."""
 
     name: str
@@ -66,20 +101,14 @@ class Sweep(NamedTuple):
     trials: list[Trial]
     header: list[str]
     rows: list[list[Any]]
-    plots: list[Plot]
+    plots: list[_Plot]
     runs: list[RunDir]
     """The runs of the trials that have a score, the best first. Those that were deleted are left out."""
 
 
-def write_sweep(folder: SweepDir, out: Path) -> None:
-    """Writes the page about a sweep, with the curves of its best trials."""
-    found = _read_sweep(folder)
-    write(found.runs[: len(_COLOURS)], out, found)
-
-
-def write(rundirs: Sequence[RunDir], out: Path, of_sweep: Sweep | None = None) -> None:
+def write(rundirs: Sequence[RunDir], out: Path, of_sweep: _Sweep | None = None) -> None:
     """Writes the page about these runs."""
-    runs = [charts.read_history(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
+    runs = [_read_history(rundir, name) for rundir, name in zip(rundirs, _short_names(rundirs), strict=True)]
     lines = _curve_lines(runs)
     curves = _curve_charts(runs, lines)
     page = REPORT_HEAD + _template().render(
@@ -90,14 +119,19 @@ def write(rundirs: Sequence[RunDir], out: Path, of_sweep: Sweep | None = None) -
         curves=curves,
         curves_left_out=len(lines) - len(curves),
         metrics_file=rundirs[0].metrics_file.name,
-        sweeps=_posthoc_charts(runs),
+        posthoc=_posthoc_charts(runs),
         differences=_config_differences(runs),
     )
     try:
-        with files.atomic_write(out) as unfinished:
-            unfinished.write_bytes(page.encode(errors="backslashreplace"))
+        files.replace(out, page.encode(errors="backslashreplace"))
     except OSError as error:
         raise ConfigError(f"cannot write {out}: {error.strerror}. Give another --out.") from None
+
+
+def write_sweep(folder: SweepDir, out: Path) -> None:
+    """Writes the page about a sweep, with the curves of its best trials."""
+    found = _read_sweep(folder)
+    write(found.runs[: len(_COLOURS)], out, found)
 
 
 def _template() -> jinja2.Template:
@@ -135,13 +169,126 @@ def _short_names(rundirs: Sequence[RunDir]) -> list[str]:
     return [os.path.relpath(path, shared) for path in paths]
 
 
-def _split_phase(key: str, run: History) -> tuple[str, str]:
+def _read_history(rundir: RunDir, name: str) -> _History:
+    config = redacted(rundir.read_config().values)
+    history = _History(name, dict(_flat(config)), workdir=str(rundir))
+    history.reasons = {record["step"]: str(record.get("reason")) for record in records.read(rundir.skipped_file)}
+    history.phases = [str(phase.get("name")) for phase in _mappings_in(config.get("phases"))]
+    for weights, by_step in records.find_samples(rundir.samples).items():
+        shown = {f"step {by_step[step].stem}": records.read_samples(by_step[step]) for step in _spread(by_step)}
+        history.series[f"samples from {weights}"] = {caption: content for caption, content in shown.items() if content}
+    _read_metrics(history, rundir)
+    starts = list(records.read(rundir.history_file))
+    history.restarts = [start["step"] for start in starts[1:]]
+    history.groups = starts[-1].get("groups", []) if starts else []
+    _read_posthoc_scores(history, rundir)
+    return history
+
+
+def _read_metrics(history: _History, rundir: RunDir) -> None:
+    columns: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    others: dict[str, list[int]] = collections.defaultdict(list)
+    for record in records.read(rundir.metrics_file):
+        step = history.step = record.pop("step")
+        history.latest |= record
+        for name, value in record.items():
+            if isinstance(value, str | dict):
+                others[name].append(step)
+            elif type(value) in (int, float) and not name.startswith("group/"):
+                columns[name].extend((step, value))
+                if name.startswith("perf/share/") and _is_number(seconds := record.get("perf/seconds")):
+                    kind = name.removeprefix("perf/share/")
+                    history.seconds[kind] = history.seconds.get(kind, 0) + value * seconds
+    _add_series(history, rundir, others)
+    pairs = {name: np.frombuffer(column).reshape(-1, 2) for name, column in columns.items()}
+    finite = {name: rows[np.isfinite(rows[:, 1])] for name, rows in pairs.items()}
+    history.curves = {name: Curve.of(*rows.T) for name, rows in finite.items() if len(rows)}
+    if "train/skipped" in pairs:
+        steps, counts = pairs["train/skipped"].T
+        named = np.searchsorted(sorted(history.reasons), steps, "right")
+        history.skips = steps[np.diff(counts - named, prepend=0) > 0].astype(int).tolist()
+    history.skips += history.reasons
+
+
+def _add_series(history: _History, rundir: RunDir, steps_by_name: Mapping[str, list[int]]) -> None:
+    """Adds the metrics that are texts or images. The log is read again, so that only those shown are held."""
+    shown = {name: _spread(steps) for name, steps in list(steps_by_name.items())[:_MOST_SERIES]}
+    found = records.find(rundir.metrics_file, {step for steps in shown.values() for step in steps}) if shown else {}
+    for name, steps in shown.items():
+        series = history.series.setdefault(name, {})
+        for step in steps:
+            value = found.get(step, {}).get(name)
+            # The stored path is not followed, since in somebody else's run it could lead to any file.
+            content = (
+                value.split("\n")
+                if isinstance(value, str)
+                else records.read_samples(rundir.images / image_name(step, name))
+            )
+            if content:
+                series[f"step {step}"] = content
+
+
+def _read_posthoc_scores(history: _History, rundir: RunDir) -> None:
+    evaluations = redacted(rundir.read_evaluations())
+    scores = list(_scores(evaluations))
+    for metric, label, weights, value in scores:
+        if weights.startswith(_POSTHOC):
+            history.posthoc.setdefault(metric, {}).setdefault(label, {})[float(weights.removeprefix(_POSTHOC))] = value
+    if not history.posthoc:
+        return
+    logged = records.find(rundir.metrics_file, {record["step"] for record in evaluations}).values()
+    own_data = {
+        key.removeprefix("data.eval").lstrip("."): json.loads(text)
+        for key, text in history.config.items()
+        if key.startswith("data.eval")
+    }
+    for metric, label, weights, value in [*_scores(record | {"data": own_data} for record in logged), *scores]:
+        by_label = history.posthoc.get(metric, {})
+        if label in by_label and not weights.startswith(_POSTHOC):
+            history.baselines.setdefault(metric, {})[f"{weights}, {label}" if len(by_label) > 1 else weights] = value
+
+
+def _scores(evaluations: Iterable[records.Record]) -> Iterator[tuple[str, str, str, float]]:
+    """Yields each score's metric, a label for its data and step, its weights, and its value."""
+    for record in evaluations:
+        for key, value in record.items():
+            match = re.fullmatch(rf"eval_?([^/]*)/(raw|ema\d*|{_POSTHOC}0\.\d+)/(.+)", key)
+            if match and _is_number(value):
+                eval_set, weights, metric = match.groups()
+                label = f"{record.get('data', {}).get(eval_set, '')} at step {record['step']:,}".strip()
+                yield metric, label, weights, value
+
+
+def _spread(steps: Iterable[int]) -> list[int]:
+    """Returns a few of the steps, evenly spread from the first to the last."""
+    ordered = sorted(steps)
+    places = np.unique(np.linspace(0, len(ordered) - 1, _SHOWN_STEPS).round().astype(int))
+    return [ordered[place] for place in places]
+
+
+def _mappings_in(value: Any) -> list[Mapping[str, Any]]:
+    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping) and value:
+        for name, inner in value.items():
+            yield from _flat(inner, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, json.dumps(value, ensure_ascii=False)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _split_phase(key: str, run: _History) -> tuple[str, str]:
     """Returns `critic` and `train/loss` for `train/critic/loss`. The phase is empty for any other metric."""
     phase = next((phase for phase in run.phases if key.startswith(f"train/{phase}/")), "")
     return phase, key.replace(f"/{phase}/", "/", 1) if phase else key
 
 
-def _split_task_metric(key: str, run: History) -> tuple[str, str] | None:
+def _split_task_metric(key: str, run: _History) -> tuple[str, str] | None:
     """Returns where one of the task's metrics was measured and its name, such as `eval/ema` and `loss`."""
     match = re.fullmatch(r"(train|eval[^/]*/[^/]+)/(.+)", key, re.DOTALL)
     if not match or _split_phase(key, run)[1] in _OPTIMIZER_TITLES or match[2] in _COUNTS:
@@ -151,7 +298,7 @@ def _split_task_metric(key: str, run: History) -> tuple[str, str] | None:
     return match[1], match[2]
 
 
-def _summary(runs: list[History]) -> _Table:
+def _summary(runs: list[_History]) -> _Table:
     """Returns the last value of each metric, with a row for each run and each place where it was measured."""
     cells: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
     for run in runs:
@@ -167,7 +314,7 @@ def _summary(runs: list[History]) -> _Table:
     return _Table(header, rows)
 
 
-def _curve_lines(runs: list[History]) -> dict[str, list[Line]]:
+def _curve_lines(runs: list[_History]) -> dict[str, list[Line]]:
     """Returns the lines of each chart, by its title. Colours tell runs apart, or one run's kinds of weights."""
     is_comparison = len(runs) > 1
     task_lines: dict[str, list[Line]] = collections.defaultdict(list)
@@ -211,7 +358,7 @@ def _colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def _curve_charts(runs: list[History], lines: dict[str, list[Line]]) -> list[_Chart]:
+def _curve_charts(runs: list[_History], lines: dict[str, list[Line]]) -> list[_Chart]:
     restarts = sorted(step for run in runs for step in run.restarts)
     skips = sorted(step for run in runs for step in run.skips)
     by_importance = sorted(lines, key=lambda title: title not in ("loss", _SOURCES_TITLE, *_OPTIMIZER_TITLES.values()))
@@ -219,13 +366,13 @@ def _curve_charts(runs: list[History], lines: dict[str, list[Line]]) -> list[_Ch
     return [_Chart(title, lines[title], charts.draw(lines[title], "step", restarts, skips)) for title in shown]
 
 
-def _posthoc_charts(runs: list[History]) -> list[_Chart]:
+def _posthoc_charts(runs: list[_History]) -> list[_Chart]:
     lines: dict[str, list[Line]] = collections.defaultdict(list)
     for run in runs:
-        for metric, sweeps in run.sweeps.items():
+        for metric, by_label in run.posthoc.items():
             if metric in _COUNTS:
                 continue
-            for label, scores in sweeps.items():
+            for label, scores in by_label.items():
                 sigmas = sorted(scores)
                 curve = Curve.of(sigmas, [scores[sigma] for sigma in sigmas])
                 full_label = f"{run.name}: {label}" if len(runs) > 1 else label
@@ -237,7 +384,7 @@ def _posthoc_charts(runs: list[History]) -> list[_Chart]:
     return [_Chart(metric, lines[metric], charts.draw(lines[metric], "sigma_rel")) for metric in lines]
 
 
-def _config_differences(runs: list[History]) -> _Table:
+def _config_differences(runs: list[_History]) -> _Table:
     rows = []
     for key in dict.fromkeys(key for run in runs for key in run.config):
         values = [run.config.get(key, "null") for run in runs]
@@ -255,7 +402,7 @@ def _with_commas(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _read_sweep(folder: SweepDir) -> Sweep:
+def _read_sweep(folder: SweepDir) -> _Sweep:
     definition = (folder.read_definition() or {})["sweep"]
     trials = ranked(folder.read_trials(), definition["mode"])
     if all(trial.score is None for trial in trials):
@@ -272,14 +419,14 @@ def _read_sweep(folder: SweepDir) -> Sweep:
     runs = [folder.run(trial.trial) for trial in trials if trial.score is not None and folder.has_run(trial.trial)]
     if not runs:
         raise ConfigError(f"the runs of the trials in {folder.path} are gone. Run the sweep again, to train the best.")
-    return Sweep(folder.path.name, definition["metric"], trials, header, rows, plots, runs)
+    return _Sweep(folder.path.name, definition["metric"], trials, header, rows, plots, runs)
 
 
-def _trial_plot(key: str, choices: Any, trials: list[Trial]) -> Plot:
+def _trial_plot(key: str, choices: Any, trials: list[Trial]) -> _Plot:
     is_list = isinstance(choices, list)
     places = [place_of(trial.values[key], choices) + 1 if is_list else trial.values[key] for trial in trials]
     points = [
         charts.Point(x, trial.score, _TRIAL_COLOURS[str(trial.state)]) for x, trial in zip(places, trials, strict=True)
     ]
     svg = charts.scatter(points, is_log="log" in choices and not is_list, categories=len(choices) if is_list else 0)
-    return Plot(key, list(map(value_text, choices)) if is_list else [], svg)
+    return _Plot(key, list(map(value_text, choices)) if is_list else [], svg)

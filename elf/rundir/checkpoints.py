@@ -1,127 +1,67 @@
-"""The arrays of a checkpoint in Orbax's format: writing them, reading them back verified, and finding a good step.
+"""Writes a checkpoint's arrays with their checksums, reads them back verified, and finds the newest good step.
 
-Checks on the values of arrays. They give the same result under any sharding, and move no array to the host.
+Only a missing file, a parse error or a wrong checksum is damage. Any other failure is the machine's: it is tried
+again, and then stops the program with nothing changed.
 """
 
-import asyncio
-import contextlib
 import dataclasses
 import functools
-import itertools
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
-import tensorstore as ts
 
 from elf.cluster.sharding import place, to_host
-from elf.errors import ConfigError, listing
+from elf.errors import ConfigError, MachineError, listing, on_all_hosts
 from elf.rundir import manifest, upgrade
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import ArrayManifest, Damaged, Gather, StoredArray
-from elf.storage import for_orbax, paths
+from elf.rundir.manifest import FORMAT, ArrayManifest, Manifest, StoredArray
+from elf.storage import access, for_orbax, paths
 
 T = TypeVar("T")
-_CHUNK_BYTES = 2 * 2**20
-_FEWEST_CHUNKS_AT_ONCE = 8
-_SMALL_BYTES = 2**16
-# A save is written in about this many rounds. In a bucket each one waits for the network.
-_ROUNDS_ON_A_DISK = 64
-_ROUNDS_IN_A_BUCKET = 8
-# A file is uploaded in one request, so smaller ones let a single host upload several at once.
-_FILE_BYTES_OF_ONE_HOST = 64 * 2**20
-_FILE_BYTES_OF_MANY_HOSTS = 400 * 2**20
+Gather = Callable[[Any], list[Any]]
+"""Takes this host's value, and returns that of every host."""
+_Terms = Callable[[Any, Any], list[Any]]
+"""Takes words and their indices, as uint32 arrays of NumPy or JAX, and returns the terms of each sum.
+
+The sums are modulo 2^32, so they do not depend on the order of adding.
+"""
+_HOST_BLOCK = 2**16  # NumPy works on this many values at a time, which stay in the processor's cache.
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_UNPARSED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError)
+# TensorStore raises ValueError for everything. The status at the start of its text says what happened.
+_DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+# S3 answers an expired token with 400, which TensorStore calls INVALID_ARGUMENT. Only 404 and 416 are about a file.
+_REFUSED_REQUEST = re.compile(r"http_response_code='(?!404|416)[45]")
+
+
+class Damaged(Exception):
+    """The files of a checkpoint are not what was saved."""
+
+
+def write(
+    writer: for_orbax.Writer,
+    folder: StepDir,
+    described: ArrayManifest,
+    arrays: Mapping[str, Any],
+    before_commit: Callable[[], None],
+) -> None:
+    """Has the writer start on the arrays, and on the manifest with their checksums."""
+    described = dataclasses.replace(described, arrays={**described.arrays, **describe(arrays)})
+    stored = {_key(name): array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones.
+    writer.start(folder.path, stored, manifest.to_json(described), before_commit)
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, StoredArray]:
     sums = checksums(arrays)
     return {name: StoredArray(array.shape, str(array.dtype), sums[name]) for name, array in arrays.items()}
-
-
-class Writer:
-    """Writes one checkpoint at a time, in the background."""
-
-    def __init__(self, rundir: RunDir) -> None:
-        self._before_commit: Callable[[], None] = lambda: None
-        self._orbax = _make_checkpointer(rundir, self._on_written)
-
-    def start(
-        self, folder: StepDir, described: ArrayManifest, arrays: Mapping[str, Any], before_commit: Callable[[], None]
-    ) -> None:
-        """Starts to write the arrays, and the manifest with their checksums. The write before must have finished.
-
-        The primary host calls `before_commit` once those are written, and before the folder counts as a checkpoint.
-        """
-        self._before_commit = before_commit
-        content = manifest.to_json(dataclasses.replace(described, arrays={**described.arrays, **describe(arrays)}))
-        stored = {_key(name): array for name, array in arrays.items() if array.size}  # Orbax refuses empty ones.
-        file_bytes = _FILE_BYTES_OF_MANY_HOSTS if jax.process_count() > 1 else _FILE_BYTES_OF_ONE_HOST
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(stored, ocdbt_target_data_file_size=file_bytes),
-            manifest=ocp.args.JsonSave(content),
-        )
-        self._orbax.save(for_orbax.path(folder.path), args=items)
-
-    def wait(self) -> None:
-        self._orbax.wait_until_finished()
-
-    def _on_written(self) -> None:
-        self._before_commit()
-
-
-def _only_this_host(value: Any) -> list[Any]:
-    return [value]
-
-
-def read_arrays(
-    folder: StepDir, described: ArrayManifest, shardings: Mapping[str, Any], gather: Gather = _only_this_host
-) -> dict[str, Any]:
-    """Returns the arrays that `shardings` names, or raises Damaged. One whose sharding is None is a NumPy array.
-
-    Hosts that read their parts together give `gather`, so that all of them learn of a failure on one.
-    """
-    shared = described.frozen
-    frozen = {name: sharding for name, sharding in shardings.items() if shared and name in shared.names}
-    own = {name: sharding for name, sharding in shardings.items() if name not in frozen}
-    arrays = _read_verified(folder, described, own, gather) if own or not frozen else {}
-    if shared and frozen:
-        frozen_folder = folder.rundir.frozen.at(shared.step)
-        try:
-            arrays |= _read_verified(frozen_folder, described, frozen, gather)
-        except Damaged as damage:
-            raise Damaged(f"it needs the frozen parameters in {frozen_folder}, and there {damage}") from None
-    return arrays
-
-
-def _read_verified(
-    folder: StepDir, described: ArrayManifest, shardings: Mapping[str, Any], gather: Gather
-) -> dict[str, Any]:
-    wanted = {name: described.arrays[name] for name in shardings}
-
-    def restore() -> dict[str, Any]:
-        return manifest.reading(folder.path, "arrays", lambda: _restore(folder.arrays, wanted, shardings))
-
-    arrays = manifest.read_on_all_hosts(folder.path, gather, restore, same_files=False)
-    stored = {name: array.checksum for name, array in wanted.items()}
-    sums = checksums_like(arrays, stored)  # Orbax does not notice a flipped bit.
-    wrong_here = [name for name in wanted if sums[name] != stored[name]]
-    if wrong := next(filter(None, gather(wrong_here)), None):
-        raise Damaged(f"the checksum is wrong for {listing(wrong, 3)}")
-    return arrays
-
-
-def check_opens(folder: StepDir) -> None:
-    """Opens a new checkpoint as a resume would. Of its arrays, only the smallest is read."""
-    described = manifest.read_array_manifest(folder)
-    elsewhere = described.frozen.names if described.frozen else ()
-    sizes = {name: math.prod(array.shape) for name, array in described.arrays.items() if name not in elsewhere}
-    by_size = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
-    read_arrays(folder, described, dict.fromkeys(by_size[:1]))
 
 
 def read_newest(rundir: RunDir, read: Callable[[StepDir], T]) -> tuple[T | None, dict[int, str]]:
@@ -143,130 +83,112 @@ def read_newest(rundir: RunDir, read: Callable[[StepDir], T]) -> tuple[T | None,
     return None, damaged
 
 
-def _restore(folder: Path, wanted: Mapping[str, StoredArray], shardings: Mapping[str, Any]) -> dict[str, Any]:
-    """It uses Orbax's handler directly. A Checkpointer would wait for all hosts, and one may be loading on its own."""
-    shapes = {name: jax.ShapeDtypeStruct(array.shape, jnp.dtype(array.dtype)) for name, array in wanted.items()}
-    names = {_key(name): name for name, shape in shapes.items() if shape.size}
-    target = {key: shapes[name] for key, name in names.items()}
-    options = {key: _restore_options(shardings[name]) for key, name in names.items()}
-    handler = ocp.PyTreeCheckpointHandler()
-    with (
-        for_orbax.without_repeated_errors(),
-        contextlib.closing(handler),
-        upgrade.finalized_arrays(folder, lambda links: handler.finalize(for_orbax.path(links))) as finalized,
-    ):
-        restored = handler.restore(
-            for_orbax.path(finalized), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
-        )
-    arrays = {}
-    for name, shape in shapes.items():
-        array = restored[_key(name)] if shape.size else np.zeros(shape.shape, shape.dtype)
-        # For an array that it does not find, Orbax returns the description that it was given.
-        is_array = isinstance(array, jax.Array | np.ndarray | np.generic)
-        if not is_array or (array.shape, array.dtype) != (shape.shape, shape.dtype):
-            raise ValueError(f"{name} is missing, or has another shape or type")
-        arrays[name] = place(array, shardings[name]) if shardings[name] and not shape.size else array
+def read_manifest(folder: StepDir) -> Manifest:
+    """Returns a checkpoint's manifest, or raises Damaged."""
+    return manifest.from_json(_read_json(folder))
+
+
+def read_array_manifest(folder: StepDir) -> ArrayManifest:
+    """Returns the manifest of a snapshot or a checkpoint, as far as it is about the arrays."""
+    return manifest.arrays_from_json(_read_json(folder))
+
+
+def read_arrays(
+    folder: StepDir, described: ArrayManifest, shardings: Mapping[str, Any], gather: Gather = lambda value: [value]
+) -> dict[str, Any]:
+    """Returns the arrays that `shardings` names, or raises Damaged. One whose sharding is None is a NumPy array.
+
+    Hosts that read their parts together give `gather`, so that all of them learn of a failure on one.
+    """
+    shared = described.frozen
+    frozen = {name: sharding for name, sharding in shardings.items() if shared and name in shared.names}
+    own = {name: sharding for name, sharding in shardings.items() if name not in frozen}
+    arrays = _read_verified(folder, described, own, gather) if own or not frozen else {}
+    if shared and frozen:
+        frozen_folder = folder.rundir.frozen.at(shared.step)
+        try:
+            arrays |= _read_verified(frozen_folder, described, frozen, gather)
+        except Damaged as damage:
+            raise Damaged(f"it needs the frozen parameters in {frozen_folder}, and there {damage}") from None
     return arrays
 
 
-def _restore_options(sharding: Any) -> ocp.RestoreArgs:
-    return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
+def check_opens(folder: StepDir) -> None:
+    """Opens a new checkpoint as a resume would. Of its arrays, only the smallest is read."""
+    described = read_array_manifest(folder)
+    elsewhere = described.frozen.names if described.frozen else ()
+    sizes = {name: math.prod(array.shape) for name, array in described.arrays.items() if name not in elsewhere}
+    by_size = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
+    read_arrays(folder, described, dict.fromkeys(by_size[:1]))
 
 
-def _key(name: str) -> str:
-    """Returns an array's key for Orbax, which makes paths of keys. Only these characters could make two paths equal."""
-    return name.replace("%", "%25").replace(".", "%2E").replace("/", ".")
+def reading(folder: Path, what: str, read: Callable[[], T]) -> T:
+    """Returns what `read` gives for a part of the checkpoint in `folder`, or raises Damaged once that is certain."""
+
+    def attempt() -> T:
+        try:
+            return read()
+        except Exception as error:
+            if isinstance(error, ConfigError) or not _looks_like_damage(error):
+                raise
+        # Libraries report a file that they cannot look at as a missing one, so the verdict needs more evidence.
+        _open_every_file(folder)
+        try:
+            return read()
+        except Exception as error:
+            if isinstance(error, ConfigError) or not _looks_like_damage(error):
+                raise
+            cause = access.root_cause(error)
+            raise Damaged(f"its {what} cannot be read ({type(cause).__name__}: {str(cause)[:100].strip()})") from None
+
+    return access.retrying_any_error(folder, attempt, lasting=(Damaged, jax.errors.JaxRuntimeError))
 
 
-def _make_checkpointer(rundir: RunDir, before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
-    """Returns Orbax's writer, set up to need little more memory than the host's copy of the arrays."""
-    rounds = _ROUNDS_ON_A_DISK if paths.can_append(rundir.path) else _ROUNDS_IN_A_BUCKET
-    types = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _HostArrayHandler(rounds)),
-        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
-    )
-    items = ocp.DefaultCheckpointHandlerRegistry()
-    items.add("arrays", ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(type_handler_registry=types))
-    items.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-    atomicity = for_orbax.atomicity(rundir.path)
-    handler = ocp.CompositeCheckpointHandler(
-        handler_registry=items, composite_options=ocp.CompositeOptions(atomicity_options=atomicity)
-    )
-    # If a folder cannot be made in the background, Orbax waits for it until its timeout.
-    options = ocp.options.AsyncOptions(
-        timeout_secs=3600, create_directories_asynchronously=False, post_finalization_callback=before_commit
-    )
-    return ocp.AsyncCheckpointer(handler, async_options=options, atomicity_options=atomicity)
+def read_on_all_hosts(folder: Path, gather: Gather, read: Callable[[], T], *, same_files: bool) -> T:
+    """Runs `read` on every host, and gives all of them the same outcome.
+
+    With `same_files`, all hosts read the same bytes, so damage that only some of them see is not in the checkpoint.
+    """
+    result: Any = None
+    failure: Exception | None = None
+    try:
+        result = read()
+    except (Damaged, ConfigError) as error:
+        failure = error
+    outcomes = gather([folder.name, type(failure).__name__, str(failure)])
+    if len(outcomes) == 1 and failure:
+        raise failure
+    for host, (_, kind, message) in enumerate(outcomes):
+        if kind in ("ConfigError", "MachineError"):
+            error_class = MachineError if kind == "MachineError" else ConfigError
+            raise on_all_hosts(error_class(f"on host {host}: {message}"))
+    damage = [message for _, kind, message in outcomes if kind == "Damaged"]
+    if len({step for step, _, _ in outcomes}) > 1 or (same_files and 0 < len(damage) < len(outcomes)):
+        problem = f"the hosts see different checkpoints in {folder.parent}. Nothing was changed. Run again."
+        raise on_all_hosts(MachineError(problem))
+    if damage:
+        raise Damaged(damage[0])
+    return result
 
 
-class _HostArrayHandler(ocp.type_handlers.NumpyHandler):
-    """Writes a few chunks at a time. Orbax's own handler copies every array, and compresses all of them at once."""
+def checksums(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns 64 bits for each array, as 16 hexadecimal digits. Any one changed word is sure to change them.
 
-    def __init__(self, rounds: int) -> None:
-        super().__init__(deepcopy_host_arrays=False)  # Nothing changes the host's copy.
-        self._rounds = rounds
-
-    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> Any:
-        chunks = sum(value.nbytes for value in values) // _CHUNK_BYTES
-        self._turns = asyncio.Semaphore(max(_FEWEST_CHUNKS_AT_ONCE, chunks // self._rounds))
-        return await super().serialize(values, infos, args)
-
-    async def _open_and_write(self, value: np.ndarray, tspec: dict[str, Any], ts_context: ts.Context) -> None:
-        """Orbax calls this for each array, all at the same time."""
-        chunk_shape = _chunk_shape(value)
-        tspec = tspec | {"metadata": tspec["metadata"] | {"chunks": chunk_shape}}
-        store = await ts.open(ts.Spec(tspec), create=True, open=True, context=ts_context)
-        if value.nbytes <= _SMALL_BYTES:
-            await store.write(value)
-            return
-
-        async def write(chunk: tuple[slice, ...]) -> None:
-            async with self._turns:
-                await store[chunk].write(value[chunk], can_reference_source_data_indefinitely=True)
-
-        cuts = [
-            [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(value.shape, chunk_shape, strict=True)
-        ]
-        await asyncio.gather(*map(write, itertools.product(*cuts)))
-
-
-def _chunk_shape(array: np.ndarray) -> list[int]:
-    """Orbax would choose only among the divisors of each axis, and cut an axis of prime length into single values."""
-    shape: list[int] = []
-    room = _CHUNK_BYTES // array.itemsize
-    for size in reversed(array.shape):
-        chunks = math.ceil(size / room)
-        shape.insert(0, math.ceil(size / chunks))
-        room //= shape[0]
-    return shape
-
-
-_HOST_BLOCK = 2**16  # NumPy works on this many values at a time, which stay in the processor's cache.
-
-Terms = Callable[[Any, Any], list[Any]]
-"""Takes words and their indices, as uint32 arrays of NumPy or JAX, and returns the terms of each sum."""
-
-
-def checksums(arrays: Mapping[str, Any]) -> dict[str, str]:
-    """Returns 64 bits for each array, as 16 hexadecimal digits. Any one changed word is sure to change them."""
-    return {name: f"{first:08x}{second:08x}" for name, (first, second) in _word_sums(arrays, _mixed).items()}
+    They are the same under any sharding, and no array is moved to the host for them.
+    """
+    return checksums_like(arrays, dict.fromkeys(arrays, ""))
 
 
 def checksums_like(arrays: Mapping[str, Any], stored: Mapping[str, str | int]) -> dict[str, str | int]:
     """Returns each array's checksum by the formula of its stored one."""
-    old = {name: array for name, array in arrays.items() if isinstance(stored[name], int)}
-    old_sums = {name: total for name, (total,) in _word_sums(old, upgrade.checksum_terms).items()}
-    return {**old_sums, **checksums({name: array for name, array in arrays.items() if name not in old})}
-
-
-def _word_sums(arrays: Mapping[str, Any], terms: Terms) -> dict[str, list[int]]:
-    """Returns each array's sums of these terms modulo 2^32, which do not depend on the order of adding."""
-    sums = {
-        name: _on_device(array, terms) if _needs_device(array) else _on_host(np.asarray(array), terms)
-        for name, array in arrays.items()
+    sums = {}
+    for name, array in arrays.items():
+        terms = upgrade.checksum_terms if isinstance(stored[name], int) else _mixed
+        sums[name] = _on_device(array, terms) if _needs_device(array) else _on_host(np.asarray(array), terms)
+    return {
+        name: int(lanes[0]) if isinstance(stored[name], int) else "{:08x}{:08x}".format(*lanes)
+        for name, lanes in to_host(sums).items()
     }
-    return {name: lanes.tolist() for name, lanes in to_host(sums).items()}
 
 
 def not_finite(arrays: Mapping[str, Any]) -> list[str]:
@@ -277,14 +199,82 @@ def not_finite(arrays: Mapping[str, Any]) -> list[str]:
     return [name for name, is_finite in jax.device_get(flags).items() if not is_finite]
 
 
-@jax.jit
-def _is_finite(array: jax.Array) -> jax.Array:
-    return jnp.isfinite(array).all()
+def _read_json(folder: StepDir) -> dict[str, Any]:
+    def parse() -> tuple[dict[str, Any], str]:
+        content = json.loads(folder.manifest_file.read_bytes())
+        return content, content.pop("sha256")
+
+    content, digest = reading(folder.path, "manifest", parse)
+    if digest != manifest.digest(content):
+        raise Damaged("its manifest fails its checksum")
+    if content["format"] > FORMAT:
+        raise ConfigError(f"{folder} has format {content['format']}, and this elf reads up to {FORMAT}. Upgrade elf.")
+    if str(content["step"]) != folder.path.name:
+        raise Damaged(f"it holds step {content['step']}")
+    return content
 
 
-def _is_finite_on_host(array: np.ndarray) -> bool:
-    values = array.reshape(-1)
-    return all(np.isfinite(values[start : start + _HOST_BLOCK]).all() for start in range(0, len(values), _HOST_BLOCK))
+def _read_verified(
+    folder: StepDir, described: ArrayManifest, shardings: Mapping[str, Any], gather: Gather
+) -> dict[str, Any]:
+    wanted = {name: described.arrays[name] for name in shardings}
+
+    def restore() -> dict[str, Any]:
+        return reading(folder.path, "arrays", lambda: _restore(folder.arrays, wanted, shardings))
+
+    arrays = read_on_all_hosts(folder.path, gather, restore, same_files=False)
+    stored = {name: array.checksum for name, array in wanted.items()}
+    sums = checksums_like(arrays, stored)  # Orbax does not notice a flipped bit.
+    wrong_here = [name for name in wanted if sums[name] != stored[name]]
+    if wrong := next(filter(None, gather(wrong_here)), None):
+        raise Damaged(f"the checksum is wrong for {listing(wrong, 3)}")
+    return arrays
+
+
+def _restore(folder: Path, wanted: Mapping[str, StoredArray], shardings: Mapping[str, Any]) -> dict[str, Any]:
+    shapes = {name: jax.ShapeDtypeStruct(array.shape, jnp.dtype(array.dtype)) for name, array in wanted.items()}
+    target = {_key(name): shape for name, shape in shapes.items() if shape.size}
+    with upgrade.finalized_arrays(folder, for_orbax.finalize) as finalized:
+        restored = for_orbax.restore(finalized, target, {_key(name): shardings[name] for name in shapes})
+    arrays = {}
+    for name, shape in shapes.items():
+        array = restored[_key(name)] if shape.size else np.zeros(shape.shape, shape.dtype)
+        is_array = isinstance(array, jax.Array | np.ndarray | np.generic)
+        if not is_array or (array.shape, array.dtype) != (shape.shape, shape.dtype):
+            raise ValueError(f"{name} is missing, or has another shape or type")
+        arrays[name] = place(array, shardings[name]) if shardings[name] and not shape.size else array
+    return arrays
+
+
+def _key(name: str) -> str:
+    """Returns an array's key for Orbax, which makes paths of keys. Only these characters could make two paths equal."""
+    return name.replace("%", "%25").replace(".", "%2E").replace("/", ".")
+
+
+def _looks_like_damage(error: BaseException) -> bool:
+    cause = access.root_cause(error)
+    if isinstance(cause, OSError):
+        return isinstance(cause, _MISSING)
+    if _REFUSED_REQUEST.search(str(cause)):
+        return False
+    status = re.match(r"([A-Z_]{7,}): ", str(cause))
+    return status[1] in _DAMAGE_STATUSES if status else isinstance(cause, _UNPARSED)
+
+
+def _open_every_file(path: Path) -> None:
+    """Raises the machine's own error, if there is one for any file below the path."""
+    if paths.is_broken_link(path):
+        raise OSError(f"{path} is a link to {os.readlink(path)}, which is not there")
+    try:
+        if path.is_dir():
+            for child in path.iterdir():
+                if child != path:
+                    _open_every_file(child)
+        else:
+            with path.open("rb") as file:
+                file.read(1)
+    except _MISSING:
+        pass
 
 
 def _needs_device(array: Any) -> bool:
@@ -293,10 +283,6 @@ def _needs_device(array: Any) -> bool:
         return False
     is_on_cpu = next(iter(array.devices())).platform == "cpu"
     return not (is_on_cpu and array.is_fully_replicated)
-
-
-def _word_type(dtype: Any) -> np.dtype:
-    return np.dtype(f"uint{8 * min(dtype.itemsize, 4)}")
 
 
 def _mixed(words: Any, indices: Any) -> list[Any]:
@@ -312,7 +298,7 @@ def _mixed(words: Any, indices: Any) -> list[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _on_device(array: jax.Array, terms: Terms) -> jax.Array:
+def _on_device(array: jax.Array, terms: _Terms) -> jax.Array:
     words = jnp.atleast_1d(array).view(_word_type(array.dtype)).astype(jnp.uint32)
     indices = jnp.zeros((), jnp.uint32)
     for axis, size in enumerate(words.shape):  # A reshape could gather the shards.
@@ -320,7 +306,7 @@ def _on_device(array: jax.Array, terms: Terms) -> jax.Array:
     return jnp.stack([lane.sum(dtype=jnp.uint32) for lane in terms(words, indices)])
 
 
-def _on_host(array: np.ndarray, terms: Terms) -> np.ndarray:
+def _on_host(array: np.ndarray, terms: _Terms) -> np.ndarray:
     words = np.ascontiguousarray(array).reshape(-1).view(_word_type(array.dtype))
     places = np.arange(min(len(words), _HOST_BLOCK), dtype=np.uint32)
     sums = []
@@ -329,3 +315,17 @@ def _on_host(array: np.ndarray, terms: Terms) -> np.ndarray:
         indices = places[: len(block)] + np.uint32(start % 2**32)
         sums.append([lane.sum(dtype=np.uint32) for lane in terms(block, indices)])
     return np.array(sums).sum(0, dtype=np.uint32)
+
+
+def _word_type(dtype: Any) -> np.dtype:
+    return np.dtype(f"uint{8 * min(dtype.itemsize, 4)}")
+
+
+@jax.jit
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
+
+
+def _is_finite_on_host(array: np.ndarray) -> bool:
+    values = array.reshape(-1)
+    return all(np.isfinite(values[start : start + _HOST_BLOCK]).all() for start in range(0, len(values), _HOST_BLOCK))

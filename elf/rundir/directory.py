@@ -1,7 +1,7 @@
-"""The layout of a run's directory, and whether a directory is a run of elf's. docs/run-directory.md lists the files.
+"""The layout of a run's directory. docs/run-directory.md lists the files, and no other module spells out a name.
 
-No other file spells out a name in it. Nothing here takes the lock or runs any of the run's code, so the run may be
-live or somebody else's.
+Nothing here takes the lock or runs any of the run's code, so the run may be live or somebody else's. It does not
+import JAX either, so that a launcher's question about a restart is answered at once.
 """
 
 import contextlib
@@ -15,21 +15,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from elf.config import layers
-from elf.errors import ConfigError, listing, suggest, warn
+from elf.errors import ConfigError, suggest, warn
 from elf.pictures import Picture
 from elf.rundir import records, upgrade
-from elf.storage import access, files, locks, paths
+from elf.storage import access, files, paths
 
 SWEEP_DEFINITION = "sweep.json"
 """A folder with this file holds a sweep, and is not a run itself."""
-
-
 REPORT_HEAD = """\
 <!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <link rel="icon" href="data:,">"""
 """Every report starts with this, which is how elf knows its own."""
-
 _STEP = "0|[1-9][0-9]*"
 _UNFINISHED_SUFFIX = ".orbax-checkpoint-tmp"
 _EXPIRED_SUFFIX = ".expired"
@@ -37,8 +34,6 @@ _COMMIT_MARKER = "commit_success.txt"
 _SCORES = "scores.json"
 _CHECKPOINT_PARTS = {"arrays", "manifest", "_CHECKPOINT_METADATA", _COMMIT_MARKER, _SCORES}
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-_HISTORY_KEYS = {"step", "time", "changes", "platform"}
-_MANIFEST_KEYS = {"format", "arrays", "sha256"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +67,11 @@ class StepDir:
 
     def while_saving(self) -> "StepDir":
         """Returns the folder that Orbax fills. On a disk it gets this one's name only once it is complete."""
-        return StepDir(files.before_commit(self.path, _UNFINISHED_SUFFIX))
+        return StepDir(self.path.with_suffix(_UNFINISHED_SUFFIX)) if paths.can_rename(self.path) else self
+
+    def is_committed(self) -> bool:
+        """On a disk the folder has its name only once it is complete. In a bucket it gets a marker then."""
+        return paths.can_rename(self.path) or (self.path / _COMMIT_MARKER).exists()
 
     def has_manifest(self) -> bool:
         return self.manifest_file.parent.exists()
@@ -86,7 +85,12 @@ class StepDir:
 
     def remove(self) -> None:
         """Removes the folder, in such a way that a kill leaves no part of it that counts as a checkpoint."""
-        files.remove_committed(self.path, _COMMIT_MARKER, _EXPIRED_SUFFIX)
+        folder = self.path
+        if not paths.can_rename(folder):
+            (folder / _COMMIT_MARKER).unlink()
+        elif not folder.is_symlink():
+            folder = folder.rename(folder.with_suffix(_EXPIRED_SUFFIX))
+        files.remove_tree(folder)
 
     def set_aside(self, label: str) -> Path:
         """Renames the folder to one such as `12.damaged`, which is no step's, and returns that."""
@@ -110,11 +114,9 @@ class StepDirs:
 
     def steps(self) -> list[int]:
         """Returns the steps whose save has finished, oldest first."""
-
-        def committed() -> list[int]:
-            return sorted(folder.step for folder in self.numbered() if files.is_committed(folder.path, _COMMIT_MARKER))
-
-        return access.retrying_any_error(self.path, committed)
+        return access.retrying_any_error(
+            self.path, lambda: sorted(folder.step for folder in self.numbered() if folder.is_committed())
+        )
 
     def numbered(self) -> list[StepDir]:
         """Returns the entries that are named like a step."""
@@ -228,8 +230,7 @@ class RunDir:
         digest = hashlib.sha256(json.dumps([data, list(metrics)]).encode()).hexdigest()[:8]
         stored = self.store_images(self.evaluations / digest, step, metrics)
         record = records.make(step, stored) | {"data": data}
-        with files.atomic_write(self.evaluations / f"{step}-{digest}.json") as unfinished:
-            unfinished.write_text(json.dumps(record) + "\n")
+        files.replace(self.evaluations / f"{step}-{digest}.json", json.dumps(record) + "\n")
         return [self.path / stored[name]["image"] for name, value in metrics.items() if isinstance(value, Picture)]
 
     def store_images(self, folder: Path, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -238,8 +239,7 @@ class RunDir:
         for name, value in metrics.items():
             if isinstance(value, Picture):
                 file = folder / image_name(step, name)
-                with files.atomic_write(file) as unfinished:
-                    unfinished.write_bytes(value.png)
+                files.replace(file, value.png)
                 stored[name] = {"image": file.relative_to(self.path).as_posix()}
         return stored
 
@@ -269,89 +269,3 @@ def warning_if_unwritable(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         warn(f"{what} are not kept, since {error.filename or 'their file'} cannot be written: {error.strerror}.")
-
-
-def is_run(rundir: RunDir) -> bool:
-    """Returns whether elf has trained in this directory. It is an error if the directory cannot become a run."""
-    _check_writable(rundir.path)
-    has_trained = access.retrying_any_error(rundir.path, lambda: bool(_starts(rundir)) or _has_manifest(rundir))
-    if not has_trained and (in_the_way := _files_in_the_way(rundir)):
-        raise ConfigError(
-            f"{rundir} is not a run of elf's, and its {listing(in_the_way)} would be written over. "
-            "Choose another workdir."
-        )
-    _check_step_folders(rundir.checkpoints)
-    _check_step_folders(rundir.snapshots)
-    _check_link(rundir.frozen.path)
-    return has_trained
-
-
-def check_never_saved(rundir: RunDir) -> None:
-    """Refuses to start over in a run whose checkpoints have been moved away, since that would wipe its logs."""
-    starts = _starts(rundir)
-    if starts and (rundir.saved_marker.exists() or upgrade.may_have_saved(starts[0], rundir.metrics_file)):
-        raise ConfigError(
-            f"the run in {rundir} has saved before, but {rundir.checkpoints.path} holds no checkpoint now. "
-            "Nothing was changed. Put the checkpoints back. To start over, use a new workdir or delete this one."
-        )
-
-
-def _check_writable(path: Path) -> None:
-    existing = paths.nearest_existing(path)
-    if existing is None:
-        return
-    _check_link(existing)
-    if not existing.is_dir():
-        raise ConfigError(f"{existing} is not a directory. Choose another workdir.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise ConfigError(f"there is no permission to write in {existing}. Choose another workdir.")
-
-
-def _check_link(path: Path) -> None:
-    if paths.is_broken_link(path):
-        raise ConfigError(
-            f"{path} is a link to {os.readlink(path)}, which is not there. Nothing was changed. "
-            "Mount it or put it back, and run again."
-        )
-
-
-def _check_step_folders(folders: StepDirs) -> None:
-    """Refuses a folder that is named like a step but is somebody else's."""
-
-    def check() -> None:
-        for folder in folders.numbered():
-            if not folder.has_manifest() and folder.foreign_files():
-                raise ConfigError(
-                    f"{folder} is named like a step of the run, but elf did not write it. Move it elsewhere."
-                )
-
-    _check_link(folders.path)
-    access.retrying_any_error(folders.path, check)
-
-
-def _starts(rundir: RunDir) -> list[records.Record]:
-    """Returns the lines of the history that elf wrote. The file may be another program's, so others get no warning."""
-    try:
-        lines = rundir.history_file.read_bytes().splitlines()
-    except (FileNotFoundError, IsADirectoryError):
-        return []
-    return [record for record in map(records.parse, lines) if record and record.keys() >= _HISTORY_KEYS]
-
-
-def _has_manifest(rundir: RunDir) -> bool:
-    """Returns whether any folder of checkpoints, even one that was set aside, has a manifest that elf wrote."""
-    candidates = (StepDir(path).manifest_file for path in rundir.checkpoints.path.glob("*"))
-    contents = (records.parse(file.read_bytes()) or {} for file in candidates if file.exists())
-    return any(content.keys() >= _MANIFEST_KEYS for content in contents)
-
-
-def _files_in_the_way(rundir: RunDir) -> list[str]:
-    """Returns the entries of a directory that a run there would write over."""
-    in_the_way = [file for file in rundir.plain_files() if file.exists() or os.path.islink(file)]
-    if rundir.checkpoints.path.exists():
-        in_the_way.append(rundir.checkpoints.path)
-    in_the_way += [entry for entry in rundir.snapshots.path.glob("*") if entry.name.isdecimal()]
-    in_the_way += [entry for entry in rundir.samples.glob("*") if records.is_sample_name(entry.name)]
-    if locks.is_foreign(rundir.lock_file):
-        in_the_way.append(rundir.lock_file)
-    return [entry.relative_to(rundir.path).as_posix() for entry in in_the_way]

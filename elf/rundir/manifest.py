@@ -1,122 +1,18 @@
-"""Tells a damaged checkpoint from a machine that cannot read a good one.
+"""The manifest of a checkpoint: every field that is stored beside the arrays, and its JSON.
 
-Only a missing file, a parse error or a wrong checksum is damage. Any other failure is tried again, and then stops
-the program with nothing changed.
-
-The manifest of a checkpoint: every field that is stored beside the arrays, and its JSON.
-
-docs/run-directory.md describes the format. A change that an older elf would misread needs a new FORMAT, and
-upgrade.py then reads the old one.
+docs/run-directory.md describes the format. After a release, a change to it needs a new FORMAT, and upgrade.py then
+reads the old one.
 """
 
 import dataclasses
 import hashlib
 import json
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import jax
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from elf import trees
-from elf.errors import ConfigError, MachineError, on_all_hosts
 from elf.rundir import upgrade
-from elf.rundir.directory import StepDir
-from elf.storage import access, paths
 from elf.task import NewRows
-
-T = TypeVar("T")
-Gather = Callable[[Any], list[Any]]
-"""Takes this host's value, and returns that of every host."""
-
-_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_UNPARSED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError)
-# TensorStore raises ValueError for everything. The status at the start of its text says what happened.
-_DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
-# S3 answers an expired token with 400, which TensorStore calls INVALID_ARGUMENT. Only 404 and 416 are about a file.
-_REFUSED_REQUEST = re.compile(r"http_response_code='(?!404|416)[45]")
-
-
-class Damaged(Exception):
-    """The files of a checkpoint are not what was saved."""
-
-
-def reading(folder: Path, what: str, read: Callable[[], T]) -> T:
-    """Returns what `read` gives for a part of the checkpoint in `folder`, or raises Damaged once that is certain."""
-
-    def attempt() -> T:
-        try:
-            return read()
-        except Exception as error:
-            if isinstance(error, ConfigError) or not _looks_like_damage(error):
-                raise
-        # Libraries report a file that they cannot look at as a missing one, so the verdict needs more evidence.
-        _open_every_file(folder)
-        try:
-            return read()
-        except Exception as error:
-            if isinstance(error, ConfigError) or not _looks_like_damage(error):
-                raise
-            cause = access.root_cause(error)
-            raise Damaged(f"its {what} cannot be read ({type(cause).__name__}: {str(cause)[:100].strip()})") from None
-
-    return access.retrying_any_error(folder, attempt, lasting=(Damaged, jax.errors.JaxRuntimeError))
-
-
-def read_on_all_hosts(folder: Path, gather: Gather, read: Callable[[], T], *, same_files: bool) -> T:
-    """Runs `read` on every host, and gives all of them the same outcome.
-
-    With `same_files`, all hosts read the same bytes, so damage that only some of them see is not in the checkpoint.
-    """
-    result: Any = None
-    failure: Exception | None = None
-    try:
-        result = read()
-    except (Damaged, ConfigError) as error:
-        failure = error
-    outcomes = gather([folder.name, type(failure).__name__, str(failure)])
-    if len(outcomes) == 1 and failure:
-        raise failure
-    for host, (_, kind, message) in enumerate(outcomes):
-        if kind in ("ConfigError", "MachineError"):
-            error_class = MachineError if kind == "MachineError" else ConfigError
-            raise on_all_hosts(error_class(f"on host {host}: {message}"))
-    damage = [message for _, kind, message in outcomes if kind == "Damaged"]
-    if len({step for step, _, _ in outcomes}) > 1 or (same_files and 0 < len(damage) < len(outcomes)):
-        problem = f"the hosts see different checkpoints in {folder.parent}. Nothing was changed. Run again."
-        raise on_all_hosts(MachineError(problem))
-    if damage:
-        raise Damaged(damage[0])
-    return result
-
-
-def _looks_like_damage(error: BaseException) -> bool:
-    cause = access.root_cause(error)
-    if isinstance(cause, OSError):
-        return isinstance(cause, _MISSING)
-    if _REFUSED_REQUEST.search(str(cause)):
-        return False
-    status = re.match(r"([A-Z_]{7,}): ", str(cause))
-    return status[1] in _DAMAGE_STATUSES if status else isinstance(cause, _UNPARSED)
-
-
-def _open_every_file(path: Path) -> None:
-    """Raises the machine's own error, if there is one for any file below the path."""
-    if paths.is_broken_link(path):
-        raise OSError(f"{path} is a link to {os.readlink(path)}, which is not there")
-    try:
-        if path.is_dir():
-            for child in path.iterdir():
-                if child != path:
-                    _open_every_file(child)
-        else:
-            with path.open("rb") as file:
-                file.read(1)
-    except _MISSING:
-        pass
-
 
 FORMAT = 3
 
@@ -209,81 +105,35 @@ class Manifest(ArrayManifest):
 
 
 def to_json(manifest: ArrayManifest) -> dict[str, Any]:
-    content: dict[str, Any] = {
-        "format": FORMAT,
-        "step": manifest.step,
-        "arrays": {name: array._asdict() for name, array in manifest.arrays.items()},
-        "facts": _facts_to_json(manifest) if isinstance(manifest, Manifest) else {},
-    }
-    if manifest.frozen:
-        content["frozen"] = {"step": manifest.frozen.step, "names": sorted(manifest.frozen.names)}
+    """Every field of a Manifest and of its RunInfo is stored among the `facts`, under its own name."""
+    facts = dict(vars(manifest))
+    step, arrays, frozen = facts.pop("step"), facts.pop("arrays"), facts.pop("frozen")
+    if isinstance(manifest, Manifest):
+        facts |= vars(facts.pop("run"))
+        facts["parameters"] = {name: parameter._asdict() for name, parameter in manifest.parameters.items()}
+    arrays = {name: array._asdict() for name, array in arrays.items()}
+    content = {"format": FORMAT, "step": step, "arrays": arrays, "facts": facts}
+    if frozen:
+        content["frozen"] = {"step": frozen.step, "names": sorted(frozen.names)}
     content = json.loads(json.dumps(content))  # The digest must be that of what is read back.
-    return content | {"sha256": _digest(content)}
+    return content | {"sha256": digest(content)}
 
 
-def read_array_manifest(folder: StepDir) -> ArrayManifest:
-    """Returns the manifest of a snapshot or a checkpoint, as far as it is about the arrays."""
-    content = _read_verified(folder)
-    return ArrayManifest(step=content["step"], arrays=_arrays_from_json(content["arrays"]), frozen=_frozen_of(content))
+def from_json(content: Mapping[str, Any]) -> Manifest:
+    facts = {**upgrade.facts(content["facts"], content["format"], content["step"]), **vars(arrays_from_json(content))}
+    facts["class_names"] = {field: tuple(names) for field, names in facts["class_names"].items() if names}
+    facts["variables"] = [tuple(path) for path in facts["variables"]]
+    facts["parameters"] = {name: StoredParameter(p["role"], p["group"]) for name, p in facts["parameters"].items()}
+    facts["run"] = RunInfo(**{field.name: facts[field.name] for field in dataclasses.fields(RunInfo)})
+    return Manifest(**{field.name: facts[field.name] for field in dataclasses.fields(Manifest)})
 
 
-def read_manifest(folder: StepDir) -> Manifest:
-    """Returns a checkpoint's manifest, or raises Damaged."""
-    content = _read_verified(folder)
-    facts = upgrade.facts(content["facts"], content["format"], content["step"])
-    run = {field.name: facts[field.name] for field in dataclasses.fields(RunInfo)}
-    run["class_names"] = {field: tuple(names) for field, names in run["class_names"].items() if names}
-    return Manifest(
-        step=content["step"],
-        arrays=_arrays_from_json(content["arrays"]),
-        frozen=_frozen_of(content),
-        weights=facts["weights"],
-        variables=[tuple(path) for path in facts["variables"]],
-        literal_keys=facts["literal_keys"],
-        parameters={name: StoredParameter(p["role"], p["group"]) for name, p in facts["parameters"].items()},
-        run=RunInfo(**run),
-        state_dicts=facts["state_dicts"],
-        probe=facts["probe"],
-        milestone=facts["milestone"],
-    )
-
-
-def _read_verified(folder: StepDir) -> dict[str, Any]:
-    def parse() -> tuple[dict[str, Any], str]:
-        content = json.loads(folder.manifest_file.read_bytes())
-        return content, content.pop("sha256")
-
-    content, digest = reading(folder.path, "manifest", parse)
-    if digest != _digest(content):
-        raise Damaged("its manifest fails its checksum")
-    if content["format"] > FORMAT:
-        raise ConfigError(f"{folder} has format {content['format']}, and this elf reads up to {FORMAT}. Upgrade elf.")
-    if str(content["step"]) != folder.path.name:
-        raise Damaged(f"it holds step {content['step']}")
-    return content
-
-
-def _digest(content: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _facts_to_json(manifest: Manifest) -> dict[str, Any]:
-    return {
-        **vars(manifest.run),
-        "weights": manifest.weights,
-        "variables": manifest.variables,
-        "literal_keys": manifest.literal_keys,
-        "parameters": {name: parameter._asdict() for name, parameter in manifest.parameters.items()},
-        "state_dicts": manifest.state_dicts,
-        "probe": manifest.probe,
-        "milestone": manifest.milestone,
-    }
-
-
-def _arrays_from_json(stored: Mapping[str, Any]) -> dict[str, StoredArray]:
-    return {name: StoredArray(tuple(a["shape"]), a["dtype"], a["checksum"]) for name, a in stored.items()}
-
-
-def _frozen_of(content: Mapping[str, Any]) -> FrozenArrays | None:
+def arrays_from_json(content: Mapping[str, Any]) -> ArrayManifest:
+    arrays = {name: StoredArray(tuple(a["shape"]), a["dtype"], a["checksum"]) for name, a in content["arrays"].items()}
     stored = content.get("frozen")
-    return FrozenArrays(stored["step"], frozenset(stored["names"])) if stored else None
+    frozen = FrozenArrays(stored["step"], frozenset(stored["names"])) if stored else None
+    return ArrayManifest(step=content["step"], arrays=arrays, frozen=frozen)
+
+
+def digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,6 @@
-"""Files of JSON lines, in which each line is the record of a step: reading any of them, and writing the metrics.
+"""What a run logs: files of JSON lines, in which each line is the record of a step, and the task's samples.
 
-Stores what a task's `sample` made, and reads it back: texts as a JSON list, and images as one PNG.
+Samples that are texts are stored as a JSON list, and images as one PNG.
 """
 
 import collections
@@ -20,61 +20,10 @@ from PIL import Image, UnidentifiedImageError
 from elf import pictures
 from elf.errors import warn
 from elf.pictures import Picture
-from elf.storage import files, parts
+from elf.storage import files, mirror
 
 Record = dict[str, Any]
-
-
-def parse(line: bytes) -> Record | None:
-    """Returns the record on a line, or None if the line is garbled or holds anything else."""
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and type(record.get("step")) is int else None
-
-
-def read(file: Path) -> Iterator[Record]:
-    """Yields the records of a file that may be absent. A live run's last line may be incomplete, and is left out."""
-    if not file.exists():
-        return
-    with parts.opened(file) as lines:
-        for number, line in enumerate(lines, 1):
-            if record := parse(line):
-                yield record
-            elif line.endswith(b"\n") and line.strip():
-                warn(f"{file}:{number} is not a record, and is left out.")
-
-
-def find(file: Path, steps: Collection[int]) -> dict[int, Record]:
-    """Returns the records of these steps. It parses no other line, which would be slow for a long run."""
-    records = {}
-    with contextlib.suppress(FileNotFoundError), parts.opened(file) as lines:
-        for line in lines:
-            match = re.search(rb'"step": ?(\d+)', line)
-            if match and int(match[1]) in steps and (record := parse(line)):
-                records[int(match[1])] = record
-    return records
-
-
-def make(step: int, metrics: Mapping[str, Any]) -> Record:
-    """Returns a step's record. JSON has no NaN or infinity, so such a value becomes null."""
-    record: Record = {"step": step}
-    for name, value in metrics.items():
-        record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
-    return record
-
-
-def append(file: Path, record: Record) -> None:
-    with files.writing(file), file.open("a") as lines:
-        lines.write(json.dumps(record) + "\n")
-
-
-def drop_after(file: Path, step: int) -> None:
-    """Removes the records of later steps from a file that may be absent."""
-    with files.writing(file):
-        if file.exists():
-            _truncate_after(file, step)
+Samples = list[str] | Picture
 
 
 class MetricsLog:
@@ -124,33 +73,56 @@ class MetricsLog:
             os.fsync(file.fileno())
 
 
-def _truncate_after(path: Path, step: int) -> Record:
-    """Cuts off an incomplete line and the records after `step`, and returns the last record that is left."""
-    with path.open("a+b") as file:
-        size = os.fstat(file.fileno()).st_size
-        if not size:
-            return {"step": 0}
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            end, last = _last_record(text, step)
-        if end < size:
-            file.truncate(end)
-    return last
+def read(file: Path) -> Iterator[Record]:
+    """Yields the records of a file that may be absent. A live run's last line may be incomplete, and is left out."""
+    if not file.exists():
+        return
+    with mirror.open_whole(file) as lines:
+        for number, line in enumerate(lines, 1):
+            if record := parse(line):
+                yield record
+            elif line.endswith(b"\n") and line.strip():
+                warn(f"{file}:{number} is not a record, and is left out.")
 
 
-def _last_record(text: mmap.mmap, step: int) -> tuple[int, Record]:
-    """Returns the last record up to `step`, and where its line ends. It reads backwards, since a log may be long."""
-    end = len(text)
-    while end:
-        start = text.rfind(b"\n", 0, end - 1) + 1
-        line = text[start:end]
-        record = parse(line)
-        if record and record["step"] <= step and line.endswith(b"\n"):
-            return end, record
-        end = start
-    return 0, {"step": 0}
+def find(file: Path, steps: Collection[int]) -> dict[int, Record]:
+    """Returns the records of these steps. It parses no other line, which would be slow for a long run."""
+    records = {}
+    with contextlib.suppress(FileNotFoundError), mirror.open_whole(file) as lines:
+        for line in lines:
+            match = re.search(rb'"step": ?(\d+)', line)
+            if match and int(match[1]) in steps and (record := parse(line)):
+                records[int(match[1])] = record
+    return records
 
 
-Samples = list[str] | Picture
+def parse(line: bytes) -> Record | None:
+    """Returns the record on a line, or None if the line is garbled or holds anything else."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
+
+
+def make(step: int, metrics: Mapping[str, Any]) -> Record:
+    """Returns a step's record. JSON has no NaN or infinity, so such a value becomes null."""
+    record: Record = {"step": step}
+    for name, value in metrics.items():
+        record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+    return record
+
+
+def append(file: Path, record: Record) -> None:
+    with files.writing(file), file.open("a") as lines:
+        lines.write(json.dumps(record) + "\n")
+
+
+def drop_after(file: Path, step: int) -> None:
+    """Removes the records of later steps from a file that may be absent."""
+    with files.writing(file):
+        if file.exists():
+            _truncate_after(file, step)
 
 
 def sample_name(step: int, weights: str) -> str:
@@ -165,8 +137,7 @@ def write_samples(folder: Path, name: str, samples: Samples) -> Path:
     else:
         suffix, content = "json", json.dumps(samples, indent=0).encode()
     path = folder / f"{name.replace(':', '-')}.{suffix}"
-    with files.atomic_write(path) as unfinished:
-        unfinished.write_bytes(content)
+    files.replace(path, content)
     return path
 
 
@@ -199,6 +170,32 @@ def free_sample_name(folder: Path, name: str) -> str:
     """Returns a name for a picture in the user's own folder. It may replace a picture of elf's, and nothing else."""
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(name for name in names if _is_free(folder / f"{name}.png"))
+
+
+def _truncate_after(path: Path, step: int) -> Record:
+    """Cuts off an incomplete line and the records after `step`, and returns the last record that is left."""
+    with path.open("a+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return {"step": 0}
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end, last = _last_record(text, step)
+        if end < size:
+            file.truncate(end)
+    return last
+
+
+def _last_record(text: mmap.mmap, step: int) -> tuple[int, Record]:
+    """Returns the last record up to `step`, and where its line ends. It reads backwards, since a log may be long."""
+    end = len(text)
+    while end:
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        line = text[start:end]
+        record = parse(line)
+        if record and record["step"] <= step and line.endswith(b"\n"):
+            return end, record
+        end = start
+    return 0, {"step": 0}
 
 
 def _is_free(path: Path) -> bool:

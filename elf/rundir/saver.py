@@ -1,12 +1,18 @@
-"""Saves checkpoints in the background, and removes old ones once their successor is safe."""
+"""Saves checkpoints in the background, and removes old ones once their successor is safe.
+
+The newest ones are kept, and so are the milestones and the best one. Each checkpoint has a scores.json, with its
+metrics and the data that they were measured on.
+"""
 
 import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import json
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -14,14 +20,33 @@ from elf.cluster import distributed, malloc
 from elf.cluster.sharding import bytes_on_device, to_host
 from elf.config.schema import Count, Interval, Positive, Section, Timeline
 from elf.errors import ConfigError, RunError, listing, warn
-from elf.rundir import checkpoints
-from elf.rundir.best import BestConfig, Scoreboard, Scores
-from elf.rundir.checkpoints import not_finite
+from elf.rundir import checkpoints, upgrade
+from elf.rundir.checkpoints import Damaged, not_finite, read_array_manifest, read_manifest
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import ArrayManifest, Damaged, FrozenArrays, Manifest, read_manifest
+from elf.rundir.manifest import ArrayManifest, FrozenArrays, Manifest, RunInfo
 from elf.storage import access, files, for_orbax
 
 _USABLE_MEMORY_SHARE = 0.9
+
+
+class BestConfig(Section):
+    metric: str
+    """A name in metrics.jsonl, such as `eval/ema/accuracy`."""
+    mode: Literal["max", "min"]
+    """Whether more or less is better."""
+
+    @property
+    def weights(self) -> str:
+        """The weights that the metric is measured with."""
+        prefix, *rest = self.metric.split("/")
+        return rest[0] if prefix.startswith("eval") and len(rest) > 1 else "raw"
+
+    def score(self, record: Mapping[str, Any]) -> float | None:
+        """Returns the metric so that higher is better, or None where the record has no finite number."""
+        value = record.get(self.metric)
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            return None
+        return value if self.mode == "max" else -value
 
 
 class CheckpointConfig(Section):
@@ -39,6 +64,90 @@ class CheckpointConfig(Section):
 
 class NotFiniteError(RunError):
     """A save was refused, because of the values that it would have stored."""
+
+
+class Scores(NamedTuple):
+    """The content of a checkpoint's scores.json."""
+
+    metrics: Mapping[str, float]
+    eval_sets: Mapping[str, str]
+    """A digest of each evaluation set, by the prefix of its metrics."""
+
+    def write(self, folder: StepDir) -> None:
+        files.replace(folder.scores_file, json.dumps(self._asdict()))
+
+
+class Scoreboard:
+    """The scores of a run's checkpoints. Two are compared only if they were measured on the same evaluation set."""
+
+    def __init__(self, rundir: RunDir, config: BestConfig | None, run: RunInfo) -> None:
+        """`run` describes the run as it is now. Without `config`, no step is best, and nothing is read."""
+        self._rundir = rundir
+        self._config = config
+        self._run = run
+        self._eval_sets = {prefix: fingerprint["digest"] for prefix, fingerprint in run.eval_sets.items()}
+        self._scores: dict[int, Scores] = {}
+        self._unscored: set[int] = set()
+        self.upgraded: dict[int, Scores] = {}
+        """The scores that were found elsewhere than in scores.json. The run that holds the lock stores them there."""
+        for step in rundir.checkpoints.steps() if config else ():
+            self._load(rundir.checkpoints.at(step))
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> bool:
+        """Takes in the metrics of a step, and returns whether it is the best so far."""
+        if not metrics:
+            return False
+        self._scores = {best: self._scores[best] for best in self._best_by_set().values()}
+        self._scores[step] = Scores(_finite_numbers(metrics), self._eval_sets)
+        return self.best_step() == step
+
+    def scores(self, step: int) -> Scores:
+        """Returns the scores of the step that was added last. They are empty for a later one."""
+        return self._scores.get(step, Scores({}, self._eval_sets))
+
+    def best_step(self) -> int | None:
+        """Returns the best step on the present evaluation set."""
+        return self._best_by_set().get(self._deciding_set(self._eval_sets))
+
+    def steps_to_keep(self) -> set[int]:
+        """Returns the best step on each evaluation set that the run has had, and any step whose scores are unknown."""
+        return {*self._best_by_set().values(), *self._unscored}
+
+    def _best_by_set(self) -> dict[str | None, int]:
+        """Returns the best step by the digest of its evaluation set. The earliest step wins among equals."""
+        best: dict[str | None, tuple[float, int]] = {}
+        for step, scores in sorted(self._scores.items()):
+            value = self._config.score(scores.metrics) if self._config else None
+            eval_set = self._deciding_set(scores.eval_sets)
+            if value is not None and (eval_set not in best or value > best[eval_set][0]):
+                best[eval_set] = value, step
+        return {eval_set: step for eval_set, (_, step) in best.items()}
+
+    def _deciding_set(self, digests: Mapping[str, str]) -> str | None:
+        """Returns the digest of the set that the metric is measured on."""
+        return digests.get(self._config.metric.partition("/")[0]) if self._config else None
+
+    def _load(self, folder: StepDir) -> None:
+        try:
+            read_array_manifest(folder)
+            scores = checkpoints.reading(folder.path, "scores", lambda: self._read(folder))
+        except Damaged as damage:
+            scores = None
+            if folder.step in self._rundir.checkpoints.steps():  # Otherwise a live run has just removed it.
+                warn(f"{folder} is damaged, so it cannot count as the best checkpoint: {damage}.")
+        if scores:
+            self._scores[folder.step] = scores
+        else:
+            self._unscored.add(folder.step)
+
+    def _read(self, folder: StepDir) -> Scores | None:
+        if folder.scores_file.exists() or not upgrade.predates_scores_file(folder.manifest_file):
+            return Scores(**json.loads(folder.scores_file.read_bytes()))
+        found = upgrade.scores(folder.manifest_file, self._rundir.metrics_file, self._run.config, self._eval_sets)
+        if found:
+            metrics, eval_sets = found
+            self.upgraded[folder.step] = Scores(_finite_numbers(metrics), eval_sets)
+        return self.upgraded.get(folder.step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +202,7 @@ class Saver:
         self._kept_for_good = set(kept_steps)
         self._has_failed = False
         self._upload_logs = upload_logs
-        self._writer = checkpoints.Writer(rundir)
+        self._writer = for_orbax.Writer(rundir.path)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "elf-save")
         self._commits: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         for old_step, scores in scoreboard.upgraded.items():
@@ -103,9 +212,8 @@ class Saver:
     def add_scores(self, step: int, metrics: Mapping[str, Any]) -> bool:
         """Takes in the metrics of a step that can still be saved, and returns whether it is the best so far."""
         is_best = self._scoreboard.add(step, metrics)
-        if (
-            metrics and step == self.step and distributed.is_primary()
-        ):  # A stop put the evaluation off until after the save.
+        # The step is saved already if a stop has put its evaluation off.
+        if metrics and step == self.step and distributed.is_primary():
             self.wait()
             folder = self._rundir.checkpoints.at(step)
             with self._saving(folder):
@@ -168,10 +276,9 @@ class Saver:
         with self._saving(self._rundir.checkpoints.at(step)):
             try:
                 checkpoints.check_opens(folder)
+                return True
             except Damaged as damage:
                 problem = f"{folder} is damaged: {damage}."
-            else:
-                return True
         warn(f"{problem} The frozen parameters are stored again, for the checkpoints from step {step} on.")
         return False
 
@@ -204,10 +311,10 @@ class Saver:
             learned = {name: array for name, array in save.arrays.items() if name.startswith(prefixes)}
             if bad := not_finite(learned):
                 raise FloatingPointError(
-                    f"an update left values that are not finite in {listing(bad, 3)}. Lower the rate"
+                    f"an update left values that are not finite in {listing(bad, 3)}. Lower the learning rate"
                 )
             before_commit = functools.partial(self._before_commit, save.folder, save.scores)
-            self._writer.start(save.folder, save.manifest, save.arrays, before_commit)
+            checkpoints.write(self._writer, save.folder, save.manifest, save.arrays, before_commit)
 
     def _before_commit(self, folder: StepDir, scores: Scores | None) -> None:
         """A checkpoint is never without its scores, and never ahead of the logs."""
@@ -287,6 +394,12 @@ class Saver:
             raise kind(f"Saving {folder} failed: {cause}.{kept} Fix that, and run again to resume.") from None
 
 
+def goal_of(run: RunInfo) -> BestConfig | None:
+    """Returns what decides which checkpoint of a stored run is the best."""
+    section = run.config["checkpoint"]["best"] or run.config.get("stop")
+    return BestConfig(metric=section["metric"], mode=section["mode"]) if section else None
+
+
 def _copy(arrays: Mapping[str, Any], step_bytes: int) -> dict[str, Any]:
     """Returns a save's own copy of the arrays. The loop waits for it, since the next step overwrites the state.
 
@@ -305,3 +418,8 @@ def _free_bytes(device: Any) -> float:
     """A CPU device reports none, and its copy to the host is free anyway."""
     statistics = device.memory_stats() or {}
     return float(_USABLE_MEMORY_SHARE * statistics.get("bytes_limit", 0) - statistics.get("bytes_in_use", 0))
+
+
+def _finite_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    scores = {name: value for name, value in metrics.items() if name.startswith(("train/", "eval"))}
+    return {name: value for name, value in scores.items() if isinstance(value, int | float) and math.isfinite(value)}

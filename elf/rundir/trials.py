@@ -110,8 +110,8 @@ class SweepDir:
         self.write(self.table_file, "".join(lines))
 
     def write(self, file: Path, text: str) -> None:
-        with files.writing(file), files.atomic_write(file) as unfinished:
-            unfinished.write_text(redacted(text), encoding="utf-8")
+        with files.writing(file):
+            files.replace(file, redacted(text))
 
     def claim(self, number: int) -> locks.Lock | None:
         """Returns the lock on a trial, or None if another worker has it. A worker that dies gives it up."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from elf import trees
 from elf.redaction import redacted
 from elf.rundir import records
 from elf.storage import files
@@ -83,22 +82,6 @@ def history(starts: list[dict[str, Any]], config: dict[str, Any]) -> list[dict[s
     return upgraded[::-1]
 
 
-def _before(config: Mapping[str, Any], changes: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Returns the config with these changes undone. `changes` has [before, now] by dotted key."""
-    earlier = copy.deepcopy(dict(config))
-    for key, (before, _) in changes.items():
-        *sections, name = key.split(".")
-        if key.partition(".")[0] not in earlier:  # It is a change of the code or the data.
-            continue
-        section = earlier
-        for part in sections:
-            section = section.get(part) or {}
-        section[name] = before
-        if before is None and sections[:1] in (["optimizer"], ["task"]) and name != "clip":
-            del section[name]  # Another optimizer or task would refuse the key.
-    return earlier
-
-
 def config_to_compare(stored: dict[str, Any], version: str, now: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a checkpoint's config, in which a default that has changed since does not count as the user's change."""
     if version not in _BEFORE_0_3:
@@ -138,6 +121,13 @@ def may_read_otherwise(
     if version == "0.1.0" and (is_prepared or (has_same_count and ".jsonl" in str(config["data"]["train"]))):
         return True
     return version in _BEFORE_0_3 and has_same_count and not source["whole"]
+
+
+def had_other_arrays(fingerprint: Mapping[str, Any], digest_now: Callable[[], str | None]) -> bool:
+    """Returns whether the one digest that an earlier release had of a source's arrays differs from theirs now."""
+    then = fingerprint.get("whole") or ""
+    now = digest_now() if then else None
+    return bool(now and not now.startswith(then))
 
 
 def predates_scores_file(manifest_file: Path) -> bool:
@@ -185,23 +175,30 @@ def finalized_arrays(folder: Path, finalize: Callable[[Path], None]) -> Iterator
         yield Path(links)
 
 
-def had_other_arrays(fingerprint: Mapping[str, Any], digest_now: Callable[[], str | None]) -> bool:
-    """Returns whether the one digest that an earlier release had of a source's arrays differs from theirs now."""
-    then = fingerprint.get("whole") or ""
-    now = digest_now() if then else None
-    return bool(now and not now.startswith(then))
-
-
 def checksum_terms(words: Any, indices: Any) -> list[Any]:
     """Formats 1 and 2 store the sum of these as an array's checksum, which is a number there."""
     return [words * (np.uint32(2) * indices + np.uint32(1))]
 
 
+def _before(config: Mapping[str, Any], changes: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Returns the config with these changes undone. `changes` has [before, now] by dotted key."""
+    earlier = copy.deepcopy(dict(config))
+    for key, (before, _) in changes.items():
+        *sections, name = key.split(".")
+        if key.partition(".")[0] not in earlier:  # It is a change of the code or the data.
+            continue
+        section = earlier
+        for part in sections:
+            section = section.get(part) or {}
+        section[name] = before
+        if before is None and sections[:1] in (["optimizer"], ["task"]) and name != "clip":
+            del section[name]  # Another optimizer or task would refuse the key.
+    return earlier
+
+
 def _literal_keys(variables: Sequence[Sequence[Any]]) -> list[str]:
     """0.1 did not list them. It had such keys only in the statistics of NNX's spectral norm."""
-    return [
-        trees.name_of(tuple(path)) for path in variables if path[0] == "batch_stats" and str(path[-1]).startswith("(")
-    ]
+    return ["/".join(map(str, path)) for path in variables if path[0] == "batch_stats" and str(path[-1])[:1] == "("]
 
 
 def _state_dicts(stored: Mapping[str, Any], step: int) -> dict[str, Any]:
@@ -210,8 +207,7 @@ def _state_dicts(stored: Mapping[str, Any], step: int) -> dict[str, Any]:
         "data": _data_state(stored, step),
         "metrics": _sums(stored["tally"], stored),
         "guard": {"streak": streak, "levels": stored.get("levels"), "not_finite": []},
-        "health": {"last_accepted": step - streak},
-        "divergence": stored.get("divergence"),
+        "health": {"last_accepted": step - streak, "loss": {"divergence": stored.get("divergence")}},
         "early_stopping": stored.get("patience"),
     }
     return {name: state for name, state in state_dicts.items() if state}
@@ -235,10 +231,16 @@ def _sums(tally: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]
     if lone := _data_state(stored, tally["step"])["sources"].get(""):
         latest["train/epoch"] = lone["count"] / stored["data"]["examples"]
     return {
-        **{key: tally.get(key) for key in ("step", "window", "skipped", "streak", "worst")},
+        **{key: tally.get(key) for key in ("step", "skipped", "streak", "worst")},
+        "window": {name: _meter(sums) for name, sums in tally["window"].items()},
         "latest": latest,
         "pending": [_sums(record, stored) for record in tally["due"]],
     }
+
+
+def _meter(sums: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A plain sum was stored in two parts."""
+    return sums if "weight" in sums else {"total": (np.float64(sums["high"]) * 2**12 + sums["low"]).tolist()}
 
 
 def _is_text_recipe(task: Any) -> bool:

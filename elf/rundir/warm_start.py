@@ -1,6 +1,6 @@
-"""Starting from other weights: a run's, a file's or a function's.
+"""Starts a run from other weights: a run's, a function's, a file's, or a checkpoint of the original ELF code.
 
-Reads weights that are not a run's: a file of named arrays, a checkpoint of the original ELF code, or PyTorch's.
+The arrays are read, renamed, converted if they have PyTorch's layout, and then checked against the model.
 """
 
 import contextlib
@@ -11,9 +11,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pydantic
 import safetensors.numpy
 from flax import serialization
@@ -23,15 +21,20 @@ from elf.config.imports import find_function
 from elf.config.schema import Section, natural_or, show
 from elf.errors import ConfigError, listing, suggest, under, warn
 from elf.hub import Repository
-from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.checkpoints import read_manifest
+from elf.rundir.manifest import Manifest
 from elf.rundir.weights import load, read_step
 from elf.selectors import Parameter
 from elf.storage import files, for_orbax, npz, paths
-from elf.storage.for_orbax import without_repeated_errors
 from elf.task import Variables
 
 Arrays = dict[tuple[str, str], Any]
 """Arrays by their collection, and by their name within it."""
+ARRAY_SUFFIXES = (".safetensors", ".npz")
+_TREES = {"ema": "ema_params1", "raw": "params"}
+"""Where a checkpoint of the original ELF code has each kind of weights."""
+_STATISTICS = {"running_mean": "mean", "running_var": "var"}
+_WEIGHT_NAMES = ("kernel", "scale", "embedding", "weight")
 
 
 class InitConfig(Section):
@@ -111,16 +114,12 @@ def read(config: InitConfig, collections: Collection[str], layers: Collection[st
     return given
 
 
-def _by_collection(variables: Variables) -> Arrays:
-    return {(kind, name): array for kind, tree in variables.items() for name, array in trees.flatten(tree).items()}
-
-
 def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
     path = paths.parse(config.source)
     is_function = not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", config.source)
     may_be_run = not is_function and config.layout == "flax"
-    if may_be_run and (checkpoint := find_foreign_checkpoint(path, config.step)):
-        return _by_collection({"params": read_foreign_checkpoint(checkpoint, config.weights)})
+    if may_be_run and (checkpoint := _find_foreign_checkpoint(path, config.step)):
+        return _by_collection({"params": _read_foreign_checkpoint(checkpoint, config.weights)})
     if may_be_run and (path.is_dir() or not (path.exists() or path.suffix in ARRAY_SUFFIXES)):
         try:
             return _by_collection(load(config.source, weights=config.weights, step=config.step))
@@ -136,12 +135,21 @@ def _read(config: InitConfig, collections: Collection[str]) -> Arrays:
         if is_function:
             flat = trees.flatten(find_function(config.source)())
         else:
-            found = find_torch_files(config.source) if config.layout == "torch" else [path]
-            flat = read_files(found)
+            found = _find_torch_files(config.source) if config.layout == "torch" else [path]
+            flat = _read_files(found)
     # An export leaves `params/` off. Whole variables, as a function may return them, have it.
     if any(name.startswith("params/") for name in flat):
         collections = {name.partition("/")[0] for name in flat if "/" in name}
     return {_collection_and_name(name, collections, default="params"): array for name, array in flat.items()}
+
+
+def _by_collection(variables: Variables) -> Arrays:
+    return {(kind, name): array for kind, tree in variables.items() for name, array in trees.flatten(tree).items()}
+
+
+def _collection_and_name(name: str, collections: Collection[str], *, default: str) -> tuple[str, str]:
+    first, _, rest = name.partition("/")
+    return (first, rest) if rest and first in collections else (default, name)
 
 
 def _renamed(arrays: Arrays, pattern: str, replacement: str, collections: Collection[str]) -> Arrays:
@@ -170,11 +178,6 @@ def _renamed(arrays: Arrays, pattern: str, replacement: str, collections: Collec
             raise ConfigError(f"{pattern!r} gives two arrays the name {key[1]!r}.")
         renamed[key] = array
     return renamed
-
-
-def _collection_and_name(name: str, collections: Collection[str], *, default: str) -> tuple[str, str]:
-    first, _, rest = name.partition("/")
-    return (first, rest) if rest and first in collections else (default, name)
 
 
 def _skipped(selector: Mapping[str, Any], parameters: list[Parameter], arrays: Arrays) -> set[str]:
@@ -225,17 +228,7 @@ def _check_state(source: str, wanted: Arrays, given: Arrays, frozen_state: Colle
         warn(f"this state is not copied from {source}, because it is on one side only: {listing(state)}.")
 
 
-Key = tuple[str, str]
-"""An array's collection, and its name within that."""
-
-ARRAY_SUFFIXES = (".safetensors", ".npz")
-_TREES = {"ema": "ema_params1", "raw": "params"}
-"""Where a checkpoint of the original ELF code has each kind of weights."""
-_STATISTICS = {"running_mean": "mean", "running_var": "var"}
-_WEIGHT_NAMES = ("kernel", "scale", "embedding", "weight")
-
-
-def read_files(found: list[Path]) -> dict[str, Any]:
+def _read_files(found: list[Path]) -> dict[str, Any]:
     """Returns the arrays of `.safetensors` and `.npz` files, by name."""
     arrays: dict[str, Any] = {}
     for file in found:
@@ -256,7 +249,7 @@ def _read_file(path: Path) -> Mapping[str, np.ndarray]:
         raise ConfigError(f"cannot read {path} as a .safetensors or .npz file: {error}.") from None
 
 
-def find_foreign_checkpoint(path: Path, step: Any) -> Path | None:
+def _find_foreign_checkpoint(path: Path, step: Any) -> Path | None:
     """Returns the checkpoint at `path` or among its `checkpoint_<step>` entries, or None if there is none.
 
     It is a plain Flax TrainState, in an Orbax folder or a msgpack file.
@@ -275,32 +268,19 @@ def find_foreign_checkpoint(path: Path, step: Any) -> Path | None:
     return path if is_checkpoint else None
 
 
-def read_foreign_checkpoint(path: Path, weights: str | None) -> Any:
+def _read_foreign_checkpoint(path: Path, weights: str | None) -> Any:
     """Returns the parameters. By default they are those of the EMA, where there is one."""
     path = files.local_copy(path)
     try:
-        if path.is_dir():
-            return _from_orbax(path, weights)
-        state = serialization.msgpack_restore(path.read_bytes())
-        return state[_tree_name(path, state, weights)]
+        state = for_orbax.read_structure(path) if path.is_dir() else serialization.msgpack_restore(path.read_bytes())
+        name = _tree_name(path, state, weights)
+        # Only that tree is read, and onto the host, since the devices that saved it are not here.
+        return for_orbax.restore(path, {name: state[name]}, {})[name] if path.is_dir() else state[name]
     except ConfigError:
         raise
     except Exception as error:  # Orbax and msgpack raise every kind.
-        raise ConfigError(
-            f"cannot read the checkpoint {path} ({type(error).__name__}: {error!s:.200}).", "from"
-        ) from None
-
-
-def _from_orbax(path: Path, weights: str | None) -> Any:
-    """Reads only the chosen tree, and onto the host, since the devices that saved it are not here."""
-    with without_repeated_errors(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        stored = handler.metadata(for_orbax.path(path)).tree
-        name = _tree_name(path, stored, weights)
-        target = {name: stored[name]}
-        options = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), target)
-        return handler.restore(
-            for_orbax.path(path), args=ocp.args.PyTreeRestore(target, options, partial_restore=True)
-        )[name]
+        problem = f"cannot read the checkpoint {path} ({type(error).__name__}: {error!s:.200})."
+        raise ConfigError(problem, "from") from None
 
 
 def _tree_name(path: Path, state: Mapping[str, Any], weights: str | None) -> str:
@@ -312,7 +292,7 @@ def _tree_name(path: Path, state: Mapping[str, Any], weights: str | None) -> str
     return _TREES[weights or kinds[0]]
 
 
-def find_torch_files(source: str) -> list[Path]:
+def _find_torch_files(source: str) -> list[Path]:
     """Returns the weights' files in a folder, or for a name on the Hugging Face hub, or else the source itself."""
     path = paths.parse(source)
     if path.is_dir():
@@ -329,12 +309,12 @@ def find_torch_files(source: str) -> list[Path]:
     return [Repository(source).fetch("model.safetensors")] if is_hub_name and not path.exists() else [path]
 
 
-def from_torch(given: Mapping[Key, Any], wanted: Mapping[Key, Any], parameters: list[Parameter]) -> dict[Key, Any]:
+def from_torch(given: Arrays, wanted: Arrays, parameters: list[Parameter]) -> Arrays:
     """Gives PyTorch's arrays Flax's names and axis orders. One that fits nothing in `wanted` goes by its shape."""
     layers = {_layer_of(name) for _, name in wanted}
     by_plain_name = {_plain(layer): layer for layer in sorted(layers)}
     transposed = {p.name for p in parameters if p.owned_by("^ConvTranspose$")}
-    arrays: dict[Key, Any] = {}
+    arrays: Arrays = {}
     for (kind, name), array in given.items():
         layer, _, leaf = name.replace(".", "/").rpartition("/")
         if leaf == "num_batches_tracked":  # Flax's BatchNorm keeps no count.
@@ -366,7 +346,7 @@ def _plain(layer: str) -> str:
     return re.sub(r"\blayers/(?=\d)", "", with_slashes)
 
 
-def _flax_key(kind: str, prefix: str, leaf: str, axes: int, wanted: Mapping[Key, Any]) -> Key:
+def _flax_key(kind: str, prefix: str, leaf: str, axes: int, wanted: Arrays) -> tuple[str, str]:
     if leaf in _STATISTICS:
         return "batch_stats", prefix + _STATISTICS[leaf]
     if leaf != "weight":

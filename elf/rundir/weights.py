@@ -1,8 +1,8 @@
 """Reads a run's weights from its directory alone. It takes no lock and changes nothing, so the run may be live.
 
-Post-hoc EMA (Karras et al. 2024, "Analyzing and improving the training dynamics of diffusion models").
-
-A power average at step t weighs step s by s^gamma. A run tracks two, and a sum of their snapshots gives any other.
+The weights may be a post-hoc EMA (Karras et al. 2024, "Analyzing and improving the training dynamics of diffusion
+models"). A power average at step t weighs step s by s^gamma. A run tracks two, and a sum of their snapshots gives any
+other.
 """
 
 import math
@@ -16,14 +16,20 @@ from elf import adapters, console, trees
 from elf.adapters import Adapted
 from elf.errors import ConfigError, listing, suggest, warn
 from elf.rundir import checkpoints
-from elf.rundir.best import Scoreboard, goal_of
+from elf.rundir.checkpoints import Damaged, read_array_manifest, read_manifest
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import Damaged, Manifest, read_array_manifest, read_manifest
+from elf.rundir.manifest import Manifest
+from elf.rundir.saver import Scoreboard, goal_of
 from elf.storage import access, paths
 from elf.task import Variables
 
 T = TypeVar("T")
 Step = int | Literal["best"] | None
+POSTHOC_AVERAGES = {"power1": 0.05, "power2": 0.10}
+"""Each tracked average's sigma_rel: its weighting's standard deviation, over the run's length. Never change them."""
+_POSTHOC_PREFIX = "posthoc:"
+_WIDEST = 0.2886  # This is the sigma_rel of the plain mean, 12^-0.5, rounded down.
+_ROUGH = 0.1  # A relative error above this gets a warning.
 
 
 def load(workdir: str | os.PathLike[str], *, weights: str | None = None, step: Step = None) -> Variables:
@@ -45,6 +51,19 @@ def default_name(workdir: paths.PathLike, step: Step) -> str | None:
     """Returns the weights that `step` implies. Only the best step implies any: those that had its score."""
     goal = read_step(workdir, None, lambda folder: goal_of(read_manifest(folder).run)) if step == "best" else None
     return goal.weights if goal else None
+
+
+def resolve_name(weights: str | None, manifest: Manifest) -> str:
+    """Returns the name of the weights that were asked for, once it is checked. The default is the average."""
+    if weights and weights.startswith(_POSTHOC_PREFIX):
+        ema = manifest.run.config["ema"]
+        if not ema or not ema.get("posthoc_every"):
+            raise ConfigError(f"{weights!r} needs a run that was trained with ema.posthoc_every.", "weights")
+        return f"{_POSTHOC_PREFIX}{_sigma_of(weights)}"
+    if weights and weights not in manifest.weights:
+        hint = suggest(weights, [*manifest.weights, "posthoc:0.1"])
+        raise ConfigError(f"this run has no weights {weights!r}. {hint}", "weights")
+    return weights or ("ema" if "ema" in manifest.weights else "raw")
 
 
 def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T]) -> T:
@@ -71,60 +90,6 @@ def read_step(workdir: paths.PathLike, step: Step, read: Callable[[StepDir], T])
     raise ConfigError(f"{workdir} has no checkpoint of step {number!r}. It has {saved}.", "step")
 
 
-def resolve_name(weights: str | None, manifest: Manifest) -> str:
-    """Returns the name of the weights that were asked for, once it is checked. The default is the average."""
-    if weights and weights.startswith(POSTHOC_PREFIX):
-        ema = manifest.run.config["ema"]
-        if not ema or not ema.get("posthoc_every"):
-            raise ConfigError(f"{weights!r} needs a run that was trained with ema.posthoc_every.", "weights")
-        return f"{POSTHOC_PREFIX}{sigma_of(weights)}"
-    if weights and weights not in manifest.weights:
-        hint = suggest(weights, [*manifest.weights, "posthoc:0.1"])
-        raise ConfigError(f"this run has no weights {weights!r}. {hint}", "weights")
-    return weights or ("ema" if "ema" in manifest.weights else "raw")
-
-
-def read_variables(folder: StepDir, manifest: Manifest, weights: str | None) -> Variables:
-    """Returns the whole variables of these weights, as NumPy arrays, with any adapters merged in."""
-    arrays = read_unmerged(folder, manifest, weights)
-    for name, array in arrays.items():
-        if isinstance(array, Adapted):
-            arrays[name] = array.merged()
-    kept_paths = (path for path in manifest.variables if trees.name_of(path) in arrays)
-    return trees.nest(
-        (trees.with_literal_keys(path, _literal_keys(path, manifest)), arrays[trees.name_of(path)])
-        for path in kept_paths
-    )
-
-
-def read_unmerged(folder: StepDir, manifest: Manifest, weights: str | None) -> dict[str, Any]:
-    """Returns these weights by names such as `params/head/kernel`. One that has an adapter is an `Adapted`."""
-    weights = resolve_name(weights, manifest)
-    arrays: dict[str, Any] = {}
-    if weights.startswith(POSTHOC_PREFIX):
-        arrays = reconstruct_posthoc(folder, averaged_names(manifest), sigma_of(weights))
-    # An average keeps no copy of a frozen parameter, so that comes from the raw weights.
-    stored_names = {
-        name: f"{weights}/{name}" if f"{weights}/{name}" in manifest.arrays else f"raw/{name}"
-        for name in map(trees.name_of, manifest.variables)
-        if name not in arrays
-    }
-    if stored_names:
-        stored = checkpoints.read_arrays(folder, manifest, dict.fromkeys(stored_names.values()))
-        arrays |= {name: stored[stored_name] for name, stored_name in stored_names.items()}
-    lora = manifest.run.config.get("lora")
-    return adapters.paired(arrays, lora["alpha"] / lora["rank"]) if lora else arrays
-
-
-def _why_no_checkpoint(rundir: RunDir, given: str) -> str:
-    if rundir.path.parent.name == rundir.checkpoints.path.name:
-        run = StepDir(rundir.path).rundir
-        return f"{given} is one checkpoint. Give the run's directory, {run}, and the step separately."
-    if rundir.path.is_dir():
-        return f"{given} has no checkpoint."
-    return f"there is no run directory {given}. {rundir.suggest_neighbour(given, rundir.checkpoints.path)}".strip()
-
-
 def best_step(rundir: RunDir) -> int:
     """Returns the step with the best score, in a run that has a checkpoint."""
     manifest, _ = checkpoints.read_newest(rundir, read_manifest)
@@ -144,17 +109,35 @@ def best_step(rundir: RunDir) -> int:
     return step
 
 
-def _literal_keys(path: trees.Path, manifest: Manifest) -> Any:  # This belongs in upgrade.py.
-    if manifest.literal_keys is not None:
-        return manifest.literal_keys
-    return [trees.name_of(path)] if path[0] == "batch_stats" and str(path[-1]).startswith("(") else []
+def read_variables(folder: StepDir, manifest: Manifest, weights: str | None) -> Variables:
+    """Returns the whole variables of these weights, as NumPy arrays, with any adapters merged in."""
+    arrays = read_unmerged(folder, manifest, weights)
+    for name, array in arrays.items():
+        if isinstance(array, Adapted):
+            arrays[name] = array.merged()
+    kept_paths = (path for path in manifest.variables if trees.name_of(path) in arrays)
+    return trees.nest(
+        (trees.with_literal_keys(path, manifest.literal_keys), arrays[trees.name_of(path)]) for path in kept_paths
+    )
 
 
-POSTHOC_AVERAGES = {"power1": 0.05, "power2": 0.10}
-"""Each tracked average's sigma_rel: the deviation of its weighting, as a share of the run. Never change them."""
-POSTHOC_PREFIX = "posthoc:"
-_WIDEST = 0.2886  # This is the sigma_rel of the plain mean, 12^-0.5, rounded down.
-_ROUGH = 0.1
+def read_unmerged(folder: StepDir, manifest: Manifest, weights: str | None) -> dict[str, Any]:
+    """Returns these weights by names such as `params/head/kernel`. One that has an adapter is an `Adapted`."""
+    weights = resolve_name(weights, manifest)
+    arrays: dict[str, Any] = {}
+    if weights.startswith(_POSTHOC_PREFIX):
+        arrays = _reconstruct_posthoc(folder, _averaged_names(manifest), _sigma_of(weights))
+    # An average keeps no copy of a frozen parameter, so that comes from the raw weights.
+    stored_names = {
+        name: f"{weights}/{name}" if f"{weights}/{name}" in manifest.arrays else f"raw/{name}"
+        for name in map(trees.name_of, manifest.variables)
+        if name not in arrays
+    }
+    if stored_names:
+        stored = checkpoints.read_arrays(folder, manifest, dict.fromkeys(stored_names.values()))
+        arrays |= {name: stored[stored_name] for name, stored_name in stored_names.items()}
+    lora = manifest.run.config.get("lora")
+    return adapters.paired(arrays, lora["alpha"] / lora["rank"]) if lora else arrays
 
 
 def posthoc_exponent(sigma: float) -> float:
@@ -162,10 +145,47 @@ def posthoc_exponent(sigma: float) -> float:
     return float(np.roots([1, 7, 16 - sigma**-2, 12 - sigma**-2]).real.max())
 
 
-def sigma_of(weights: str) -> float:
+def _why_no_checkpoint(rundir: RunDir, given: str) -> str:
+    if rundir.path.parent.name == rundir.checkpoints.path.name:
+        run = StepDir(rundir.path).rundir
+        return f"{given} is one checkpoint. Give the run's directory, {run}, and the step separately."
+    if rundir.path.is_dir():
+        return f"{given} has no checkpoint."
+    return f"there is no run directory {given}. {rundir.suggest_neighbour(given, rundir.checkpoints.path)}".strip()
+
+
+def _reconstruct_posthoc(checkpoint: StepDir, names: Collection[str], sigma: float) -> dict[str, np.ndarray]:
+    """Returns these variables' average at the checkpoint's step. One snapshot is in memory at a time."""
+    snapshots = checkpoint.rundir.snapshots
+    folders = {step: snapshots.at(step) for step in snapshots.steps() if step < checkpoint.step}
+    folders[checkpoint.step] = checkpoint
+    base = _read(checkpoint, "power1", names)
+    while True:
+        coefficients, error = _solve_coefficients(list(folders), sigma)
+        # Differences from `base` are summed. That keeps float32's precision, and leaves what never moved as it is.
+        offsets = {name: np.zeros_like(array) for name, array in base.items() if trees.is_float(array)}
+        steps = console.bar(list(folders), desc=f"{_POSTHOC_PREFIX}{sigma:g}")
+        try:
+            for step, row in zip(steps, coefficients.tolist(), strict=True):
+                for average, coefficient in zip(POSTHOC_AVERAGES, row, strict=True):
+                    _add(offsets, coefficient, _read(folders[step], average, offsets), base)
+            break
+        except Damaged as damage:
+            if step == checkpoint.step:
+                raise
+            warn(f"the snapshot {folders.pop(step)} is damaged, so the others stand in for it: {damage}.")
+    if error > _ROUGH:
+        warn(
+            f"{_POSTHOC_PREFIX}{sigma:g} is rough: from {len(folders)} snapshots, its weighting of the steps is "
+            f"{error:.0%} off. It needs a smaller ema.posthoc_every, or a sigma_rel nearer to 0.1."
+        )
+    return base | {name: np.add(base[name], offset, out=offset) for name, offset in offsets.items()}
+
+
+def _sigma_of(weights: str) -> float:
     """Returns the sigma_rel in a name such as `posthoc:0.07`."""
     try:
-        sigma = float(weights.removeprefix(POSTHOC_PREFIX))
+        sigma = float(weights.removeprefix(_POSTHOC_PREFIX))
     except ValueError:
         sigma = math.nan
     if not 0.001 <= sigma <= _WIDEST:
@@ -173,14 +193,14 @@ def sigma_of(weights: str) -> float:
     return sigma
 
 
-def averaged_names(manifest: Manifest) -> list[str]:
+def _averaged_names(manifest: Manifest) -> list[str]:
     """Returns the names of the variables that the run averages."""
     collections = manifest.run.config["ema"].get("collections")
     paths = (path for path in manifest.variables if collections is None or path[0] in ("params", *collections))
     return [name for name in map(trees.name_of, paths) if f"power1/{name}" in manifest.arrays]
 
 
-def solve_coefficients(steps: list[int], sigma: float) -> tuple[np.ndarray, float]:
+def _solve_coefficients(steps: list[int], sigma: float) -> tuple[np.ndarray, float]:
     """Returns the sum of snapshots that is nearest to this average at the last step, and its relative error.
 
     The sum is given as coefficients `[steps, tracked averages]`.
@@ -199,34 +219,6 @@ def solve_coefficients(steps: list[int], sigma: float) -> tuple[np.ndarray, floa
     residual = np.append(coefficients, -1)
     error = math.sqrt(max(residual @ products @ residual, 0) / products[-1, -1])
     return coefficients.reshape(len(steps), -1), error
-
-
-def reconstruct_posthoc(checkpoint: StepDir, names: Collection[str], sigma: float) -> dict[str, np.ndarray]:
-    """Returns these variables' average at the checkpoint's step. One snapshot is in memory at a time."""
-    snapshots = checkpoint.rundir.snapshots
-    folders = {step: snapshots.at(step) for step in snapshots.steps() if step < checkpoint.step}
-    folders[checkpoint.step] = checkpoint
-    base = _read(checkpoint, "power1", names)
-    while True:
-        coefficients, error = solve_coefficients(list(folders), sigma)
-        # Differences from `base` are summed. That keeps float32's precision, and leaves what never moved as it is.
-        offsets = {name: np.zeros_like(array) for name, array in base.items() if trees.is_float(array)}
-        steps = console.bar(list(folders), desc=f"{POSTHOC_PREFIX}{sigma:g}")
-        try:
-            for step, row in zip(steps, coefficients.tolist(), strict=True):
-                for average, coefficient in zip(POSTHOC_AVERAGES, row, strict=True):
-                    _add(offsets, coefficient, _read(folders[step], average, offsets), base)
-            break
-        except Damaged as damage:
-            if step == checkpoint.step:
-                raise
-            warn(f"the snapshot {folders.pop(step)} is damaged, so the others stand in for it: {damage}.")
-    if error > _ROUGH:
-        warn(
-            f"{POSTHOC_PREFIX}{sigma:g} is rough: from {len(folders)} snapshots, its weighting of the steps is "
-            f"{error:.0%} off. It needs a smaller ema.posthoc_every, or a sigma_rel nearer to 0.1."
-        )
-    return base | {name: np.add(base[name], offset, out=offset) for name, offset in offsets.items()}
 
 
 def _add(

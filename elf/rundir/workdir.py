@@ -1,13 +1,11 @@
-"""The directory of a live run: its lock, the writes that only the lock's holder may make, and the upload of logs."""
+"""The directory of a live run: whether elf may write there, its lock, and the writes that only the holder makes."""
 
 import contextlib
 import datetime
 import json
-import struct
-import tempfile
-import threading
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +14,15 @@ from elf.cluster import distributed
 from elf.cluster.signals import StopSignals
 from elf.config import imports
 from elf.config.syntax import dump_yaml
-from elf.errors import ConfigError, RunError, warn
-from elf.rundir.directory import RunDir, StepDirs, is_run
+from elf.errors import ConfigError, RunError, listing, warn
+from elf.rundir import records, upgrade
+from elf.rundir.directory import RunDir, StepDir, StepDirs
 from elf.rundir.manifest import RunInfo
-from elf.storage import access, files, locks, parts, paths
+from elf.storage import access, files, locks, mirror, paths
 
 _SHARING_SECONDS = 10  # A network file system may take this long to show a new file.
-_UPLOAD_SECONDS = 30
-_EVENT_HEADER = struct.Struct("<QI")  # A TensorBoard event is its length and a checksum, its bytes, and a checksum.
-_EVENT_FOOTER_BYTES = 4
+_HISTORY_KEYS = {"step", "time", "changes", "platform"}
+_MANIFEST_KEYS = {"format", "arrays", "sha256"}
 
 
 class Workdir:
@@ -37,7 +35,7 @@ class Workdir:
         """`stack` releases the lock."""
         self._stack = stack
         self._lock: locks.Lock | None = None
-        self._mirror: Mirror | None = None
+        self._mirror: mirror.Mirror | None = None
         with distributed.barrier(signals):
             self.given = paths.parse(workdir)
             # Links are followed once, so that moving one cannot lead the run into another run's directory.
@@ -54,7 +52,7 @@ class Workdir:
     @property
     def local(self) -> RunDir:
         """Where the small files are written. That is `rundir` itself, or a mirror that `push` uploads to it."""
-        return self._mirror.local if self._mirror else self.rundir
+        return RunDir(self._mirror.folder) if self._mirror else self.rundir
 
     @property
     def scratch(self) -> Path:
@@ -74,17 +72,17 @@ class Workdir:
             elif not self._was_run:  # `rm -r run/*` leaves the marker behind.
                 self.rundir.saved_marker.unlink(missing_ok=True)
             if paths.can_append(self.rundir.path):
-                parts.join(self.rundir.metrics_file)  # The run may have been copied from a bucket.
+                mirror.join_parts(self.rundir.metrics_file)  # The run may have been copied from a bucket.
             else:
-                self._mirror = self._stack.enter_context(contextlib.closing(Mirror(self.rundir, self.check_owner)))
+                self._open_mirror()
 
     def write_config(self, config: Mapping[str, Any], task_info: Mapping[str, Any], *, replace: bool) -> None:
         """Writes the config and the task's info. Without `replace`, it writes only a file that is missing."""
         with self._writing():
             if replace or not self.rundir.task_file.exists():
-                files.replace_text(self.local.task_file, json.dumps(task_info, indent=2) + "\n")
+                files.replace(self.local.task_file, json.dumps(task_info, indent=2) + "\n")
             if replace or not self.rundir.config_file.exists():
-                files.replace_text(self.local.config_file, dump_yaml({**config, **imports.python_path()}))
+                files.replace(self.local.config_file, dump_yaml({**config, **imports.python_path()}))
         self.push()
 
     def keep_task_files(self, sources: Mapping[str, Path | bytes], *, replace: bool) -> None:
@@ -93,8 +91,7 @@ class Workdir:
             for name, source in sources.items():
                 target = self.rundir.task_files / name
                 if replace or not target.exists():
-                    with files.atomic_write(target) as unfinished:
-                        unfinished.write_bytes(source if isinstance(source, bytes) else source.read_bytes())
+                    files.replace(target, source if isinstance(source, bytes) else source.read_bytes())
 
     def record_start(self, step: int, run: RunInfo, changes: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
         """Adds a line to the history. `changes` has [before, now] by key."""
@@ -111,7 +108,7 @@ class Workdir:
         file = self.local.history_file
         with self._writing():
             before = file.read_text("utf-8", "replace") if file.exists() else ""
-            files.replace_text(file, before + json.dumps(record) + "\n")
+            files.replace(file, before + json.dumps(record) + "\n")
         self.push()
 
     def clear_after(self, step: int, damaged: Mapping[int, str]) -> None:
@@ -170,6 +167,12 @@ class Workdir:
         lock = locks.take(self.rundir.lock_file, landmark=self.rundir.history_file)
         self._lock = self._stack.enter_context(contextlib.closing(lock))
 
+    def _open_mirror(self) -> None:
+        rundir = self.rundir
+        continued = [file.name for file in (rundir.history_file, rundir.skipped_file, rundir.wandb_id_file)]
+        self._mirror = mirror.Mirror(rundir.path, rundir.metrics_file.name, continued, self.check_owner)
+        self._stack.callback(self._mirror.close)
+
     def _check_shared(self, owner: str) -> None:
         deadline = time.monotonic() + _SHARING_SECONDS
         while not locks.holder(self.rundir.lock_file).startswith(owner):
@@ -181,6 +184,31 @@ class Workdir:
             time.sleep(0.2)
             for folder in (self.rundir.path.parent, self.rundir.path):
                 list(folder.glob("*"))  # A listing makes NFS look again.
+
+
+def is_run(rundir: RunDir) -> bool:
+    """Returns whether elf has trained in this directory. It is an error if the directory cannot become a run."""
+    _check_writable(rundir.path)
+    has_trained = access.retrying_any_error(rundir.path, lambda: bool(_starts(rundir)) or _has_manifest(rundir))
+    if not has_trained and (in_the_way := _files_in_the_way(rundir)):
+        raise ConfigError(
+            f"{rundir} is not a run of elf's, and its {listing(in_the_way)} would be written over. "
+            "Choose another workdir."
+        )
+    _check_step_folders(rundir.checkpoints)
+    _check_step_folders(rundir.snapshots)
+    _check_link(rundir.frozen.path)
+    return has_trained
+
+
+def check_never_saved(rundir: RunDir) -> None:
+    """Refuses to start over in a run whose checkpoints have been moved away, since that would wipe its logs."""
+    starts = _starts(rundir)
+    if starts and (rundir.saved_marker.exists() or upgrade.may_have_saved(starts[0], rundir.metrics_file)):
+        raise ConfigError(
+            f"the run in {rundir} has saved before, but {rundir.checkpoints.path} holds no checkpoint now. "
+            "Nothing was changed. Put the checkpoints back. To start over, use a new workdir or delete this one."
+        )
 
 
 def _drop_after(folders: StepDirs, last_step: int, *, keeps_whole_ones: bool) -> None:
@@ -198,99 +226,62 @@ def _drop_after(folders: StepDirs, last_step: int, *, keeps_whole_ones: bool) ->
             warn(f"{folder} holds files that elf did not write, so it is set aside as {aside}.")
 
 
-class Mirror:
-    """The logs of a run in a bucket. They are written to a local folder, and a thread uploads what is new.
-
-    An upload costs the same however long the run is, since the files that grow are sent in parts.
-    """
-
-    def __init__(self, remote: RunDir, check_owner: Callable[[], None]) -> None:
-        """`check_owner` raises if the directory in the bucket is no longer this run's."""
-        self._remote = remote
-        self._check_owner = check_owner
-        self._temporary = tempfile.TemporaryDirectory(prefix="elf-")
-        self.local = RunDir(Path(self._temporary.name))
-        for file in (remote.history_file, remote.skipped_file, remote.wandb_id_file):
-            if file.exists():
-                (self.local.path / file.name).write_bytes(file.read_bytes())
-        self._metrics = parts.Uploader(self.local.metrics_file, remote.metrics_file)
-        self._event_starts: dict[Path, int] = {}
-        """For each file of events, the byte at which its next upload starts."""
-        self._uploaded = self._stamps()
-        self._pushing = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_pushing, name="elf-mirror", daemon=True).start()
-
-    def push(self) -> None:
-        """The metrics are read first and sent last, since a resume keeps the events of the steps that they have."""
-        with self._pushing:
-            metrics_file = self.local.metrics_file
-            changed = {file: stamp for file, stamp in self._stamps().items() if self._uploaded.get(file) != stamp}
-            if not changed:
-                return
-            new_metrics = self._metrics.read_changes() if metrics_file in changed else None
-            self._check_owner()
-            try:
-                for file in self._stamps().keys() - {metrics_file}:
-                    self._upload_if_changed(file)
-                if new_metrics is not None:
-                    self._metrics.upload(new_metrics)
-                    self._uploaded[metrics_file] = changed[metrics_file]
-            except Exception as error:  # The buckets' clients raise every kind.
-                raise RunError(
-                    f"Cannot write the logs in {self._remote}: {error}. Fix that, and run again to resume."
-                ) from None
-
-    def close(self) -> None:
-        self._closed.set()
-        with self._temporary:
-            self.push()
-            with self._pushing, contextlib.suppress(Exception):  # The parts then stay, and they hold every record.
-                self._check_owner()
-                self._metrics.finish()
-
-    def _keep_pushing(self) -> None:
-        while not self._closed.wait(_UPLOAD_SECONDS):
-            with contextlib.suppress(RunError):  # The next save tries again, and stops the run if it fails.
-                self.push()
-
-    def _stamps(self) -> dict[Path, tuple[int, int]]:
-        return {file: _stamp(file) for file in self.local.path.rglob("[!.]*") if file.is_file()}
-
-    def _upload_if_changed(self, file: Path) -> None:
-        stamp = _stamp(file)
-        if self._uploaded.get(file) == stamp:
-            return
-        target = self._remote.path / file.relative_to(self.local.path).as_posix()
-        if "tfevents" in file.name:
-            self._upload_events(file, target)
-        else:
-            target.write_bytes(file.read_bytes())
-        self._uploaded[file] = stamp
-
-    def _upload_events(self, file: Path, target: Path) -> None:
-        """TensorBoard reads a folder's files in the order of their names, so each part is simply another file."""
-        start = self._event_starts.get(file, 0)
-        with file.open("rb") as events:
-            events.seek(start)
-            data = _whole_events(events.read())
-        (target.with_name(f"{target.name}.{start:012}") if start else target).write_bytes(data)
-        if len(data) > parts.PART_BYTES:
-            self._event_starts[file] = start + len(data)
+def _check_writable(path: Path) -> None:
+    existing = paths.nearest_existing(path)
+    if existing is None:
+        return
+    _check_link(existing)
+    if not existing.is_dir():
+        raise ConfigError(f"{existing} is not a directory. Choose another workdir.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise ConfigError(f"there is no permission to write in {existing}. Choose another workdir.")
 
 
-def _stamp(file: Path) -> tuple[int, int]:
-    stat = file.stat()
-    return stat.st_size, stat.st_mtime_ns
+def _check_link(path: Path) -> None:
+    if paths.is_broken_link(path):
+        raise ConfigError(
+            f"{path} is a link to {os.readlink(path)}, which is not there. Nothing was changed. "
+            "Mount it or put it back, and run again."
+        )
 
 
-def _whole_events(data: bytes) -> bytes:
-    """Leaves out an event that is still being written."""
-    end = 0
-    while end + _EVENT_HEADER.size <= len(data):
-        length, _ = _EVENT_HEADER.unpack_from(data, end)
-        next_end = end + _EVENT_HEADER.size + length + _EVENT_FOOTER_BYTES
-        if next_end > len(data):
-            break
-        end = next_end
-    return data[:end]
+def _check_step_folders(folders: StepDirs) -> None:
+    """Refuses a folder that is named like a step but is somebody else's."""
+
+    def check() -> None:
+        for folder in folders.numbered():
+            if not folder.has_manifest() and folder.foreign_files():
+                raise ConfigError(
+                    f"{folder} is named like a step of the run, but elf did not write it. Move it elsewhere."
+                )
+
+    _check_link(folders.path)
+    access.retrying_any_error(folders.path, check)
+
+
+def _starts(rundir: RunDir) -> list[records.Record]:
+    """Returns the lines of the history that elf wrote. The file may be another program's, so others get no warning."""
+    try:
+        lines = rundir.history_file.read_bytes().splitlines()
+    except (FileNotFoundError, IsADirectoryError):
+        return []
+    return [record for record in map(records.parse, lines) if record and record.keys() >= _HISTORY_KEYS]
+
+
+def _has_manifest(rundir: RunDir) -> bool:
+    """Returns whether any folder of checkpoints, even one that was set aside, has a manifest that elf wrote."""
+    candidates = (StepDir(path).manifest_file for path in rundir.checkpoints.path.glob("*"))
+    contents = (records.parse(file.read_bytes()) or {} for file in candidates if file.exists())
+    return any(content.keys() >= _MANIFEST_KEYS for content in contents)
+
+
+def _files_in_the_way(rundir: RunDir) -> list[str]:
+    """Returns the entries of a directory that a run there would write over."""
+    in_the_way = [file for file in rundir.plain_files() if file.exists() or os.path.islink(file)]
+    if rundir.checkpoints.path.exists():
+        in_the_way.append(rundir.checkpoints.path)
+    in_the_way += [entry for entry in rundir.snapshots.path.glob("*") if entry.name.isdecimal()]
+    in_the_way += [entry for entry in rundir.samples.glob("*") if records.is_sample_name(entry.name)]
+    if locks.is_foreign(rundir.lock_file):
+        in_the_way.append(rundir.lock_file)
+    return [entry.relative_to(rundir.path).as_posix() for entry in in_the_way]

@@ -11,19 +11,20 @@ import numpy as np
 import safetensors.numpy
 
 from elf import trees
+from elf.data.config import FROM_PYTHON
 from elf.errors import ConfigError, listing, suggest
 from elf.redaction import redacted
 from elf.rundir import records
+from elf.rundir.checkpoints import read_manifest
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import Manifest, read_manifest
+from elf.rundir.manifest import Manifest
 from elf.rundir.warm_start import ARRAY_SUFFIXES
 from elf.rundir.weights import Step, default_name, read_step, read_unmerged, read_variables, resolve_name
 from elf.runs import outputs
-from elf.runs.stored import stored_config, task_of
+from elf.runs.stored import checked_choice, stored_config, task_of
 from elf.storage import access, files, npz, paths
 from elf.storage.paths import PathLike
 from elf.task import Task, Variables, hook
-from elf.trainer.datasets import FROM_PYTHON
 
 _FOLDER_FORMATS = ("huggingface", "peft")
 _LARGEST_HEADER = 10**8  # This is the limit of the safetensors format.
@@ -49,6 +50,7 @@ def export(
     `workdir` is the run's directory. `weights` and `step` choose the weights, as in `elf.load`. `out` must be new, or
     an earlier export, and nothing that the run reads.
     """
+    weights, step = checked_choice(weights, step)
     if format is None:
         export_file(workdir, paths.parse(out), weights, step)
     else:
@@ -58,8 +60,7 @@ def export(
 def export_file(workdir: PathLike, out: Path, name: str | None, step: Step) -> tuple[str, int, int]:
     """Returns the name and the step of the weights, and how many arrays they are. It needs only the checkpoint."""
     if out.suffix.lower() not in ARRAY_SUFFIXES:
-        suffixes = " or ".join(ARRAY_SUFFIXES)
-        raise ConfigError(f"--out is {str(out)!r}. It must end in {suffixes}. For a folder, give --format.")
+        raise ConfigError(f"{out} must end in {' or '.join(ARRAY_SUFFIXES)}. For a folder, give a format.", "out")
     outputs.check(out, outputs.Kind("an export", _is_export), [RunDir(paths.parse(workdir))])
     name = name or default_name(workdir, step)
 
@@ -84,7 +85,9 @@ def export_folder(
 ) -> tuple[str, int]:
     """Returns the name and the step of the weights."""
     if format not in _FOLDER_FORMATS:
-        raise ConfigError(f"--format is {format!r}. {suggest(format, _FOLDER_FORMATS)} For one file, leave it out.")
+        raise ConfigError(
+            f"{format!r} is not valid. {suggest(format, _FOLDER_FORMATS)} For one file, leave it out.", "format"
+        )
     rundir = RunDir.open(workdir)
     replaced = _earlier_export(out)
     outputs.check(out, None, [rundir])
@@ -118,12 +121,12 @@ def _check_same_model(stored: dict[str, Any], with_flags: dict[str, Any], manife
 def _check_is_adapter(rundir: RunDir, manifest: Manifest) -> None:
     config = manifest.run.config
     if not config.get("lora"):
-        raise ConfigError("--format=peft writes adapters, and this run has no `lora`. Use --format=huggingface.")
+        raise ConfigError("the format peft holds adapters, and this run has no `lora`. Use the format huggingface.")
     starts = [config, *(start.get("config", {}) for start in records.read(rundir.history_file))]
     if "init.from" in manifest.run.origins or any(start.get("init") for start in starts):
         raise ConfigError(
             "peft would put the adapters on the weights of task.pretrained, and this run took its weights from "
-            "init.from. Use --format=huggingface, which merges the adapters in."
+            "init.from. Use the format huggingface, which merges the adapters in."
         )
 
 
@@ -138,15 +141,15 @@ def _named(variables: Variables) -> dict[str, np.ndarray]:
 
 def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: dict[str, str]) -> None:
     """Writes the file atomically. An `.npz` file has the notes as the archive's comment."""
-    try:
-        with files.atomic_write(path) as unfinished:
-            if path.suffix.lower() == ".npz":
-                npz.write(unfinished, arrays, json.dumps(notes).encode())
-            else:
-                safetensors.numpy.save_file(dict(arrays), unfinished, notes)
-                unfinished.chmod(unfinished.parents[1].stat().st_mode & 0o644)  # It lets only the owner read the file.
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"cannot write {path}: {getattr(error, 'strerror', error)}.") from None
+    with outputs.writing(path) as unfinished:
+        if path.suffix.lower() == ".npz":
+            npz.write(unfinished, arrays, json.dumps(notes).encode())
+            return
+        try:
+            safetensors.numpy.save_file(dict(arrays), unfinished, notes)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        unfinished.chmod(unfinished.parents[1].stat().st_mode & 0o644)  # safetensors lets only the owner read it.
 
 
 def _is_export(file: IO[bytes]) -> bool:
@@ -163,21 +166,24 @@ def _is_export(file: IO[bytes]) -> bool:
 def _earlier_export(out: Path) -> list[str]:
     """Returns the files of the export that is in the folder. It refuses a folder that holds anything but one."""
     if out.suffix.lower() in ARRAY_SUFFIXES or (files.exists(out) and not out.is_dir()):
-        raise ConfigError(f"--out is {out}, but with --format it must be a folder.")
+        raise ConfigError(f"with a format it must be a folder, and {out} names a file.", "out")
     present = {name for name in files.names_in(out) if not name.startswith(".")}
     if not present:
         return []
     try:
         return [name for name in json.loads((out / _INDEX).read_bytes())["files"] if (out / name).exists()]
     except (OSError, ValueError, KeyError, TypeError):
-        problem = f"{out} holds {listing(sorted(present), 3)}, which elf did not export. Give --out a new folder."
-        raise ConfigError(problem) from None
+        raise _foreign_files(out, present) from None
+
+
+def _foreign_files(out: Path, names: set[str]) -> ConfigError:
+    return ConfigError(f"{out} holds {listing(sorted(names), 3)}, which elf did not export. Give a new folder.")
 
 
 def _write_folder(out: Path, contents: Mapping[str, Any], replaced: list[str], origin: Mapping[str, Any]) -> None:
     """Writes all files aside, and only then swaps them in. So a failure leaves the earlier export whole."""
-    if foreign := sorted(files.names_in(out).intersection(contents).difference(replaced)):
-        raise ConfigError(f"{out} holds {listing(foreign, 3)}, which elf did not export. Give --out a new folder.")
+    if foreign := files.names_in(out).intersection(contents).difference(replaced):
+        raise _foreign_files(out, foreign)
     index = json.dumps({**origin, "files": list(contents)}, indent=2).encode()
     contents = {_INDEX: index, **contents}
     aside = out / _UNFINISHED

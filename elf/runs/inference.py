@@ -5,9 +5,9 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import flax.errors
 import jax
@@ -27,22 +27,18 @@ from elf.data.source import ClassNames
 from elf.errors import ConfigError, during, under
 from elf.metrics import Metrics
 from elf.redaction import redacted
-from elf.rundir.directory import RunDir
 from elf.rundir.weights import Step
-from elf.runs.stored import Model, Weights, open_model, stored_config
-from elf.step import evaluation
-from elf.step.evaluation import eval_context
-from elf.step.loss import Objective, task_variables, without_sources
+from elf.runs import outputs
+from elf.runs.stored import Model, Weights, checked_choice, open_run
+from elf.step.loss import Objective, eval_context, task_variables, without_sources
 from elf.step.state import TrainState
-from elf.storage import files
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task, Variables, hook
-from elf.trainer import datasets, learner
-from elf.trainer.evaluate import Evaluator, one_behind, round_up
-from elf.trainer.sample import SampleRequest
+from elf.trainer import learner
+from elf.trainer.evaluate import Evaluator, SampleRequest, differ, one_behind, round_up, without_padding
 
-WHERE = "where"
-Columns = dict[str, np.ndarray]
+_WHERE = "where"
+_Columns = dict[str, np.ndarray]
 _ROW_GROUP_BYTES = 8 * 2**20
 _MOST_BATCHES_IN_A_GROUP = 1024
 
@@ -64,13 +60,15 @@ def evaluate(
     `weights` is a name as in `elf.load`, or a list of names. The default is the run's `eval.weights`. `step` is as in
     `elf.load`. Unlike `elf eval`, it writes nothing to the run.
     """
-    rundir = RunDir.open(workdir)
+    _, step = checked_choice(None, step)
+    with under("weights"):
+        weights = validate(str | list[str] | None, weights)
     overrides = []
     sources = data.values() if isinstance(data, Mapping) and data else [data]
     if all(isinstance(source, str | os.PathLike) for source in sources):
         overrides.append(("data.eval", json.dumps(data, default=os.fspath, ensure_ascii=False)))
         data = None
-    with open_model(stored_config(rundir, overrides), rundir, task) as model:
+    with open_run(workdir, task, overrides) as model:
         number, metrics = score(model, data, weights, step)
     return {"step": number, **metrics}
 
@@ -80,14 +78,14 @@ def score(model: Model, data: Any, names: str | Sequence[str] | None, step: Step
     config, task = model.config, model.task
     if data is None and not (config.data.eval_sources or (model.rundir and hook(task, "evaluate"))):
         owner = "run" if model.rundir else "config"
-        advice = "Give some, as in --config.data.eval=test.npz."
+        advice = "Give some, as in --config.data.eval=test.npz, or from Python as `data=`."
         raise ConfigError(f"this {owner} has no evaluation data. {advice}", "data.eval")
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
 
     class_names = model.describe(step)
-    sets = datasets.open_eval_data(config, data, class_names)
-    loaders = model.pipeline().eval_loaders(sets, class_names, strict=False)
+    pipeline = model.pipeline()
+    loaders = pipeline.eval_loaders(pipeline.open_eval_data(data, class_names), class_names, strict=False)
     with contextlib.ExitStack() as stack:
         for loader in loaders.values():
             stack.callback(loader.close)
@@ -102,7 +100,7 @@ def score(model: Model, data: Any, names: str | Sequence[str] | None, step: Step
 
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), weights.state)
         evaluator = Evaluator(config, _objective(model, weights), shapes, model.constants(), loaders, StopSignals())
-        evaluator.check_values(strict=not weights.run or weights.run.is_strict)
+        evaluator.check_values(strict=weights.is_strict)
         evaluator.compile()
         metrics = evaluator.loss_metrics(weights.state, weights.by_name)
         return weights.step, metrics | evaluator.task_metrics(weights.state, weights.by_name)
@@ -131,12 +129,12 @@ def sample(
     `options` go to the task's `sample`, such as `prompt`, `temperature`, and `num_samples`, which is 4 by default.
     Unlike `elf sample`, it writes nothing to the run.
     """
+    weights, step = checked_choice(weights, step)
     with under("seed"):
         seed = validate(Natural, seed)
     with under("num_samples"):
         count = validate(Count, options.pop("num_samples", SampleRequest.num_samples))
-    rundir = RunDir.open(workdir)
-    with open_model(stored_config(rundir), rundir, task) as model:
+    with open_run(workdir, task) as model:
         _, drawn = draw(model, SampleRequest(seed, count, options=options), weights, step)
     return jax.device_get(drawn)
 
@@ -174,40 +172,51 @@ def predict(
     and `__getitem__` that gives dicts. `task` takes the place of the run's own, and is needed if that was passed
     from Python. `weights` and `step` choose the weights, as in `elf.load`.
     """
-    rundir = RunDir.open(workdir)
-    with (
-        open_model(stored_config(rundir), rundir, task) as model,
-        predicting(model, data, weights, step) as predictions,
-    ):
-        batches = list(predictions.batches)
+    weights, step = checked_choice(weights, step)
+    with open_run(workdir, task) as model, _predicting(model, data, weights, step) as (computed, _, _):
+        batches = list(computed)
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-class Predictions(NamedTuple):
-    batches: Iterator[Columns]
-    """They are computed as they are read."""
-    weights: Weights
-    class_names: ClassNames
+def write_predictions(model: Model, data: str, name: str | None, step: Step, out: Path) -> tuple[Weights, int]:
+    """Writes a Parquet file, one row group at a time. Returns the weights that were used, and the number of rows."""
+    assert model.rundir
+    kind = outputs.Kind("a file of predictions", lambda file: pq.read_schema(file).names[:1] == [_WHERE])
+    outputs.check(out, kind, [model.rundir], [{"data": data}, model.config.plain()])
+    with _predicting(model, data, name, step) as (batches, weights, class_names), outputs.writing(out) as unfinished:
+        tables = (pa.table({key: _column(array) for key, array in batch.items()}) for batch in batches)
+        first = next(tables)
+        tables_in_a_group = min(1 + _ROW_GROUP_BYTES // max(1, first.nbytes), _MOST_BATCHES_IN_A_GROUP)
+        all_tables = itertools.chain([first], tables)
+        rows = 0
+        with pq.ParquetWriter(unfinished, _with_class_names(first.schema, class_names)) as writer:
+            while group := list(itertools.islice(all_tables, tables_in_a_group)):
+                writer.write_table(pa.concat_tables(group))
+                rows += sum(map(len, group))
+    return weights, rows
 
 
 @contextlib.contextmanager
-def predicting(model: Model, data: Any, name: str | None, step: Step) -> Iterator[Predictions]:
+def _predicting(
+    model: Model, data: Any, name: str | None, step: Step
+) -> Iterator[tuple[Iterator[_Columns], Weights, ClassNames]]:
+    """Yields the batches of predictions, which are computed as they are read, their weights and their class names."""
     config, task = model.config, model.task
     if not hook(task, "predict"):
         raise ConfigError(f"the task {type(task).__name__} has no method `predict(variables, batch, context)`.")
     class_names = model.describe(step)
     # A classifier ignores any labels. To another task they may be an input, numbered as in training.
-    source = datasets.open_any(config, data, {} if task.labels_to_check() else class_names)
-    with contextlib.closing(model.pipeline().prediction_loader(source)) as loader:
+    numbering = {} if task.labels_to_check() else class_names
+    with contextlib.closing(model.pipeline().prediction_loader(data, numbering)) as loader:
         weights = model.load([name], step, with_averages=True)
         unit = row_shards(model.mesh) * task.row_group
         batch_size = round_up(config.eval.batch_size or config.micro_batch_size, unit)
         feed = Feed(loader, batch_size, model.mesh, config.data.prefetch)
         with contextlib.closing(_predicted_batches(model, weights, feed)) as batches:
-            yield Predictions(batches, weights, labels.of_predictions(class_names, task.labels_to_check()))
+            yield batches, weights, labels.of_predictions(class_names, task.labels_to_check())
 
 
-def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[Columns, None, None]:
+def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[_Columns, None, None]:
     precision, mesh, source = model.config.arithmetic, model.mesh, feed.loader.source
     predict_step = functools.partial(_predict_step, _objective(model, weights))
     program = precision.program(predict_step, mesh, out_shardings=replicated(mesh))
@@ -218,7 +227,7 @@ def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[
         with jax.set_mesh(mesh):
             return jax.make_jaxpr(predict_step)(*given, feed.batch_shapes(), np.zeros(2, np.int32))
 
-    feed.check_against(trace, feed.batch_shapes(), inputs_after=1, strict=not weights.run or weights.run.is_strict)
+    feed.check_against(trace, feed.batch_shapes(), inputs_after=1, strict=weights.is_strict)
 
     def start(bounds: np.ndarray, batch: Batch) -> Any:
         with jax.set_mesh(mesh), during("predicting"):
@@ -229,9 +238,9 @@ def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[
             batches = feed.last_batch_padded_twice(kept_rows)
             results = jax.device_get([program(*given, each, bounds) for each in batches])
             usual, other = jax.tree.map(lambda column: column[:kept_rows], results)
-            if not evaluation.differ(usual, other):
+            if not differ(usual, other):
                 return bounds, usual
-            unpadded = evaluation.unpadded(predict_step, kept_rows, precision, mesh)
+            unpadded = without_padding(predict_step, kept_rows, precision, mesh)
             return bounds, unpadded(*given, batches[0], bounds)
 
     with feed.eval_batches() as batches, console.bar(total=len(source), unit=" examples", delay=1) as bar:
@@ -240,7 +249,7 @@ def _predicted_batches(model: Model, weights: Weights, feed: Feed) -> Generator[
             columns, mask = to_host(on_device)
             rows = np.flatnonzero(mask)
             where = np.array([redacted(source.where(int(first + row))) for row in rows], str)
-            yield {WHERE: where} | {name: column[rows] for name, column in columns.items()}
+            yield {_WHERE: where} | {name: column[rows] for name, column in columns.items()}
             bar.update(int(end - first))
 
 
@@ -255,8 +264,8 @@ def _predict_step(
         raise ConfigError(f"the task's `predict` must return a dict of arrays, not {show(result)}.")
     columns = trees.flatten(dict(result))
     for name, column in columns.items():
-        if name == WHERE:
-            raise ConfigError(f"elf adds its own column {WHERE!r}. Give that of the task's `predict` another name.")
+        if name == _WHERE:
+            raise ConfigError(f"elf adds its own column {_WHERE!r}. Give that of the task's `predict` another name.")
         if jnp.shape(column)[:1] != (rows,):
             raise ConfigError(
                 f"the task's `predict` gave the shape {jnp.shape(column)} for {name!r}, "
@@ -265,46 +274,12 @@ def _predict_step(
     return trees.cast_floats(columns, jnp.float32), context.mask
 
 
-def write_parquet(path: Path, batches: Iterable[Columns], class_names: ClassNames) -> int:
-    """Returns the number of rows. It holds one row group at a time, and the file appears only once it is whole."""
-    tables = _row_groups(pa.table({name: _column(array) for name, array in batch.items()}) for batch in batches)
-    rows = 0
-    try:
-        with files.atomic_write(path) as unfinished:
-            first = next(tables)
-            with pq.ParquetWriter(unfinished, _with_class_names(first.schema, class_names)) as writer:
-                for table in itertools.chain([first], tables):
-                    writer.write_table(table)
-                    rows += len(table)
-    except OSError as error:
-        raise ConfigError(f"--out is {path}, which cannot be written: {error}. Give another file.") from None
-    return rows
-
-
-def holds_predictions(file: IO[bytes]) -> bool:
-    return pq.read_schema(file).names[:1] == [WHERE]
-
-
 def _column(array: np.ndarray) -> pa.Array:
     """Each axis after the first becomes a list."""
     column = pa.array(array.reshape(-1))
     for size in reversed(array.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, size)
     return column
-
-
-def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    waiting: list[pa.Table] = []
-    size = 0
-    for table in tables:
-        waiting.append(table)
-        size += table.nbytes
-        if size >= _ROW_GROUP_BYTES or len(waiting) == _MOST_BATCHES_IN_A_GROUP:
-            yield pa.concat_tables(waiting)
-            waiting = []
-            size = 0
-    if waiting:
-        yield pa.concat_tables(waiting)
 
 
 def _with_class_names(schema: pa.Schema, class_names: ClassNames) -> pa.Schema:

@@ -1,4 +1,4 @@
-"""The one check of `--out`: a command writes a new file or replaces its own earlier one, and never touches an input."""
+"""What commands write: a new file, or a replacement of their own earlier one, and never anything that a run reads."""
 
 import contextlib
 import glob
@@ -19,11 +19,12 @@ from elf.rundir import records, upgrade
 from elf.rundir.directory import RunDir
 from elf.storage import access, files, paths
 
-_SOURCE_KEY = re.compile(r"--data|data\.train|data\.train\.\d+\.source|data\.eval(\..+)?")
+_SOURCE_KEY = re.compile(r"data|data\.train|data\.train\.\d+\.source|data\.eval(\..+)?")
 _FOLDER_KEYS = ("data.tfds_dir", "init.from", "task.pretrained", "task.tokenizer", "task.encoder", "task.scorer")
 _SLICE = re.compile(r"\[[^\[\]]*:[^\[\]]*\]$")
 _MAGIC = re.compile(r"[*?\[{]")
 _LARGEST_JSON = 2**28
+_UNRECOGNISED = (PermissionError, ValueError, KeyError, TypeError, AttributeError, RecursionError, zipfile.BadZipFile)
 
 
 class Kind(NamedTuple):
@@ -38,40 +39,39 @@ def json_kind(name: str, keys: Iterable[str]) -> Kind:
     return Kind(name, lambda file: json.loads(file.read(_LARGEST_JSON)).keys() >= set(keys))
 
 
-def check(out: Path, kind: Kind | None, runs: Iterable[RunDir], configs: Iterable[Mapping[str, Any]] = ()) -> None:
+def check(out: Path, kind: Kind | None, runs: list[RunDir], configs: Iterable[Mapping[str, Any]] = ()) -> None:
     """Refuses to write over, or into, anything of these runs and anything that they or these configs read.
 
     It also refuses to replace a file of another kind. For a folder, `kind` is None, and its writer checks that.
     """
-    inputs = [item for config in configs for item in texts_in(config)]
-    runs = list(runs)
+    configs = list(configs)
     for run in runs:
         _check_not_in_run(out, run)
         if files.exists(run.config_file):  # A checkpoint alone can be exported, and a plan's run need not exist yet.
             stored = run.read_config().values
             starts = upgrade.history(list(records.read(run.history_file)), stored)
-            inputs += [item for start in starts for item in texts_in(start["config"])]
-            inputs += texts_in(stored)
-    for key, text in dict.fromkeys(inputs):
-        is_read_whole = key in _FOLDER_KEYS or _SOURCE_KEY.fullmatch(key)
-        if is_read_whole or (key.startswith("task.") and key != "task.name"):
-            for path in _places(text, out, runs, may_be_new=bool(is_read_whole)):
-                if key == "init.from" and _is_inside(out, path) and files.exists(RunDir(path).history_file):
-                    _check_not_in_run(out, RunDir(path))
-                elif (_is_inside(path, out) and files.exists(path)) or (is_read_whole and _takes_in(path, out)):
-                    raise ConfigError(f"--out is {out}, which {key} reads, as {text}. Write somewhere else.")
+            configs += [stored, *(start["config"] for start in starts)]
+    for key, text in dict.fromkeys(item for config in configs for item in texts_in(config)):
+        _check_not_read(out, key, text, runs)
     if kind and not _may_replace(out, kind):
-        raise ConfigError(f"--out is {out}, which is there already and is not {kind.name}. Give another, or remove it.")
+        raise ConfigError(f"cannot write {out}: it exists and is not {kind.name}. Write somewhere else, or remove it.")
+
+
+@contextlib.contextmanager
+def writing(out: Path) -> Iterator[Path]:
+    """Yields a local file to write. It replaces `out` only once the block has succeeded."""
+    try:
+        with files.atomic_write(out) as unfinished:
+            yield unfinished
+    except OSError as error:
+        raise ConfigError(f"cannot write {out}: {error.strerror or error}.") from None
 
 
 def write_json(out: Path, content: Any) -> None:
-    """Writes the file that --out names. JSON has no NaN or infinity, so such a value becomes null."""
+    """JSON has no NaN or infinity, so such a value becomes null."""
     strict = json.loads(json.dumps(redacted(content)), parse_constant=lambda _: None)
-    try:
-        with files.atomic_write(out) as unfinished:
-            unfinished.write_text(json.dumps(strict, indent=2) + "\n")
-    except OSError as error:
-        raise ConfigError(f"--out is {out}, which cannot be written: {error.strerror}. Give another file.") from None
+    with writing(out) as unfinished:
+        unfinished.write_text(json.dumps(strict, indent=2) + "\n")
 
 
 def _check_not_in_run(out: Path, run: RunDir) -> None:
@@ -80,7 +80,19 @@ def _check_not_in_run(out: Path, run: RunDir) -> None:
     for entry in (*folders, *vars(run).values()):
         is_own = isinstance(entry, os.PathLike) and entry not in (run.path, run.report_file)
         if is_own and _is_inside(out, entry):
-            raise ConfigError(f"--out is {out}, and {entry} belongs to the run. Write somewhere else.")
+            raise ConfigError(f"cannot write {out}: {entry} belongs to the run. Write somewhere else.")
+
+
+def _check_not_read(out: Path, key: str, text: str, runs: list[RunDir]) -> None:
+    """Refuses an output that this value of a config names. Any option of a task may be a path."""
+    is_read_whole = key in _FOLDER_KEYS or bool(_SOURCE_KEY.fullmatch(key))
+    if not (is_read_whole or (key.startswith("task.") and key != "task.name")):
+        return
+    for path in _places(text, out, runs, may_be_new=is_read_whole):
+        if key == "init.from" and _is_inside(out, path) and files.exists(RunDir(path).history_file):
+            _check_not_in_run(out, RunDir(path))
+        elif (_is_inside(path, out) and files.exists(path)) or (is_read_whole and _takes_in(path, out)):
+            raise ConfigError(f"cannot write {out}: `{key}` reads it, as {text}. Write somewhere else.")
 
 
 def _places(text: str, out: Path, runs: list[RunDir], *, may_be_new: bool) -> Iterator[Path]:
@@ -146,12 +158,6 @@ def _may_replace(out: Path, kind: Kind) -> bool:
     with access.accessing(out):
         if out.is_dir() or (os.path.exists(out) and not os.path.isfile(out)):
             return False
-        with contextlib.suppress(PermissionError), out.open("rb") as file:
-            if not file.read(1):
-                return True
-            file.seek(0)
-            with contextlib.suppress(
-                ValueError, KeyError, TypeError, AttributeError, RecursionError, zipfile.BadZipFile
-            ):
-                return kind.recognises(file)
+        with contextlib.suppress(*_UNRECOGNISED), out.open("rb") as file:
+            return not out.stat().st_size or kind.recognises(file)
     return False

@@ -1,6 +1,6 @@
 """Says what a run would do and need: its length, schedules, FLOPs and disk space, and the memory of one device.
 
-The hardware that `elf plan --target` compiles for, as devices that exist only for the compiler.
+It compiles the step but never runs it, so the devices may be simulated, or be only a description of a GPU or a TPU.
 """
 
 import bisect
@@ -8,14 +8,17 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import io
 import math
 import os
+import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 from jax.experimental import topologies
 
@@ -26,30 +29,294 @@ from elf.cluster.signals import StopSignals
 from elf.config import layers
 from elf.config.schema import Count, validate
 from elf.console import bytes_text
-from elf.diagnostics import programs
-from elf.errors import ConfigError, ElfWarning, RunError, during, first_line, listing, suggest, under, warn
+from elf.diagnostics import overview, programs
+from elf.diagnostics.out_of_memory import is_out_of_memory
+from elf.errors import ConfigError, ElfWarning, RunError, during, first_line, listing, suggest, under
 from elf.kernels import attention
 from elf.optim import schedules
-from elf.rundir import directory, weights
+from elf.rundir import weights
 from elf.rundir.directory import RunDir
+from elf.rundir.workdir import is_run
 from elf.step import compiler
 from elf.storage import access
 from elf.storage.paths import PathLike
 from elf.task import Task
-from elf.trainer import overview, state_arrays
+from elf.trainer import state_arrays
 from elf.trainer.build import Job, build
 from elf.trainer.config import checked_config
 from elf.trainer.inputs import Arguments
-from elf.trainer.out_of_memory import is_out_of_memory
-from elf.trainer.resume import read_warm_start
-from elf.trainer.step_program import Determinism
+from elf.trainer.start import read_warm_start
 
+_Figures = dict[str, int | None]
+_USABLE_SHARE = 0.9  # The launch scripts give JAX this much. The rest is for the runtime and for NCCL.
+_POLL_SECONDS = 1
+_SHOWN_PROGRESS = (0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.9, 1)
+_CPU_OPTIONS = {"xla_backend_optimization_level": 0}  # The program never runs, and its buffers are the same.
 _GPUS_IN_A_HOST = 8
 
 
+def plan(
+    config: Mapping[str, Any] | PathLike,
+    *,
+    task: Task | None = None,
+    train_data: Any = None,
+    devices: int | None = None,
+    target: str | None = None,
+) -> dict[str, int | None]:
+    """Prints what a run would do and need, without running it, and returns the figures of one device for one step.
+
+    `config`, `task` and `train_data` are as in `elf.train`. `devices` is their number on all hosts together, and
+    `target` is their kind, such as `"h100"`. By default they are this machine's, or one of the target's. With either
+    argument the plan is made in another process, so `task` and `train_data` are pickled, with cloudpickle.
+
+    The result has `memory_bytes` and `flops`, and with a `target` also `sent_bytes` and `smallest_accumulation`.
+    A figure that is not known is None.
+    """
+    config_layers, arguments = layers.read(config), Arguments(task, train_data)
+    if devices is None and target is None:
+        return show_plan(config_layers, arguments)
+    with under("devices"):
+        count = validate(Count, 1 if devices is None else devices)
+    if target is not None:
+        find_target(target).check(count)
+    try:
+        pickled = cloudpickle.dumps((config_layers, arguments, count, target))
+    except (TypeError, pickle.PicklingError) as error:
+        problem = f"with `devices` or `target`, `task` and `train_data` go to another process, which failed: {error}."
+        raise ConfigError(f"{problem} Name the task and the data in the config.") from None
+    # JAX fixes its devices when it starts, and this process should keep its own.
+    simulated = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+    child = children.Child(f"{__name__}:_plan_for_parent", pickled, env=simulated)
+    try:
+        while True:
+            match child.receive(_POLL_SECONDS):
+                case str(lines):
+                    console.say(lines)
+                case Warning() as warning:
+                    warnings.warn(warning, stacklevel=2)
+                case Exception() as failure:
+                    raise failure
+                case dict(figures):
+                    return figures
+    except children.Exited as how:
+        raise RunError(f"the process that made the plan {how}. Any traceback is on the standard error.") from None
+    finally:
+        children.kill_all([child])
+
+
+def _plan_for_parent(parent: children.Parent, pickled: bytes) -> None:
+    """Sends its output and its warnings too, since a notebook does not show those of another process."""
+
+    class Forwarding(io.StringIO):
+        def write(self, text: str) -> int:
+            super().write(text)
+            if text.endswith("\n"):
+                parent.send(self.getvalue().removesuffix("\n"))
+                self.seek(0)
+                self.truncate()
+            return len(text)
+
+    def send_warning(warning: Any, *_: Any) -> None:
+        parent.send(warning if isinstance(warning, ElfWarning) else Warning(str(warning)))
+
+    warnings.showwarning = send_warning  # type: ignore[assignment]
+    try:
+        with contextlib.redirect_stdout(Forwarding()):
+            parent.send(show_plan(*pickle.loads(pickled)))
+    except (ConfigError, RunError) as error:
+        parent.send(error)
+
+
+def show_plan(
+    config_layers: layers.Layers,
+    arguments: Arguments,
+    devices: int | None = None,
+    target_name: str | None = None,
+    device_bytes: int | None = None,
+    rundir: RunDir | None = None,
+) -> _Figures:
+    """Does the work of `plan`, with the further choices that the command has. It may change this process's devices."""
+    target = find_target(target_name) if target_name is not None else None
+    if target:
+        target.check(devices or 1)
+    if devices or target:
+        mesh.simulate(devices or 1)
+    planned_devices = target.devices(devices or 1) if target else None
+    with checked_config(config_layers) as config, tempfile.TemporaryDirectory() as empty:
+        rundir = rundir or RunDir(Path(empty))
+        with access.accessing(rundir.path):
+            is_run(rundir)  # This refuses a directory that a run could not use.
+        job = build(config, arguments, rundir, StopSignals(), planned_devices=planned_devices, reads_weights=False)
+        with contextlib.closing(job.inputs):
+            read_warm_start(job)  # This refuses weights that do not fit.
+            job.check_length()
+            overview.warn_if_ema_is_slow(job.learner.abstract_state._averages, job.timeline.total_steps)
+            console.say("\n".join(_summary_lines(job)))
+            return _show_costs(job, target, device_bytes or (target.memory_bytes if target else None))
+
+
+def _summary_lines(job: Job) -> Iterator[str]:
+    axes = " x ".join(f"{axis} {size}" for axis, size in job.learner.mesh.shape.items())
+    yield overview.parameter_table(job)
+    length = overview.describe_length(job)
+    yield f"{length} {job.config.precision} on a mesh of {axes}."
+    yield from filter(None, [overview.lora_line(job)])
+    yield from overview.phase_lines(job)
+    yield from overview.data_lines(job)
+    yield from overview.marked_example(job)
+    if job.start.is_resume:
+        yield f"It would resume from step {job.start.step:,}."
+    yield "\n" + _schedule_table(job)
+    yield from _flop_lines(job)
+    yield from _disk_lines(job)
+
+
+def _schedule_table(job: Job) -> str:
+    """Returns the learning rate, every other schedule and each EMA's decay, at a few steps."""
+    steps = sorted({round(progress * (job.timeline.total_steps - 1)) for progress in _SHOWN_PROGRESS})
+    hyperparameters = job.learner.optimizer.logged
+    rates = [value for name, value in hyperparameters.items() if name.startswith("train/")]
+    rows = []
+    for name, value in hyperparameters.items():
+        if name.startswith("train/") or (callable(value) and value not in rates):
+            rows.append([name.removeprefix("train/"), *(f"{float(schedules.at(value, step)):.4g}" for step in steps)])
+    for average in job.learner.abstract_state._averages:
+        if average.name not in weights.POSTHOC_AVERAGES:
+            rows.append([f"{average.name} decay", *(f"{1 - float(average.share(step)):.6g}" for step in steps)])
+    return console.table(["step", *(f"{step + 1:,}" for step in steps)], rows)
+
+
+def _flop_lines(job: Job) -> Iterator[str]:
+    flops = programs.count_flops(job.program.traced.jaxpr)
+    total = flops.total()
+    kinds = {"the model": programs.MODEL, "rematerialisation": programs.RECOMPUTED, "the optimizer": programs.OPTIMIZER}
+    yield f"\nFLOPs a step, on all devices, in matmuls, convolutions and kernels: {total:.4g}"
+    yield "  " + ", ".join(f"{label} {flops[kind]:.4g}" for label, kind in kinds.items() if flops[kind])
+    yield f"  {total / job.config.batch_size:.4g} an example, and {total * job.timeline.total_steps:.4g} in all."
+
+
+def _disk_lines(job: Job) -> Iterator[str]:
+    config, triggers, state = job.config.checkpoint, job.triggers, job.learner.abstract_state
+    newest = min(config.keep or job.timeline.total_steps, triggers.save.count())
+    being_written = 1  # An old checkpoint is removed only once the next one is safe.
+    best = 1 if job.config.best else 0
+    milestones = triggers.milestone.count() - 1  # The last step is already among the newest.
+    count = newest + being_written + best + milestones
+    grouping = job.learner.optimizer.grouping
+    frozen = _total_bytes([array for name, array in trees.flatten(state.params).items() if name in grouping.frozen])
+    size = _total_bytes(state) - frozen
+    yield f"\nA checkpoint takes {bytes_text(size)}. About {count:,} at once take {bytes_text(count * size)}."
+    if frozen:
+        yield f"The frozen parameters take {bytes_text(frozen)}, and are stored once."
+    if count := triggers.snapshot.count():
+        size = _total_bytes(state_arrays.to_snapshot(state))
+        yield f"A post-hoc EMA snapshot takes {bytes_text(size)}. All {count:,} take {bytes_text(count * size)}."
+
+
+def _total_bytes(tree: trees.Tree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+class _Compiled(NamedTuple):
+    program: jax.stages.Compiled
+    sizes: dict[str, int]
+    """The bytes of each thing that a device holds."""
+
+
+def _show_costs(job: Job, target: "_Target | None", device_bytes: int | None) -> _Figures:
+    """Prints each figure as soon as it is known, since compiling takes a while, and returns them all."""
+    usable_bytes = round(_USABLE_SHARE * device_bytes) if device_bytes else None
+    compile_with = functools.cache(functools.partial(_compile, job, target, usable_bytes))
+    flops = programs.count_flops(job.program.traced.jaxpr).total() // job.learner.mesh.size
+    memory_bytes = sent_bytes = smallest = None
+    console.say("")
+    if step := compile_with(job.config.accumulation.steps):
+        memory_bytes = _show_memory(job, step.sizes)
+        if target:
+            sent_bytes = programs.parse_hlo(step.program.as_text() or "", job.learner.mesh.size).sent_bytes()
+            console.say(f"In a step, a device computes {flops:.4g} FLOPs and sends {bytes_text(sent_bytes)}.")
+    if _assumes_fused_attention(job, target):
+        console.say("This is the CPU's compiler. In the recipes, it takes attention to be fused, as on a GPU or a TPU.")
+    if line := job.program.determinism.describe():
+        console.say(line)
+    if device_bytes:
+        smallest = _show_accumulation(job.learner.possible_accumulations, compile_with, device_bytes)
+    return {"memory_bytes": memory_bytes, "flops": flops, "sent_bytes": sent_bytes, "smallest_accumulation": smallest}
+
+
+def _assumes_fused_attention(job: Job, target: "_Target | None") -> bool:
+    """A run in bfloat16 is meant for an accelerator, whose kernels never store attention's scores."""
+    return not target and job.learner.platform == "cpu" and job.config.precision == "bfloat16"
+
+
+def _compile(job: Job, target: "_Target | None", usable_bytes: int | None, micro_batches: int) -> _Compiled | None:
+    """Compiles the step, which allocates no array. It returns None if a TPU's compiler finds the step too large."""
+    console.say(f"Compiling the step with accumulation.steps {micro_batches}.")
+    learner, step = job.learner, job.program
+    is_fused = _assumes_fused_attention(job, target)
+    if is_fused or micro_batches != job.config.accumulation.steps:
+        with attention.stand_in(is_fused), during(f"trying accumulation.steps {micro_batches}"):
+            step = learner.variant(learner.mesh, micro_batches).program(job.feed.chunk_shapes())
+    options = target.compiler_options() if target else _CPU_OPTIONS if learner.platform == "cpu" else {}
+    try:
+        program = step.compile_for_target(**options)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        console.say(f"The compiler refuses the step: {first_line(error)}")
+        return None
+
+    state, analysis = learner.abstract_state, program.memory_analysis()
+    assert analysis
+    sizes = {
+        "weights": bytes_on_device((state.params, state.model_state)),
+        "optimizer state": bytes_on_device(state.opt_state),
+        "EMA": bytes_on_device((state.ema_params, state.ema_state)),
+        "constants": bytes_on_device(learner.constants.shapes),
+    }
+    needed, workspace = compiler.memory_bytes(program), step.determinism.workspace_bytes
+    sizes["batches and results (compiled)"] = max(0, needed - analysis.temp_size_in_bytes - sum(sizes.values()))
+    sizes["temporaries (compiled)"] = analysis.temp_size_in_bytes
+    if not step.determinism.exceeds(needed + workspace, usable_bytes):  # Otherwise a run gives up determinism.
+        sizes["deterministic attention (estimated)"] = workspace
+    return _Compiled(program, sizes)
+
+
+def _show_memory(job: Job, sizes: dict[str, int]) -> int:
+    total = sum(sizes.values())
+    table = [[name, f"{size:,}", bytes_text(size)] for name, size in (sizes | {"total": total}).items() if size]
+    console.say(console.table(["on one device", "bytes", ""], table))
+    parts = job.config.accumulation.steps
+    rows = job.config.batch_size // row_shards(job.learner.mesh)
+    console.say(f"With accumulation.steps {parts}, a device's micro-batch is {rows // parts:,} of its {rows:,} rows.")
+    return total
+
+
+def _show_accumulation(
+    choices: Sequence[int], compile_with: Callable[[int], _Compiled | None], device_bytes: int
+) -> int | None:
+    """Prints and returns the smallest of the `choices` for accumulation.steps that fits a device."""
+    totals: list[float] = []
+
+    def fits(micro_batches: int) -> bool:
+        step = compile_with(micro_batches)
+        totals.append(sum(step.sizes.values()) if step else math.inf)
+        return totals[-1] <= _USABLE_SHARE * device_bytes
+
+    # Memory falls with each further micro-batch but the second, which needs room for the sum of the gradients.
+    index = 0 if fits(choices[0]) else bisect.bisect_left(choices, True, lo=1, key=fits)
+    if index < len(choices):
+        console.say(f"The smallest accumulation.steps that fits {bytes_text(device_bytes)} is {choices[index]}.")
+        return choices[index]
+    least = min(totals)
+    reason = f": the least is {bytes_text(least)}, and a tenth is kept free" if math.isfinite(least) else ""
+    console.say(f"No accumulation fits {bytes_text(device_bytes)}{reason}. Raise mesh.fsdp, or rematerialise.")
+    return None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gpu:
-    """The figures are those of XLA's own description of each card."""
+class _Gpu:
+    """A card that exists only for the compiler. The figures are those of XLA's own description of it."""
 
     kind: str
     memory_bytes: int
@@ -63,7 +330,7 @@ class Gpu:
 
     def check(self, count: int) -> None:
         if count > _GPUS_IN_A_HOST and count % _GPUS_IN_A_HOST:
-            raise ConfigError(f"--devices is {count}, but a host has {_GPUS_IN_A_HOST} GPUs. Give a multiple of that.")
+            raise ConfigError(f"a host has {_GPUS_IN_A_HOST} GPUs. Give a multiple of that, not {count}.", "devices")
         if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
             raise ConfigError(
                 "a GPU target needs XLA's GPU compiler, which runs on Linux. "
@@ -111,7 +378,9 @@ class Gpu:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Tpu:
+class _Tpu:
+    """A chip that exists only for the compiler."""
+
     generation: str
     memory_bytes: int
     slices: tuple[str, ...]
@@ -122,7 +391,7 @@ class Tpu:
     def check(self, count: int) -> None:
         if count not in self._shapes:
             counts = listing(self._shapes, 20)
-            raise ConfigError(f"--devices is {count}, but a {self.generation} slice has {counts} chips.")
+            raise ConfigError(f"a {self.generation} slice has {counts} chips, not {count}.", "devices")
         if not importlib.util.find_spec("libtpu"):
             raise ConfigError(
                 "a TPU target needs libtpu, which runs on Linux. In elf's folder, run: pip install '.[tpu]'"
@@ -145,12 +414,12 @@ class Tpu:
         return {math.prod(map(int, shape.split("x"))): shape for shape in self.slices}
 
 
-Target = Gpu | Tpu
+_Target = _Gpu | _Tpu
 
 _SQUARES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16", "16x16x16")
-TARGETS: dict[str, Target] = {
-    "a100": Gpu(
+_TARGETS: dict[str, _Target] = {
+    "a100": _Gpu(
         kind="NVIDIA A100-SXM4-80GB",
         memory_bytes=85_100_068_864,
         capability=8,
@@ -161,7 +430,7 @@ TARGETS: dict[str, Target] = {
         bytes_per_second=2_039_040_000_000,
         gigahertz=1.41,
     ),
-    "h100": Gpu(
+    "h100": _Gpu(
         kind="NVIDIA H100 80GB HBM3",
         memory_bytes=84_942_979_072,
         capability=9,
@@ -169,7 +438,7 @@ TARGETS: dict[str, Target] = {
         bytes_per_second=3_352_320_000_000,
         gigahertz=1.98,
     ),
-    "h200": Gpu(
+    "h200": _Gpu(
         kind="NVIDIA H200",
         memory_bytes=151_397_597_184,
         capability=9,
@@ -177,7 +446,7 @@ TARGETS: dict[str, Target] = {
         bytes_per_second=4_800_000_000_000,
         gigahertz=1.98,
     ),
-    "b200": Gpu(
+    "b200": _Gpu(
         kind="NVIDIA B200",
         memory_bytes=191_502_876_672,
         capability=10,
@@ -186,299 +455,13 @@ TARGETS: dict[str, Target] = {
         bytes_per_second=7_672_320_000_000,
         gigahertz=1.965,
     ),
-    "v5e": Tpu(generation="v5e", memory_bytes=16 * 10**9, slices=_SQUARES),
-    "v5p": Tpu(generation="v5p", memory_bytes=95 * 10**9, slices=_CUBES, chip="megacore"),
-    "v6e": Tpu(generation="v6e", memory_bytes=32 * 10**9, slices=_SQUARES),
+    "v5e": _Tpu(generation="v5e", memory_bytes=16 * 10**9, slices=_SQUARES),
+    "v5p": _Tpu(generation="v5p", memory_bytes=95 * 10**9, slices=_CUBES, chip="megacore"),
+    "v6e": _Tpu(generation="v6e", memory_bytes=32 * 10**9, slices=_SQUARES),
 }
 
 
-def find_target(name: str) -> Target:
-    if name.lower() not in TARGETS:
-        raise ConfigError(f"--target is {name!r}, which elf does not know. {suggest(name, TARGETS)}")
-    return TARGETS[name.lower()]
-
-
-Figures = dict[str, int | None]
-Say = Callable[[str], None]
-_USABLE_SHARE = 0.9  # The launch scripts give JAX this much. The rest is for the runtime and for NCCL.
-_POLL_SECONDS = 1
-_SHOWN_PROGRESS = (0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.9, 1)
-_CPU_OPTIONS = {"xla_backend_optimization_level": 0}  # The program never runs, and its buffers are the same.
-
-
-def plan(
-    config: Mapping[str, Any] | PathLike,
-    *,
-    task: Task | None = None,
-    train_data: Any = None,
-    devices: int | None = None,
-    target: str | None = None,
-) -> dict[str, int | None]:
-    """Prints what a run would do and need, without running it, and returns the figures of one device for one step.
-
-    `config`, `task` and `train_data` are as in `elf.train`. `devices` is their number on all hosts together, and
-    `target` is their kind, such as `"h100"`. By default they are this machine's, or one of the target's. With either
-    argument the plan is made in another process, so `task` and `train_data` are pickled, with cloudpickle.
-
-    The result has `memory_bytes` and `flops`, and with a `target` also `sent_bytes` and `smallest_accumulation`.
-    A figure that is not known is None.
-    """
-    config_layers, arguments = layers.read(config), Arguments(task, train_data)
-    if devices is None and target is None:
-        return show_plan(config_layers, arguments)
-    with under("devices"):
-        count = validate(Count, 1 if devices is None else devices)
-    # JAX fixes its devices when it starts, and this process should keep its own.
-    simulated = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
-    child = children.Child(f"{__name__}:_plan_for_parent", config_layers, arguments, count, target, env=simulated)
-    try:
-        while True:
-            match child.receive(_POLL_SECONDS):
-                case str(line):
-                    console.say(line)
-                case ElfWarning() as warning:
-                    warn(str(warning))
-                case Exception() as error:
-                    raise error
-                case dict(figures):
-                    return figures
-    except children.Exited as how:
-        raise RunError(f"the process that made the plan {how}. Any traceback is on the standard error.") from None
-    finally:
-        children.kill_all([child])
-
-
-def _plan_for_parent(
-    parent: children.Parent, config: layers.Layers, arguments: Arguments, devices: int, target: str | None
-) -> None:
-    """Sends its lines and warnings too, since a notebook does not show those of another process."""
-    show_warning = warnings.showwarning
-
-    def send_warning(message: Any, *details: Any) -> None:
-        if isinstance(message, ElfWarning):
-            parent.send(message)
-        else:
-            show_warning(message, *details)
-
-    warnings.showwarning = send_warning  # type: ignore[assignment]
-    try:
-        parent.send(show_plan(config, arguments, devices, target, say=parent.send))
-    except (ConfigError, RunError) as error:
-        parent.send(error)
-
-
-def show_plan(
-    config_layers: layers.Layers,
-    arguments: Arguments,
-    devices: int | None = None,
-    target_name: str | None = None,
-    device_bytes: int | None = None,
-    workdir: Path | None = None,
-    say: Say = console.say,
-) -> Figures:
-    """Does the work of `plan`, with the further choices that the command has. It may change this process's devices."""
-    target = find_target(target_name) if target_name is not None else None
-    if target:
-        target.check(devices or 1)
-    if devices or target:
-        mesh.simulate(devices or 1)
-    planned_devices = target.devices(devices or 1) if target else None
-    with checked_config(config_layers) as config, tempfile.TemporaryDirectory() as empty:
-        rundir = RunDir(workdir or Path(empty))
-        with access.accessing(rundir.path):
-            directory.is_run(rundir)  # This refuses a directory that a run could not use.
-        job = build(config, arguments, rundir, StopSignals(), planned_devices=planned_devices, reads_weights=False)
-        with contextlib.closing(job.inputs):
-            if not job.is_resume:
-                read_warm_start(job)  # This refuses weights that do not fit.
-            job.check_reaches(job.expected_step)
-            overview.warn_if_ema_is_slow(job.learner.abstract_state._averages, job.timeline.total_steps)
-            say("\n".join(_summary_lines(job)))
-            return _show_costs(job, target, device_bytes or (target.memory_bytes if target else None), say)
-
-
-def _summary_lines(job: Job) -> Iterator[str]:
-    axes = " x ".join(f"{axis} {size}" for axis, size in job.learner.mesh.shape.items())
-    yield overview.parameter_table(job)
-    length = overview.describe_length(job)
-    yield f"{length} {job.config.precision} on a mesh of {axes}."
-    yield from filter(None, [overview.lora_line(job)])
-    yield from overview.phase_lines(job)
-    yield from overview.data_lines(job)
-    yield from overview.marked_example(job)
-    if job.is_resume:
-        yield f"It would resume from step {job.expected_step:,}."
-    yield "\n" + _schedule_table(job)
-    yield from _flop_lines(job)
-    yield from _disk_lines(job)
-
-
-def _schedule_table(job: Job) -> str:
-    """Returns the learning rate, every other schedule and each EMA's decay, at a few steps."""
-    steps = sorted({round(progress * (job.timeline.total_steps - 1)) for progress in _SHOWN_PROGRESS})
-    hyperparameters = job.learner.optimizer.logged
-    rates = [value for name, value in hyperparameters.items() if name.startswith("train/")]
-    rows = []
-    for name, value in hyperparameters.items():
-        if name.startswith("train/") or (callable(value) and value not in rates):
-            rows.append([name.removeprefix("train/"), *(f"{float(schedules.at(value, step)):.4g}" for step in steps)])
-    for average in job.learner.abstract_state._averages:
-        if average.name not in weights.POSTHOC_AVERAGES:
-            rows.append([f"{average.name} decay", *(f"{1 - float(average.share(step)):.6g}" for step in steps)])
-    return console.table(["step", *(f"{step + 1:,}" for step in steps)], rows)
-
-
-def _flop_lines(job: Job) -> Iterator[str]:
-    flops = programs.count_flops(job.program.traced.jaxpr)
-    total = flops.total()
-    kinds = {"the model": programs.MODEL, "rematerialisation": programs.RECOMPUTED, "the optimizer": programs.OPTIMIZER}
-    yield f"\nFLOPs a step, on all devices, in products, convolutions and kernels: {total:.4g}"
-    yield "  " + ", ".join(f"{label} {flops[kind]:.4g}" for label, kind in kinds.items() if flops[kind])
-    yield f"  {total / job.config.batch_size:.4g} an example, and {total * job.timeline.total_steps:.4g} in all."
-
-
-def _disk_lines(job: Job) -> Iterator[str]:
-    config, triggers, state = job.config.checkpoint, job.triggers, job.learner.abstract_state
-    newest = min(config.keep or job.timeline.total_steps, triggers.save.count())
-    being_written = 1  # An old checkpoint is removed only once the next one is safe.
-    best = 1 if job.config.best else 0
-    milestones = triggers.milestone.count() - 1  # The last step is already among the newest.
-    count = newest + being_written + best + milestones
-    grouping = job.learner.optimizer.grouping
-    frozen = _total_bytes([array for name, array in trees.flatten(state.params).items() if name in grouping.frozen])
-    size = _total_bytes(state) - frozen
-    yield f"\nA checkpoint takes {bytes_text(size)}. About {count:,} at once take {bytes_text(count * size)}."
-    if frozen:
-        yield f"The frozen parameters take {bytes_text(frozen)}, and are stored once."
-    if count := triggers.snapshot.count():
-        size = _total_bytes(state_arrays.to_snapshot(state))
-        yield f"A post-hoc EMA snapshot takes {bytes_text(size)}. All {count:,} take {bytes_text(count * size)}."
-
-
-def _total_bytes(tree: trees.Tree) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-class _DoesNotFit(Exception):
-    """A TPU's compiler gives no program for a step that is too large for the chip. The message is the compiler's."""
-
-
-class _Steps:
-    """The job's step, compiled for each accumulation.steps that is asked for. Compiling allocates no array."""
-
-    def __init__(self, job: Job, target: Target | None, usable_bytes: int | None, say: Say) -> None:
-        self._job = job
-        self._usable_bytes = usable_bytes
-        self._say = say
-        is_cpu = not target and job.learner.platform == "cpu"
-        self._options = target.compiler_options() if target else _CPU_OPTIONS if is_cpu else {}
-        self.assumes_fused_attention = is_cpu and job.config.precision == "bfloat16"
-        """A run in bfloat16 is meant for an accelerator, whose kernels never store attention's scores."""
-        self._compile_once = functools.cache(self._compile)
-
-    def memory(self, micro_batches: int) -> dict[str, int]:
-        """Returns the bytes of each thing that a device holds."""
-        program, determinism = self._compiled(micro_batches)
-        learner, sizes = self._job.learner, program.memory_analysis()
-        assert sizes
-        state = learner.abstract_state
-        kept = {
-            "weights": bytes_on_device((state.params, state.model_state)),
-            "optimizer state": bytes_on_device(state.opt_state),
-            "EMA": bytes_on_device((state.ema_params, state.ema_state)),
-            "constants": bytes_on_device(learner.constants.shapes),
-        }
-        needed = compiler.memory_bytes(program)
-        # A run gives up determinism if only that keeps it from fitting.
-        is_given_up = determinism.exceeds(needed + determinism.workspace_bytes, self._usable_bytes)
-        return kept | {
-            "batches and results (compiled)": max(0, needed - sizes.temp_size_in_bytes - sum(kept.values())),
-            "temporaries (compiled)": sizes.temp_size_in_bytes,
-            "deterministic attention (estimated)": 0 if is_given_up else determinism.workspace_bytes,
-        }
-
-    def sent_bytes(self, micro_batches: int) -> int:
-        program, _ = self._compiled(micro_batches)
-        return programs.parse_hlo(program.as_text() or "", self._job.learner.mesh.size).sent_bytes()
-
-    def _compiled(self, micro_batches: int) -> tuple[jax.stages.Compiled, Determinism]:
-        result = self._compile_once(micro_batches)
-        if isinstance(result, _DoesNotFit):
-            raise result
-        return result
-
-    def _compile(self, micro_batches: int) -> tuple[jax.stages.Compiled, Determinism] | _DoesNotFit:
-        self._say(f"Compiling the step with accumulation.steps {micro_batches}.")
-        job = self._job
-        program = job.program
-        if self.assumes_fused_attention or micro_batches != job.config.accumulation.steps:
-            with attention.stand_in(self.assumes_fused_attention):
-                program = job.learner.variant(job.learner.mesh, micro_batches).program(job.feed.chunk_shapes())
-        try:
-            return program.compile_for_target(**self._options), program.determinism
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            return _DoesNotFit(first_line(error))
-
-
-def _show_costs(job: Job, target: Target | None, device_bytes: int | None, say: Say) -> Figures:
-    """Prints each figure as soon as it is known, since compiling takes a while, and returns them all."""
-    usable_bytes = round(_USABLE_SHARE * device_bytes) if device_bytes else None
-    steps = _Steps(job, target, usable_bytes, say)
-    micro_batches = job.config.accumulation.steps
-    flops = programs.count_flops(job.program.traced.jaxpr).total() // job.learner.mesh.size
-    memory_bytes = sent_bytes = smallest = None
-    say("")
-    try:
-        memory_bytes = _show_memory(job, steps.memory(micro_batches), say)
-    except _DoesNotFit as refusal:
-        say(f"The compiler refuses the step: {refusal}")
-    if steps.assumes_fused_attention:
-        say("This is the CPU's compiler. In the recipes, it takes attention to be fused, as on a GPU or a TPU.")
-    if target and memory_bytes:
-        sent_bytes = steps.sent_bytes(micro_batches)
-        say(f"In a step, a device computes {flops:.4g} FLOPs and sends {bytes_text(sent_bytes)}.")
-    if line := job.program.determinism.describe():
-        say(line)
-    if device_bytes:
-        smallest = _show_accumulation(job, steps, device_bytes, say)
-    return {"memory_bytes": memory_bytes, "flops": flops, "sent_bytes": sent_bytes, "smallest_accumulation": smallest}
-
-
-def _show_memory(job: Job, sizes: dict[str, int], say: Say) -> int:
-    total = sum(sizes.values())
-    table = [[name, f"{size:,}", bytes_text(size)] for name, size in (sizes | {"total": total}).items() if size]
-    say(console.table(["on one device", "bytes", ""], table))
-    parts = job.config.accumulation.steps
-    rows = job.config.batch_size // row_shards(job.learner.mesh)
-    say(f"With accumulation.steps {parts}, a device's micro-batch is {rows // parts:,} of its {rows:,} rows.")
-    return total
-
-
-def _show_accumulation(job: Job, steps: _Steps, device_bytes: int, say: Say) -> int | None:
-    totals: dict[int, float] = {}
-
-    def fits(micro_batches: int) -> bool:
-        try:
-            with during(f"trying accumulation.steps {micro_batches}"):
-                totals[micro_batches] = sum(steps.memory(micro_batches).values())
-        except _DoesNotFit:
-            totals[micro_batches] = math.inf
-        return totals[micro_batches] <= _USABLE_SHARE * device_bytes
-
-    if smallest := _smallest(job.learner.possible_accumulations, fits):
-        say(f"The smallest accumulation.steps that fits {bytes_text(device_bytes)} is {smallest}.")
-        return smallest
-    least = min(totals.values())
-    reason = f": the least is {bytes_text(least)}, and a tenth is kept free" if math.isfinite(least) else ""
-    say(f"No accumulation fits {bytes_text(device_bytes)}{reason}. Raise mesh.fsdp, or rematerialise.")
-    return None
-
-
-def _smallest(choices: Sequence[int], fits: Callable[[int], bool]) -> int | None:
-    """Memory falls with each further micro-batch but the second, which needs room for the sum of the gradients."""
-    if fits(choices[0]):
-        return choices[0]
-    index = bisect.bisect_left(choices, True, lo=1, key=fits)
-    return choices[index] if index < len(choices) else None
+def find_target(name: str) -> _Target:
+    if target := _TARGETS.get(str(name).lower()):
+        return target
+    raise ConfigError(f"elf does not know {name!r}. {suggest(name, _TARGETS)}", "target")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,30 +17,31 @@ from elf.cluster.signals import StopSignals
 from elf.config import imports
 from elf.config.layers import Layers
 from elf.config.schema import Count, validate
-from elf.data.feed import Chunks
 from elf.diagnostics.not_finite import Origin
 from elf.errors import ConfigError, under, warn
 from elf.mesh import MeshConfig, make_mesh
 from elf.metrics import Mean, step_means
 from elf.monitor.progress import Stopwatch
 from elf.redaction import redacted
-from elf.rundir import records, upgrade
+from elf.rundir import differences, records, upgrade
+from elf.rundir.checkpoints import Damaged, read_manifest
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import Damaged, Manifest, StoredArray, read_manifest
-from elf.step import debugging
+from elf.rundir.manifest import Manifest, StoredArray
+from elf.rundir.starting_point import StartingPoint
+from elf.step import compiler
 from elf.step.guard import NOT_FINITE, Verdict
 from elf.step.loss import ROW_LOSSES
 from elf.step.state import TrainState
 from elf.step.train import Carry
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task
-from elf.trainer import changes, probe, resume, state_arrays
+from elf.trainer import changes, state_arrays
 from elf.trainer.build import Job, build
-from elf.trainer.config import NEVER, checked_config
-from elf.trainer.dispatch import Dispatcher, Norms, Skip, Span, skipped_steps
-from elf.trainer.health import GuardMemory
+from elf.trainer.config import checked_config
+from elf.trainer.dispatch import Dispatcher
 from elf.trainer.inputs import Arguments
-from elf.trainer.resume import Restored, read_checkpoint, restore
+from elf.trainer.parts import Parts, Skip, Span
+from elf.trainer.start import compiled_info, read_checkpoint, read_initial_weights, restore, with_constants_digest
 
 
 def replay(workdir: PathLike, step: int, *, task: Task | None = None, train_data: Any = None) -> dict[str, Any]:
@@ -105,29 +105,29 @@ class Examination:
 def examine(rundir: RunDir, step: int, arguments: Arguments, overrides: Sequence[tuple[str, str]] = ()) -> Examination:
     with under("step"):
         step = validate(Count, step)
-    with contextlib.ExitStack() as stack, debugging.unchecked():
+    with contextlib.ExitStack() as stack, compiler.unchecked():
         rebuilt = Rebuilder(rundir, arguments, overrides, stack).before(step)
         job, dispatcher = rebuilt.job, rebuilt.dispatcher
         learner = job.learner
-        data_state = rebuilt.chunks.state_dict()
+        data_state = rebuilt.parts.data.state
         last_chunk = job.feed.last_chunk(data_state, step - 1)
         usual = dispatcher.measure(last_chunk) if last_chunk else None
         (chunk,) = job.feed.chunks(data_state, range(step - 1, step))
         batch = jax.tree.map(lambda column: column[0], chunk.batches)
-        phase, unreduced = _unreduced_losses(job, Carry(dispatcher.state, dispatcher.guard_state), batch, step)
+        phase, unreduced = _unreduced_losses(job, Carry(dispatcher.state, rebuilt.parts.guard.state), batch, step)
 
-        norms = Norms(learner, True, NEVER)
+        norms = learner.norms(True)
         before = norms.copy(dispatcher.state)
         (span,) = advance(dispatcher, step)
         measured = norms.measure(before, dispatcher.state).tolist()
-        grad_norms = dict(zip(learner.trainable_names, span.statistics.grad_norms[0].tolist(), strict=True))
+        grad_norms = dict(zip(learner.train_step.trainable_names, span.statistics.grad_norms[0].tolist(), strict=True))
         parameters = {
             name: {"norm": _norm(array), "grad_norm": grad_norms[name], "update_norm": update}
             for name, array, (update, _) in zip(norms.names, before, measured, strict=True)
         }
-        skip = next(skipped_steps(learner, span), None)
+        skip = next(iter(span.skips), None)
         origin = None
-        if skip and (skip.verdict in NOT_FINITE or skip.verdict is Verdict.PASSED_OVER):
+        if skip and (skip.verdict in NOT_FINITE or skip.verdict is Verdict.IN_SKIP_STEPS):
             origin = learner.find_not_finite(dispatcher.state, batch)
         _warn_if_log_differs(rundir, rebuilt, step, float(span.losses[0]), skip)
         is_first_phase_due = step % learner.phases[0].every == 0
@@ -151,7 +151,7 @@ class Rebuilt:
     job: Job
     dispatcher: Dispatcher
     """Its next step is the one that was asked for."""
-    chunks: Chunks
+    parts: Parts
     checkpoint: int | None
     """The run's own checkpoint that it began at, if there was one."""
     starts: list[Start]
@@ -184,51 +184,42 @@ class Rebuilder:
         if step <= self._starts[0].step:
             origin = self._starts[0].config["init"]["from"]
             raise ConfigError(f"this run was forked at step {self._starts[0].step}. Replay {step} in {origin}.", "step")
-        restored, is_own = self._restore_nearest(step)
+        first, state = self._restore_nearest(step)
         legs = [start for start in self._starts if start.step < step]
-        legs = legs[sum(start.step <= restored.step for start in legs) - 1 :]
+        legs = legs[sum(start.step <= first.step for start in legs) - 1 :]
         last_job = self._job(legs[-1])
         if step > (last := last_job.timeline.total_steps):
             raise ConfigError(f"{step} is beyond the run's {console.count_text(last, 'step')}.", "step")
-        origin = f"the checkpoint of step {restored.step}" if restored.manifest else "the seed"
-        console.say(f"Rebuilding from {origin}: {console.count_text(step - 1 - restored.step, 'step')} to make.")
+        origin = f"the checkpoint of step {first.step}" if first.checkpoint else "the seed"
+        console.say(f"Rebuilding from {origin}: {console.count_text(step - 1 - first.step, 'step')} to make.")
 
-        manifest, state = restored.manifest, restored.state
+        point = first
         losses: dict[int, float] = {}
         ends = [*(start.step for start in legs[1:]), step - 1]
         for start, end in zip(legs, ends, strict=True):
             job = self._job(start)
-            saved = resume.carried_over(job.compare(manifest, is_resume=is_own or start is not legs[0]))
-            if manifest and start is not legs[0]:
-                state = self._fitted(state, manifest, job)
-            steps = range(manifest.step if manifest else 0, end + (start is legs[-1]))
-            chunks = self._stack.enter_context(contextlib.closing(Chunks(job.feed, steps)))
-            chunks.load_state_dict(saved["data"])
-            guard = GuardMemory(job.learner.train_step.guard)
-            if "guard" in saved:
-                guard.load_state_dict(saved["guard"])
             job.program.compile()
-            if start is legs[0]:
-                state = self._checked(job, restored)
-            dispatcher = Dispatcher(job.learner, state, guard.state, chunks, StopSignals(), Stopwatch())
+            state = self._checked(job, state, first.step) if start is legs[0] else self._fitted(state, point, job)
+            job = job.starting_from(point)
+            parts = Parts.restore(job)
+            steps = range(point.step, end + (start is legs[-1]))
+            dispatcher = Dispatcher(job, state, parts, steps, StopSignals(), Stopwatch())
+            self._stack.callback(dispatcher.close)
             for span in advance(dispatcher, end):
-                chunks.advance_to(span.last_step)
-                losses |= dict(enumerate(span.losses.tolist(), span.first_step))
+                losses |= zip(span.steps.tolist(), span.losses.tolist(), strict=True)
             if start is not legs[-1]:
-                guard.state = dispatcher.guard_state
-                state_dicts = {"data": chunks.state_dict(), "guard": guard.state_dict()}
-                manifest, state = self._as_checkpoint(job, dispatcher, state_dicts)
+                point, state = self._as_checkpoint(job, dispatcher, parts)
         is_same_platform = not self._reference or self._reference.run.platform == job.info.platform
         is_deterministic = job.program.determinism.is_on and (
             not self._reference or self._reference.run.is_deterministic
         )
         made = [Start(start.step, self._pinned(start.config)) for start in legs]
         return Rebuilt(
-            job, dispatcher, chunks, restored.step if is_own else None, made, losses, is_same_platform, is_deterministic
+            job, dispatcher, parts, first.saved_step or None, made, losses, is_same_platform, is_deterministic
         )
 
-    def _restore_nearest(self, step: int) -> tuple[Restored, bool]:
-        """Returns the latest state before the step, and whether it comes from a checkpoint of the run's own."""
+    def _restore_nearest(self, step: int) -> tuple[StartingPoint, TrainState]:
+        """Returns the latest state before the step, and where it comes from."""
         saved = self._rundir.checkpoints.steps()
         for candidate in sorted(saved, key=lambda other: (other >= step, abs(other - step))):
             folder = self._rundir.checkpoints.at(candidate)
@@ -236,11 +227,16 @@ class Rebuilder:
                 self._reference = read_manifest(folder)
                 if candidate >= step:
                     break
-                return read_checkpoint(self._job(self._start_of(candidate + 1)), folder, is_own=True), True
+                state, manifest = read_checkpoint(self._job(self._start_of(candidate + 1)), folder)
+                return StartingPoint.of_resume(self._rundir, manifest), state
             except Damaged as damage:
+                self._jobs.clear()  # A job is compared with the reference, which is about to change.
                 if candidate in self._rundir.checkpoints.steps():  # Otherwise a live run has just removed it.
                     warn(f"{folder} is damaged, so the replay does without it: {damage}.")
-        return restore(self._job(self._starts[0]), self._rundir, 0), False
+        job = self._job(self._starts[0])
+        job = job.starting_from(StartingPoint.of_new_run(job.config.init))
+        job, state = restore(job, read_initial_weights(job))
+        return job.start, state
 
     def _start_of(self, step: int) -> Start:
         return [start for start in self._starts if start.step < step][-1]
@@ -265,41 +261,34 @@ class Rebuilder:
         self._jobs.append((start.config, job))
         return job
 
-    def _checked(self, job: Job, restored: Restored) -> TrainState:
+    def _checked(self, job: Job, state: TrainState, step: int) -> TrainState:
         """Warns if the task or the data is no longer the run's. It returns the state, which the probe may take."""
         reference = self._reference
         if not reference:
-            return restored.state
-        prober, comparison = None, job.comparison
+            return state
+        comparison = job.starting_from(StartingPoint.of_resume(self._rundir, reference)).comparison
         if reference.run.config["task"] == json.loads(json.dumps(job.info.config["task"])):
-            info = job.compiled_info(changes.digest_of_constants(job.learner.constants.arrays))
-            if restored.step == reference.step:
-                read_chunk = functools.partial(job.feed.last_chunk, comparison.data_state, reference.step)
-                prober = probe.Prober(job.learner, reference, info, restored.state, read_chunk)
-            comparison = resume.compare_task(job, info, comparison, prober)
-        own_settings = resume.config_changes(job, comparison)  # Each start is replayed with its own config.
-        for change in (*comparison.changes, *comparison.corrections):
-            if change.key not in own_settings:
+            info = compiled_info(with_constants_digest(job))
+            if step == reference.step:
+                state = comparison.check_task(info, job.learner, job.feed, state, accepts_changes=job.accepts_changes)
+            else:
+                comparison.changes += differences.of_constants(reference.run, info)
+        for change in comparison.changes:
+            if change.key not in comparison.config_changes:  # Each start is replayed with its own config.
                 warn(f"{change.problem} It is no longer what the run had, so this replay may differ from it.")
-        return prober.state if prober else restored.state
+        return state
 
-    def _as_checkpoint(self, job: Job, dispatcher: Dispatcher, state_dicts: dict[str, Any]) -> tuple[Manifest, Any]:
-        """Returns the manifest and the arrays that the run saved here, for its next start to go on from."""
+    def _as_checkpoint(self, job: Job, dispatcher: Dispatcher, parts: Parts) -> tuple[StartingPoint, Any]:
+        """Returns the checkpoint and the arrays that the run saved here, for its next start to go on from."""
         grouping = job.learner.optimizer.grouping
         arrays = state_arrays.to_arrays(dispatcher.state, grouping)
-        manifest = Manifest(
-            step=dispatcher.step,
-            arrays={name: StoredArray(array.shape, str(array.dtype), 0) for name, array in arrays.items()},
-            weights=[],
-            variables=[],
-            literal_keys=[],
-            parameters=state_arrays.stored_parameters(grouping),
-            run=job.info,
-            state_dicts=state_dicts,
-        )
-        return manifest, arrays
+        manifest = state_arrays.to_manifest(dispatcher.step, dispatcher.state, grouping, job.info, parts.state_dicts())
+        stored = {name: StoredArray(array.shape, str(array.dtype), 0) for name, array in arrays.items()}
+        return StartingPoint.of_resume(self._rundir, dataclasses.replace(manifest, arrays=stored)), arrays
 
-    def _fitted(self, arrays: Any, manifest: Manifest, job: Job) -> TrainState:
+    def _fitted(self, arrays: Any, point: StartingPoint, job: Job) -> TrainState:
+        manifest = point.checkpoint
+        assert manifest
         abstract, grouping = job.learner.abstract_state, job.learner.optimizer.grouping
         shardings = state_arrays.shardings_to_read(manifest, abstract, grouping)
         placed = {name: jax.device_put(arrays[name], sharding) for name, sharding in shardings.items()}
@@ -312,7 +301,7 @@ def advance(dispatcher: Dispatcher, until: int) -> Iterator[Span]:
         while dispatcher.step < until:
             dispatcher.dispatch(until)
             for span in dispatcher.collect(wait=dispatcher.step == until):
-                if span.last_step < until and dispatcher.has_halted(span):
+                if span.last_step < until and span.has_halted:
                     raise ConfigError(f"the guard halts the run at step {span.last_step}. Replay that one.", "step")
                 bar.update(span.last_step - bar.n)
                 yield span
@@ -395,7 +384,7 @@ def _rows(job: Job, data_state: Any, unreduced: Mean) -> list[Row]:
 def _warn_if_log_differs(rundir: RunDir, rebuilt: Rebuilt, step: int, loss: float, skip: Skip | None) -> None:
     """The log has the worst loss of each window, and the skipped steps. They show what a fingerprint may miss."""
     losses = rebuilt.losses | {step: loss}
-    tolerance = probe.loss_tolerance(is_same_platform=rebuilt.is_same_platform and rebuilt.is_deterministic)
+    tolerance = changes.loss_tolerance(is_same_platform=rebuilt.is_same_platform and rebuilt.is_deterministic)
     difference, at = None, step
     if not skip and records.find(rundir.skipped_file, [step]):
         difference = f"the run skipped step {step}, and the replay does not"

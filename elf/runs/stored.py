@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,17 @@ from elf import selectors, trees
 from elf.cluster import sharding, stalls
 from elf.cluster.signals import StopSignals
 from elf.config.layers import Layers
-from elf.config.schema import validate
-from elf.data.bad_examples import BadExamples
+from elf.config.schema import natural_or, validate
+from elf.data.config import FROM_PYTHON
+from elf.data.feed import ElementSpec
+from elf.data.pipeline import DataPipeline
 from elf.data.source import ClassNames
-from elf.data.spec import ElementSpec
 from elf.errors import ConfigError, listing, under
 from elf.mesh import MeshConfig, make_mesh
 from elf.rundir import warm_start
+from elf.rundir.checkpoints import read_manifest
 from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import Manifest, RunInfo, read_manifest
+from elf.rundir.manifest import Manifest, RunInfo
 from elf.rundir.weights import Step, default_name, read_step, read_variables, resolve_name
 from elf.step.initial import Constants, Initializer
 from elf.step.state import REFERENCE, TrainState
@@ -31,9 +33,10 @@ from elf.storage import files
 from elf.storage.paths import PathLike
 from elf.task import Batch, Task, Variables
 from elf.trainer.config import Config, TaskConfig, checked_config
-from elf.trainer.datasets import FROM_PYTHON, DataPipeline
+from elf.trainer.datasets import make_pipeline
 from elf.trainer.inputs import TaskOptions, checked_task, describe_training_data, make_task, with_kept_files
 
+_StepChoice = Annotated[Any, natural_or("best", "a step's number")]
 _KEPT_TASK = "task.json"
 """A task may keep its own `task` section among its files. It can then be rebuilt although it was passed from Python."""
 
@@ -45,7 +48,37 @@ def load_task(workdir: PathLike) -> Task:
     unless it is a `LanguageModel`.
     """
     rundir = RunDir.open(workdir)
-    return task_of(rundir, stored_config(rundir))
+    config = stored_config(rundir)
+    if config.values.get("task") == {"name": FROM_PYTHON}:
+        raise ConfigError(
+            f"the task of {workdir} was passed from Python, so it cannot be rebuilt. Make it as you did for training. "
+            "`elf.evaluate`, `elf.predict` and `elf.sample` take it as `task=`, and give it its `info`."
+        )
+    return task_of(rundir, config)
+
+
+def checked_choice(weights: Any, step: Any) -> tuple[str | None, Step]:
+    """Returns the arguments that choose a run's weights, or raises a ConfigError if one has the wrong type."""
+    with under("weights"):
+        weights = validate(str | None, weights)
+    with under("step"):
+        return weights, validate(_StepChoice | None, step)
+
+
+def open_run(
+    workdir: PathLike, task: Task | None = None, overrides: Sequence[tuple[str, str]] = ()
+) -> contextlib.AbstractContextManager["Model"]:
+    rundir = RunDir.open(workdir)
+    with under("task"):
+        task = None if task is None else checked_task(task)
+    return open_model(stored_config(rundir, overrides), rundir, task)
+
+
+@contextlib.contextmanager
+def open_model(config: Layers, rundir: RunDir | None = None, task: Task | None = None) -> Iterator["Model"]:
+    """Yields the model. In the block, the config's code may be called, and waiting too long for data is an error."""
+    with checked_config(config) as checked, stalls.timed(checked.guard.stall_seconds, StopSignals()):
+        yield Model(checked, rundir, task)
 
 
 def stored_config(
@@ -84,6 +117,16 @@ class Weights:
     run: RunInfo | None
     """What their checkpoint says about the run, if they come from one."""
 
+    @property
+    def name(self) -> str:
+        """The name of the first weights that were asked for."""
+        return next(iter(self.by_name))
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether data that a new run would refuse is refused here too."""
+        return not self.run or self.run.is_strict
+
 
 class Model:
     """A task on this machine's devices. Its weights are a stored run's, or else those that its config starts from.
@@ -102,8 +145,7 @@ class Model:
         return Constants(self.task, self.config.arithmetic.dtype, self.mesh)
 
     def pipeline(self) -> DataPipeline:
-        bad_examples = BadExamples(self.config.data.max_bad_examples)
-        return DataPipeline(self.config, self.task, self._task_options, bad_examples)
+        return make_pipeline(self.config, self.task, self._task_options)
 
     def describe(self, step: Step) -> ClassNames:
         """Returns the training data's class names, by which any other data is numbered.
@@ -205,13 +247,6 @@ class Model:
             dropout_rng=jax.device_put(jax.random.key(self.config.seed), replicated),
             _averages=(),
         )
-
-
-@contextlib.contextmanager
-def open_model(config: Layers, rundir: RunDir | None, task: Task | None = None) -> Iterator[Model]:
-    """Yields the model. In the block, the config's code may be called, and waiting too long for data is an error."""
-    with checked_config(config) as checked, stalls.timed(checked.guard.stall_seconds, StopSignals()):
-        yield Model(checked, rundir, task)
 
 
 def _make_task(config: TaskConfig | None, rundir: RunDir | None, given: Task | None) -> tuple[Task, TaskOptions]:

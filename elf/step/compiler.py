@@ -1,4 +1,7 @@
-"""How a run's programs are traced and compiled: its precision, and the options that it gives XLA."""
+"""How a run's programs are traced and compiled: its precision, the options that it gives XLA, and JAX's switches.
+
+A run has to follow JAX's switches for debugging itself, since it compiles its programs in advance.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +9,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.sharding import Mesh
 
-from elf.step import debugging, rewriting
+from elf.step import rewriting
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
 # The kinds of operation that XLA records into CUDA graphs. CUDNN is left out, since its attention has failed while it
@@ -47,7 +50,7 @@ class Precision:
         @functools.wraps(function)
         def in_context(*arguments: Any) -> Any:
             with self.context():
-                if debugging.is_eager():
+                if is_eager():
                     return function(*arguments)
                 return rewriting.call_rewritten(rewriting.sums_in_float32, function, *arguments)
 
@@ -67,7 +70,23 @@ class Precision:
             compiled = compiled or self.compile(jitted.lower(*arguments), mesh)
             return compiled(*arguments)
 
-        return jitted if debugging.is_eager() else call
+        return jitted if is_eager() else call
+
+
+def is_eager() -> bool:
+    """Returns whether `jax.disable_jit` is on. The loss is then only ever called with values, and never traced."""
+    return bool(jax.config.values["jax_disable_jit"])
+
+
+def raises_on_nan() -> bool:
+    return bool(jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"])
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Switches JAX's checks off for a whole program, of which they could not name the line."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
 
 
 def options(platform: str, *, deterministic: bool = False, loops_over_steps: bool = False) -> dict[str, Any]:

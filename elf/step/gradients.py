@@ -20,7 +20,7 @@ from elf.config.schema import Count, Section
 from elf.errors import ConfigError
 from elf.metrics import Mean, Meters
 from elf.optim.optimizer import Optimizer
-from elf.step import debugging
+from elf.step import compiler
 from elf.step.guard import changed_values
 from elf.step.rewriting import ACCUMULATION_SCOPE
 from elf.step.state import TrainState, add_updates
@@ -228,7 +228,7 @@ class PartScanner:
         self.was_called = True
         self._check_inputs(arrays)
         stacked = split_rows(arrays, self._count(), self.row_group, self.mesh)
-        if debugging.is_eager():
+        if compiler.is_eager():
             state, results = jax.lax.scan(function, state, stacked)
             return state, _join_rows(results, self.row_group, self.mesh)
         first = jax.tree.map(lambda x: x[0], stacked)
@@ -326,6 +326,6 @@ def _for_model(name: str, value: jax.Array) -> Any:
 
     Otherwise a layer that is called twice would get the sum of its two next values. JAX has that type only under jit.
     """
-    if _OF_FP8_LAYER.search(name) and not debugging.is_eager():
+    if _OF_FP8_LAYER.search(name) and not compiler.is_eager():
         return jax.lax.convert_element_type(value, fm32)
     return value

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -49,13 +49,13 @@ def _check_range(steps: list[int]) -> list[int]:
 class GuardConfig(Section):
     max_skipped: Natural = 10
     """More non-finite steps than this stop the run, if they are in a row or are over 5% of the last 500 steps. After
-    so many spikes in a row, their level is accepted."""
+    that many spikes in a row, their level is accepted."""
     divergence: bool = True
     """Fails a run whose loss blows up and does not recover. false is for a loss that is meant to rise."""
     spike: Positive | None = None
-    """Skips a step whose loss or gradient norm is so many standard deviations above the recent level, such as 6."""
+    """Skips a step whose loss or gradient norm is this many standard deviations above the recent level, such as 6."""
     skip_steps: list[Annotated[list[Count], AfterValidator(_check_range)]] = []
-    """Inclusive ranges of steps whose data is passed over, such as `[[1200, 1400]]`."""
+    """Inclusive ranges of steps to skip, with their data, such as `[[1200, 1400]]`."""
     stall_seconds: Positive | None = 600.0
     """Waiting longer than this for data, or for a step after the first, stops the run. null waits for ever."""
 
@@ -72,8 +72,7 @@ class Verdict(enum.IntEnum):
     ACCEPTED = 0
     HALTED = 1
     """The guard had halted before the step. It changes nothing, so the host may find out late."""
-    PASSED_OVER = 2
-    """It is one of `guard.skip_steps`."""
+    IN_SKIP_STEPS = 2
     LOSS = 3
     NO_WEIGHT = 4
     GRADIENT = 5
@@ -89,20 +88,6 @@ class Levels(NamedTuple):
     """`[phases, 2, _WINDOW]`: the latest losses and gradient norms, oldest first. An empty place is NaN."""
     streak: Any
     """How many spikes there have been since a step was accepted."""
-
-    @classmethod
-    def empty(cls, phases: int) -> "Levels":
-        return cls(np.full((phases, 2, _WINDOW), np.nan, np.float32), np.int32(0))
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Levels":
-        return cls(np.array(stored["recent"], np.float32), np.int32(stored["streak"]))
-
-    def to_json(self) -> dict[str, Any]:
-        """JSON has no NaN, so an empty place is null."""
-        recent = self.recent.astype(object)
-        recent[np.isnan(self.recent)] = None
-        return {"recent": recent.tolist(), "streak": int(self.streak)}
 
 
 class GuardState(NamedTuple):
@@ -122,16 +107,27 @@ class Guard:
     prefixes: tuple[str, ...]
     """What comes before the names of each phase's meters."""
 
-    def initial_state(
-        self, streak: int, levels: Levels | None = None, not_finite_steps: Iterable[int] = ()
-    ) -> GuardState:
-        """Returns the state after `streak` skipped steps. If those had halted the run, the count starts again."""
-        empty = Levels.empty(len(self.prefixes))
-        if not levels or levels.recent.shape != empty.recent.shape:
-            levels = empty
-        not_finite = np.isin(np.arange(RECENT_STEPS), [step % RECENT_STEPS for step in not_finite_steps])
-        streak = 0 if self.has_halted(streak) else streak
-        return GuardState(np.int32(streak), levels if self.config.spike else None, not_finite)
+    def initial_state(self) -> GuardState:
+        levels = Levels(np.full((len(self.prefixes), 2, _WINDOW), np.nan, np.float32), np.int32(0))
+        return GuardState(np.int32(0), levels if self.config.spike else None, np.zeros(RECENT_STEPS, bool))
+
+    def to_json(self, state: GuardState) -> dict[str, Any]:
+        """A run that has halted goes on only once something is mended, so its count is stored without the steps."""
+        levels = None
+        if state.levels:  # JSON has no NaN, so an empty place is null.
+            recent = state.levels.recent.astype(object)
+            recent[np.isnan(state.levels.recent)] = None
+            levels = {"recent": recent.tolist(), "streak": int(state.levels.streak)}
+        not_finite = [] if self.has_halted(state.streak) else np.flatnonzero(state.not_finite).tolist()
+        return {"streak": int(state.streak), "levels": levels, "not_finite": not_finite}
+
+    def from_json(self, stored: Mapping[str, Any]) -> GuardState:
+        """If the stored streak had halted the run, the count starts again."""
+        levels, saved = self.initial_state().levels, stored["levels"]
+        if levels and saved and np.shape(saved["recent"]) == levels.recent.shape:
+            levels = Levels(np.array(saved["recent"], np.float32), np.int32(saved["streak"]))
+        streak = 0 if self.has_halted(stored["streak"]) else stored["streak"]
+        return GuardState(np.int32(streak), levels, np.isin(np.arange(RECENT_STEPS), stored["not_finite"]))
 
     def has_halted(self, streak: Any) -> Any:
         return streak > self.config.max_skipped
@@ -145,7 +141,7 @@ class Guard:
         has_run = jnp.array([norm.weight > 0 for norm in norms])
         faults = {
             Verdict.HALTED: self.has_halted(state.streak),
-            Verdict.PASSED_OVER: self._is_in_skip_steps(step),
+            Verdict.IN_SKIP_STEPS: self._is_in_skip_steps(step),
             Verdict.LOSS: ~_all_finite(losses),
             Verdict.NO_WEIGHT: (has_run & ~jnp.array([loss.weight > 0 for loss in losses])).any(),
             Verdict.GRADIENT: ~_all_finite(norms),
@@ -243,12 +239,7 @@ def _quantile_and_count(values: jax.Array, share: float) -> tuple[jax.Array, jax
 
 
 def _nanmean(values: jax.Array) -> jax.Array:
-    total, count = _sum_and_count(values)
-    return total / count
-
-
-def _sum_and_count(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Adds up the values that are not NaN along the last axis, and counts them.
+    """Returns the mean of the values that are not NaN along the last axis.
 
     This is one kernel, where `jnp.nanmean` is up to six on a CPU. On so few values, starting them is the whole cost.
     """
@@ -260,4 +251,4 @@ def _sum_and_count(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     operands = jnp.where(is_number, values, 0), is_number.astype(values.dtype)
     zero = jnp.array(0, values.dtype)
     total, count = jax.lax.reduce(operands, (zero, zero), merge, [values.ndim - 1])
-    return total, count
+    return total / count

@@ -1,7 +1,7 @@
 """One call of a task's loss, in training or in evaluation: what it is given, and how its result is reduced."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,16 @@ from elf import adapters, trees
 from elf.errors import ConfigError, refuse, suggest, warn
 from elf.flax_task.linen import freezing_batch_norms
 from elf.metrics import IntegerTotal, Mean, Meter, Meters, Sum, Total
-from elf.step.state import REFERENCE, TrainState, average_names, variables
+from elf.step.state import (
+    REFERENCE,
+    KeyUse,
+    TrainState,
+    average_names,
+    derive_key,
+    key_of_phase,
+    keys_for_rows,
+    variables,
+)
 from elf.task import ROW_SOURCES, Batch, Context, Output, Task, Variables, hook
 
 _RESERVED = ("loss", "loss_max", "loss_max_step", "learning_rate", "grad_norm", "skipped", "epoch")
@@ -110,6 +119,41 @@ class Objective:
         contexts = [self.trial_context(state, constants, rows, phase) for phase in self.calls]
         batch = jax.tree.map(lambda column: column[:rows], batch)
         return [self(variables(state, "raw"), constants, batch, context) for context in contexts]
+
+
+def eval_context(
+    objective: Objective, state: TrainState, constants: trees.Tree, rows: int, bounds: jax.Array, **fields: Any
+) -> Context:
+    """Returns the context for examples `bounds[0]` to `bounds[1]` of a set. Any further rows are padding."""
+    root_key = key_of_phase(state.dropout_rng, fields.get("phase"))
+    indices = bounds[0] + jnp.arange(rows)
+    return objective.context(
+        state,
+        constants,
+        train=False,
+        key=derive_key(root_key, KeyUse.EVAL_CALL, bounds[0]),
+        row_keys=keys_for_rows(derive_key(root_key, KeyUse.EVAL_ROW), indices),
+        mask=indices < bounds[1],
+        **fields,
+    )
+
+
+def eval_step(
+    objective: Objective,
+    scanner: Callable[..., Any] | None,
+    state: TrainState,
+    weights: Variables,
+    constants: trees.Tree,
+    batch: Batch,
+    bounds: jax.Array,
+) -> Meters:
+    """Returns the sums of these weights over one batch of an evaluation set."""
+    rows = trees.row_count(batch)
+    meters = {}
+    for phase in objective.calls:
+        context = eval_context(objective, state, constants, rows, bounds, phase=phase, _scan_parts=scanner)
+        meters[phase], _ = objective(weights, constants, batch, context)
+    return of_phases(meters)
 
 
 def without_sources(batch: Batch, context: Context) -> tuple[Batch, Context]:

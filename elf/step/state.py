@@ -1,6 +1,6 @@
-"""The train state, which holds everything that a step reads and writes, and its moving averages of the weights.
+"""The train state: the weights, their moving averages, the optimizer's state and the root of all random keys.
 
-Every random key of a run. Each comes from the seed and a position in the run, never from the key before it.
+Each key comes from the seed and a position in the run, never from the key before it.
 """
 
 import dataclasses
@@ -24,11 +24,11 @@ from elf.task import Variables
 
 REFERENCE = "reference"
 """The name of a run's first weights, if its loss reads them."""
-STATISTICS = ("batch_stats",)
+_STATISTICS = ("batch_stats",)
 """The state that is averaged by default. Other state, such as a queue of unit vectors, would lose its meaning."""
 
 
-def check_decay(decay: Any) -> Any:
+def _check_decay(decay: Any) -> Any:
     if isinstance(decay, list | tuple):
         if not decay:
             raise ConfigError("the list is empty. For no average, write `ema: null`.")
@@ -49,11 +49,11 @@ def _check_one(decay: Any) -> Any:
 
 
 class EmaConfig(Section):
-    decay: Annotated[Any, PlainValidator(check_decay)] = 0.999
+    decay: Annotated[Any, PlainValidator(_check_decay)] = 0.999
     """A number or a schedule. A list of them keeps several averages: `ema`, `ema2`, ..."""
     warmup: bool = True
     """Caps the decay after step t at (1 + t) / (10 + t), so that the initial weights fade quickly."""
-    collections: list[str] | None = list(STATISTICS)
+    collections: list[str] | None = list(_STATISTICS)
     """The collections that are averaged beside `params`. Others are copied as they are. null averages all of them."""
     posthoc_every: Interval | None = None
     """How often to snapshot two more averages, from which `posthoc:SIGMA` makes any other after the run."""
@@ -68,7 +68,7 @@ class EmaConfig(Section):
 
     def check_collections(self, known: Collection[str]) -> None:
         for name in self.collections or ():
-            if name not in (*known, *STATISTICS):
+            if name not in (*known, *_STATISTICS):
                 raise ConfigError(f"the model has no collection {name!r}. {suggest(name, known)}", "collections")
 
 
@@ -168,7 +168,7 @@ class TrainState(train_state.TrainState):
         ema_decay: Any = None,
         ema_warmup: bool = False,
         _frozen: Collection[str] = (),
-        _collections: tuple[str, ...] | None = STATISTICS,
+        _collections: tuple[str, ...] | None = _STATISTICS,
         _extra_averages: tuple[Average, ...] = (),
         **fields: Any,
     ) -> Self:
@@ -186,7 +186,7 @@ class TrainState(train_state.TrainState):
             ema_decay = []
         decays = ema_decay if isinstance(ema_decay, list | tuple) else [ema_decay]
         with under("ema_decay"):
-            decays = [decay if callable(decay) else check_decay(decay) for decay in decays]
+            decays = [decay if callable(decay) else _check_decay(decay) for decay in decays]
         named = zip(ema_names(len(decays)), decays, strict=True)
         averages = (*(Average(name, decay, ema_warmup, _collections) for name, decay in named), *_extra_averages)
         names = [average.name for average in averages]

@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from elf import adapters, trees
 from elf.errors import warn
 from elf.metrics import Meters
-from elf.optim.phases import Phase
-from elf.step import debugging
+from elf.optim.optimizer import Phase
+from elf.step import compiler
 from elf.step.gradients import (
     AccumulationConfig,
     GradientFunction,
@@ -68,7 +68,8 @@ class TrainStep:
     phases: Sequence[Phase]
     accumulation: AccumulationConfig
     guard: Guard
-    shardings: TrainState
+    abstract_state: TrainState
+    """The state's shapes, types and shardings."""
 
     def __call__(self, carry: Carry, constants: trees.Tree, batch: Batch, dry_run: Any) -> tuple[Carry, Statistics]:
         """Makes one step. A `dry_run` only measures: it runs every phase, and returns the state as it was."""
@@ -112,11 +113,6 @@ class TrainStep:
             changed_state += measured.changed_state
         return Gradients(state, Measurements(of_phases(meters), grad_norms, changed_state))
 
-    def micro_gradient(self, state: TrainState, constants: trees.Tree, batch: Batch) -> Any:
-        """Returns each phase's gradient of one micro-batch of any size. `elf plan` traces it to estimate memory."""
-        micro = MicroBatch(0, batch, jnp.arange(trees.row_count(batch)))
-        return [self._gradient_function(phase, state, constants)(state.model_state, micro) for phase in self.phases]
-
     def _run_phase(
         self, phase: Phase, state: TrainState, constants: trees.Tree, batch: Batch, is_due: jax.Array
     ) -> tuple[TrainState, Measurements]:
@@ -128,7 +124,7 @@ class TrainStep:
 
         if phase.every == 1:
             return run(state)
-        if debugging.is_eager():  # The loss must not be traced, so the phase runs just to give the zeros their shapes.
+        if compiler.is_eager():  # The loss must not be traced, so the phase runs just to give the zeros their shapes.
             new_state, measured = run(state)
             return (new_state, measured) if is_due else (state, optax.tree.zeros_like(measured))
         traced_once = jax.jit(run, inline=True)
@@ -140,11 +136,11 @@ class TrainStep:
         rows, row_group = trees.row_count(batch), self.objective.task.row_group
         scanner = None
         if self.accumulation.splits_in_loss:
-            scanner = PartScanner(rows, rows // self.accumulation.steps, row_group, self._mesh)
+            scanner = PartScanner(rows, rows // self.accumulation.steps, row_group, self.mesh)
         gradient = self._gradient_function(phase, state, constants, scanner)
 
         count = self.accumulation.loss_calls
-        stacked = split_rows((batch, jnp.arange(rows)), count, row_group, self._mesh)
+        stacked = split_rows((batch, jnp.arange(rows)), count, row_group, self.mesh)
         accumulate = multisteps if self.accumulation.mode == "multisteps" else fused
         gradients = accumulate(state, phase.optimizer, gradient, MicroBatch(jnp.arange(count), *stacked))
         if scanner and not scanner.was_called:
@@ -155,7 +151,7 @@ class TrainStep:
         return gradients
 
     def _gradient_function(
-        self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None = None
+        self, phase: Phase, state: TrainState, constants: trees.Tree, scanner: PartScanner | None
     ) -> GradientFunction:
         root_key = key_of_phase(state.dropout_rng, phase.name)
         # This is outside the loop over the micro-batches. XLA would not move it there.
@@ -200,9 +196,18 @@ class TrainStep:
         whole = jnp.zeros((len(rows) * self.accumulation.loss_calls, *values.shape[1:]), values.dtype)
         return whole.at[rows].set(values)
 
+    @functools.cached_property
+    def shardings(self) -> TrainState:
+        return jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
+
     @property
-    def _mesh(self) -> Mesh:
+    def mesh(self) -> Mesh:
         return self.shardings.dropout_rng.mesh  # type: ignore[attr-defined]
+
+    @property
+    def trainable_names(self) -> list[str]:
+        """The parameters of `Statistics.grad_norms`, in that order."""
+        return sorted(name for phase in self.phases for name in phase.trainable_names)
 
 
 def run_span(

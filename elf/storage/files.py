@@ -15,15 +15,6 @@ from elf.storage.locks import exclusive
 from elf.storage.paths import is_remote, on_this_machine
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write during a run, such as a full disk, into a RunError that names the path."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. Fix that, and run again to resume.") from None
-
-
 def exists(path: Path) -> bool:
     """Returns whether there is such a file or folder. A failure to find out is an error."""
     with accessing(path):
@@ -45,11 +36,25 @@ def names_in(folder: Path) -> set[str]:
     return set()
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Replaces a local file atomically, so that a kill leaves either the old text or the new one."""
-    unfinished = path.with_name(f".{path.name}.tmp")
-    unfinished.write_text(text, encoding="utf-8")
-    unfinished.replace(path)
+def local_copy(path: Path) -> Path:
+    """Returns the path itself, or an up-to-date local copy of a file or folder in a bucket."""
+    copy = staging.plan(path)
+    return copy.fetch() if copy else path
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write during a run, such as a full disk, into a RunError that names the path."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Fix that, and run again to resume.") from None
+
+
+def replace(path: Path, content: bytes | str) -> None:
+    """Writes a whole file atomically, so that a kill leaves either the old content or the new."""
+    with atomic_write(path) as unfinished:
+        unfinished.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
@@ -77,37 +82,6 @@ def sync(folder: Path) -> None:
             _fsync(path)
 
 
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        is_unsupported = path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)  # as on some mounts
-        if not is_unsupported:
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def is_committed(folder: Path, marker: str) -> bool:
-    """Returns whether a folder is complete. On a disk it is renamed once it is, and in a bucket it gets a `marker`."""
-    return not is_remote(folder) or (folder / marker).exists()
-
-
-def before_commit(folder: Path, suffix: str) -> Path:
-    """Returns where a folder is while it is being filled. On a disk it has `suffix` until then."""
-    return folder if is_remote(folder) else folder.with_suffix(suffix)
-
-
-def remove_committed(folder: Path, marker: str, suffix: str) -> None:
-    """Removes a folder so that a kill leaves no part of it that counts as committed. On a disk it gets `suffix`."""
-    if is_remote(folder):
-        (folder / marker).unlink()
-    elif not folder.is_symlink():
-        folder = folder.rename(folder.with_suffix(suffix))
-    remove_tree(folder)
-
-
 def remove_tree(folder: Path) -> None:
     """Removes a folder with its files. Of a link to a folder, it removes only the link."""
     if is_remote(folder):
@@ -116,12 +90,6 @@ def remove_tree(folder: Path) -> None:
         folder.unlink()
     else:
         shutil.rmtree(folder)
-
-
-def local_copy(path: Path) -> Path:
-    """Returns the path itself, or an up-to-date local copy of a file or folder in a bucket."""
-    copy = staging.plan(path)
-    return copy.fetch() if copy else path
 
 
 @contextlib.contextmanager
@@ -149,6 +117,18 @@ def building(folder: Path, marker: str) -> Iterator[Path]:
 def building_lock(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Keeps out others who would build the same folder. For a bucket, that holds only on this machine."""
     return exclusive(_local_counterpart(folder).with_suffix(".lock"))
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        is_unsupported = path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)  # as on some mounts
+        if not is_unsupported:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _local_counterpart(folder: Path) -> Path:

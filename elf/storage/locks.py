@@ -23,8 +23,8 @@ from elf.storage.paths import is_remote
 
 _LEASE_SECONDS = 30
 _RENEW_SECONDS = 10
-_HASTY_SECONDS = 4
-_PATIENT_SECONDS = 120
+_RENEWAL_TIMEOUT = 4
+_TIMEOUT = 120
 # With these options of Lustre and NFS, a lock is granted but holds only on the machine that took it.
 _LOCAL_LOCK_OPTIONS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
 
@@ -42,6 +42,36 @@ def exclusive(file: Path) -> Iterator[None]:
             stand_in = Path(tempfile.gettempdir(), f"elf-{os.getuid()}-{digest}.lock")
             fcntl.flock(stack.enter_context(open(stand_in, "a")), fcntl.LOCK_EX)
         yield
+
+
+def take(file: Path, landmark: Path) -> "Lock":
+    """Returns the lock with this file, or raises TakenError."""
+    return _Lease(file, landmark) if is_remote(file) else _FileLock(file, landmark)
+
+
+def holder(file: Path) -> str:
+    """Returns the text of a lock's file, which is empty if there is none."""
+    try:
+        return file.read_bytes().decode(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+
+
+def is_foreign(file: Path) -> bool:
+    """Returns whether another program keeps something under the lock's name."""
+    if file.is_dir():
+        return True
+    text = holder(file)
+    return bool(text and not re.match(r"process \d+ on .*, [0-9a-f]{8}", text))
+
+
+def why_locks_are_local(folder: Path) -> str | None:
+    """Returns the reason, if other machines that share this folder would not see a lock in it."""
+    mounts = {Path(mount.mountpoint): mount for mount in psutil.disk_partitions(all=True)}
+    mount = next((mounts[place] for place in (folder, *folder.parents) if place in mounts), None)
+    if mount and (options := _LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(","))):
+        return f"{mount.mountpoint} is mounted with {min(options)}"
+    return None
 
 
 class TakenError(ConfigError):
@@ -98,53 +128,6 @@ class Lock(abc.ABC):
     def close(self) -> None: ...
 
 
-def take(file: Path, landmark: Path) -> Lock:
-    return _Lease(file, landmark) if is_remote(file) else _FileLock(file, landmark)
-
-
-def holder(file: Path) -> str:
-    """Returns the text of a lock's file, which is empty if there is none."""
-    try:
-        return file.read_bytes().decode(errors="replace")
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
-
-
-def is_foreign(file: Path) -> bool:
-    """Returns whether another program keeps something under the lock's name."""
-    if file.is_dir():
-        return True
-    text = holder(file)
-    return bool(text and not re.match(r"process \d+ on .*, [0-9a-f]{8}", text))
-
-
-def _process_of(text: str) -> str:
-    """Returns the words `process N on HOST` from the text of a lock's file."""
-    return text.partition(",")[0]
-
-
-def _refusal(file: Path) -> TakenError:
-    owner = _process_of(holder(file)) or "just starting"
-    return TakenError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")
-
-
-def why_locks_are_local(folder: Path) -> str | None:
-    """Returns the reason, if other machines that share this folder would not see a lock in it."""
-    mounts = {Path(mount.mountpoint): mount for mount in psutil.disk_partitions(all=True)}
-    mount = next((mounts[place] for place in (folder, *folder.parents) if place in mounts), None)
-    if mount and (options := _LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(","))):
-        return f"{mount.mountpoint} is mounted with {min(options)}"
-    return None
-
-
-def _warn_if_locks_are_local(folder: Path) -> None:
-    if reason := why_locks_are_local(folder):
-        warn(
-            f"{reason}, so the lock on {folder} holds only on this machine. "
-            "A second run there, from another machine, would stop this one."
-        )
-
-
 class _FileLock(Lock):
     _file: BinaryIO
 
@@ -162,7 +145,11 @@ class _FileLock(Lock):
                     f"{self._path.parent} cannot be locked ({error.strerror}). A second run there would stop this one."
                 )
             else:
-                _warn_if_locks_are_local(self._path.parent)
+                if reason := why_locks_are_local(self._path.parent):
+                    warn(
+                        f"{reason}, so the lock on {self._path.parent} holds only on this machine. "
+                        "A second run there, from another machine, would stop this one."
+                    )
             file.truncate(0)
             file.write(self.owner.encode())
             os.fsync(file.fileno())  # Other hosts must be able to read it.
@@ -225,7 +212,7 @@ class _Lease(Lock):
         Some stores that imitate S3 ignore conditions. There the later of two writes stands, so this waits for it.
         """
         try:
-            self._path.write_if_version(self._text(), None, _PATIENT_SECONDS)
+            self._path.write_if_version(self._text(), None, _TIMEOUT)
         except Exception:  # The file exists, so a store that keeps to conditions refuses this.
             return True
         time.sleep(2)
@@ -242,16 +229,16 @@ class _Lease(Lock):
 
     def _renew(self) -> None:
         """Writes the lease again. A stuck request is given up early, so that another can follow in time."""
-        now, version = self._read(_HASTY_SECONDS)
-        if not (now.startswith(self.owner) and self._write(version, _HASTY_SECONDS)):
+        now, version = self._read(_RENEWAL_TIMEOUT)
+        if not (now.startswith(self.owner) and self._write(version, _RENEWAL_TIMEOUT)):
             with self._checking:
                 self._inspect()
 
-    def _read(self, seconds: float = _PATIENT_SECONDS) -> tuple[str, str | None]:
+    def _read(self, seconds: float = _TIMEOUT) -> tuple[str, str | None]:
         data, version = self._path.read_with_version(seconds)
         return data.decode(errors="replace"), version
 
-    def _write(self, version: str | None, seconds: float = _PATIENT_SECONDS) -> bool:
+    def _write(self, version: str | None, seconds: float = _TIMEOUT) -> bool:
         """Returns whether the lease is now this run's. `version` is what the file must still have."""
         try:
             self._path.write_if_version(self._text(), version, seconds)
@@ -265,3 +252,13 @@ class _Lease(Lock):
 
     def _text(self) -> bytes:
         return f"{self.owner}, {time.time()}".encode()
+
+
+def _process_of(text: str) -> str:
+    """Returns the words `process N on HOST` from the text of a lock's file."""
+    return text.partition(",")[0]
+
+
+def _refusal(file: Path) -> TakenError:
+    owner = _process_of(holder(file)) or "just starting"
+    return TakenError(f"another run is using {file.parent} ({owner}). Stop it, or choose another workdir.")

@@ -1,8 +1,6 @@
-"""Turns what a user wrote into a path. Nothing here touches the network.
+"""Paths on a local disk, in Google Cloud Storage and in S3. Only this file knows how the two stores differ.
 
-Paths in Google Cloud Storage and in S3. This file alone knows how the two stores and their clients differ.
-
-The clients, gcsfs and s3fs, retry a request that fails. Only their calls for one name at a time are used, since the
+Their clients, gcsfs and s3fs, retry a request that fails. Only their calls for one name at a time are used, since the
 others would read `[`, `*` and `?` in a name as a pattern.
 """
 
@@ -26,21 +24,21 @@ from elf.errors import ConfigError
 from elf.storage.access import in_parallel
 
 PathLike = str | os.PathLike[str]
-
-
-def is_remote(path: PathLike) -> bool:
-    """Returns whether the path is in a bucket. Only this package may ask, which the linter checks."""
-    return os.fspath(path).startswith(("gs://", "s3://"))
+_S3_ATTEMPTS = 8  # As with gcsfs, a request is then tried for about half a minute.
+_S3_CONNECTIONS = 128  # The loader has many ranges on their way at once, and the client's own limit is 10.
 
 
 def parse(text: PathLike) -> Path:
-    """Returns an absolute local path, or a path in a bucket that has the same methods."""
+    """Returns an absolute local path, or a path in a bucket that has the same methods. It makes no request."""
     if not is_remote(text):
         return local_path(text)
-    pass  # slow to import
-
+    scheme, _, name = os.fspath(text).partition("://")
+    if name.partition("/")[0] in ("", ".") or ".." in name.split("/"):
+        raise ConfigError(f"{text} is not a path in a bucket. Write it as {scheme}://bucket/folder, without '..'.")
+    if scheme == "s3" and not importlib.util.find_spec("s3fs"):
+        raise ConfigError(f"{text} needs s3fs. In elf's checkout, run: pip install '.[s3]'")
     os.environ.setdefault("EPATH_USE_TF", "false")  # Otherwise etils imports TensorFlow wherever it is installed.
-    return _parse_bucket(os.fspath(text))  # type: ignore[return-value]
+    return BucketPath(os.fspath(text))  # type: ignore[return-value]
 
 
 def local_path(text: PathLike) -> Path:
@@ -56,12 +54,9 @@ def local_path(text: PathLike) -> Path:
     return Path(next(filter(os.path.exists, expanded), expanded[0])).absolute()
 
 
-def follow_links(path: Path) -> Path:
-    return path if is_remote(path) else Path(os.path.realpath(path))
-
-
-def is_broken_link(path: Path) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
+def is_remote(path: PathLike) -> bool:
+    """Returns whether the path is in a bucket. Only this package may ask, which the linter checks."""
+    return os.fspath(path).startswith(("gs://", "s3://"))
 
 
 def can_append(path: Path) -> bool:
@@ -69,9 +64,22 @@ def can_append(path: Path) -> bool:
     return not is_remote(path)
 
 
+def can_rename(path: Path) -> bool:
+    """Returns whether a folder there can be renamed atomically."""
+    return not is_remote(path)
+
+
 def has_latency(path: Path) -> bool:
     """Returns whether each read there is a request, so that many should be on their way at once."""
     return is_remote(path)
+
+
+def follow_links(path: Path) -> Path:
+    return path if is_remote(path) else Path(os.path.realpath(path))
+
+
+def is_broken_link(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def on_this_machine(cache: Path) -> Path:
@@ -91,10 +99,6 @@ def neighbours(path: Path) -> list[str]:
     if is_remote(path) or not (os.access(path.parent, os.R_OK) and os.path.isdir(path.parent)):
         return []
     return os.listdir(path.parent)
-
-
-_S3_ATTEMPTS = 8  # As with gcsfs, a request is then tried for about half a minute.
-_S3_CONNECTIONS = 128  # The loader has many ranges on their way at once, and the client's own limit is 10.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,16 +274,6 @@ class BucketPath(LiteralPath):
         elif not glob.has_magic(self._name):
             with contextlib.suppress(FileNotFoundError):
                 self.client.rm(self._name, recursive=True)
-
-
-def _parse_bucket(text: str) -> BucketPath:
-    """Returns the path for a `gs://` or `s3://` address. It makes no request."""
-    scheme, _, name = text.partition("://")
-    if name.partition("/")[0] in ("", ".") or ".." in name.split("/"):
-        raise ConfigError(f"{text} is not a path in a bucket. Write it as {scheme}://bucket/folder, without '..'.")
-    if scheme == "s3" and not importlib.util.find_spec("s3fs"):
-        raise ConfigError(f"{text} needs s3fs. In elf's checkout, run: pip install '.[s3]'")
-    return BucketPath(text)
 
 
 # fsspec keeps one client for each set of options. Listings are not cached, since Orbax and other hosts write too.

@@ -1,6 +1,6 @@
-"""Local copies of remote files. They are kept in elf's cache, and the processes of one machine share them.
+"""Brings a remote or compressed file to this machine, for a reader that needs plain bytes on a disk.
 
-The plain content of a file that may be remote or compressed, for reading in any order.
+A `Copy` is kept in elf's cache, where the processes of one machine share it. What is `Unpacked` is temporary.
 """
 
 import functools
@@ -25,6 +25,11 @@ from elf.storage.datafiles import DataFile, RangeReader
 from elf.storage.locks import exclusive
 from elf.storage.paths import is_remote
 
+CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+MEMBER_CODECS = CODECS | {".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
+"""How a member of a WebDataset shard may be compressed."""
+_BUFFER_BYTES = 2**16
+_COPY_BYTES = 2**23
 _SECOND_NS = 10**9
 
 
@@ -95,13 +100,6 @@ def _location(address: str) -> Path:
     if is_remote(address):
         return user_cache().joinpath(*re.split(":?/+", address, maxsplit=1))
     return user_cache() / "fsspec" / hashlib.sha256(os.fsencode(address)).hexdigest()[:16] / "copy"
-
-
-CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-MEMBER_CODECS = CODECS | {".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
-"""How a member of a WebDataset shard may be compressed."""
-_BUFFER_BYTES = 2**16
-_COPY_BYTES = 2**23
 
 
 class Unpacked:

@@ -13,14 +13,14 @@ from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
 from elf.config import imports, layers
 from elf.config.schema import validate
+from elf.diagnostics import out_of_memory
 from elf.errors import Stopped, warn
 from elf.monitor.progress import Stopwatch
 from elf.rundir.workdir import Workdir
 from elf.step.state import TrainState
 from elf.storage.paths import PathLike
 from elf.task import Task
-from elf.trainer import out_of_memory
-from elf.trainer.build import Job, build
+from elf.trainer.build import build
 from elf.trainer.config import Config
 from elf.trainer.datasets import RunCache
 from elf.trainer.inputs import Arguments
@@ -78,28 +78,9 @@ def iterate(
     arguments = Arguments(task, train_data, eval_data, accept_changes)
     with (
         _given_or_temporary(workdir) as directory,
-        iterating(layers.read(config), directory, arguments, StopSignals(), None, yields_records=True) as (_, records),
+        running(layers.read(config), directory, arguments, StopSignals(), yields_records=True) as (_, records),
     ):
         yield records
-
-
-@contextlib.contextmanager
-def iterating(
-    config: layers.Layers,
-    workdir: PathLike,
-    arguments: Arguments,
-    signals: StopSignals,
-    rendezvous: Rendezvous | None,
-    *,
-    yields_records: bool,
-) -> Iterator[tuple[Job, Iterator[Record]]]:
-    """Does the work of `iterate`, with the further choices that a sweep has."""
-    with (
-        _as_host(signals, rendezvous),
-        _running(config, workdir, arguments, signals, None, is_state_shared=yields_records) as started,
-        contextlib.closing(loop(started, yields_records=yields_records)) as records,
-    ):
-        yield started.job, records
 
 
 def run(
@@ -111,13 +92,51 @@ def run(
     rendezvous: Rendezvous | None = None,
 ) -> TrainState:
     """Does the work of `train`, with the further choices that the command line has."""
-    with (
-        _as_host(signals, rendezvous),
-        _running(config, workdir, arguments, signals, stop_after_step, is_state_shared=False) as started,
-    ):
-        for _ in loop(started, yields_records=False):
+    with running(config, workdir, arguments, signals, stop_after_step, rendezvous) as (started, records):
+        for _ in records:
             pass
     return started.dispatcher.state
+
+
+@contextlib.contextmanager
+def running(
+    config_layers: layers.Layers,
+    directory: PathLike,
+    arguments: Arguments,
+    signals: StopSignals,
+    stop_after_step: int | None = None,
+    rendezvous: Rendezvous | None = None,
+    *,
+    yields_records: bool = False,
+) -> Iterator[tuple[Run, Iterator[Record]]]:
+    """Yields a run and its loop, which trains while the block iterates over it. The run is saved after the block."""
+    with _as_host(signals, rendezvous), contextlib.ExitStack() as stack:
+        stopwatch = Stopwatch()
+        stack.enter_context(imports.using(config_layers.code, config_layers.values))
+        with config_layers.locating_errors():
+            with distributed.barrier(signals):
+                config = validate(Config, config_layers.values)
+            stack.enter_context(stalls.timed(config.guard.stall_seconds, signals))
+            workdir = Workdir(directory, signals, stack)
+            cache = stack.enter_context(RunCache(config.data, workdir.rundir))
+            with signals.interruptible():
+                job = build(config, arguments, workdir.rundir, signals, stop_after_step, cache=cache)
+            with out_of_memory.explained(job.learner, out_of_memory.for_training):
+                started = start(job, workdir, signals, stopwatch, stack)
+        signals.end_launch()
+        try:
+            with contextlib.closing(loop(started, yields_records=yields_records)) as records:
+                yield started, records
+        except Stopped:
+            if not signals.reason:  # It comes from another run, inside the caller's block.
+                raise
+        finally:
+            error = sys.exception()
+            if not isinstance(error, KeyboardInterrupt) and not distributed.is_local_failure(error):
+                finish(started, is_state_shared=yields_records)
+                if error and (saved := workdir.rundir.checkpoints.steps()):
+                    console.say(f"The run is saved at step {saved[-1]}.")
+        _wrap_up(started)
 
 
 @contextlib.contextmanager
@@ -151,45 +170,6 @@ def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[No
             raise
 
 
-@contextlib.contextmanager
-def _running(
-    config_layers: layers.Layers,
-    directory: PathLike,
-    arguments: Arguments,
-    signals: StopSignals,
-    stop_after_step: int | None,
-    *,
-    is_state_shared: bool,
-) -> Iterator[Run]:
-    """Yields a run that is ready for the loop, and saves it after the block. The user may hold a shared state."""
-    stopwatch = Stopwatch()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(imports.using(config_layers.code, config_layers.values))
-        with config_layers.locating_errors():
-            with distributed.barrier(signals):
-                config = validate(Config, config_layers.values)
-            stack.enter_context(stalls.timed(config.guard.stall_seconds, signals))
-            workdir = Workdir(directory, signals, stack)
-            cache = stack.enter_context(RunCache(config.data, workdir.rundir))
-            with signals.interruptible():
-                job = build(config, arguments, workdir.rundir, signals, stop_after_step, cache=cache)
-            with out_of_memory.explained(job.learner, out_of_memory.for_training):
-                started = start(job, workdir, signals, stopwatch, stack)
-        signals.end_launch()
-        try:
-            yield started
-        except Stopped:
-            if not signals.reason:  # It comes from another run, inside the caller's block.
-                raise
-        finally:
-            error = sys.exception()
-            if not isinstance(error, KeyboardInterrupt) and not distributed.is_local_failure(error):
-                finish(started, is_state_shared=is_state_shared)
-                if error and (saved := workdir.rundir.checkpoints.steps()):
-                    console.say(f"The run is saved at step {saved[-1]}.")
-        _wrap_up(started)
-
-
 def _wrap_up(started: Run) -> None:
     """Prints the summary and writes the report. The run is saved by then, so a failure is only a warning."""
     rundir, logger = started.workdir.rundir, started.logger
@@ -200,11 +180,11 @@ def _wrap_up(started: Run) -> None:
     finally:
         started.progress.show_summary(
             step,
-            logger.accumulator.skipped,
+            started.parts.metrics.accumulator.skipped,
             logger.last_record,
             started.stopwatch.read(),
             rundir.checkpoints.at(step) if step else None,
-            started.early_stopping.reason_to_end,
+            started.parts.early_stopping.reason_to_end,
         )
     if started.job.config.log.report and distributed.is_primary() and (has_trained or not rundir.report_file.exists()):
         try:

@@ -3,38 +3,40 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
+import elf
 from elf import console
 from elf.cluster import distributed, stalls
 from elf.cluster.sharding import row_shards
 from elf.cluster.signals import StopSignals
 from elf.config.schema import Timeline
-from elf.data import batches
+from elf.data import batches, comparing
 from elf.data.feed import TrainingFeed
+from elf.diagnostics.steps import Norms
 from elf.errors import ConfigError, listing, on_all_hosts, suggest, under, warn
 from elf.mesh import make_mesh
 from elf.monitor import writers
-from elf.rundir import checkpoints, directory, warm_start, weights
-from elf.rundir.directory import RunDir, StepDir
-from elf.rundir.manifest import Manifest, RunInfo, read_manifest
-from elf.storage import paths
-from elf.task import NewRows, Task
-from elf.trainer import changes, state_arrays
-from elf.trainer.changes import Comparison
-from elf.trainer.config import Config, Triggers, make_triggers, source_weights
+from elf.redaction import redacted
+from elf.rundir import differences, workdir
+from elf.rundir.directory import RunDir
+from elf.rundir.manifest import Manifest, RunInfo
+from elf.rundir.starting_point import StartingPoint
+from elf.task import Task
+from elf.trainer import state_arrays
+from elf.trainer.changes import REFUSAL_ADVICE, Comparison
+from elf.trainer.config import Config, SampleConfig, Triggers, make_triggers, source_weights
 from elf.trainer.datasets import HostGroup, RunCache
-from elf.trainer.dispatch import Norms
-from elf.trainer.evaluate import Evaluator
-from elf.trainer.inputs import NEW_RUN, Arguments, Inputs, StartingPoint, make_inputs
+from elf.trainer.evaluate import Evaluator, SampleRequest
+from elf.trainer.inputs import Arguments, Inputs, make_inputs
 from elf.trainer.learner import Learner, known_mixing, with_accumulation_mode
-from elf.trainer.sample import SampleConfig
 from elf.trainer.step_program import StepProgram
 
-T = TypeVar("T")
+# These keys gave the weights their meaning. Where the config leaves one out, a resume or a fork takes the checkpoint's.
+_INHERITED_KEYS = ("lora.alpha", "lora.rank", "data.rgb_fields", "task.pad_token", "task.truncate")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Job:
     """Everything about a run that stays the same while it trains."""
 
     config: Config
+    rundir: RunDir
     task: Task
     inputs: Inputs
     timeline: Timeline
@@ -53,36 +56,27 @@ class Job:
     info: RunInfo
     """What each checkpoint says about the run."""
     comparison: Comparison
-    """It is with the newest checkpoint whose manifest can be read. That one's arrays may still be damaged."""
     accepts_changes: bool
+
+    @property
+    def start(self) -> StartingPoint:
+        return self.comparison.start
 
     @property
     def program(self) -> StepProgram:
         """The program for batches of the first one's shape."""
         return self.learner.program(self.feed.chunk_shapes())
 
-    @property
-    def is_resume(self) -> bool:
-        return self.comparison.is_resume
+    def starting_from(self, start: StartingPoint) -> "Job":
+        """Returns the job for another checkpoint than it was built for, such as the one before a damaged one."""
+        if start == self.start:
+            return self
+        return dataclasses.replace(self, comparison=Comparison(self.config, self.inputs, self.info, start))
 
-    @property
-    def expected_step(self) -> int:
-        return self.comparison.checkpoint.step if self.comparison.checkpoint else 0
-
-    def compare(self, checkpoint: Manifest | None, *, is_resume: bool) -> Comparison:
-        """Returns the comparison with the checkpoint that has been restored, which may not be the expected one."""
-        if (checkpoint, is_resume) == (self.comparison.checkpoint, self.is_resume):
-            return self.comparison
-        return changes.compare(self.config, self.inputs, self.info, checkpoint, is_resume=is_resume)
-
-    def compiled_info(self, constants: Any) -> RunInfo:
-        """Returns `info` with what only the devices can tell: the constants' digest, and how the step compiled."""
-        return dataclasses.replace(self.info, constants=constants, is_deterministic=self.program.determinism.is_on)
-
-    def check_reaches(self, step: int) -> None:
+    def check_length(self) -> None:
         """Refuses a run that is shorter than the step at which it would start."""
-        if step > self.timeline.total_steps:
-            problem = f"{self.timeline.total_steps} is too few: the run is already at step {step}."
+        if self.start.step > self.timeline.total_steps:
+            problem = f"{self.timeline.total_steps} is too few: the run is already at step {self.start.step}."
             raise on_all_hosts(ConfigError(problem, "steps"))
 
 
@@ -104,68 +98,71 @@ def build(
     With `replayed`, the job is for earlier steps of the run that saved that checkpoint, which may differ from it.
     Without `reads_weights`, no pretrained weights are fetched to find the rows that they have never trained.
     """
+    # 1. Find where the run starts. All hosts must agree on that, and on the config.
     writers.check_installed(config.log)
     _check_same_on_all_hosts("configs", config.plain() | {"--stop_after_step": stop_after_step})
     with distributed.barrier(signals):
         mesh = make_mesh(config.mesh)
-    start = _find_starting_point(config, rundir, signals, replayed)
-    if start.checkpoint:
-        config = changes.with_inherited_keys(config, start.checkpoint.run)
+        saved_steps = rundir.checkpoints.steps()
+    _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
+    with distributed.barrier(signals):
+        is_new = not (replayed or saved_steps)
+        start = StartingPoint.of_new_run(config.init) if is_new else StartingPoint.of_resume(rundir, replayed)
+    checkpoint = start.checkpoint
+    if checkpoint:
+        config = _with_inherited_keys(config, checkpoint.run)
+
+    # 2. Make the task, open the data, and describe both.
     inputs = make_inputs(config, arguments, start, HostGroup(signals), cache)
-    info = _describe_on_all_hosts(config, inputs, mesh, signals)
-    info = _with_inherited_facts(info, start, accepts_changes=arguments.accept_changes)
+    task = inputs.task
+    info = _describe(config, inputs, mesh, signals)
+    if checkpoint:
+        info = _with_inherited_facts(info, checkpoint.run, start, accepts_changes=arguments.accept_changes)
     config = with_accumulation_mode(config, info.mixes_rows)
     device_bytes = _device_bytes(mesh)
 
     # From here on no host waits for another. The barrier makes any host's refusal that of all.
-    task, checkpoint = inputs.task, start.checkpoint
     with distributed.barrier(signals):
+        # 3. Compare the run with its checkpoint.
         _check_batch_size(config, task.row_group, row_shards(mesh))
-        comparison = changes.compare(config, inputs, info, checkpoint, is_resume=start.is_resume)
-        if checkpoint and start.is_resume and not replayed:
-            changes.check_order(checkpoint.run, info)
+        comparison = Comparison(config, inputs, info, start)
+        if not replayed:
+            comparison.refuse_other_order()
         if not (replayed or arguments.accept_changes):
-            changes.refuse(comparison)
+            comparison.refuse_changes()
+        if is_new and not rundir.checkpoints.steps():  # If another run has just saved, claiming the directory says so.
+            workdir.check_never_saved(rundir)
 
-        examples_seen = batches.examples_seen(comparison.data_state)
-        timeline = config.timeline(inputs.train.examples, checkpoint.step if checkpoint else 0, examples_seen)
+        # 4. Turn durations into steps, and read the first batch.
+        timeline = config.timeline(inputs.train.examples, start.step, batches.examples_seen(comparison.data_state))
         triggers = make_triggers(config, task, timeline, stop_after_step, has_eval_sets=bool(inputs.evals))
         _check_sampling(config, task)
         _warn_of_idle_phases(config, timeline.total_steps)
-        if not (start.is_resume or rundir.checkpoints.steps()):  # If another run has just saved, claiming it says so.
-            directory.check_never_saved(rundir)
+        data = batches.shuffled_batches(inputs.train, config.batch_size, source_weights(config, timeline))
+        data.expected_counts(comparison.data_state, timeline.total_steps)  # It refuses bad weights before their step.
+        with stalls.waiting("the first training batch"):
+            feed = TrainingFeed(inputs.train, data, config.batch_size, mesh, config.data.prefetch)
 
-        feed = _make_feed(config, inputs, timeline, mesh, comparison)
-        new_rows = checkpoint.run.new_rows if checkpoint else _new_rows(config, inputs, reads_weights=reads_weights)
+        # 5. Trace the step.
         roles = {name: parameter.role for name, parameter in checkpoint.parameters.items()} if checkpoint else {}
-        learner = Learner(
-            config,
-            task,
-            timeline,
-            mesh,
-            feed.first_batch,
-            roles,
-            new_rows,
-            strict=info.is_strict,
-            device_bytes=device_bytes,
-        )
-        feed.check_against(lambda: learner.traced_loss, feed.first_batch, strict=info.is_strict)
+        new_rows = checkpoint.run.new_rows if checkpoint else {}
+        if not checkpoint and (config.lora or config.optimizer.freeze):  # They matter only where weights are frozen.
+            new_rows = task.untrained_rows(list(inputs.train.sources.values()), reads_weights=reads_weights)
+        learner = Learner(config, task, timeline, mesh, feed.first_batch, roles, new_rows, info.is_strict, device_bytes)
+        feed.check_against(learner.trace_loss, feed.first_batch, strict=info.is_strict)
         learner.check_rounding()
         if checkpoint:
-            check_fit(checkpoint, learner, is_resume=start.is_resume)
-
-        step_learner = learner
-        if planned_devices:
-            step_learner = learner.variant(make_mesh(config.mesh, planned_devices), config.accumulation.steps)
-        program = step_learner.program(feed.chunk_shapes())
+            check_fit(checkpoint, learner, start)
         with under("log.norms"):
-            norms = Norms(learner, config.log.norms, triggers.log) if config.log.norms else None
+            norms = learner.norms(config.log.norms) if config.log.norms else None
 
-        evaluator = Evaluator(
-            config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
-        )
-        evaluator.check_values(strict=info.is_strict)
+        # 6. Trace the evaluation.
+        evaluator = make_evaluator(learner, inputs, signals)
         _check_watched_metrics(config, evaluator, triggers)
+
+        if planned_devices:
+            learner = learner.variant(make_mesh(config.mesh, planned_devices), config.accumulation.steps)
+        program = learner.program(feed.chunk_shapes())
 
     info = dataclasses.replace(
         info,
@@ -177,12 +174,13 @@ def build(
     )
     return Job(
         config=config,
+        rundir=rundir,
         task=task,
         inputs=inputs,
         timeline=timeline,
         triggers=triggers,
         feed=feed,
-        learner=step_learner,
+        learner=learner,
         norms=norms,
         evaluator=evaluator,
         info=info,
@@ -191,73 +189,63 @@ def build(
     )
 
 
-def read_starting_checkpoint(
-    config: Config, rundir: RunDir, read: Callable[[StepDir], T], *, is_resume: bool
-) -> tuple[T | None, dict[int, str]]:
-    """Returns what `read` gives for the run's newest good checkpoint, or else for the one that it is forked from.
-
-    It also returns what is wrong with each newer checkpoint of the run.
-    """
-    if is_resume:
-        return checkpoints.read_newest(rundir, read)
-    if config.init and config.init.state == "all":
-        with under("init"):
-            return weights.read_step(config.init.source, config.init.step, read), {}
-    return None, {}
+def make_evaluator(learner: Learner, inputs: Inputs, signals: StopSignals) -> Evaluator:
+    evaluator = Evaluator(
+        learner.config, learner.objective, learner.abstract_state, learner.constants, inputs.evals, signals
+    )
+    evaluator.check_values(strict=learner.strict)
+    return evaluator
 
 
-def check_fit(manifest: Manifest, learner: Learner, *, is_resume: bool) -> dict[str, Any]:
+def check_fit(manifest: Manifest, learner: Learner, start: StartingPoint) -> dict[str, Any]:
     """Refuses a checkpoint that does not fit the state. Otherwise it returns the sharding of each array to read."""
     try:
         return state_arrays.shardings_to_read(manifest, learner.abstract_state, learner.optimizer.grouping)
     except ConfigError as error:
-        advice = changes.REFUSAL_ADVICE if is_resume else "Remove `init.state`, to take only the weights."
+        advice = REFUSAL_ADVICE if start.is_resume else "Remove `init.state`, to take only the weights."
         raise ConfigError(f"{error} {advice}") from None
 
 
-def _find_starting_point(
-    config: Config, rundir: RunDir, signals: StopSignals, replayed: Manifest | None
-) -> StartingPoint:
-    """Looks for a checkpoint of the run's own, and else at the run that `init` names. Every host must call this."""
-    with distributed.barrier(signals):
-        saved_steps = rundir.checkpoints.steps()
-    _check_same_on_all_hosts("views of the workdir", {"checkpoints": saved_steps})
-    with distributed.barrier(signals):
-        if replayed or saved_steps:
-            own = replayed or checkpoints.read_newest(rundir, read_manifest)[0]
-            return StartingPoint("resume", own, rundir.read_task_info, rundir.fetch_task_files())
-        if not config.init:
-            return NEW_RUN
-        with under("init"):
-            if config.init.state != "all":
-                return StartingPoint("warm start", warm_start.source_manifest(config.init))
-            forked = weights.read_step(config.init.source, config.init.step, read_manifest)
-            source = RunDir(paths.parse(config.init.source))
-            return StartingPoint("fork", forked, source.read_task_info, source.fetch_task_files())
+def _with_inherited_keys(config: Config, then: RunInfo) -> Config:
+    for key in _INHERITED_KEYS:
+        section_name, _, name = key.partition(".")
+        section, stored = getattr(config, section_name), then.config.get(section_name)
+        if not (section and stored and stored.get("name") == getattr(section, "name", None)):
+            continue
+        if name in stored and name not in section.model_fields_set:
+            config = config.model_copy(update={section_name: section.model_copy(update={name: stored[name]})})
+    return config
 
 
-def _describe_on_all_hosts(config: Config, inputs: Inputs, mesh: Mesh, signals: StopSignals) -> RunInfo:
-    """Refuses hosts with different data. Otherwise all take the primary host's view, and so decide alike."""
+def _describe(config: Config, inputs: Inputs, mesh: Mesh, signals: StopSignals) -> RunInfo:
+    """Returns what a checkpoint stores of the config, the data and the machine, for a later start to compare.
+
+    It refuses hosts with different data. Otherwise all take the primary host's view, and so decide alike.
+    """
     with distributed.barrier(signals):
-        info = changes.describe_run(config, inputs, mesh)
+        data = comparing.fingerprints(inputs.train)
+        eval_sets = {prefix: comparing.fingerprints(loader)[""] for prefix, loader in inputs.evals.items()}
         commits = {name: str(file) for name, file in inputs.task.files_to_keep().items() if name.endswith("/commit")}
     _check_same_on_all_hosts("pretrained models", commits)
-    own = {"described": info.described, "data": info.data, "eval_sets": info.eval_sets, "libraries": info.libraries}
+    own = {"described": inputs.described, "data": data, "eval_sets": eval_sets, "libraries": differences.libraries()}
     views = distributed.all_gather(own)
     # A host whose disk is too small for the cache has only a sample of the data.
     are_exact = len({str([source["basis"] for source in view["data"].values()]) for view in views}) == 1
-    compared = ("examples", "sample", "fields") if are_exact else ("examples", "sample")
-    train = {name or "train": {key: source[key] for key in compared} for name, source in info.data.items()}
-    eval_sizes = {prefix: eval_set["examples"] for prefix, eval_set in info.eval_sets.items()}
-    _check_same_on_all_hosts("data", train | eval_sizes)
-    return dataclasses.replace(info, **views[0])
+    compared = {"examples", "sample", "fields"} if are_exact else {"examples", "sample"}
+    train = {name or "train": {k: v for k, v in source.items() if k in compared} for name, source in data.items()}
+    _check_same_on_all_hosts("data", train | {prefix: each["examples"] for prefix, each in eval_sets.items()})
+    return RunInfo(
+        version=elf.__version__,
+        platform=differences.platform_of(mesh),
+        config=inputs.stored_config,
+        class_names=inputs.class_names,
+        origins=differences.origins(redacted(config.plain())),
+        **views[0],
+    )
 
 
-def _with_inherited_facts(info: RunInfo, start: StartingPoint, *, accepts_changes: bool) -> RunInfo:
+def _with_inherited_facts(info: RunInfo, then: RunInfo, start: StartingPoint, *, accepts_changes: bool) -> RunInfo:
     """Returns the info with what the run has settled before this start."""
-    if not start.checkpoint:
-        return info
-    then = start.checkpoint.run
     # A start that finds its data in the cache does not import what made it.
     info = dataclasses.replace(info, libraries=then.libraries | info.libraries)
     if not start.is_resume:
@@ -272,24 +260,10 @@ def _with_inherited_facts(info: RunInfo, start: StartingPoint, *, accepts_change
     )
 
 
-def _make_feed(config: Config, inputs: Inputs, timeline: Timeline, mesh: Mesh, comparison: Comparison) -> TrainingFeed:
-    data = batches.shuffled_batches(inputs.train, config.batch_size, source_weights(config, timeline))
-    data.expected_counts(comparison.data_state, timeline.total_steps)  # It refuses bad weights now, not at their step.
-    with stalls.waiting("the first training batch"):
-        return TrainingFeed(inputs.train, data, config.batch_size, mesh, config.data.prefetch)
-
-
-def _new_rows(config: Config, inputs: Inputs, *, reads_weights: bool) -> NewRows:
-    """They matter only to a run that freezes weights."""
-    if not (config.lora or config.optimizer.freeze):
-        return {}
-    return inputs.task.untrained_rows(list(inputs.train.sources.values()), reads_weights=reads_weights)
-
-
 def _check_same_on_all_hosts(what: str, values: Mapping[str, Any]) -> None:
     first, *others = distributed.all_gather(values)
     for number, other in enumerate(others, 1):
-        if unequal := changes.differences(first, other):
+        if unequal := differences.differences(first, other):
             details = listing(f"{key} is {a} on host 0 and {b} on host {number}" for key, (a, b) in unequal.items())
             raise on_all_hosts(ConfigError(f"the hosts have different {what}: {details}. Give them the same."))
 
@@ -326,7 +300,7 @@ def _check_sampling(config: Config, task: Task) -> None:
     """The default asks nothing of a task. If its `sample` fails at the end, that is only a warning."""
     if config.sample and config.sample != SampleConfig():
         with under("sample"):
-            config.sample.request(config.seed).checked_keywords(task)
+            SampleRequest.of(config).checked_keywords(task)
 
 
 def _check_watched_metrics(config: Config, evaluator: Evaluator, triggers: Triggers) -> None:

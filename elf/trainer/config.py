@@ -1,4 +1,4 @@
-"""The whole config, and the steps after which it has a run log, evaluate and save.
+"""The whole config, and the steps at which it makes a run log, evaluate and save.
 
 Most of its sections are defined beside the code that they configure.
 """
@@ -23,23 +23,20 @@ from elf.errors import ConfigError, suggest, under
 from elf.mesh import MeshConfig
 from elf.monitor.writers import LogConfig, ProfileConfig
 from elf.optim import schedules
-from elf.optim.config import OptimizerConfig
-from elf.optim.phases import PhaseConfig, check_phases
-from elf.rundir.best import BestConfig
-from elf.rundir.saver import CheckpointConfig
+from elf.optim.config import OptimizerConfig, PhaseConfig, check_phases
+from elf.optim.lora import LoraConfig
+from elf.rundir.saver import BestConfig, CheckpointConfig
 from elf.rundir.warm_start import InitConfig
 from elf.step.compiler import Precision
 from elf.step.gradients import AccumulationConfig
 from elf.step.guard import GuardConfig
-from elf.step.initial import LoraConfig
 from elf.step.state import EmaConfig, ema_names
 from elf.task import Task, hook
-from elf.trainer.sample import SampleConfig
 
 
 class StopConfig(BestConfig):
     patience: Count
-    """The run ends after so many evaluations in a row that did not improve the metric."""
+    """The run ends after this many evaluations in a row that did not improve the metric."""
 
 
 class TaskConfig(Section):
@@ -63,9 +60,20 @@ class EvalConfig(Section):
     batch_size: Count | None = None
     """By default that of one call of the loss in training. It is rounded up to fill the devices."""
     max_examples: Count | None = None
-    """Evaluates only the first so many examples of each set."""
+    """Evaluates only the first N examples of each set."""
     weights: Annotated[list[str], Field(min_length=1), BeforeValidator(_split_at_commas)] | None = None
     """Which of `raw`, `ema`, `ema2`, ... to evaluate. By default all."""
+
+
+class SampleConfig(Section):
+    """Any other key is an option of the task's `sample`, such as `prompt`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    every: Interval | None = None
+    """How often to draw samples, besides at the last step. They come from `ema` if there is one."""
+    num_samples: Count = 4
+    """How many to draw each time."""
 
 
 class Config(Section):
@@ -227,7 +235,7 @@ class Every:
         return math.ceil(self.last / (self.interval or self.last)) if self.last else 0
 
 
-NEVER = Every(None, None)
+_NEVER = Every(None, None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -280,12 +288,12 @@ def make_triggers(
     return Triggers(
         stop=last if stop_after_step is None else min(stop_after_step, last),
         log=every(config.log.every),
-        eval=every(config.eval.every) if has_eval_sets else NEVER,
-        task_eval=every(config.eval.task_every) if hook(task, "evaluate") else NEVER,
-        sample=every(config.sample.every) if config.sample and hook(task, "sample") else NEVER,
+        eval=every(config.eval.every) if has_eval_sets else _NEVER,
+        task_eval=every(config.eval.task_every) if hook(task, "evaluate") else _NEVER,
+        sample=every(config.sample.every) if config.sample and hook(task, "sample") else _NEVER,
         save=every(config.checkpoint.every),
         milestone=every(config.checkpoint.keep_every),
-        snapshot=every(config.posthoc_every) if config.posthoc_every else NEVER,
+        snapshot=every(config.posthoc_every) if config.posthoc_every else _NEVER,
         profile=_traced_steps(config.log.profile, timeline),
     )
 

@@ -1,40 +1,49 @@
-"""Evaluates a state on whole data sets: every example once, for each kind of weights."""
+"""Looks at a state without training it: the loss over whole data sets, and the task's `evaluate` and `sample`."""
 
 import contextlib
+import dataclasses
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from elf import pictures
+from elf import pictures, trees
 from elf.cluster import distributed, stalls
 from elf.cluster.sharding import replicated, row_shards, to_host
 from elf.cluster.signals import StopSignals
+from elf.config.imports import typed, with_defaults
 from elf.config.schema import show
 from elf.data.feed import Feed
 from elf.data.loader import DataLoader
 from elf.diagnostics import not_finite
-from elf.errors import ConfigError, during, refuse, warn
+from elf.errors import ConfigError, during, first_line, refuse, warn
 from elf.flax_task.calling import parameters_after
 from elf.metrics import Meters, Metrics, add, compute
-from elf.step import debugging, evaluation
-from elf.step.evaluation import eval_step
+from elf.rundir.records import Samples
+from elf.step import compiler
+from elf.step.compiler import Precision
 from elf.step.gradients import PartScanner
 from elf.step.initial import Constants
-from elf.step.loss import Objective, task_variables
+from elf.step.loss import Objective, eval_step, task_variables
 from elf.step.state import KeyUse, TrainState, derive_key, variables
-from elf.task import Batch, Task, Variables, hook
+from elf.task import Batch, PartFunction, Task, Variables, hook
 from elf.trainer.config import Config
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
 
 
 class Evaluator:
-    """Metrics are named `<prefix>/<weights>/<metric>`, where the prefix stands for an evaluation set."""
+    """Scores every example once, for each kind of weights.
+
+    Metrics are named `<prefix>/<weights>/<metric>`, where the prefix stands for an evaluation set.
+    """
 
     def __init__(
         self,
@@ -47,7 +56,6 @@ class Evaluator:
     ) -> None:
         """Traces the evaluation step on shapes, so that a mistake in it shows before any training."""
         self._objective = objective
-        self._abstract_state = abstract_state
         self._task = objective.task
         self._constants = constants
         self._signals = signals
@@ -75,7 +83,7 @@ class Evaluator:
         for prefix, loader in loaders.items():
             with during(f"reading the first batch of {prefix}"), stalls.waiting(f"the first batch of {prefix}"):
                 self._feeds[prefix] = Feed(loader, self._batch_size, mesh, config.data.prefetch)
-            if debugging.is_eager():
+            if compiler.is_eager():
                 self._has_effects = True
                 continue
             with during(f"tracing the loss on a batch of {prefix}"), jax.set_mesh(mesh):
@@ -92,10 +100,6 @@ class Evaluator:
             with during(f"checking the data of {prefix}"):
                 feed.check_against(jaxpr, feed.batch_shapes(), inputs_after=1, strict=strict)
 
-    def with_config(self, config: Config) -> "Evaluator":
-        loaders = {prefix: feed.loader for prefix, feed in self._feeds.items()}
-        return Evaluator(config, self._objective, self._abstract_state, self._constants, loaders, self._signals)
-
     def metric_names(self, weight_names: list[str]) -> list[str]:
         """Returns the names of the metrics that come from the loss."""
         return [
@@ -109,7 +113,7 @@ class Evaluator:
     def may_give(self, metric: str, weight_names: list[str]) -> bool:
         """The names that a task's `evaluate` and `summarize` give are not known yet, so any name may be theirs."""
         has_hooks = bool(hook(self._task, "evaluate") or (self._feeds and hook(self._task, "summarize")))
-        has_unknown_names = has_hooks or debugging.is_eager()  # In eager mode, nothing was traced.
+        has_unknown_names = has_hooks or compiler.is_eager()  # In eager mode, nothing was traced.
         beginnings = tuple(f"{prefix}/{weights}/" for prefix in self._feeds or ["eval"] for weights in weight_names)
         return metric in self.metric_names(weight_names) or (has_unknown_names and metric.startswith(beginnings))
 
@@ -138,20 +142,18 @@ class Evaluator:
         """Returns what the task's own `evaluate` gives. It gets no batches if there is no evaluation data."""
         metrics: Metrics = {}
         key = derive_key(state.dropout_rng, KeyUse.EVAL_TASK)
+        declared = parameters_after(self._task.evaluate, 3)
         for prefix in self._feeds or ["eval"]:
+            offered = {"step": int(state.step), "name": prefix.partition("_")[2]}
+            keywords = {keyword: value for keyword, value in offered.items() if keyword in declared}
             for name in weights:
                 distributed.check_signals(self._signals)
                 whole = task_variables(weights[name], self._constants.arrays, self._objective.dtype)
                 with contextlib.closing(self._host_batches(prefix)) as batches, self._precision.context():
-                    given = self._task.evaluate(whole, batches, key, **self._declared_keywords(state, prefix))
+                    given = self._task.evaluate(whole, batches, key, **keywords)
                 scores = checked_metrics("the task's `evaluate`", given)
                 metrics |= {f"{prefix}/{name}/{metric}": value for metric, value in scores.items()}
         return metrics
-
-    def _declared_keywords(self, state: TrainState, prefix: str) -> dict[str, Any]:
-        declared = parameters_after(self._task.evaluate, 3)
-        offered = {"step": int(state.step), "name": prefix.partition("_")[2]}
-        return {name: value for name, value in offered.items() if name in declared}
 
     def _host_batches(self, prefix: str) -> Generator[Batch, None, None]:
         if prefix in self._feeds:
@@ -192,17 +194,17 @@ class Evaluator:
         if not self._has_effects:  # A loss that prints is never run just to check it.
             padded, first = sums(), next(iter(weights))
             run_other = functools.partial(self._run, prefix, state, weights[first], other_batch)
-            does_padding_count = evaluation.differ(padded[first], run_other(bounds))
+            does_padding_count = differ(padded[first], run_other(bounds))
             if not does_padding_count and self._loss_sees_data(prefix, run_other, bounds[0]):
                 return padded
 
         if prefix not in self._unpadded:
-            scanner = evaluation.scanner_for(self._scanner, kept_rows) if self._scanner else None
+            scanner = _scanner_for(self._scanner, kept_rows) if self._scanner else None
             step = functools.partial(eval_step, self._objective, scanner)
-            self._unpadded[prefix] = evaluation.unpadded(step, kept_rows, self._precision, self._mesh)
+            self._unpadded[prefix] = without_padding(step, kept_rows, self._precision, self._mesh)
         try:
             return sums(self._unpadded[prefix])
-        except evaluation.NeedsFullBatch as error:
+        except _NeedsFullBatch as error:
             if does_padding_count:
                 refuse(error.problem, error.key, strict=self._objective.strict)
             return sums()
@@ -211,7 +213,7 @@ class Evaluator:
         """With weights of zero, all rows look alike. Other padding then changes nothing, though less padding may."""
         if prefix not in self._sees_data:
             results = [run(np.array([start, start + rows], np.int32)) for rows in (1, self._batch_size)]
-            if evaluation.differ(*(result["loss"].compute() for result in jax.device_get(results))):
+            if differ(*(result["loss"].compute() for result in jax.device_get(results))):
                 self._sees_data.add(prefix)
         return prefix in self._sees_data
 
@@ -219,17 +221,78 @@ class Evaluator:
         self, prefix: str, state: TrainState, weights: Variables, batch: Batch, bounds: Any, program: Any = None
     ) -> Meters:
         inputs = {"state": state, "weights": weights, "constants": self._constants.arrays, "batch": batch}
-        with debugging.unchecked():
+        with compiler.unchecked():
             if program := program or self._programs.get(prefix):
                 sums = program(*inputs.values(), bounds)
             else:
                 with jax.set_mesh(self._mesh), self._precision.context():
                     sums = self._eval_step(**inputs, bounds=bounds)
-        if debugging.raises_on_nan() and not np.isfinite(to_host(sums["loss"].total)):
-            with jax.set_mesh(self._mesh), self._precision.context(), jax.disable_jit(False), debugging.unchecked():
+        if compiler.raises_on_nan() and not np.isfinite(to_host(sums["loss"].total)):
+            with jax.set_mesh(self._mesh), self._precision.context(), jax.disable_jit(False), compiler.unchecked():
                 origin = not_finite.find(lambda given: self._eval_step(**given, bounds=bounds)["loss"], inputs)
             raise not_finite.as_error(origin, f"the loss of {prefix} is not finite, from its example {bounds[0]} on.")
         return sums
+
+
+class _NeedsFullBatch(ConfigError):
+    """The task cannot be traced on the rows that the last batch has without its padding."""
+
+
+def differ(first: trees.Tree, second: trees.Tree) -> bool:
+    """Returns whether two results differ by more than rounding."""
+    first_arrays, second_arrays = (jax.tree.leaves(jax.device_get(result)) for result in (first, second))
+    pairs = zip(first_arrays, second_arrays, strict=True)
+    return not all(np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True) for a, b in pairs)
+
+
+def without_padding(step: Callable[..., Any], rows: int, precision: Precision, mesh: Mesh) -> Callable[..., Any]:
+    """Returns a program for `step(state, weights, constants, batch, bounds)` that gives it only the first `rows`.
+
+    The batch is cut inside the program, where the rows need not divide evenly among the devices.
+    """
+
+    def on_first_rows(state: Any, weights: Any, constants: Any, batch: Batch, bounds: jax.Array) -> Any:
+        try:
+            return step(state, weights, constants, jax.tree.map(lambda column: column[:rows], batch), bounds)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise _NeedsFullBatch(
+                f"the padding of the last batch changes the results, and the task fails on its {rows} rows alone: "
+                f"{first_line(error)} Leave out the rows where `context.mask` is false, or make this key divide the "
+                "number of examples.",
+                "eval.batch_size",
+            ) from error
+
+    program = precision.program(on_first_rows, mesh, out_shardings=replicated(mesh))
+
+    def call(*arguments: Any) -> Any:
+        with jax.set_mesh(mesh):
+            return program(*arguments)
+
+    return call
+
+
+def _scanner_for(scanner: PartScanner, rows: int) -> Callable[[PartFunction, Any, Any], tuple[Any, Any]]:
+    """Returns the scanner for fewer rows than its own. They are padded for the model alone, so that they split."""
+
+    def scan(function: PartFunction, state: Any, arrays: trees.Tree) -> tuple[Any, Any]:
+        repeated = jnp.arange(scanner.rows) % rows
+        state, results = scanner(function, state, jax.tree.map(lambda array: array[repeated], arrays))
+        return state, jax.tree.map(lambda result: result[:rows], results)
+
+    return scan
+
+
+def one_behind(items: Iterator[Any]) -> Iterator[Any]:
+    """Yields each item only once the next has been started, so that the device has work while the host reads it."""
+    previous = next(items)
+    for item in items:
+        yield previous
+        previous = item
+    yield previous
+
+
+def round_up(number: int, unit: int) -> int:
+    return math.ceil(number / unit) * unit
 
 
 def checked_metrics(source: str, values: Any) -> Metrics:
@@ -281,14 +344,48 @@ def _summarize_one(task: Task, means: Mapping[str, Any]) -> Metrics:
     return plain | checked_metrics("the task's `summarize`", derived) | grad_norm
 
 
-def one_behind(items: Iterator[Any]) -> Iterator[Any]:
-    """Yields each item only once the next has been started, so that the device has work while the host reads it."""
-    previous = next(items)
-    for item in items:
-        yield previous
-        previous = item
-    yield previous
+@dataclasses.dataclass(frozen=True)
+class SampleRequest:
+    """A call of the task's `sample`, during a run or for `elf sample`."""
+
+    seed: int
+    num_samples: int = 4
+    prompt: str | None = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Any further keywords of the task's `sample`."""
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Every step gets the same seed, so that its samples can be compared with the earlier ones."""
+        assert config.sample
+        return cls(config.seed, config.sample.num_samples, options=config.sample.model_extra or {})
+
+    def checked_keywords(self, task: Task) -> dict[str, Any]:
+        """Returns the keywords for the task's `sample`, or raises a ConfigError if it cannot take them."""
+        if not hook(task, "sample"):
+            raise ConfigError(f"the task {type(task).__name__} has no `sample` method.")
+        keywords = {"num_samples": self.num_samples, **self.options}
+        if self.prompt:
+            keywords["prompt"] = self.prompt
+        variables_and_key = list(inspect.signature(task.sample).parameters)[:2]
+        with_defaults(task.sample, keywords, "the task's `sample`", variables_and_key)
+        return typed(task.sample, keywords)
+
+    def call(self, task: Task, weights: Variables, constants: Constants, precision: Precision) -> Any:
+        """Returns what the task's `sample` gives."""
+        whole = task_variables(weights, constants.arrays, precision.dtype)
+        with during("sampling"), precision.context():
+            key = derive_key(jax.random.key(self.seed), KeyUse.SAMPLE)
+            drawn = task.sample(whole, key, **self.checked_keywords(task))
+        return jax.block_until_ready(drawn)
 
 
-def round_up(number: int, unit: int) -> int:
-    return math.ceil(number / unit) * unit
+def as_samples(drawn: Any) -> Samples:
+    """Returns what a task's `sample` gave as texts, or as one picture."""
+    if isinstance(drawn, list | tuple) and all(isinstance(sample, str) for sample in drawn):
+        return list(drawn)
+    if picture := pictures.of_batch(drawn):
+        return picture
+    raise ConfigError(
+        f"the task's `sample` must return a list of strings, or images [N, height, width, channels], not {show(drawn)}."
+    )

@@ -7,24 +7,24 @@ import importlib.metadata
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 
 from elf.config.imports import find_function, typed, with_defaults
 from elf.config.schema import Count, check_not_redacted, show, validate
 from elf.config.syntax import check_storable, plain
-from elf.data.bad_examples import BadExamples
 from elf.data.cache.catalog import Part
+from elf.data.config import FROM_PYTHON
 from elf.data.loader import DataLoader
+from elf.data.pipeline import class_names_of, numbered_alike
 from elf.data.source import ClassNames
 from elf.errors import ConfigError, MachineError, suggest, under, warn
 from elf.redaction import redacted
-from elf.rundir.manifest import Manifest
+from elf.rundir.starting_point import NEW_RUN, StartingPoint
 from elf.task import KEPT_FOLDER, Task
-from elf.trainer import datasets
 from elf.trainer.config import Config, TaskConfig
-from elf.trainer.datasets import ALONE, FROM_PYTHON, DataPipeline, HostGroup, RunCache
+from elf.trainer.datasets import ALONE, HostGroup, RunCache, make_pipeline
 
 TaskOptions = dict[str, Any] | None
 """The config's `task` section with the defaults written out. It is None for a task that was passed from Python."""
@@ -37,32 +37,6 @@ class Arguments(NamedTuple):
     train_data: Any = None
     eval_data: Any = None
     accept_changes: bool = False
-
-
-class StartingPoint(NamedTuple):
-    """What a run knows of the run that it starts from, before it opens the data."""
-
-    kind: Literal["new", "warm start", "fork", "resume"] = "new"
-    manifest: Manifest | None = None
-    read_task_info: Callable[[], dict[str, Any]] = dict
-    task_files: Path | None = None
-
-    @property
-    def is_resume(self) -> bool:
-        return self.kind == "resume"
-
-    @property
-    def checkpoint(self) -> Manifest | None:
-        """The manifest, if the run takes the whole state and not only the weights."""
-        return self.manifest if self.kind in ("fork", "resume") else None
-
-    @property
-    def own_config(self) -> dict[str, Any]:
-        """The config that this very run last had. It is empty unless the run resumes."""
-        return self.manifest.run.config if self.manifest and self.is_resume else {}
-
-
-NEW_RUN = StartingPoint()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,17 +69,15 @@ def make_inputs(
     is_new = not start.is_resume
     task, options = group.in_turns(lambda: _task_of(config, arguments, start))
     stored_config = _stored_config(config, options, arguments)
-    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples), group, cache, not is_new)
+    pipeline = make_pipeline(config, task, options, group, cache, is_resume=start.is_resume)
 
-    sources = group.in_turns(
-        lambda: datasets.open_training_data(config, arguments.train_data, is_resume=start.is_resume)
-    )
-    inherited = _inherited_classes(start, group.in_turns(lambda: datasets.class_names_of(sources)))
-    sources, class_names = datasets.numbered_alike(sources, inherited)
-    group.together(lambda part: datasets.index_part(sources, part))
-    sets = group.in_turns(lambda: datasets.open_eval_data(config, arguments.eval_data, class_names, training=sources))
-    group.together(lambda part: datasets.index_part(sets.values(), part))
-    group.in_turns(lambda: datasets.refuse_leaks(config, sources, sets, start.own_config.get("data")))
+    sources = group.in_turns(lambda: pipeline.open_training_data(arguments.train_data))
+    inherited = _inherited_classes(start, group.in_turns(lambda: class_names_of(sources)))
+    sources, class_names = numbered_alike(sources, inherited)
+    group.together(lambda part: pipeline.index_part(sources, part))
+    sets = group.in_turns(lambda: pipeline.open_eval_data(arguments.eval_data, class_names, training=sources))
+    group.together(lambda part: pipeline.index_part(sets.values(), part))
+    group.in_turns(lambda: pipeline.refuse_leaks(sources, sets, start.own_config.get("data")))
 
     info = group.in_turns(lambda: pipeline.describe(sources))  # It may change the task, so a resume needs it too.
     task.info = info | group.in_turns(lambda: _kept_info(start))
@@ -114,7 +86,7 @@ def make_inputs(
     is_random = group.in_turns(lambda: has_other_description and _digest(pipeline.describe(sources)) != described)
 
     group.together(lambda part: pipeline.prepare_part(sources, part, train=True))
-    train = group.in_turns(lambda: pipeline.loader(sources, train=True, strict=is_new))
+    train = group.in_turns(lambda: pipeline.training_loader(sources))
     if train.examples < config.batch_size:
         warn(
             f"batch_size is {config.batch_size} and there are only {train.examples} training examples, "
@@ -125,31 +97,24 @@ def make_inputs(
     return Inputs(task, train, evals, stored_config, class_names, described, is_random)
 
 
-def make_eval_loaders(
-    config: Config, task: Task, options: TaskOptions, class_names: ClassNames
-) -> dict[str, DataLoader]:
-    """Returns a loader for each evaluation set, by the prefix of its metrics, without opening the training data."""
-    pipeline = DataPipeline(config, task, options, BadExamples(config.data.max_bad_examples))
-    return pipeline.eval_loaders(datasets.open_eval_data(config, None, class_names), class_names, strict=False)
-
-
 def describe_training_data(config: Config, task: Task, options: TaskOptions) -> tuple[dict[str, Any], ClassNames]:
     """Returns the task's `info`, and the names of the classes."""
-    sources, class_names = datasets.numbered_alike(datasets.open_training_data(config, None), {})
-    return DataPipeline(config, task, options).describe(sources), class_names
+    pipeline = make_pipeline(config, task, options)
+    sources, class_names = numbered_alike(pipeline.open_training_data(None), {})
+    return pipeline.describe(sources), class_names
 
 
 def prepare_part(config: Config, part: Part) -> dict[str, int]:
     """Prepares one part of each source's shards, and returns how many those are, by the source's name."""
     task, options = _task_of(config, Arguments(), NEW_RUN)
-    pipeline = DataPipeline(config, task, options)
+    pipeline = make_pipeline(config, task, options)
     pipeline.check_prepares_for_others()
-    sources, class_names = datasets.numbered_alike(datasets.open_training_data(config, None), {})
-    datasets.index_part(sources, part)
+    sources, class_names = numbered_alike(pipeline.open_training_data(None), {})
+    pipeline.index_part(sources, part)
     task.info = pipeline.describe(sources)
     counts = pipeline.prepare_part(sources, part, train=True, with_unsharded=part.number == 0)
-    sets = datasets.open_eval_data(config, None, class_names).values()
-    datasets.index_part(sets, part)
+    sets = pipeline.open_eval_data(None, class_names).values()
+    pipeline.index_part(sets, part)
     return counts | pipeline.prepare_part(sets, part, train=False, with_unsharded=part.number == 0)
 
 

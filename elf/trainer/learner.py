@@ -1,94 +1,83 @@
-"""The device's side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for.
-
-`accumulation.mode: auto`, which is `whole` for a loss that mixes rows, and otherwise `fused`.
-
-A run looks once, and its checkpoints keep the answer, so that no restart and no other device can choose otherwise.
-"""
+"""The devices' side of a run: the state's shapes, the optimizer and the step. Nothing is compiled until asked for."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from elf import console, selectors, trees
 from elf.cluster import sharding
 from elf.config.schema import Timeline
+from elf.data.feed import Chunk
 from elf.diagnostics import mixing, not_finite, programs
 from elf.diagnostics.mixing import Mixing
+from elf.diagnostics.steps import Norms
 from elf.errors import ConfigError, listing, on_all_hosts, under
 from elf.flax_task.task import casts_inputs, keeps_inputs_in_float32, refuse_rounded_inputs, set_strict
-from elf.optim import phases
+from elf.metrics import step_means
 from elf.optim.config import OptimizerConfig
-from elf.optim.optimizer import Optimizer, make_optimizer
-from elf.optim.phases import Phase
+from elf.optim.lora import Lora
+from elf.optim.optimizer import Optimizer, Phase, joined, make_optimizer, make_phases
 from elf.rundir import weights
 from elf.rundir.manifest import RunInfo
-from elf.step import debugging, rewriting
-from elf.step.guard import Guard
-from elf.step.initial import Constants, Initializer, Lora, frozen_state_names
+from elf.step import compiler, rewriting
+from elf.step.guard import Guard, GuardState
+from elf.step.initial import Constants, Initializer, frozen_state_names
 from elf.step.loss import Objective
-from elf.step.state import REFERENCE, Average, PowerAverage, Reference, TrainState
-from elf.step.train import Carry, TrainStep
+from elf.step.state import REFERENCE, Average, KeyUse, PowerAverage, Reference, TrainState, derive_key
+from elf.step.train import Carry, Statistics, TrainStep
 from elf.task import Batch, NewRows, NoReferenceError, Task, Variables
 from elf.trainer import state_arrays
 from elf.trainer.config import Config
 from elf.trainer.step_program import StepProgram
 
+_MOST_BYTES_TO_COPY = 2**28
+_MIXES = "the loss of a row depends on the other rows, as a contrastive loss does"
 
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Learner:
-    """It puts the task, the optimizer and the mesh together, from shapes alone."""
+    """Puts the task, the optimizer and the mesh together, from shapes alone. `dataclasses.replace` makes another."""
 
-    def __init__(
-        self,
-        config: Config,
-        task: Task,
-        timeline: Timeline,
-        mesh: Mesh,
-        first_batch: Batch,
-        stored_roles: Mapping[str, Any],
-        new_rows: NewRows,
-        *,
-        strict: bool = True,
-        device_bytes: int | None = None,
-    ) -> None:
-        """`stored_roles` replace the guessed ones, so that a better guess never changes a run midway.
+    config: Config
+    task: Task
+    timeline: Timeline
+    mesh: Mesh
+    first_batch: Batch
+    stored_roles: Mapping[str, Any]
+    """They replace the guessed roles of the parameters, so that a better guess never changes a run midway."""
+    new_rows: NewRows
+    strict: bool = True
+    """Whether a doubtful setting or value is refused. Otherwise it gets a warning."""
+    device_bytes: int | None = None
+    """How much memory JAX may use on each device, if the devices say so."""
 
-        A resume is not `strict`. It warns of what a new run would refuse, and goes on.
-        """
-        self.mesh = mesh
+    def __post_init__(self) -> None:
+        config, task, timeline, mesh = self.config, self.task, self.timeline, self.mesh
         self.platform: str = mesh.devices.flat[0].platform
-        self.device_bytes = device_bytes
-        """How much memory JAX may use on each device, if the devices say so."""
-        self.first_batch = first_batch
-        self.config = config
-        self.task = task
-        self.timeline = timeline
-        self._stored_roles = stored_roles
-        self._new_rows = new_rows
-        self._is_strict = strict
         self._precision = config.arithmetic
         self._programs: dict[Any, StepProgram] = {}
 
-        set_strict(task, strict=strict)
-        self.initializer = Initializer(task, config.seed, mesh, first_batch, config.phase_names)
-        if not (config.init or stored_roles):  # Neither other weights nor a checkpoint will give it values.
+        set_strict(task, strict=self.strict)
+        self.initializer = Initializer(task, config.seed, mesh, self.first_batch, config.phase_names)
+        if not (config.init or self.stored_roles):  # Neither other weights nor a checkpoint will give it values.
             self.initializer.check_filled(())
         variables = self.initializer.shapes
 
         parameters = selectors.describe_parameters(variables["params"], task.owners())
-        self.task_parameters = selectors.with_roles(parameters, task.roles, stored_roles)
+        self.task_parameters = selectors.with_roles(parameters, task.roles, self.stored_roles)
         """The model's own parameters, without any adapters."""
         with under("lora"):
-            self.lora = Lora(config.lora, self.task_parameters, new_rows) if config.lora else None
+            self.lora = Lora(config.lora, self.task_parameters, self.new_rows) if config.lora else None
         self.phases = self._make_phases(variables["params"])
-        self.optimizer = phases.joined(self.phases, config.optimizer)
-        self.trainable_names = sorted(name for phase in self.phases for name in phase.trainable_names)
+        self.optimizer = joined(self.phases, config.optimizer)
         self._decays = None
         if config.ema:
             with under("ema"):
@@ -106,7 +95,7 @@ class Learner:
         adapted = {p.name for p in self.lora.adapted} if self.lora else ()
         frozen_state = frozen_state_names(variables, frozen, adapted)
         self.objective = Objective(
-            task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names, strict=strict
+            task, dtype, timeline.total_steps, frozen_state, sources, config.phase_names, strict=self.strict
         )
         try:
             self._make_step(keeps_reference=False)
@@ -132,7 +121,7 @@ class Learner:
 
     @property
     def abstract_carry(self) -> Carry:
-        guard_state = self.train_step.guard.initial_state(0)
+        guard_state = self.train_step.guard.initial_state()
         return Carry(self.abstract_state, sharding.abstract(guard_state, sharding.replicated(self.mesh)))
 
     @property
@@ -141,20 +130,19 @@ class Learner:
         groups = self.config.batch_size // sharding.row_shards(self.mesh) // self.task.row_group
         return [count for count in range(1, groups + 1) if groups % count == 0]
 
-    @functools.cached_property
-    def traced_loss(self) -> Any:
-        """The jaxpr of each phase's loss on one micro-batch. Its last inputs are the arrays of the batch."""
+    def trace_loss(self) -> Any:
+        """Returns the jaxpr of each phase's loss on one micro-batch. Its last inputs are the arrays of the batch."""
         loss = functools.partial(self.objective.trial, rows=self.config.micro_batch_size)
         with self.context(), jax.disable_jit(False):
             return jax.make_jaxpr(loss)(self.abstract_state, self.constants.shapes, self.first_batch)
 
     def check_rounding(self) -> None:
         """Refuses variables, constants and inputs that lose their values in the run's types. It uses the devices."""
-        strict = self._is_strict
+        strict = self.strict
         self.initializer.refuse_narrowed(strict=strict)
         self.constants.refuse_narrowed(strict=strict)
         dtype = self._precision.dtype
-        if dtype != jnp.float32 and casts_inputs(self.task) and not debugging.is_eager():
+        if dtype != jnp.float32 and casts_inputs(self.task) and not compiler.is_eager():
             with self.context():
                 refuse_rounded_inputs(self._loss_without_weights, self.first_batch, dtype, strict=strict)
 
@@ -164,7 +152,7 @@ class Learner:
         `given` are the names of the arrays that `init.from` gives.
         """
         trained = {*given, *self.initializer.unread}
-        if not (self.lora and trained and self._is_strict):
+        if not (self.lora and trained and self.strict):
             return
         freeze = self.config.optimizer.freeze
         meant = selectors.matching(freeze, self.task_parameters) if freeze else set()
@@ -180,16 +168,33 @@ class Learner:
         accumulation = self.config.accumulation.model_copy(update={"steps": micro_batches})
         config = self.config.model_copy(update={"accumulation": accumulation})
         batch = sharding.abstract(self.first_batch, sharding.rows_sharding(mesh))
-        roles, rows = self._stored_roles, self._new_rows
-        return Learner(config, self.task, self.timeline, mesh, batch, roles, rows, strict=self._is_strict)
+        return dataclasses.replace(self, config=config, mesh=mesh, first_batch=batch, device_bytes=None)
 
-    def with_config(self, config: Config) -> "Learner":
-        """Returns the learner for a config that differs only in `accumulation.mode`. It shares the constants."""
-        learner = copy.copy(self)
-        learner.config = config
-        learner.train_step = dataclasses.replace(self.train_step, accumulation=config.accumulation)
+    def for_whole_batch(self, state: TrainState) -> "Learner | None":
+        """Returns a learner for `accumulation.mode: whole`, if the loss mixes rows. Every host must call this."""
+        config = self.config
+        with self.context():
+            inputs = state, self.constants.arrays, self.first_batch
+            found = mixing.find(self.objective, self._precision, *inputs, config.micro_batch_size)
+        if found is Mixing.NONE:
+            return None
+        learner = copy.copy(self)  # It shares the constants, and takes the same states.
+        learner.config = with_accumulation_mode(config, mixes_rows=True)
+        learner.train_step = dataclasses.replace(self.train_step, accumulation=learner.config.accumulation)
         learner._programs = {}
-        learner.trace_step(self.first_batch)  # It raises if the task cannot run in that mode.
+        try:
+            if found is Mixing.IN_MODEL:
+                raise ConfigError(
+                    "The model itself compares the rows, and it is split in every mode. Do so in the loss."
+                )
+            learner.trace_step(self.first_batch)
+        except ConfigError as error:
+            problem = (
+                f"{_MIXES}, so it needs all {config.batch_size} rows at once. {error.problem} If it is meant to see "
+                f"only the {config.micro_batch_size} rows of a micro-batch, set this key to fused."
+            )
+            raise on_all_hosts(ConfigError(problem, "accumulation.mode")) from None
+        console.say(f"accumulation.mode is whole, since {_MIXES}.")
         return learner
 
     @contextlib.contextmanager
@@ -212,15 +217,38 @@ class Learner:
         with self.initializer.context():
             return program(self.first_batch, placed, pretrained)
 
-    def trace_gradient(self, micro_batch: Batch, device: AbstractDevice | None = None) -> Any:
-        """Traces one micro-batch's gradient. With `device`, the task is told that the mesh has such devices."""
-        mesh = self.mesh.abstract_mesh
-        arguments = self.abstract_state, self.constants.shapes, micro_batch
-        if device:
-            mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
-            arguments = sharding.abstract(arguments, NamedSharding(mesh, PartitionSpec()))
-        with self.context(), jax.sharding.use_abstract_mesh(mesh):
-            return jax.make_jaxpr(self.train_step.micro_gradient)(*arguments)
+    def adopt(self, state: TrainState) -> TrainState:
+        """Returns the arrays of another learner's state as a state of this one, whose static fields are its own."""
+        adopted: TrainState = jax.tree.unflatten(jax.tree.structure(self.abstract_state), jax.tree.leaves(state))
+        return adopted
+
+    def on_devices(self, state: GuardState) -> GuardState:
+        return jax.tree.map(lambda x: sharding.place(x, sharding.replicated(self.mesh)), state)
+
+    def dry_run(
+        self, state: TrainState, chunk: Chunk, step: int, *, is_shared: bool = False
+    ) -> tuple[TrainState, Statistics | None]:
+        """Measures a state on the batch of this step. The statistics are None if the loss cannot run without training.
+
+        The program takes the state's buffers, so go on with the state that this returns. A small state is copied first.
+        A large one is not measured if it `is_shared` with a caller who may still read it.
+        """
+        program = self.program(chunk.batches)
+        is_small = sum(array.nbytes for array in jax.tree.leaves(state)) <= _MOST_BYTES_TO_COPY
+        if (is_shared and not is_small) or not program.compile_probe():
+            return state, None
+        guard_state = self.on_devices(self.train_step.guard.initial_state())
+        carry = Carry(jax.tree.map(_copy, state) if is_small else state, guard_state)
+        row = step - 1 - chunk.steps.start
+        carry, statistics, _ = program(carry, chunk.batches, range(row, row + 1), dry_run=True)
+        return state if is_small else carry.state, jax.tree.map(operator.itemgetter(row), sharding.to_host(statistics))
+
+    def losses_and_norms(self, statistics: Statistics) -> list[float]:
+        """Returns the numbers of a probe: each phase's loss and gradient norm."""
+        return [float(step_means(statistics.meters[name])) for name in self.objective.losses_and_norms]
+
+    def norms(self, selector: Any) -> Norms:
+        return Norms(self.train_step, self.optimizer.grouping.parameters, selector)
 
     def find_not_finite(self, state: TrainState, batch: Batch) -> not_finite.Origin | None:
         """Returns the operation that has made a skipped step's loss, gradients or model state not finite.
@@ -237,7 +265,7 @@ class Learner:
         inputs = {"batch": batch, "constants": self.constants.arrays, "state": state}
         rows = self.config.batch_size // self.config.accumulation.loss_calls
         loss = functools.partial(self.objective.trial, rows=rows)
-        with self.context(), jax.disable_jit(False), debugging.unchecked():
+        with self.context(), jax.disable_jit(False), compiler.unchecked():
             forward = jax.make_jaxpr(loss)(state, self.constants.arrays, batch)
             return not_finite.find(judged, inputs, forward)
 
@@ -246,10 +274,9 @@ class Learner:
         self._keeps_reference = keeps_reference
         self.abstract_state = self._with_shardings(jax.eval_shape(self._new_state, self.initializer.shapes))
         """The state's shapes, types and shardings."""
-        shardings = jax.tree.map(lambda shape: shape.sharding, self.abstract_state)
         guard = Guard(self.config.guard, self.objective.prefixes)
-        self.train_step = TrainStep(self.objective, self.phases, self.config.accumulation, guard, shardings)
-        if not debugging.is_eager():
+        self.train_step = TrainStep(self.objective, self.phases, self.config.accumulation, guard, self.abstract_state)
+        if not compiler.is_eager():
             self.trace_step(self.first_batch)
 
     def _make_phases(self, params: trees.Tree) -> list[Phase]:
@@ -262,12 +289,12 @@ class Learner:
         def make(section: OptimizerConfig, left_alone: frozenset[str]) -> Optimizer:
             if section.name == "muon" and section.options["ns_dtype"] is None:
                 section = section.model_copy(update={"ns_dtype": self._precision.name})
-            return make_optimizer(section, params, parameters, self.timeline, left_alone, strict=self._is_strict)
+            return make_optimizer(section, params, parameters, self.timeline, left_alone, strict=self.strict)
 
-        return phases.make_phases(self.config.phases, self.config.optimizer, parameters, frozen, make)
+        return make_phases(self.config.phases, self.config.optimizer, parameters, frozen, make)
 
     def _check_rows_train(self) -> None:
-        if self._is_strict and not self.lora and (frozen := self._new_rows.keys() & self.optimizer.grouping.frozen):
+        if self.strict and not self.lora and (frozen := self.new_rows.keys() & self.optimizer.grouping.frozen):
             raise ConfigError(
                 f"it selects {listing(sorted(frozen))}, where the embeddings of some of the data's tokens were never "
                 "trained. Leave that out, or use `lora`, which trains those rows alone.",
@@ -275,7 +302,9 @@ class Learner:
             )
 
     def _with_adapters(self, params: trees.Tree) -> trees.Tree:
-        return self.lora.attach(params, jax.random.key(self.config.seed)) if self.lora else params
+        if not self.lora:
+            return params
+        return self.lora.attach(params, derive_key(jax.random.key(self.config.seed), KeyUse.ADAPTER))
 
     def _new_state(self, variables: Variables) -> TrainState:
         ema = self.config.ema
@@ -316,9 +345,6 @@ class Learner:
         return self.objective.trial(state, constants, batch, rows=trees.row_count(batch))
 
 
-_MIXES = "the loss of a row depends on the other rows, as a contrastive loss does"
-
-
 def known_mixing(run: RunInfo) -> bool | None:
     """Returns whether a stored run needs the whole batch, or None if that is open. A mode that it has used stands."""
     stored = run.config["accumulation"]
@@ -334,32 +360,9 @@ def with_accumulation_mode(config: Config, mixes_rows: bool | None) -> Config:
     return config.model_copy(update={"accumulation": config.accumulation.model_copy(update={"mode": "whole"})})
 
 
-def is_accumulation_open(config: Config) -> bool:
-    """Returns whether the config leaves a choice for `choose_accumulation`. Under `jax.disable_jit` there is none."""
-    return config.accumulation.mode == "auto" and config.accumulation.steps > 1 and not debugging.is_eager()
-
-
-def choose_accumulation(learner: Learner, state: TrainState) -> Learner:
-    """Returns a learner for `whole` if the loss mixes rows, and otherwise the same one. Every host must call this."""
-    config = learner.config
-    with learner.context():
-        inputs = state, learner.constants.arrays, learner.first_batch
-        found = mixing.find(learner.objective, config.arithmetic, *inputs, config.micro_batch_size)
-    if found is Mixing.NONE:
-        return learner
-    if found is Mixing.IN_MODEL:
-        raise _refusal(config, "The model itself compares the rows, and it is split in every mode. Do so in the loss.")
-    try:
-        learner = learner.with_config(with_accumulation_mode(config, mixes_rows=True))
-    except ConfigError as error:
-        raise _refusal(config, error.problem) from None
-    console.say(f"accumulation.mode is whole, since {_MIXES}.")
-    return learner
-
-
-def _refusal(config: Config, obstacle: str) -> ConfigError:
-    problem = (
-        f"{_MIXES}, so it needs all {config.batch_size} rows at once. {obstacle} "
-        f"If it is meant to see only the {config.micro_batch_size} rows of a micro-batch, set this key to fused."
-    )
-    return on_all_hosts(ConfigError(problem, "accumulation.mode"))
+def _copy(array: jax.Array) -> jax.Array:
+    """Unlike `jnp.copy`, this compiles nothing."""
+    if trees.is_key(array):  # `device_put` would give a key's own buffer back.
+        return jax.random.wrap_key_data(_copy(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+    copied: jax.Array = jax.device_put(array, array.sharding, may_alias=False)
+    return copied

@@ -5,34 +5,25 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from elf.cluster import distributed
+from elf.cluster.signals import StopSignals
 from elf.errors import ConfigError, RunError, during, on_all_hosts, suggest, warn
-from elf.metrics import Mean, Meter, Meters, MetricAccumulator, Metrics, Total, compute
+from elf.metrics import Mean, Meters, MetricAccumulator, Metrics, Total, compute
 from elf.monitor.progress import Progress, Throughput
 from elf.monitor.writers import TensorBoardWriter, WandbWriter, Writer
 from elf.rundir import records
-from elf.rundir.manifest import Manifest
 from elf.rundir.records import MetricsLog
 from elf.rundir.workdir import Workdir
 from elf.step.loss import source_loss_name
 from elf.step.state import TrainState
 from elf.storage import access, files
 from elf.trainer.build import Job
-from elf.trainer.dispatch import Span
+from elf.trainer.dispatch import Dispatcher
 from elf.trainer.evaluate import checked_metrics, summarize
+from elf.trainer.parts import Parts, Skip, Span
 
 
 @dataclasses.dataclass
-class Additions:
-    """The values that the user's loop adds to a record."""
-
-    values: Metrics = dataclasses.field(default_factory=dict)
-    is_open: bool = True
-
-
-@dataclasses.dataclass(frozen=True)
 class Record:
     """The state and the metrics of one step, as `elf.iterate` yields them."""
 
@@ -42,7 +33,8 @@ class Record:
     """The state after that step. It is valid only until the next record, since training reuses its buffers."""
     metrics: Metrics
     """What the run logs at this step, by names such as `train/loss` and `eval/ema/loss`."""
-    _additions: Additions = dataclasses.field(default_factory=Additions, repr=False)
+    _added: Metrics = dataclasses.field(default_factory=dict, repr=False)
+    _is_open: bool = dataclasses.field(default=True, repr=False)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Adds your own values to this step's logs, and returns nothing. Call it before you take the next record.
@@ -50,7 +42,7 @@ class Record:
         `values` maps names to numbers, texts or images. A name must not be `step`, `samples` or one of the record's
         `metrics`, and must not start with `perf/`.
         """
-        if not self._additions.is_open:
+        if not self._is_open:
             raise ConfigError(f"the logs of step {self.step} are closed. Call `record.log` before the next record.")
         checked = checked_metrics("the call of `record.log`", values)
         for name in checked:
@@ -58,31 +50,42 @@ class Record:
                 raise ConfigError(f"`record.log` got the name {name!r}. A name must be text.")
             if name in ("step", "samples", *self.metrics) or name.startswith("perf/"):
                 raise ConfigError(f"elf logs its own {name!r}. Give `record.log` another name.")
-        self._additions.values |= checked
+        self._added |= checked
 
 
 class Logger:
     """A record is pending from when its step is collected until it is written. A checkpoint stores the pending ones."""
 
-    def __init__(self, job: Job, workdir: Workdir, throughput: Throughput, progress: Progress) -> None:
-        """It writes nothing until `open`, which only the primary host calls."""
-        self.accumulator = MetricAccumulator()
+    def __init__(
+        self, job: Job, parts: Parts, workdir: Workdir, dispatcher: Dispatcher, speed: Throughput, progress: Progress
+    ) -> None:
         self._job = job
+        self._parts = parts
+        self._sums = parts.metrics
         self._workdir = workdir
-        self._throughput = throughput
+        self._dispatcher = dispatcher
+        self._throughput = speed
         self._progress = progress
         self._writers: list[Writer] = []
         self._metrics_log: MetricsLog | None = None
+        """Only the primary host has one, and only that host writes."""
         self._write_failure: RunError | None = None
-        self._source_losses = [source_loss_name(source.name) for source in job.config.data.mixture]
 
-    def open(self, step: int) -> None:
-        """Opens the run's own logs, and drops what they hold from after this step."""
-        local = self._workdir.local
-        self._metrics_log = MetricsLog(local.metrics_file, step)
-        records.drop_after(local.skipped_file, step)
-        if self._job.config.log.tensorboard:
-            self._writers.append(TensorBoardWriter(local.tensorboard, self.last_record["step"] + 1))
+    def open(self, signals: StopSignals) -> None:
+        """Takes the logs back to the run's checkpoint, and leaves pending what they lack. Every host must call this."""
+        job, local = self._job, self._workdir.local
+        with distributed.barrier(signals):
+            if distributed.is_primary():
+                self._metrics_log = MetricsLog(local.metrics_file, job.start.saved_step)
+                records.drop_after(local.skipped_file, job.start.saved_step)
+                if job.config.log.tensorboard:
+                    self._writers.append(TensorBoardWriter(local.tensorboard, self.last_record["step"] + 1))
+        last_logged, sums = distributed.broadcast(self.last_record["step"]), self._sums.accumulator
+        pending = [record for record in sums.pending if job.start.is_resume and record.step > last_logged]
+        sums = dataclasses.replace(sums, pending=tuple(pending))
+        if last_logged < sums.step == job.timeline.total_steps and not sums.is_pending(sums.step):
+            sums = sums.with_pending_record(ends_window=True)  # The run has been shortened to end here.
+        self._sums.accumulator = sums
 
     def open_wandb(self) -> None:
         """A resume goes on without it if it cannot start, since nobody may be there to start the run again."""
@@ -98,7 +101,7 @@ class Logger:
                 folder=workdir.scratch,
             )
         except ConfigError as error:
-            if not job.is_resume:
+            if not job.start.is_resume:
                 raise
             warn(f"{error.problem} The run goes on without it until its next start.")
         else:
@@ -108,63 +111,49 @@ class Logger:
         for writer in self._writers:
             writer.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        return _sums_to_json(self.accumulator)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes the sums, with those of the pending records that the log still lacks. Every host must call this."""
-        saved = _sums_from_json(state)
-        last_logged = distributed.broadcast(self.last_record["step"])
-        pending = [record for record in saved.pending if self._job.is_resume and record.step > last_logged]
-        self.accumulator = dataclasses.replace(saved, pending=tuple(pending))
-        was_shortened_to_end_here = last_logged < saved.step == self._job.timeline.total_steps
-        if was_shortened_to_end_here and not self.accumulator.is_pending(saved.step):
-            self.accumulator = self.accumulator.with_pending_record(ends_window=True)
-
     @property
     def last_record(self) -> Mapping[str, Any]:
         return self._metrics_log.last if self._metrics_log else {"step": 0}
 
-    def add(self, span: Span, data_metrics: Mapping[str, float]) -> None:
-        """Takes in some more steps. `data_metrics` are those of the last one."""
+    def add(self, span: Span) -> None:
+        """Takes in some more steps, which the parts have seen."""
         step, statistics, triggers = span.last_step, span.statistics, self._job.triggers
-        latest = {**data_metrics, **span.hyperparameters}
-        self.accumulator = self.accumulator.add(statistics.meters, span.is_accepted, int(statistics.streak[-1]), latest)
+        latest = span.values | {name: value for part in self._parts for name, value in part.metrics().items()}
+        sums = self._sums.accumulator.add(statistics.meters, span.is_accepted, int(statistics.streak[-1]), latest)
         self._throughput.start(step)
-        self._progress.update_bar(
-            step,
-            loss=span.losses[-1],
-            mean_loss=float(self.accumulator.window["loss"].compute()),
-            learning_rate=span.hyperparameters["train/learning_rate"],
-        )
+        mean_loss = float(sums.window["loss"].compute())
+        self._progress.update_bar(step, span.losses[-1], mean_loss, span.values["train/learning_rate"])
         if step in triggers.log or triggers.evaluates(step):
-            self.accumulator = self.accumulator.with_pending_record(ends_window=step in triggers.log)
+            sums = sums.with_pending_record(ends_window=step in triggers.log)
+        self._sums.accumulator = sums
 
     def awaits_evaluation(self, step: int) -> bool:
-        return self._job.triggers.evaluates(step) and self.accumulator.is_pending(step)
+        return self._job.triggers.evaluates(step) and self._sums.accumulator.is_pending(step)
 
-    def log_before(self, step: int, steps_done: int) -> None:
+    def log_before(self, step: int) -> None:
         """Writes the pending records of the steps before this one."""
-        while self.accumulator.pending and self.accumulator.pending[0].step < step:
-            self._log_oldest({}, steps_done)
-            self.end_record({})
+        while (pending := self._sums.accumulator.pending) and pending[0].step < step:
+            self._log_oldest({})
+            self.end_record()
 
-    def log(self, step: int, scores: Metrics, steps_done: int) -> Metrics:
+    def log(self, step: int, scores: Metrics) -> Metrics:
         """Writes all pending records, and returns that of this step if it has one. `scores` are its evaluation.
 
         `end_record` must follow.
         """
-        self.log_before(step, steps_done)
-        if not self.accumulator.pending:
+        self.log_before(step)
+        if not self._sums.accumulator.pending:
             return {}
-        metrics = self._log_oldest(scores, steps_done)
+        metrics = self._log_oldest(scores)
         self._check_watched_metrics(step, metrics)
         return metrics
 
-    def end_record(self, more: Metrics) -> None:
-        """Completes the newest record. `more` is what the user's own loop has added to it."""
-        if self._metrics_log and more:
-            self._write(self._metrics_log.last["step"], more, is_addition=True)
+    def end_record(self, shown: Record | None = None) -> None:
+        """Completes the newest record, with what the user's own loop has added to the one that it was `shown`."""
+        if shown:
+            shown._is_open = False
+            if shown._added:
+                self._write(shown.step, shown._added, is_addition=True)
         for writer in self._writers:
             writer.end_record()
         if self._metrics_log:
@@ -178,14 +167,14 @@ class Logger:
             for writer in self._writers:
                 writer.write(step, {"samples": drawn})
 
-    def add_skip(self, step: int, reason: str) -> None:
+    def add_skip(self, skip: Skip) -> None:
         if self._metrics_log:
             self._workdir.check_before_logging()
-            records.append(self._workdir.local.skipped_file, {"step": step, "reason": reason})
+            records.append(self._workdir.local.skipped_file, {"step": skip.step, "reason": skip.reason})
 
     def end_window(self) -> None:
         """Gives the present step's pending record the training metrics too, since no other record will follow."""
-        self.accumulator = self.accumulator.with_window_in_last_record()
+        self._sums.accumulator = self._sums.accumulator.with_window_in_last_record()
 
     def sync(self) -> None:
         """Flushes the records to the disk, before the checkpoint that follows them. The Saver does any upload."""
@@ -193,14 +182,15 @@ class Logger:
             self._workdir.check_before_logging()
             self._metrics_log.sync()
 
-    def _log_oldest(self, scores: Metrics, steps_done: int) -> Metrics:
-        record = self.accumulator.pending[0]
+    def _log_oldest(self, scores: Metrics) -> Metrics:
+        record = self._sums.accumulator.pending[0]
         metrics = self._training_metrics(record) | scores
         # A step with only samples gets a line too, since a resume keeps the events of the steps that the log has.
         if metrics or record.step in self._job.triggers.sample:
-            metrics |= self._throughput.metrics(steps_done, _tokens_per_step(record, self._job.config.phase_names))
+            tokens = _tokens_per_step(record, self._job.config.phase_names)
+            metrics |= self._throughput.metrics(self._dispatcher.steps_done, tokens)
             self._write(record.step, metrics)
-        self.accumulator = self.accumulator.without_oldest_record()
+        self._sums.accumulator = self._sums.accumulator.without_oldest_record()
         self._workdir.check_link()
         self._progress.show_record(record.step, metrics)
         return metrics
@@ -232,7 +222,8 @@ class Logger:
         job = self._job
         means = compute(self._without_idle_phases(record.window))
         grad_norm = means.pop("grad_norm", None)
-        by_source = {name: means.pop(name) for name in self._source_losses if name in means}
+        source_losses = (source_loss_name(source.name) for source in job.config.data.mixture)
+        by_source = {name: means.pop(name) for name in source_losses if name in means}
         with during(f"summarizing step {record.step}"):
             values = summarize(job.task, means, job.config.phase_names)
         if grad_norm is not None:  # With phases, it is the first one's.
@@ -275,10 +266,6 @@ class Logger:
         return f"train/{phase}/loss" not in metrics
 
 
-def saved_sums(checkpoint: Manifest) -> MetricAccumulator:
-    return _sums_from_json(checkpoint.state_dicts["metrics"])
-
-
 def _steps_counted(window: Meters, prefix: str) -> float:
     """Returns how many steps the sums cover. Each that was not skipped adds a gradient's norm of weight 1."""
     grad_norm = window.get(f"{prefix}grad_norm")
@@ -292,37 +279,3 @@ def _tokens_per_step(record: MetricAccumulator, phases: Sequence[str]) -> float 
     if not isinstance(tokens, Total) or tokens.shape or not steps:
         return None
     return tokens.compute() / steps
-
-
-def _sums_to_json(accumulator: MetricAccumulator) -> dict[str, Any]:
-    return {
-        "step": accumulator.step,
-        "window": {name: _meter_to_json(meter) for name, meter in accumulator.window.items()},
-        "latest": accumulator.hyperparameters,
-        "skipped": accumulator.skipped,
-        "streak": accumulator.streak,
-        "worst": accumulator.worst,
-        "pending": [_sums_to_json(record) for record in accumulator.pending],
-    }
-
-
-def _sums_from_json(stored: Mapping[str, Any]) -> MetricAccumulator:
-    return MetricAccumulator(
-        step=stored["step"],
-        window={name: _meter_from_json(sums) for name, sums in stored["window"].items()},
-        hyperparameters=stored["latest"],
-        skipped=stored["skipped"],
-        streak=stored["streak"],
-        worst=tuple(stored["worst"]) if stored["worst"] else None,
-        pending=tuple(_sums_from_json(record) for record in stored["pending"]),
-    )
-
-
-def _meter_to_json(meter: Meter) -> dict[str, Any]:
-    return {name: np.asarray(sums).tolist() for name, sums in vars(meter).items() if name != "shape"}
-
-
-def _meter_from_json(sums: Mapping[str, Any]) -> Meter:
-    if "weight" in sums:
-        return Mean(**sums)
-    return Total(np.float64(sums["high"]), np.float64(sums["low"]), np.shape(sums["low"]))

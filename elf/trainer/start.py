@@ -1,232 +1,273 @@
-"""Gets a job ready for the loop: it restores the state, checks it, opens the run's directory and makes the parts."""
+"""Gets a job ready for the loop: it restores the state, checks the task, and opens the run's directory."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from elf import console
+import jax
+
+from elf import console, trees
 from elf.cluster import distributed, malloc
 from elf.cluster.signals import StopSignals
-from elf.data.feed import Chunks
-from elf.diagnostics import programs
+from elf.data.config import FROM_PYTHON
+from elf.data.examples import digest_examples
+from elf.diagnostics import out_of_memory, overview, programs
+from elf.errors import under
 from elf.monitor.progress import Profiler, Progress, Stopwatch, Throughput, peak_flops
+from elf.optim import schedules
 from elf.redaction import redacted
-from elf.rundir.best import Scoreboard
-from elf.rundir.manifest import RunInfo
-from elf.rundir.saver import Saver
+from elf.rundir import checkpoints
+from elf.rundir.checkpoints import read_manifest, read_on_all_hosts
+from elf.rundir.differences import differences
+from elf.rundir.directory import StepDir
+from elf.rundir.manifest import Manifest, RunInfo
+from elf.rundir.saver import Saver, Scoreboard
+from elf.rundir.warm_start import warm_start
 from elf.rundir.workdir import Workdir
+from elf.step import compiler
 from elf.step.state import TrainState
 from elf.task import tasks_within
-from elf.trainer import changes, out_of_memory, overview, resume
-from elf.trainer.build import Job
-from elf.trainer.changes import Comparison
-from elf.trainer.datasets import FROM_PYTHON
+from elf.trainer import state_arrays
+from elf.trainer.build import Job, check_fit, make_evaluator
 from elf.trainer.dispatch import Dispatcher
-from elf.trainer.health import EarlyStopping, GuardMemory, Health
-from elf.trainer.learner import choose_accumulation, is_accumulation_open
 from elf.trainer.log import Logger
 from elf.trainer.loop import Run
-from elf.trainer.probe import Prober
-from elf.trainer.resume import Restored, read_initial_weights, restore
-from elf.trainer.save import Checkpointer, Stateful
+from elf.trainer.parts import Parts
 
 
 def start(job: Job, workdir: Workdir, signals: StopSignals, stopwatch: Stopwatch, stack: contextlib.ExitStack) -> Run:
-    """Returns the run, whose parts `stack` closes. Every host must call this."""
-    rundir = workdir.rundir
+    """Returns the run, which `stack` closes. Every host must call this."""
     stack.callback(job.inputs.close)
     out_of_memory.check_state_fits(job.learner)
     if job.learner.platform == "cpu":
         malloc.keep_large_blocks()
+    background = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
 
-    # 1. Restore the state. The step compiles in the background, until something needs it.
+    # 1. Restore the state, while the step compiles in the background.
     with signals.interruptible(), distributed.barrier(signals):
-        initial_weights = {} if job.is_resume else read_initial_weights(job)
-    compiler = _Compiler(signals, stopwatch, stack)
-    compiler.begin(job)
-    with signals.interruptible(), stopwatch.timing("starting" if job.expected_step else "compiling"):
-        restored = restore(job, rundir, initial_weights=initial_weights)
+        initial_weights = read_initial_weights(job)
+    compiling = background.submit(job.program.compile)
+    with signals.interruptible(), stopwatch.timing("starting" if job.start.step else "compiling"):
+        job, state = restore(job, initial_weights)
         del initial_weights  # They may be large, and the devices have them now.
-        comparison = job.compare(restored.manifest, is_resume=job.is_resume)
-        constants = changes.digest_of_constants(job.learner.constants.arrays)
-    job.check_reaches(restored.step)
+    job.check_length()
     signals.check()  # A stop that broke off the restore must not pass for damage.
-    has_ended = bool(resume.early_stopping(job, comparison, rundir).reason_to_end)
-    is_finished = has_ended or restored.step == job.timeline.total_steps
-    steps = range(restored.step, restored.step if has_ended else job.triggers.stop)
+    steps = range(job.start.step, job.triggers.stop)
     if steps:
         with signals.interruptible(), stopwatch.timing("compiling"):
-            job = _with_chosen_accumulation(job, restored.state)
-        compiler.begin(job)
-        overview.show(job)
+            job = _with_chosen_accumulation(job, state, signals)
 
-    # 2. Check the task against the checkpoint. A refusal must come before anything is written.
-    state = restored.state
-    if restored.manifest:
-        compiler.wait(evaluates=bool(steps))
+    def compile_all(*, evaluates: bool) -> None:
+        """Every program is compiled before the first step, so that a stop never waits for that with steps unsaved."""
+        with signals.interruptible(), distributed.barrier(signals), stopwatch.timing("compiling"):
+            if evaluates:
+                job.evaluator.compile()
+            compiling.result()
+            job.program.compile_probe()
+
+    # 2. Check the task against the checkpoint, and restore the parts. A refusal comes before anything is written.
+    if job.start.checkpoint:
+        compile_all(evaluates=bool(steps))
         with signals.interruptible(), stopwatch.timing("starting"):
-            read_chunk = functools.partial(job.feed.last_chunk, comparison.data_state, restored.step)
-            info = job.compiled_info(constants)
-            prober = Prober(job.learner, restored.manifest, info, state, read_chunk)
-            comparison = resume.compare_task(job, info, comparison, prober)
-            state = prober.state
-        resume.refuse_changes(job, comparison, is_finished=is_finished)
-    changed = resume.history_entry(job, comparison)
+            state = job.comparison.check_task(
+                compiled_info(job), job.learner, job.feed, state, accepts_changes=job.accepts_changes
+            )
+    parts = Parts.restore(job)
+    has_ended = bool(parts.early_stopping.reason_to_end)
+    is_finished = has_ended or steps.start == job.timeline.total_steps
+    if not job.accepts_changes:
+        job.comparison.refuse_changes(is_finished=is_finished)
+    if has_ended:
+        steps = steps[:0]
+    if steps:
+        overview.show(job)
+        for part in parts:
+            part.begin()
 
     # 3. Open the directory, and take it back to the checkpoint.
-    saved_step = restored.step if job.is_resume else 0
-    progress = stack.enter_context(contextlib.closing(Progress(steps.start, job.timeline.total_steps)))
-    logger = Logger(job, workdir, Throughput(stopwatch, job.config.batch_size, _peak_steps_per_second(job)), progress)
-    stack.callback(logger.close)
     with distributed.barrier(signals):
         if distributed.is_primary():
             workdir.claim()
-            resume.show_start(job, comparison, rundir, steps, is_finished=is_finished)
-            _prepare_directory(job, workdir, restored, saved_step)
-            logger.open(saved_step)
+            _show_start(job, parts, steps, is_finished=is_finished)
+            _prepare_directory(job, workdir)
+    dispatcher = stack.enter_context(contextlib.closing(Dispatcher(job, state, parts, steps, signals, stopwatch)))
+    progress = stack.enter_context(contextlib.closing(Progress(steps.start, job.timeline.total_steps)))
+    throughput = Throughput(stopwatch, job.config.batch_size, _peak_steps_per_second(job))
+    logger = stack.enter_context(contextlib.closing(Logger(job, parts, workdir, dispatcher, throughput, progress)))
+    logger.open(signals)
 
-    # 4. Make the stateful parts. Checkpoints hold the state of each under its name.
-    chunks = stack.enter_context(contextlib.closing(Chunks(job.feed, steps)))
-    guard = GuardMemory(job.learner.train_step.guard)
-    health = Health(job, workdir.given, changed, has_steps=bool(steps))
-    early_stopping = EarlyStopping(job.config.stop)
-    parts: dict[str, Stateful] = {
-        "data": chunks,
-        "metrics": logger,
-        "guard": guard,
-        "health": health,
-        "divergence": health.divergence,
-        "early_stopping": early_stopping,
-    }
-    saved_states = resume.state_dicts(job, comparison, rundir, has_steps=bool(steps))
-    for name, part in parts.items():
-        if name in saved_states:
-            part.load_state_dict(saved_states[name])
-
-    # 5. Finish compiling, and note this start in the run's history.
-    has_work = bool(steps or logger.accumulator.pending or not job.is_resume)
-    compiler.wait(evaluates=has_work)
+    # 4. Finish compiling, and note this start in the run's history.
+    has_work = bool(steps or parts.metrics.accumulator.pending or not job.start.is_resume)
+    compile_all(evaluates=has_work)
+    jax.block_until_ready(state)  # This raises if there was no memory for it.
     if steps and (line := job.program.determinism.describe()):
         console.say(line)
-    dispatcher = Dispatcher(job.learner, state, guard.state, chunks, signals, stopwatch, job.norms)
-    info = resume.with_accepted_changes(job.compiled_info(constants), comparison)
+    job = dataclasses.replace(job, info=job.comparison.accepted(compiled_info(job)))
     with distributed.barrier(signals):
         if distributed.is_primary():
-            if job.is_resume and has_work:
-                _record_start(job, workdir, steps.start, changed, keeps_config=not steps)
-            elif changed:
+            if job.start.is_resume and has_work:
+                _record_start(job, workdir, keeps_config=not steps)
+            elif job.comparison.history_entry:
                 console.say("  No step is made, so the run keeps the config that trained it.")
             if has_work:
                 logger.open_wandb()
             workdir.push()
-        saver = _open_saver(job, workdir, info, comparison, stack)
+        saver = stack.enter_context(contextlib.closing(_open_saver(job, workdir)))
 
     traced_steps = job.triggers.profile if distributed.is_primary() else range(0)
-    profiler = stack.enter_context(contextlib.closing(Profiler(workdir.local.tensorboard, traced_steps)))
-    checkpointer = Checkpointer(
-        job=job,
-        info=info,
-        parts=parts,
-        dispatcher=dispatcher,
-        logger=logger,
-        saver=saver,
-        signals=signals,
-        stopwatch=stopwatch,
-    )
     return Run(
         job=job,
+        parts=parts,
         workdir=workdir,
-        signals=signals,
-        stopwatch=stopwatch,
-        chunks=chunks,
         dispatcher=dispatcher,
         logger=logger,
-        checkpointer=checkpointer,
         saver=saver,
-        profiler=profiler,
+        signals=signals,
+        stopwatch=stopwatch,
+        profiler=stack.enter_context(contextlib.closing(Profiler(workdir.local.tensorboard, traced_steps))),
         progress=progress,
-        early_stopping=early_stopping,
-        health=health,
-        guard=guard,
     )
 
 
-def _with_chosen_accumulation(job: Job, state: TrainState) -> Job:
-    """Returns the job with `accumulation.mode: auto` decided, which takes running the loss."""
-    if not (is_accumulation_open(job.config) and job.info.mixes_rows is None):
-        return job
-    learner = choose_accumulation(job.learner, state)
-    info = dataclasses.replace(job.info, mixes_rows=learner is not job.learner)
-    evaluator = job.evaluator if learner is job.learner else job.evaluator.with_config(learner.config)
-    return dataclasses.replace(job, config=learner.config, learner=learner, evaluator=evaluator, info=info)
+def restore(job: Job, initial_weights: Mapping[str, Any]) -> tuple[Job, TrainState]:
+    """Returns the state that the job starts with. It writes nothing, and every host must call it.
 
-
-class _Compiler:
-    """Compiles a job's step on a thread."""
-
-    def __init__(self, signals: StopSignals, stopwatch: Stopwatch, stack: contextlib.ExitStack) -> None:
-        self._signals = signals
-        self._stopwatch = stopwatch
-        self._thread = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "elf-compile"))
-
-    def begin(self, job: Job) -> None:
-        self._job = job
-        self._compiling = self._thread.submit(job.program.compile)
-
-    def wait(self, *, evaluates: bool) -> None:
-        """Every program is compiled before the first step, so that a stop never waits for that with steps unsaved."""
-        with self._signals.interruptible(), distributed.barrier(self._signals), self._stopwatch.timing("compiling"):
-            if evaluates:
-                self._job.evaluator.compile()
-            self._compiling.result()
-            self._job.program.compile_probe()
-
-
-def _prepare_directory(job: Job, workdir: Workdir, restored: Restored, saved_step: int) -> None:
-    """Writes the files that every run has, and clears what came after the step that the run has saved."""
-    if restored.manifest and job.is_resume:
-        workdir.write_config(redacted(restored.manifest.run.config), job.task.info, replace=False)
+    If the job's checkpoint is damaged, the state is that of an earlier one. So this also returns the job to go on with.
+    """
+    if job.start.checkpoint:
+        state, found = job.start.read(functools.partial(read_checkpoint, job))
+        job = job.starting_from(found)
     else:
-        _record_start(job, workdir, restored.step, {}, keeps_config=False)
+        state = job.learner.initial_state(initial_weights)
+    return with_constants_digest(job), state
+
+
+def read_checkpoint(job: Job, folder: StepDir) -> tuple[TrainState, Manifest]:
+    """Reads a checkpoint of this run, or one that it is forked from, straight to where the step needs each array."""
+    learner = job.learner
+    manifest = read_on_all_hosts(folder.path, distributed.all_gather, lambda: read_manifest(folder), same_files=True)
+    arrays = checkpoints.read_arrays(folder, manifest, check_fit(manifest, learner, job.start), distributed.all_gather)
+    state = state_arrays.from_arrays(arrays, manifest, learner.abstract_state, learner.optimizer.grouping)
+    if job.start.kind == "fork":  # A fork has its own seed.
+        make_key = jax.jit(jax.random.key, out_shardings=learner.abstract_state.dropout_rng.sharding)
+        state = state.replace(dropout_rng=make_key(job.config.seed))
+    return state, manifest
+
+
+def read_initial_weights(job: Job) -> dict[str, Any]:
+    """Returns the arrays that a run without a checkpoint takes from `init` and from a pretrained model."""
+    given = read_warm_start(job)
+    return given if job.start.checkpoint else given | job.learner.initializer.read_pretrained(unless=given)
+
+
+def read_warm_start(job: Job) -> dict[str, Any]:
+    """Returns the arrays of a warm start, checked against the model. It is empty for any other start."""
+    if job.start.checkpoint:
+        return {}
+    init, learner, given = job.config.init, job.learner, {}
+    if init:
+        with under("init"):
+            shapes, frozen_state = learner.initializer.shapes, learner.objective.frozen_state
+            given = warm_start(init, shapes, learner.task_parameters, frozen_state)
+    learner.check_lora_base(given)
+    return given
+
+
+def with_constants_digest(job: Job) -> Job:
+    """Puts the task's constants on the devices, and returns the job with their digest in its info."""
+    digest = digest_examples([checkpoints.checksums(trees.flatten(job.learner.constants.arrays))])[:16]
+    return dataclasses.replace(job, info=dataclasses.replace(job.info, constants=digest))
+
+
+def compiled_info(job: Job) -> RunInfo:
+    """Returns the job's info once its step is compiled, since that may have given up determinism."""
+    return dataclasses.replace(job.info, is_deterministic=job.program.determinism.is_on)
+
+
+def _with_chosen_accumulation(job: Job, state: TrainState, signals: StopSignals) -> Job:
+    """Returns the job with `accumulation.mode: auto` decided, which takes running the loss.
+
+    A run looks once, and its checkpoints keep the answer, so that no restart and no other device can choose otherwise.
+    """
+    accumulation = job.config.accumulation
+    if accumulation.mode != "auto" or accumulation.steps == 1 or job.info.mixes_rows is not None or compiler.is_eager():
+        return job
+    learner = job.learner.for_whole_batch(state)
+    job = dataclasses.replace(job, info=dataclasses.replace(job.info, mixes_rows=bool(learner)))
+    if not learner:
+        return job
+    evaluator = make_evaluator(learner, job.inputs, signals)
+    return dataclasses.replace(job, config=learner.config, learner=learner, evaluator=evaluator)
+
+
+def _show_start(job: Job, parts: Parts, steps: range, *, is_finished: bool) -> None:
+    """Says where the run starts from, and what has changed since that checkpoint."""
+    checkpoint, step = job.start.checkpoint, job.start.step
+    if job.start.is_resume:
+        finished = f"The run in {job.rundir} is already finished, at step {step}."
+        console.say(finished if is_finished else f"Resuming from step {step}.")
+        job.comparison.show()
+    else:
+        if job.rundir.history_file.exists():
+            console.say(f"The run in {job.rundir} has no checkpoint, so it starts over.")
+        if job.config.init:
+            console.say(f"Starting from {f'step {step}' if checkpoint else 'the weights'} of {job.config.init.source}.")
+    if not (checkpoint and steps):
+        return
+
+    # Evaluating a schedule compiles programs, which would slow every restart. So it is done only if it may differ.
+    schedule = job.learner.optimizer.grouping.learning_rate
+    is_from_config = schedules.is_built_in(schedule) and not job.config.optimizer.modifiers
+    last = parts.metrics.accumulator.hyperparameters.get("train/learning_rate")
+    may_jump = last is not None and (job.comparison.config_changes or not (is_from_config and job.start.is_resume))
+    if may_jump and not math.isclose(last or 0, float(schedules.at(schedule, step - 1)), rel_tol=1e-4):
+        console.say(f"  The learning rate jumps from {last:.4g} to {float(schedules.at(schedule, step)):.4g}.")
+    if moved := differences(checkpoint.run.platform, job.info.platform):
+        listed = ", ".join(f"{name}: {old} -> {new}" for name, (old, new) in moved.items())
+        console.say(f"  {listed}. The run goes on the same to rounding, not to the bit.")
+
+
+def _prepare_directory(job: Job, workdir: Workdir) -> None:
+    """Writes the files that every run has, and clears what came after the step that the run has saved."""
+    if job.start.is_resume:
+        workdir.write_config(redacted(job.start.own_config), job.task.info, replace=False)
+    else:
+        _record_start(job, workdir, keeps_config=False)
     for task in tasks_within(job.task):
-        workdir.keep_task_files(task.files_to_keep(), replace=not job.is_resume)
+        workdir.keep_task_files(task.files_to_keep(), replace=not job.start.is_resume)
     if job.info.config["task"]["name"] == FROM_PYTHON and (section := job.task.config_section()):
         workdir.keep_task_files({"task.json": json.dumps(section).encode()}, replace=True)
-    workdir.clear_after(saved_step, restored.damaged)
+    workdir.clear_after(job.start.saved_step, job.start.damaged)
     workdir.check_before_logging()
 
 
-def _record_start(job: Job, workdir: Workdir, step: int, changed: Mapping[str, Any], *, keeps_config: bool) -> None:
+def _record_start(job: Job, workdir: Workdir, *, keeps_config: bool) -> None:
     """Adds a line to the run's history, and stores the config."""
-    workdir.record_start(step, job.info, changed, overview.describe_groups(job.learner))
+    workdir.record_start(job.start.step, job.info, job.comparison.history_entry, overview.describe_groups(job.learner))
     if not keeps_config:
         workdir.write_config(job.info.config, job.task.info, replace=True)
 
 
-def _open_saver(
-    job: Job, workdir: Workdir, info: RunInfo, comparison: Comparison, stack: contextlib.ExitStack
-) -> Saver:
-    own_checkpoint = comparison.checkpoint if comparison.is_resume else None
-    scoreboard = Scoreboard(workdir.rundir, job.config.best if distributed.is_primary() else None, info)
+def _open_saver(job: Job, workdir: Workdir) -> Saver:
     compiled = job.program.compile()
     memory = compiled.memory_analysis() if compiled else None
-    saver = Saver(
+    return Saver(
         workdir.rundir,
         job.config.checkpoint,
         job.timeline,
-        own_checkpoint.step if own_checkpoint else 0,
-        scoreboard,
+        job.start.saved_step,
+        Scoreboard(workdir.rundir, job.config.best if distributed.is_primary() else None, job.info),
         workdir.check_owner,
         upload_logs=workdir.push,
-        resumed_from=own_checkpoint,
-        kept_steps=info.kept_steps,
+        resumed_from=job.start.checkpoint if job.start.is_resume else None,
+        kept_steps=job.info.kept_steps,
         step_bytes=memory.temp_size_in_bytes if memory else 0,
     )
-    return stack.enter_context(contextlib.closing(saver))
 
 
 def _peak_steps_per_second(job: Job) -> float | None:

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from elf import adapters, trees
 from elf.errors import ConfigError, listing
 from elf.optim.optimizer import Grouping, slot_names
-from elf.rundir.manifest import Manifest, StoredParameter
+from elf.rundir.manifest import Manifest, RunInfo, StoredParameter
 from elf.rundir.weights import POSTHOC_AVERAGES
-from elf.step.state import TrainState
+from elf.step.state import TrainState, average_names, variables
 
 
 def to_arrays(state: TrainState, grouping: Grouping) -> dict[str, Any]:
@@ -37,9 +37,27 @@ def to_snapshot(state: TrainState) -> dict[str, Any]:
     )
 
 
-def stored_parameters(grouping: Grouping) -> dict[str, StoredParameter]:
+def to_manifest(
+    step: int,
+    state: TrainState,
+    grouping: Grouping,
+    run: RunInfo,
+    state_dicts: Mapping[str, Any],
+    probe: list[float] | None = None,
+) -> Manifest:
+    """Returns what a checkpoint of this state stores beside its arrays."""
+    raw = variables(state, "raw")
     first_of_group = {name: group.names[0] for group in grouping.groups for name in group.names}
-    return {p.name: StoredParameter(p.role, first_of_group.get(p.name)) for p in grouping.parameters}
+    return Manifest(
+        step=step,
+        weights=["raw", *average_names(state)],
+        variables=[path for path, _ in trees.paths(raw)],
+        literal_keys=trees.literal_keys(raw),
+        parameters={p.name: StoredParameter(p.role, first_of_group.get(p.name)) for p in grouping.parameters},
+        run=run,
+        state_dicts=state_dicts,
+        probe=probe,
+    )
 
 
 def shardings_to_read(manifest: Manifest, abstract_state: TrainState, grouping: Grouping) -> dict[str, Any]:

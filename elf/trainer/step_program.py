@@ -6,9 +6,8 @@ reason too, no choice here depends on a timing, which could fall either way at e
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from elf.cluster import sharding
 from elf.diagnostics import programs
 from elf.errors import ConfigError, first_line
 from elf.optim import schedules
-from elf.step import compiler, debugging, rewriting
+from elf.step import compiler, rewriting
 from elf.step.train import Carry, Statistics, run_span
 from elf.task import Batch
 
@@ -30,10 +29,6 @@ SHORT_STEP_FLOPS = 1e11
 
 _MOST_COST = 0.1
 _FLOPS_PER_BYTE = 120  # In the time that an H100 or H200 moves a byte, measured steps have made 65 to 170 FLOPs.
-_SCORE_BYTES = 2
-_SCATTERS_IN_ANY_ORDER = ("scatter", "scatter-add", "scatter-sub", "scatter-mul")
-# XLA sorts a scatter's values, and adds up neighbours in log2(count) rounds. Each moves 3 float32 for each value.
-_SCATTER_BYTES_IN_A_ROUND = 12
 _USABLE_MEMORY_SHARE = 0.95  # The rest is for the batches that wait on the device.
 
 
@@ -51,7 +46,7 @@ class StepProgram:
         self.traced: Any = None
         """A `jax.stages.Traced`. Under `jax.disable_jit` it is None, and so is `lowered`."""
         self.lowered: Any = None
-        if debugging.is_eager():
+        if compiler.is_eager():
             return
         platform, devices = learner.platform, learner.mesh.size
         step = learner.trace_step(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), chunk))
@@ -72,7 +67,7 @@ class StepProgram:
         """
         arguments = carry, self._learner.constants.arrays, chunk, np.array([rows.start, rows.stop, dry_run], np.int32)
         program: Any = self.compile_probe() if dry_run else self.compile()
-        with debugging.unchecked():
+        with compiler.unchecked():
             if program:
                 return program(*arguments)  # type: ignore[no-any-return]
             with self._learner.context():
@@ -153,12 +148,7 @@ class StepProgram:
         return self._compile(self._lower(self._trace(quiet)), self.determinism)
 
 
-class ControlFlow(NamedTuple):
-    loops_over_steps: bool
-    rules: Sequence[rewriting.Rule]
-
-
-def choose_control_flow(platform: str, jaxpr: Any, devices: int, is_nested: bool) -> ControlFlow:
+def choose_control_flow(platform: str, jaxpr: Any, devices: int, is_nested: bool) -> tuple[bool, list[rewriting.Rule]]:
     """Returns whether to loop over this traced step, and the rules that replace what is slow on these devices.
 
     The model `is_nested` if it runs in a branch, or in a loop that must not be unrolled.
@@ -166,16 +156,16 @@ def choose_control_flow(platform: str, jaxpr: Any, devices: int, is_nested: bool
     if platform == "gpu":
         # The host runs a GPU's loops of no fixed length, and the device waits for it at every turn.
         is_short = programs.count_flops(jaxpr)[programs.MODEL] / devices < SHORT_STEP_FLOPS
-        return ControlFlow(is_short, [rewriting.without_guard_branches, rewriting.max_pool_without_scatter])
+        return is_short, [rewriting.without_guard_branches, rewriting.max_pool_without_scatter]
     if platform != "cpu":
-        return ControlFlow(True, [rewriting.without_guard_branches])
+        return True, [rewriting.without_guard_branches]
     if not programs.convolves(jaxpr):
-        return ControlFlow(True, [])
+        return True, []
     # XLA lays out a convolution's gradients for its fast CPU kernels only outside loops. Inside one, a small CNN's step
     # takes 13 to 20 times as long (jax 0.10 and 0.12). `channels_last` mends that, except for grouped convolutions.
     if is_nested:
-        return ControlFlow(False, [rewriting.unrolled_accumulation, rewriting.channels_last])
-    return ControlFlow(False, [rewriting.unrolled_accumulation])
+        return False, [rewriting.unrolled_accumulation, rewriting.channels_last]
+    return False, [rewriting.unrolled_accumulation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -222,7 +212,7 @@ def choose_determinism(setting: bool | Literal["auto"], platform: str, jaxpr: An
 
     is_required = setting is True or bool(by_flags)
     operations = list(programs.operations(jaxpr))
-    attentions = [operation for operation in operations if _is_backward_attention(operation.equation)]
+    attentions = [operation for operation in operations if programs.is_backward_attention(operation.equation)]
     # XLA splits such a call while it compiles, which is too late for the repair in `compiler.compile_with`.
     if devices > 1 and sum(not attention.is_per_device for attention in attentions) > 1:
         problem = "the task calls cuDNN's attention outside `jax.shard_map`, where XLA cannot make it deterministic"
@@ -230,41 +220,12 @@ def choose_determinism(setting: bool | Literal["auto"], platform: str, jaxpr: An
             raise ConfigError(f"{problem}. Put the call in one, or use auto.", "deterministic")
         return Determinism(problem)
 
-    moved_bytes = sum(_extra_bytes(operation.equation) * operation.repeats for operation in operations)
+    moved_bytes = sum(
+        programs.bytes_for_determinism(operation.equation) * operation.repeats for operation in operations
+    )
     flops = max(programs.count_flops(jaxpr).total(), SHORT_STEP_FLOPS * devices)
     cost = moved_bytes * _FLOPS_PER_BYTE / flops
     if cost > _MOST_COST and not is_required:
         return Determinism(f"deterministic sums would slow a step by about {cost:.0%}. `deterministic: true` pays that")
-    workspaces = (_score_bytes(each.equation) // (1 if each.is_per_device else devices) for each in attentions)
+    workspaces = (programs.score_bytes(each.equation) // (1 if each.is_per_device else devices) for each in attentions)
     return Determinism(None, is_required, max(workspaces, default=0))
-
-
-def _extra_bytes(equation: Any) -> float:
-    """Returns how many more bytes an operation moves if it has to be deterministic."""
-    name, params = equation.primitive.name, equation.params
-    if _is_backward_attention(equation):  # cuDNN writes the scores' gradients and reads them again.
-        return _score_bytes(equation) * (1 if "CAUSAL" in str(params["mask_type"]) else 2)
-    if name == "select_and_scatter_add":
-        values = equation.invars[0].aval
-        return _scatter_bytes(values.size, values.size)
-    if name in _SCATTERS_IN_ANY_ORDER and not params["unique_indices"]:
-        _, indices, values = (variable.aval for variable in equation.invars)
-        if name != "scatter" and not jnp.issubdtype(values.dtype, jnp.inexact):  # Integers add up alike in any order.
-            return 0
-        apart = params["dimension_numbers"].scatter_indices_batching_dims  # Along these, values never meet.
-        count = math.prod(size for axis, size in enumerate(indices.shape[:-1]) if axis not in apart)
-        return _scatter_bytes(values.size, count)
-    return 0
-
-
-def _scatter_bytes(size: int, count: int) -> float:
-    return _SCATTER_BYTES_IN_A_ROUND * size * math.log2(max(count, 1))
-
-
-def _is_backward_attention(equation: Any) -> bool:
-    return bool(equation.primitive.name.startswith("dot_product_attention_bwd"))
-
-
-def _score_bytes(attention: Any) -> int:
-    query, key = (variable.aval for variable in attention.invars[:2])
-    return int(_SCORE_BYTES * math.prod(query.shape[:-1]) * key.shape[-3])

@@ -1,6 +1,8 @@
 """Compiles a config's step for H100s, which need not be here, and counts what one device does in it."""
 
+import contextlib
 import dataclasses
+import io
 import re
 import tempfile
 from pathlib import Path
@@ -151,7 +153,8 @@ def estimated_bytes(keys: dict[str, Any], train_data: Any, *flags: str) -> int:
     """Returns a device's memory as `elf plan` estimates it without a target."""
     overrides = [("data", "{train: null}"), *(flag.split("=", 1) for flag in flags)]
     config = layers.read(keys).overridden(overrides)
-    return show_plan(config, Arguments(train_data=train_data), say=lambda line: None)["memory_bytes"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        return show_plan(config, Arguments(train_data=train_data))["memory_bytes"]
 
 
 def _build(keys: dict[str, Any], arguments: Arguments, flags: tuple[str, ...]) -> Job:

@@ -13,11 +13,9 @@ from pathlib import Path
 
 import elf
 from elf.config.schema import Timeline
-from elf.rundir.best import Scoreboard
-from elf.rundir.checkpoints import read_arrays
+from elf.rundir.checkpoints import read_arrays, read_manifest
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import read_manifest
-from elf.rundir.saver import CheckpointConfig, Saver
+from elf.rundir.saver import CheckpointConfig, Saver, Scoreboard
 from scripts.bench._shared import QUIET, problem, ratio, reporting, seconds
 
 SMALL = QUIET | {"steps": 2 * 10**7, "batch_size": 32, "log": {"every": 10}}

@@ -12,7 +12,7 @@ from elf import mesh
 from elf.cluster import sharding
 from elf.config import layers
 from elf.config.schema import validate
-from elf.data.spec import ElementSpec
+from elf.data.feed import ElementSpec
 from elf.diagnostics import programs
 from elf.runs import plan
 from elf.trainer.config import Config

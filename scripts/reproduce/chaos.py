@@ -22,9 +22,8 @@ import optax
 from flax import linen
 
 import elf
-from elf.rundir.checkpoints import read_arrays
+from elf.rundir.checkpoints import read_arrays, read_manifest
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 MOMENTS = ("start-up", "steps", "evaluation", "save")

@@ -11,7 +11,6 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import KNeighborsClassifier
 
 from elf.data.config import DataConfig
-from elf.data.dataset import Dataset
 from elf.data.resolve import resolve
 from scripts.reproduce._shared import EXAMPLES, elf, fresh_folder, train
 
@@ -20,7 +19,7 @@ SAMPLES = SIDE * SIDE
 
 
 def real(split: str) -> tuple[np.ndarray, np.ndarray]:
-    rows = list(Dataset(resolve(f"tfds:fashion_mnist@{split}", DataConfig()), DataConfig()).raw)
+    rows = list(resolve(f"tfds:fashion_mnist@{split}", DataConfig()).raw)
     return np.stack([row["image"].ravel() / 255 for row in rows]), np.array([row["label"] for row in rows])
 
 

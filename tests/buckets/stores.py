@@ -59,11 +59,14 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", PROXY_PORT), _Forwarder)
+        self.one_at_a_time = threading.Lock()  # The real stores make a conditional write in one step. moto does not.
+        self.reset()
+
+    def reset(self):
         self.requests = []
         self.sent_bytes = 0
         self.fault = lambda request: None
         self.keeps_conditions = True
-        self.one_at_a_time = threading.Lock()  # The real stores make a conditional write in one step. moto does not.
 
     def fail_at_random(self, share):
         chance = random.Random(0)

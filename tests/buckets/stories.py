@@ -1,4 +1,4 @@
-"""Runs in a bucket. Each story is a program, which test_buckets.py gives a network namespace of its own."""
+"""Runs in a bucket. This program plays the stories that test_buckets.py names, in a network namespace of its own."""
 
 import concurrent.futures
 import contextlib
@@ -23,9 +23,9 @@ from PIL import Image
 import elf
 from elf import RunError, cache_folder
 from elf.data.cache import reading
-from elf.storage import files, locks, parts, paths
+from elf.storage import files, locks, mirror, paths
 from tests import runs, toys
-from tests.buckets import stores
+from tests.buckets import impatient, stores
 from tests.cluster import pod
 from tests.data.sources import column, inputs, write_shards
 
@@ -35,6 +35,7 @@ class Place:
     bucket: str
     folder: Path
     proxy: stores.Proxy
+    patch: pytest.MonkeyPatch
 
     def path(self, name):
         return paths.parse(f"{self.bucket}/{name}")
@@ -81,12 +82,13 @@ def listed(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def shorten_leases():
-    locks._LEASE_SECONDS, locks._RENEW_SECONDS = 3, 0.5
+def set_lease(place, seconds):
+    place.patch.setattr(locks, "_LEASE_SECONDS", seconds)
+    place.patch.setattr(locks, "_RENEW_SECONDS", 0.5)
 
 
 def a_killed_run_resumes(place):
-    shorten_leases()
+    set_lease(place, 3)
     name = "my runs/é+widths=[8,8]?#1"
     np.savez(place.folder / "blobs.npz", **toys.blobs())
     place.put(place.folder, "data")
@@ -118,7 +120,7 @@ def a_killed_run_resumes(place):
 def train_on_two_hosts(place, name, *flags, **options):
     config = pod.config(mesh={"fsdp": 2}, checkpoint={"every": 6, "keep": 2})
     elsewhere = [f"--workdir={place.bucket}/{name}"] if name != "calm" else []
-    return pod.train(place.folder / name, config, *elsewhere, *flags, devices=1, **options)
+    return pod.train(place.folder / name, config, *elsewhere, *flags, devices=1, program=impatient.__file__, **options)
 
 
 def two_hosts_resume_after_a_kill_while_a_tenth_of_the_requests_fail(place):
@@ -138,7 +140,7 @@ def two_hosts_resume_after_a_kill_while_a_tenth_of_the_requests_fail(place):
 
 
 def one_host_stops_and_resumes_while_a_tenth_of_the_requests_fail(place):
-    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
+    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2, "report": False})
     elf.train(config, place.folder / "calm", **GIVEN)
     place.proxy.fail_at_random(0.1)
     with warnings.catch_warnings():
@@ -154,7 +156,7 @@ def one_host_stops_and_resumes_while_a_tenth_of_the_requests_fail(place):
 
 def a_check_leaves_a_live_run_alone(place):
     run = place.path("run")
-    with elf.iterate(runs.config(log={"every": 1}), run, **GIVEN) as records:
+    with elf.iterate(runs.config(log={"every": 1, "report": False}), run, **GIVEN) as records:
         next(records)
         results = train_on_two_hosts(place, "run", "--check")
         pod.assert_ends(results, 0, 0)
@@ -202,7 +204,7 @@ def race_for_a_lease(place, name, starts=2):
 
 
 def of_two_starts_that_race_one_is_admitted(place):
-    shorten_leases()
+    set_lease(place, 3)
     assert race_for_a_lease(place, "new") == 1
     place.path("killed/.lock").write_text(OTHER_RUN)
     assert race_for_a_lease(place, "killed") == 1
@@ -211,7 +213,7 @@ def of_two_starts_that_race_one_is_admitted(place):
 def a_store_that_ignores_conditions_admits_one_run_and_resumes_it(place):
     place.proxy.keeps_conditions = False
     assert race_for_a_lease(place, "careless") == 1
-    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2})
+    config = runs.config(steps=12, checkpoint={"every": 4, "keep": 1}, log={"every": 2, "report": False})
     elf.train(config, place.folder / "calm", **GIVEN)
     runs.train(config, place.path("run"), 4, **GIVEN)
     elf.train(config, place.path("run"), **GIVEN)
@@ -220,7 +222,8 @@ def a_store_that_ignores_conditions_admits_one_run_and_resumes_it(place):
 
 
 def a_lease_outlasts_a_stuck_request_and_a_lost_answer(place):
-    locks._LEASE_SECONDS, locks._RENEW_SECONDS, locks._HASTY_SECONDS = 5, 0.5, 0.5
+    set_lease(place, 5)
+    place.patch.setattr(locks, "_RENEWAL_TIMEOUT", 0.5)
     lock, landmark = place.path("run/.lock"), place.path("run/history.jsonl")
     faults = ["lost answer"]
     place.proxy.fault = lambda request: faults.pop() if faults and request.is_write else None
@@ -235,7 +238,7 @@ def a_lease_outlasts_a_stuck_request_and_a_lost_answer(place):
 
 def a_run_that_has_lost_its_lease_stops_and_leaves_the_others_in_place(place):
     run = place.path("taken")
-    config = runs.config(steps=12, checkpoint={"every": 3}, log={"every": 2})
+    config = runs.config(steps=12, checkpoint={"every": 3}, log={"every": 2, "report": False})
     with pytest.raises(RunError, match="taken over by another run"), elf.iterate(config, run, **GIVEN) as records:
         next(records)
         (run / ".lock").write_text(OTHER_RUN)
@@ -245,8 +248,8 @@ def a_run_that_has_lost_its_lease_stops_and_leaves_the_others_in_place(place):
 
 
 def long_logs_are_uploaded_in_parts_while_training_goes_on(place):
-    parts.PART_BYTES = 2000
-    config = runs.config(steps=200, checkpoint={"every": 20, "keep": 1}, log={"every": 1})
+    place.patch.setattr(mirror, "_PART_BYTES", 2000)
+    config = runs.config(steps=200, checkpoint={"every": 20, "keep": 1}, log={"every": 1, "report": False})
     run, log_is_held, may_upload = place.path("run"), threading.Event(), threading.Event()
 
     def is_log(request):
@@ -369,7 +372,6 @@ def data_and_the_cache_may_be_in_the_bucket(place):
 
 
 def the_guide_takes_parquet_from_the_bucket_to_a_mixture_run(place):
-    os.chdir(place.folder)
     text = "A page about the number {}, and what it is good for. "
     pages = [{"text": text.format(n) * (1 + n % 5), "id": str(n), "date": None, "token_count": n} for n in range(2400)]
     write_shards("up/fineweb/data/CC-MAIN-2024-10/{}.parquet", pages, [100, 100])
@@ -401,8 +403,7 @@ def the_guide_takes_parquet_from_the_bucket_to_a_mixture_run(place):
 
 
 def large_data_is_read_by_ranges_and_copied_only_once_that_pays(place):
-    os.chdir(place.folder)
-    reading._SMALL_REMOTE_BYTES = 0
+    place.patch.setattr(reading, "_SMALL_REMOTE_BYTES", 0)
     rng = np.random.default_rng(0)
     write_shards("up/{}.jsonl", [{"text": rng.bytes(10_000).hex()} for _ in range(1200)], [600, 600])
     rng.integers(256, size=6_000_000).astype("<u2").tofile("up/tokens.bin")
@@ -464,8 +465,18 @@ def mistakes_are_named(place):
 
 
 if __name__ == "__main__":
-    story, store, folder = sys.argv[1:]
-    scheme = "gs" if store == "gcs-emulator" else "s3"
+    store, root, *stories = sys.argv[1:]
+    bucket = "gs://bucket" if store == "gcs-emulator" else "s3://bucket"
+    impatient.shorten_waits()
     with stores.serving(store) as proxy:
-        globals()[story](Place(f"{scheme}://bucket", Path(folder), proxy))
-    print("all went well")
+        for story in stories:
+            folder, started = Path(root, story), time.monotonic()
+            folder.mkdir()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(folder)
+                patch.setenv("XDG_CACHE_HOME", f"{folder}-cache")
+                globals()[story](Place(bucket, folder, proxy, patch))
+            proxy.reset()
+            for entry in files.children(paths.parse(bucket)):
+                entry.rmtree()
+            print(f"{story} went well, in {time.monotonic() - started:.0f} s")

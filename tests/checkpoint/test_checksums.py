@@ -70,7 +70,7 @@ def test_two_swapped_words_change_the_checksum_unless_they_are_equal(words, dtyp
     assert (checksum(swapped.view(dtype)) == checksum(words.view(dtype))) == (words[first] == words[second])
 
 
-@pytest.mark.parametrize("words", [np.zeros(8, np.uint32), np.arange(8, dtype=np.float32).view(np.uint32)])
+@pytest.mark.parametrize("words", [np.zeros(4, np.uint32), np.arange(4, dtype=np.float32).view(np.uint32)])
 def test_every_pair_of_flipped_bits_gives_a_checksum_of_its_own(words):
     pairs = [(), *itertools.combinations(range(32 * len(words)), 2)]
     assert len(set(checksums({pair: flipped(words, pair) for pair in pairs}).values())) == len(pairs)

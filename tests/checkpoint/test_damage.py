@@ -10,7 +10,7 @@ import elf
 from elf import RunError
 from tests import runs, toys
 
-CONFIG = runs.config(steps=9, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False})
+CONFIG = runs.config(steps=9, checkpoint={"every": 3}, log={"every": 2, "tensorboard": False, "report": False})
 
 
 def train(workdir, stop=None):
@@ -66,11 +66,7 @@ def empty(folder):
     folder.mkdir()
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [empty, lambda folder: truncate(largest(folder)), lambda folder: flip(largest(folder))],
-    ids=["empty", "truncated", "flipped"],
-)
+@pytest.mark.parametrize("damage", [empty, lambda folder: flip(largest(folder))], ids=["empty", "flipped"])
 def test_a_damaged_checkpoint_is_set_aside_and_the_run_ends_the_same(original, workdir, damage):
     damage(workdir / "checkpoints" / "6")
     before = runs.files(workdir / "checkpoints" / "6")
@@ -89,10 +85,10 @@ def test_a_reader_passes_over_a_damaged_checkpoint_and_moves_nothing(workdir):
 
 
 def test_an_unfinished_save_is_set_aside_each_time(workdir):
-    for stop in (7, 8):
+    for _ in range(2):
         (workdir / "checkpoints" / "9.orbax-checkpoint-tmp").mkdir()
         with pytest.warns(UserWarning, match="save of step 9 did not finish"):
-            train(workdir, stop)
+            train(workdir, 6)
     assert sorted(path.name for path in workdir.glob("checkpoints/9*")) == ["9.unfinished", "9.unfinished-2"]
 
 

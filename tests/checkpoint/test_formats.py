@@ -1,6 +1,6 @@
 """A run of each stored format, stopped at step 7, and the weights that the same code reached at step 12.
 
-`python -m tests.checkpoint.test_formats` adds one for a new format. An old one is never made again.
+`python -m tests.checkpoint.test_formats` makes that of the present format. A released one is never made again.
 """
 
 import shutil
@@ -37,7 +37,10 @@ def weights(workdir):
 def test_a_stored_run_opens_and_resumes_to_what_its_own_release_reached(tmp_path, version):
     workdir, expected = shutil.copytree(FORMATS / str(version), tmp_path / "run"), np.load(FORMATS / f"{version}.npz")
     assert elf.load(workdir)["params"]["head"]["kernel"].shape == (4, 3)
-    elf.train(workdir / "config.yaml", workdir)
+    assert (
+        runs.command("train", f"--config={workdir}/config.yaml", f"--workdir={workdir}", "--config.log.report=false")
+        == 0
+    )
     found = weights(workdir) | {"losses": [record["train/loss"] for record in runs.records(workdir)]}
     assert found.keys() == expected.keys()
     for name in expected:
@@ -47,6 +50,7 @@ def test_a_stored_run_opens_and_resumes_to_what_its_own_release_reached(tmp_path
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         runs.train(CONFIG, folder, 7)
+        shutil.rmtree(FORMATS / str(FORMAT), ignore_errors=True)
         shutil.copytree(folder, FORMATS / str(FORMAT), ignore=shutil.ignore_patterns(".lock", "report.html"))
         for note in (FORMATS / str(FORMAT)).rglob("commit_success.txt"):
             note.write_text("")  # it holds the path that it was saved at

@@ -49,7 +49,7 @@ def test_they_outlive_the_checkpoint_that_they_came_with_and_are_not_written_aga
 
 
 def test_only_a_run_that_has_them_stores_them_apart(workdir, tmp_path):
-    train(tmp_path / "plain", 1, optimizer={})
+    runs.train(runs.config(), tmp_path / "plain", 1, toys.Linear(), toys.blobs())
     assert "frozen" in runs.manifest(workdir / "checkpoints/2")
     assert "frozen" not in runs.manifest(tmp_path / "plain/checkpoints/1") and not (tmp_path / "plain/frozen").exists()
 
@@ -66,7 +66,7 @@ def test_their_damage_is_named_and_nothing_is_changed(workdir, damage):
 
 
 def test_a_live_run_stores_them_again_if_they_are_lost(original, tmp_path):
-    settings = CONFIG | {"log": {"every": 1, "tensorboard": False}}
+    settings = CONFIG | {"log": {"every": 1, "tensorboard": False, "report": False}}
     with (
         pytest.warns(elf.ElfWarning, match="The frozen parameters are stored again"),
         elf.iterate(settings, tmp_path, task=wide(), train_data=data()) as steps,

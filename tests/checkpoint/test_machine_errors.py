@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import elf
+from elf.storage import access
 from tests import runs, toys
 from tests.checkpoint.failing_reads import failing
 
@@ -26,7 +27,8 @@ def original(tmp_path_factory):
 
 
 @pytest.fixture
-def workdir(original, tmp_path):
+def workdir(original, tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "_WAIT_SECONDS", (0, 0, 0))
     return shutil.copytree(original, tmp_path / "run")
 
 

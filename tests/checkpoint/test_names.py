@@ -31,7 +31,7 @@ def plain(tmp_path_factory):
     return everything(workdir)
 
 
-@pytest.mark.parametrize("name", ["widths=[256,256]/[!a]", "a*/b?", "{a,b} %41 #1 $HOME ü:'\"/a\\b/logs:"])
+@pytest.mark.parametrize("name", ["[!b]*/b?", "widths=[256,256]/{a,b} %41 #1 $HOME ü:'\"/a\\b/logs:"])
 @pytest.mark.slow
 def test_a_run_under_any_legal_name_saves_resumes_and_is_read(tmp_path, plain, name):
     # The name would match this folder, if it were taken as a pattern.

@@ -18,7 +18,7 @@ CONFIG = runs.config(
     optimizer={"learning_rate": 0.03, "freeze": {"glob": "hidden/bias"}},
     ema={"posthoc_every": 5},
     checkpoint={"every": 101},
-    log={"every": 1, "tensorboard": False},
+    log={"every": 1, "tensorboard": False, "report": False},
 )
 
 
@@ -76,6 +76,8 @@ def test_it_works_in_eval_export_and_init(run, tmp_path, capsys):
 def test_a_damaged_snapshot_is_named_and_done_without(run, tmp_path):
     workdir, history = run
     shutil.copytree(workdir, tmp_path / "a")
+    for step in set(range(5, STEPS, 5)) - set(range(10, STEPS, 20)):  # Fewer are read more quickly.
+        shutil.rmtree(tmp_path / f"a/posthoc/{step}")
     shutil.rmtree(tmp_path / "a/posthoc/10/arrays")
     with pytest.warns(UserWarning, match="posthoc/10 is damaged"):
         found = vector(elf.load(tmp_path / "a", weights="posthoc:0.15"))

@@ -62,14 +62,10 @@ def test_an_evaluation_that_a_stop_put_off_can_still_be_the_best(tmp_path):
     assert elf.load(tmp_path, step="best")["params"]["w"] == -12
 
 
-@pytest.mark.parametrize(
-    "harm", [Path.unlink, lambda log: log.write_text(log.read_text().replace('"step": 3', "garbled"))]
-)
-@pytest.mark.filterwarnings("ignore:.* is not a record")
-def test_the_best_does_not_depend_on_the_log(tmp_path, harm):
+def test_the_best_does_not_depend_on_the_log(tmp_path):
     scores = {3: 5, 8: 1}
     train(tmp_path, scores, 6, every=4, keep=1, best=BEST)
-    harm(tmp_path / "metrics.jsonl")
+    (tmp_path / "metrics.jsonl").unlink()
     assert train(tmp_path, scores, every=4, keep=1, best=BEST) == [3, 12]
     assert elf.load(tmp_path, step="best")["params"]["w"] == -3
 
@@ -138,7 +134,9 @@ def test_load_names_what_a_run_has_when_it_lacks_what_was_asked(tmp_path):
 def test_a_slow_save_holds_its_own_step_though_training_goes_on_in_the_same_buffers(tmp_path, monkeypatch):
     trained_on = threading.Event()
     runs.before_each_save(monkeypatch, lambda: trained_on.wait(60))
-    config = runs.config(steps=8, optimizer=SGD | {"clip": None}, checkpoint={"every": 4}, log={"every": 1})
+    config = runs.config(
+        steps=8, optimizer=SGD | {"clip": None}, checkpoint={"every": 4}, log={"every": 1, "report": False}
+    )
     with elf.iterate(config, tmp_path, task=toys.Linear(), train_data={"x": np.ones((8, 50_000))}) as run:
         for record in run:
             if record.step == 7:

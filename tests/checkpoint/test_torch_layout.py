@@ -58,19 +58,17 @@ def error_after_loading(folder, model, state=STATE, **init):
     safetensors.numpy.save_file(state, folder / "model.safetensors")
     unchanged = {"learning_rate": 0, "freeze": {"glob": "bn/*"}, "freeze_statistics": True}
     settings = runs.config(steps=1, optimizer=unchanged, init={"from": str(folder), "layout": "torch"} | init)
-    settings["log"]["report"] = False
     task = elf.FlaxTask(model, lambda y, batch: elf.Output(abs(y - batch["y"]).mean(-1)), inputs="x")
     data = {"x": IMAGES, "y": in_torch(IMAGES)}
     elf.train(settings, folder / "run", task=task, train_data=data, eval_data=data)
     return runs.records(folder / "run")[-1]["eval/raw/loss"]
 
 
-@pytest.mark.parametrize("model", [InLinen, lambda: InNnx(nnx.Rngs(0))], ids=["linen", "nnx"])
-def test_kernels_embeddings_norms_and_statistics_give_pytorchs_outputs(tmp_path, model):
-    assert error_after_loading(tmp_path, model()) < 1e-4
+def test_kernels_embeddings_norms_and_statistics_give_pytorchs_outputs(tmp_path):
+    assert error_after_loading(tmp_path, InNnx(nnx.Rngs(0))) < 1e-4
 
 
-def test_renames_come_first(tmp_path):
+def test_they_do_so_in_linen_too_and_renames_come_first(tmp_path):
     state = {f"module.{name.replace('stem', 'conv1')}": array for name, array in STATE.items()}
     assert error_after_loading(tmp_path, InLinen(), state, rename={r"^module\.": "", "conv1": "stem"}) < 1e-4
 

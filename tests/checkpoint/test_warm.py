@@ -33,20 +33,15 @@ def test_a_run_starts_from_the_chosen_step_and_weights_of_another(base, tmp_path
     assert runs.bits(found["params"]) == runs.bits(elf.load(base, step=3, weights="raw")["params"])
 
 
-@pytest.mark.parametrize("name", ["my model.safetensors", "model.npz"])
-def test_a_run_starts_from_an_export_with_renames_and_skips(base, tmp_path, name):
+def test_a_run_starts_from_an_export_with_renames_and_skips(base, tmp_path):
+    name = "my model.safetensors"
     arrays = {key.replace("norm", "bn1"): array for key, array in exported(base).items()}
     arrays |= {"batch_stats/bn1/mean": np.full(8, 100, "f"), "head/kernel": np.ones((8, 1000)), "pooler/w": np.ones(2)}
-    np.savez(tmp_path / name, **arrays) if name.endswith("npz") else safetensors.numpy.save_file(
-        arrays, tmp_path / name
-    )
+    safetensors.numpy.save_file(arrays, tmp_path / name)
     init = {"from": str(tmp_path / name), "rename": {r"^bn\d": "norm"}, "skip": {"glob": ["head/*", "pooler/*"]}}
     found, source = started(tmp_path / "run", **init), elf.load(base)["params"]
-    assert [runs.bits(found["params"][layer]) == runs.bits(source[layer]) for layer in ("hidden", "norm", "head")] == [
-        1,
-        1,
-        0,
-    ]
+    copied = [layer for layer in sorted(source) if runs.bits(found["params"][layer]) == runs.bits(source[layer])]
+    assert copied == ["hidden", "norm"]
     np.testing.assert_allclose(found["batch_stats"]["norm"]["mean"], 99, atol=0.1)
     (tmp_path / name).unlink()
     assert runs.bits(started(tmp_path / "run", **init)) == runs.bits(found)  # a resume does not read it

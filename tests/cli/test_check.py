@@ -75,13 +75,12 @@ def test_two_hosts_pass_with_a_sharded_state_and_leave_no_workdir(tmp_path):
 @pytest.mark.parametrize(
     ("last_env", "flag", "line"),
     [
-        ({"TROUBLE": "raises"}, "", r"steps on host 1 \(.*\): OSError: the disk is gone"),
         ({"TROUBLE": "dies"}, "", r"on host 1 \(.*\): its process was killed"),
         ({"TROUBLE": "stalls"}, "", r"steps on host 1 \(.*\): Stalled: .* for the data loader"),
         ({"JAX_NUM_CPU_DEVICES": "2"}, "", "devices .* host 1 has 2 x cpu, and host 0 has 1 x cpu"),
         ({}, "--workdir={}/elsewhere/run", "workdir on host 1 .* is not shared"),
     ],
-    ids=["raises", "dies", "stalls", "other devices", "other workdir"],
+    ids=["dies", "stalls", "other devices", "other workdir"],
 )
 def test_a_failure_on_one_host_ends_both_with_its_cause_and_leaves_nothing(tmp_path, last_env, flag, line):
     config = CONFIG | {"guard": {"stall_seconds": 3}} if last_env.get("TROUBLE") == "stalls" else CONFIG
@@ -109,10 +108,13 @@ def test_a_signal_ends_a_check_that_is_stuck_and_the_scratch_folder_goes(tmp_pat
     ("trouble", "flag", "line"),
     [
         ("", "--config.batch_size=many", "config .*batch_size"),
+        ("raises", "--config.seed=1", "steps .*OSError: the disk is gone"),
         ("other bits", "--config.seed=1", "restore .* step came back with other bits"),
     ],
 )
-def test_a_mistake_in_the_config_or_a_changed_bit_fails_with_1(tmp_path, monkeypatch, capsys, trouble, flag, line):
+def test_a_mistake_in_the_config_an_error_or_a_changed_bit_fails_with_1(
+    tmp_path, monkeypatch, capsys, trouble, flag, line
+):
     monkeypatch.setenv("TROUBLE", trouble)
     assert check(tmp_path, tmp_path / "new/run", flag) == 1
     assert re.search(line, failed(capsys.readouterr().out))

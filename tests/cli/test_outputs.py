@@ -41,7 +41,6 @@ def original(tmp_path_factory):
             pq.write_table(table, f"{name}/0.parquet")
         np.savez("eval.npz", **toys.line(seed=1))
         config = runs.config(task={"name": f"{__name__}:Fit"}, data={"train": "train", "eval": "eval.npz[:50%]"})
-        config["log"]["report"] = False
         elf.train(config, "base")
         assert runs.command("export", "--workdir=base", "--out=start.safetensors") == 0
         Path("a.json").write_text(json.dumps(config | {"init": {"from": "start.safetensors"}}))
@@ -94,7 +93,7 @@ def test_no_command_writes_over_or_into_an_input_or_a_file_of_another_kind(proje
     safetensors.numpy.save_file({"w": np.ones(1)}, "theirs.safetensors")
     before = runs.files(project)
     assert runs.command(*COMMANDS[command], f"--out={out}") == 2
-    assert "--out is" in capsys.readouterr().err and runs.files(project) == before
+    assert "cannot write" in capsys.readouterr().err and runs.files(project) == before
 
 
 def test_a_runs_base_model_is_known_from_another_folder_too(project, monkeypatch):

@@ -16,6 +16,7 @@ from tests import runs, toys
 
 DATA = {"train": "python:tests.toys:blobs"}
 TOY = runs.config(task={"name": "tests.toys:linen_task"}, data=DATA, steps=40, batch_size=32)
+TINY = TOY | {"task": {"name": "tests.toys:Linear"}}
 
 
 @pytest.fixture
@@ -51,8 +52,12 @@ def test_the_planned_bytes_are_those_of_the_real_run(plan, tmp_path):
     assert number("snapshot takes", text) == 2 * 4 * (40 + 27 + 16) and "All 3 take" in text
     assert len(list(tmp_path.glob("run/posthoc/*"))) == 3
     assert "40 steps of 32 examples, 1,280 in all: 12.8 epochs" in text and "1 by (-, fsdp)" in text
-    assert "would resume from step 40" in plan(config, "--workdir=run")
-    assert "started with 0, not 1" in plan(config | {"seed": 1}, "--workdir=run", code=2)
+
+
+def test_with_a_workdir_it_checks_the_resume(plan):
+    elf.train(TINY, "run")
+    assert "would resume from step 40" in plan(TINY, "--workdir=run")
+    assert "started with 0, not 1" in plan(TINY | {"seed": 1}, "--workdir=run", code=2)
 
 
 class Chain(elf.Task):
@@ -69,10 +74,9 @@ class Chain(elf.Task):
         return elf.Output(jax.lax.scan(layer, jnp.tile(batch["x"], 16), variables["params"]["kernel"])[0])
 
 
-@pytest.mark.parametrize("parts", [1, 4])
-def test_flops_count_scans_accumulation_recomputation_and_muon(plan, parts):
+def test_flops_count_scans_accumulation_recomputation_and_muon(plan):
     task = {"name": "tests.cli.test_plan:Chain", "remat": True}
-    text = plan(TOY | {"task": task, "accumulation": {"steps": parts}, "optimizer": {"name": "muon"}})
+    text = plan(TOY | {"task": task, "accumulation": {"steps": 4}, "optimizer": {"name": "muon"}})
     forward = 5 * 2 * 32 * 64 * 64
     found = [number(name, text) for name in ("the model", "rematerialisation", "the optimizer")]
     assert found == pytest.approx([3 * forward, forward, 5 * 5 * 3 * 2 * 64**3], rel=1e-3)
@@ -88,10 +92,10 @@ def test_flops_of_a_strided_convolution_and_its_gradients():
 
 def test_the_accumulation_that_it_names_is_the_smallest_whose_total_fits(plan):
     config = TOY | {"task": {"name": "tests.cli.test_plan:Chain"}, "batch_size": 64}
-    one, two, four = (number("total", plan(config | {"accumulation": {"steps": parts}})) for parts in (1, 2, 4))
-    assert one > two > four
+    two, four = (number("total", plan(config | {"accumulation": {"steps": parts}})) for parts in (2, 4))
+    assert two > four
     assert re.search(r"that fits .* is 4\.", plan(config, f"--device_memory={(two + four) / 2 / 900:.3f}kB"))
-    assert "No accumulation fits 1 kB" in plan(config | {"batch_size": 2}, "--device_memory=1kB")
+    assert "No accumulation fits 1 B" in plan(TINY | {"batch_size": 1}, "--device_memory=0.001kB")
 
 
 def test_the_file_and_the_function_give_the_figures_that_it_prints_for_one_device(plan, tmp_path, capsys):
@@ -107,6 +111,19 @@ def test_the_file_and_the_function_give_the_figures_that_it_prints_for_one_devic
     from_python = elf.plan(config | {"task": None, "data": {}}, task=Chain(), train_data=toys.blobs())
     assert from_python == figures | {"smallest_accumulation": None}
     assert number("total", capsys.readouterr().out) == figures["memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"devices": 0}, "devices: 0 is not valid"),
+        ({"target": "h10"}, "target: .*Did you mean 'h100'"),
+        ({"devices": 2, "train_data": (row for row in [])}, "go to another process, which failed: cannot pickle"),
+    ],
+)
+def test_the_function_names_a_wrong_argument_before_it_starts_a_process(arguments, message):
+    with pytest.raises(elf.ConfigError, match=message):
+        elf.plan(TINY, **arguments)
 
 
 @pytest.mark.slow
@@ -153,7 +170,7 @@ def test_a_step_that_a_tpus_compiler_refuses_leads_to_the_accumulation_that_it_t
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", topology)
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_or_refuse)
-    text = plan(TOY | {"mesh": {"data": 4}}, "--target=v5e", "--devices=4", "--out=a.json")
+    text = plan(TINY | {"mesh": {"data": 4}}, "--target=v5e", "--devices=4", "--out=a.json")
     assert asked == [("v5e:2x2", "tpu", "1")]
     assert "refuses the step: RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.\n" in text
     figures = json.loads((tmp_path / "a.json").read_text())
@@ -168,13 +185,13 @@ def test_a_step_that_a_tpus_compiler_refuses_leads_to_the_accumulation_that_it_t
         (["--target=v5e", "--devices=4"], "pip install '.[tpu]'"),
         (["--target=h100", "--devices=12"], "a host has 8 GPUs"),
         (["--target=v6e", "--devices=3"], "a v6e slice has 1, 4, 8, 16"),
-        (["--out=a.yaml/plan.json"], "a.yaml/plan.json, which cannot be written"),
+        (["--out=a.yaml/plan.json"], "a.yaml/plan.json: "),
     ],
 )
 def test_a_mistake_in_the_flags_is_named(plan, monkeypatch, flags, message):
     for module in ("jax_cuda12_plugin", "jax_cuda13_plugin", "libtpu"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert message in plan(TOY, *flags, code=2)
+    assert message in plan(TINY, *flags, code=2)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +209,7 @@ def test_a_mistake_in_the_flags_is_named(plan, monkeypatch, flags, message):
     ],
 )
 def test_it_refuses_what_a_run_refuses_in_the_same_words(plan, keys):
-    assert plan(TOY | keys, code=2) == plan(TOY | keys, "--workdir=a", code=2, command="train")
+    assert plan(TINY | keys, code=2) == plan(TINY | keys, "--workdir=a", code=2, command="train")
 
 
 @pytest.mark.slow

@@ -26,11 +26,11 @@ def blobs_run(tmp_path_factory):
 
 
 def outputs(workdir, x, **choice):
-    return toys.linen_task().apply(elf.load(workdir, **choice), x)
+    return jax.jit(toys.linen_task().apply)(elf.load(workdir, **choice), x)
 
 
-@pytest.mark.parametrize("choice", [{}, {"weights": "raw", "step": 2}])
-def test_every_example_gets_one_row_in_order_without_a_label(blobs_run, choice):
+def test_every_example_gets_one_row_in_order_without_a_label(blobs_run):
+    choice = {"weights": "raw", "step": 2}
     before, x = runs.files(blobs_run), toys.blobs(21, seed=1)["x"]
     result = elf.predict(blobs_run, {"x": x}, **choice)
     assert result["where"].tolist() == [f"example {index}" for index in range(21)]
@@ -48,6 +48,14 @@ def test_the_file_names_the_line_of_each_row_in_shards(blobs_run, tmp_path):
     lines = [(0, line) for line in range(1, 12)] + [(1, line) for line in range(1, 20)]
     assert table["where"] == [f"{tmp_path}/rows-{number}.jsonl:{line}" for number, line in lines]
     np.testing.assert_allclose(table["outputs"], outputs(blobs_run, x), atol=1e-5)
+
+
+def test_the_file_gets_several_batches_to_a_row_group(blobs_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("elf.runs.inference._MOST_BATCHES_IN_A_GROUP", 2)
+    flags = [f"--workdir={blobs_run}", "--data=python:tests.toys:blobs[:40]", f"--out={tmp_path}/a.parquet"]
+    assert runs.command("predict", *flags) == 0
+    metadata = pq.read_metadata(tmp_path / "a.parquet")
+    assert [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)] == [16, 16, 8]
 
 
 def save_photo(path, shade):
@@ -145,7 +153,7 @@ def test_a_task_that_cannot_predict_is_told_why(python_run, task, message):
         elf.predict(python_run, toys.line(), task=task)
 
 
-@pytest.mark.parametrize(("out", "message"), [("in.parquet", "which --data reads"), ("a.csv", "must end in .parquet")])
+@pytest.mark.parametrize(("out", "message"), [("in.parquet", "`data` reads it"), ("a.csv", "must end in .parquet")])
 def test_a_wrong_file_to_write_is_refused(blobs_run, tmp_path, monkeypatch, capsys, out, message):
     monkeypatch.chdir(tmp_path)
     pq.write_table(pa.table({"x": toys.blobs()["x"].tolist()}), "in.parquet")
@@ -159,9 +167,9 @@ def test_a_run_without_a_workdir_says_where_it_is_and_can_be_used_there(tmp_path
     with pytest.raises(elf.ConfigError):
         elf.train(runs.config(steps=0), None, task=toys.linen_task(), train_data=toys.blobs())
     assert not list(tmp_path.glob("elf-run-*"))
-    elf.train(runs.config(), task=toys.linen_task(), train_data=toys.blobs())
-    with elf.iterate(runs.config(), task=toys.linen_task(), train_data=toys.blobs()) as records:
+    elf.train(runs.config(), task=toys.Fit(), train_data=toys.line())
+    with elf.iterate(runs.config(), task=toys.Fit(), train_data=toys.line()) as records:
         assert [record.step for record in records] == [4]
     folders = re.findall(r"temporary folder (\S+)\. ", capsys.readouterr().out)[-2:]
-    first, second = (elf.predict(folder, toys.blobs(), task=toys.linen_task())["outputs"] for folder in folders)
-    assert len(set(folders)) == 2 and first.tolist() == second.tolist()
+    first, second = (runs.bits(elf.load(folder)) for folder in folders)
+    assert len(set(folders)) == 2 and first == second

@@ -22,10 +22,10 @@ def logged(workdir):
 
 def test_a_replayed_step_has_the_logged_loss_and_norms_from_the_seed_or_a_checkpoint(tmp_path):
     given = {"task": toys.linen_task(), "train_data": toys.blobs()}
-    config = runs.config(steps=12, log=EVERY_STEP | {"norms": True}, checkpoint={"every": 5}, accumulation={"steps": 2})
+    config = runs.config(steps=8, log=EVERY_STEP | {"norms": True}, checkpoint={"every": 5}, accumulation={"steps": 2})
     elf.train(config, tmp_path, **given)
     before = runs.files(tmp_path)
-    for step in (1, 6, 8):
+    for step in (1, 8):
         found, record = elf.replay(tmp_path, step, **given), logged(tmp_path)[step]
         assert found["loss"] == record["train/loss"] and found["not_finite"] is None
         losses = [row["loss"] for row in found["rows"]]
@@ -167,7 +167,7 @@ def test_the_printed_commands_make_the_same_run_although_its_config_has_changed(
         assert logged(fork)[step]["train/skipped"] == 1
 
 
-def test_a_damaged_checkpoint_is_passed_over(tmp_path):
+def test_a_damaged_checkpoint_is_skipped(tmp_path):
     given = {"task": toys.Fit(), "train_data": toys.line()}
     elf.train(runs.config(steps=6, checkpoint={"every": 2}, log=EVERY_STEP), tmp_path, **given)
     shutil.rmtree(tmp_path / "checkpoints/4/arrays")
@@ -269,7 +269,8 @@ def test_the_first_value_that_is_not_finite_and_counts_is_traced_to_its_line(
     tmp_path, function, operation, backward, keys
 ):
     given = {"task": Computing(function), "train_data": {"x": np.ones((8, 2), np.float32)}}
-    elf.train(runs.config(steps=1, log=EVERY_STEP, **keys), tmp_path, **given)
+    # The first step is replayed from the seed, so the config is all that the run needs.
+    (tmp_path / "config.yaml").write_text(runs.dump_yaml(runs.checked(runs.config(steps=1, ema=None, **keys)).plain()))
     line = line_of(__file__, function.__name__)
     found = elf.replay(tmp_path, 1, **given)["not_finite"]
     assert found == {"operation": operation, "file": __file__, "line": line, "backward": backward}

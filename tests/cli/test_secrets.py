@@ -113,6 +113,7 @@ def test_the_cache_names_an_unreadable_line_without_the_secret(host, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline_trials")
 def test_a_sweep_over_addresses_trains_on_them_and_keeps_no_secret(host, capsys):
     Path("a.json").write_text(json.dumps(runs.config(task={"name": "tests.toys:Fit"})))
     vary = {"data.train": [f"http://me:hush@{host}/{name}.jsonl" for name in "ab"]}

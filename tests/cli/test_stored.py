@@ -48,6 +48,11 @@ def run(tmp_path_factory):
     return workdir
 
 
+@jax.jit
+def plain_logits(variables, x):
+    return toys.LinenNet().apply(variables, x, False)
+
+
 def evaluated(workdir, *flags):
     shutil.rmtree(workdir / "evaluations", ignore_errors=True)
     assert runs.command("eval", f"--workdir={workdir}", *flags) == 0
@@ -70,9 +75,17 @@ def test_the_function_gives_what_the_run_logged_and_writes_nothing(run, tmp_path
     before = runs.files(run)
     assert elf.evaluate(run, step=6) == logged(run, 6)
     np.savez(tmp_path / "same.npz", **{name: column[:21] for name, column in toys.blobs().items()})
-    found = elf.evaluate(run, data={"same": tmp_path / "same.npz"}, weights=["raw"], step=6)
+    found = elf.evaluate(run, data={"same": tmp_path / "same.npz"}, weights=("raw",), step=np.int64(6))
     assert found["eval_same/raw/loss"] == logged(run, 6)["eval/raw/loss"] and "eval_same/ema/loss" not in found
     assert runs.files(run) == before
+
+
+def test_a_recipes_task_is_loaded_with_its_info(tmp_path):
+    images = {"image": np.arange(128, dtype=np.uint8).reshape(8, 4, 4, 1), "label": np.arange(8) % 2}
+    task = {"name": "classify", "model": "mlp", "widths": [2]}
+    elf.train(runs.config(steps=1, task=task, ema=None), tmp_path, train_data=images)
+    loaded = elf.load_task(tmp_path)
+    assert type(loaded).__name__ == "Classify" and loaded.info["classes"] == 2
 
 
 class Described(Painter):
@@ -93,7 +106,15 @@ def test_a_run_whose_task_and_data_came_from_python_is_used_from_python(tmp_path
     assert runs.bits(dict(np.load(tmp_path / "a.npz"))) == runs.bits(state.params)
 
     for call, message in [
-        (lambda: elf.load_task(workdir), "task was passed from Python"),
+        (lambda: elf.load_task(workdir), "passed from Python, so it cannot be rebuilt"),
+        (lambda: elf.evaluate(workdir, data=data), "Pass it as `task=` again"),
+        (lambda: elf.evaluate(workdir, task=Described), "^task: expected an instance of elf.Task"),
+        (lambda: elf.evaluate(workdir, task=task, step="last"), "step: 'last' is not valid: it should be best, or"),
+        (lambda: elf.evaluate(workdir, task=task, weights=3), "weights: 3 is not valid"),
+        (lambda: elf.predict(workdir, data, task=task, step=1.5), "step: 1.5 is not valid"),
+        (lambda: elf.sample(workdir, task=task, weights=["raw"]), "weights: .* is not valid"),
+        (lambda: elf.export(workdir, tmp_path / "b.npz", weights=["raw"]), "weights: .* is not valid"),
+        (lambda: elf.export(workdir, tmp_path / "a", format="hf"), "format: 'hf' is not valid. Choose from"),
         (lambda: elf.evaluate(workdir, task=task), "data was passed from Python"),
         (lambda: elf.sample(workdir, task=task, sise=3), "Did you mean 'size'"),
         (lambda: elf.sample(workdir, task=task, num_samples=0), "num_samples: 0 is not valid"),
@@ -124,7 +145,7 @@ def test_a_language_model_from_python_is_rebuilt_from_its_run(tmp_path, capsys):
 def test_eval_reads_other_data(run, tmp_path):
     np.savez(tmp_path / "other.npz", **(data := toys.blobs(13, seed=1)))
     found = evaluated(run, "--weights=raw", f"--config.data.eval={{other: {tmp_path}/other.npz}}")
-    logits = toys.LinenNet().apply(elf.load(run, weights="raw"), data["x"], False)
+    logits = plain_logits(elf.load(run, weights="raw"), data["x"])
     assert found["eval_other/raw/loss"] == pytest.approx(toys.cross_entropy(logits, data).loss.mean().item(), rel=1e-5)
 
 
@@ -149,7 +170,7 @@ def test_an_export_needs_only_the_checkpoint_and_gives_the_same_logits_in_plain_
     assert runs.command("export", f"--workdir={tmp_path}/bare", f"--out={tmp_path / name}", "--step=6") == 0
     params, x = traverse_util.unflatten_dict(dict(read(tmp_path / name)), "/"), toys.blobs()["x"]
     variables = {"batch_stats": params.pop("batch_stats"), "params": params}
-    np.testing.assert_array_equal(*(toys.LinenNet().apply(v, x, False) for v in (variables, elf.load(run, step=6))))
+    np.testing.assert_array_equal(*(plain_logits(v, x) for v in (variables, elf.load(run, step=6))))
     assert (tmp_path / name).stat().st_mode & 0o600 == 0o600 and not list(tmp_path.rglob("tmp*"))
     again = config("tests.toys:linen_task") | {
         "init": {"from": str(tmp_path / name)},
@@ -170,6 +191,8 @@ def test_an_export_works_where_the_accelerator_cannot_start(run, tmp_path):
     ("arguments", "message"),
     [
         (["eval", "--weights=raw,emma"], "Did you mean 'ema'"),
+        (["eval", "--step=last"], "--step: 'last' is not valid: it should be best, or"),
+        (["eval", "--config=a.yaml"], "give --workdir, or else --config"),
         (["eval", "--step=7"], "has no checkpoint of step 7"),
         (["eval", "--config.data.eval=null"], "has no evaluation data"),
         (["eval", "--config.task.width=5"], "the weights do not fit"),
@@ -178,6 +201,7 @@ def test_an_export_works_where_the_accelerator_cannot_start(run, tmp_path):
         (["export", "--out=/dev/null/a.npz"], "cannot write /dev/null/a.npz"),
         (["export", "--out=a.npz", "--config.seed=1"], "would do nothing"),
         (["export"], "--out must be given"),
+        (["report", "--config.seed=1"], "this command reads no config"),
         (["report", "--out=metrics.jsonl"], "must end in .html"),
     ],
 )

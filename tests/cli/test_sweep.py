@@ -1,4 +1,4 @@
-"""Each trial is a process of its own, so all but the refusals are slow."""
+"""Trials run in real processes only where a test is about crashes, kills or signals."""
 
 import errno
 import json
@@ -63,23 +63,32 @@ def trials():
 
 
 @pytest.mark.slow
-def test_trials_that_diverge_or_crash_are_recorded_and_the_sweep_ends_with_the_best(capfd):
-    assert runs.command(*flags(vary={"task.fault": ["nan", "crash", "none", "<raise>"]})) == 0
+def test_a_trial_that_crashes_twice_has_failed_and_so_has_a_sweep_without_any_other(capfd):
+    assert runs.command(*flags(vary={"task.fault": ["crash"]})) == 1
+    ((state, error),) = ((trial["state"], trial["error"]) for trial in trials())
+    assert state == "failed" and "killed by SIGABRT" in error and "every trial has failed" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("inline_trials")
+@pytest.mark.filterwarnings("default::elf.ElfWarning")
+def test_trials_that_diverge_or_raise_are_recorded_and_the_sweep_ends_with_the_best(capfd):
+    assert runs.command(*flags(vary={"task.fault": ["nan", "none", "<raise>"]})) == 0
     by_fault = {trial["values"]["task.fault"]: trial for trial in trials()}
     best = by_fault.pop("none")
     assert (best["state"], best["step"]) == ("finished", 20)
     assert best["score"] == runs.records(Path("s", best["workdir"]))[-1]["eval/raw/loss"]
-    for fault, cause in {"nan": "guard.max_skipped", "crash": "killed by SIGABRT", "<raise>": "KeyError"}.items():
+    for fault, cause in {"nan": "guard.max_skipped", "<raise>": "KeyError"}.items():
         assert (
             by_fault[fault].items() >= {"state": "failed", "score": None}.items() and cause in by_fault[fault]["error"]
         )
     assert f"The best is {Path('s', best['workdir']).resolve()}" in capfd.readouterr().out
     assert runs.checked("s/best.yaml").task.model_extra["fault"] == "none"
     page = Path("s/report.html").read_text()
-    assert "4: &lt;raise&gt;" in page and "<mine>" not in page and "eval/raw/loss against each key" in page
+    assert "3: &lt;raise&gt;" in page and "<mine>" not in page and "eval/raw/loss against each key" in page
 
     before = runs.files(Path("s"))
-    assert runs.command(*flags(vary={"task.fault": ["nan", "crash", "none", "<raise>"]})) == 0
+    assert runs.command(*flags(vary={"task.fault": ["nan", "none", "<raise>"]})) == 0
     assert runs.command("report", "--workdir=s") == 0
     assert {name for name, data in runs.files(Path("s")).items() if before[name] != data} == {Path("states/sweep.lock")}
     assert runs.command("eval", "--workdir=s") == 2 and "holds a sweep. Name one of its" in capfd.readouterr().err
@@ -103,6 +112,7 @@ class Drifting(toys.Linear):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline_trials")
 def test_a_grid_tells_equal_values_apart_and_ranks_trials_that_stop_early_by_the_checkpoint_that_they_keep(capfd):
     config = CONFIG | {"task": {"name": f"{__name__}:Drifting"}, "eval": {"every": 4}, "stop": SWEEP | {"patience": 2}}
     config |= {"optimizer": {"name": "sgd", "learning_rate": 0.25, "momentum": 0, "clip": None}}
@@ -118,6 +128,7 @@ def test_a_grid_tells_equal_values_apart_and_ranks_trials_that_stop_early_by_the
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline_trials")
 def test_an_outage_fails_no_trial_and_other_evaluation_data_is_refused(capfd):
     np.savez("train.npz", **toys.line())
     np.savez("eval.npz", **toys.line(seed=1))
@@ -139,6 +150,7 @@ def test_an_outage_fails_no_trial_and_other_evaluation_data_is_refused(capfd):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("default::elf.ElfWarning")
+@pytest.mark.usefixtures("inline_trials")
 def test_whatever_is_deleted_each_listed_value_is_what_its_trial_trained_with(capfd):
     arguments = flags(vary={"optimizer.learning_rate": {"log": [1e-3, 1e-1]}}, trials=2)
     assert runs.command(*arguments) == 0
@@ -147,6 +159,10 @@ def test_whatever_is_deleted_each_listed_value_is_what_its_trial_trained_with(ca
     assert runs.command(*arguments) == 2 and "0.json is damaged" in capfd.readouterr().err
     Path("s/states/0.json").unlink()
     assert runs.command(*arguments) == 0 and trials() == first
+
+    state = json.loads(Path("s/states/0.json").read_text())
+    Path("s/states/0.json").write_text(json.dumps(state | {"score": 9.0, "scored_on": None}))  # 0.2 wrote such files.
+    assert runs.command(*arguments) == 0 and trials() == first and runs.saved("s/0") == [20]
 
     shutil.rmtree("s/0")
     shutil.rmtree("s/1")
@@ -188,7 +204,7 @@ def test_a_worker_takes_over_the_trial_of_one_that_was_killed():
 
 
 @pytest.mark.slow
-def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
+def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there(request):
     config = CONFIG | {"checkpoint": {"every": 2, "keep": None}}
     arguments = flags(config, vary={"optimizer.learning_rate": [1e-1, 1e-2, 1e-3]}, prune=True)
     worker = runs.start("-m", "elf", *arguments)
@@ -197,6 +213,7 @@ def test_a_stop_signal_saves_the_trial_and_a_pruned_sweep_goes_on_from_there():
         time.sleep(0.01)
     worker.terminate()
     assert runs.finish(worker)[0] == 75
+    request.getfixturevalue("inline_trials")
     assert runs.command(*arguments) == 0
     best_so_far = 0
     for trial in trials():

@@ -1,3 +1,4 @@
+import inspect
 import os
 import pty
 import re
@@ -7,6 +8,8 @@ import termios
 import pytest
 
 import elf
+from elf.cli import commands
+from elf.cli.main import COMMANDS
 from tests import runs, toys
 
 TOY = "task: {name: 'tests.toys:linen_task'}\ndata: {train: 'python:tests.toys:blobs'}\nsteps: 20\nbatch_size: 8\n"
@@ -18,7 +21,7 @@ def main(arguments):
 
 @pytest.fixture(autouse=True)
 def toy(tmp_path, monkeypatch):
-    (tmp_path / "toy.yaml").write_text(TOY + "checkpoint: {every: null}\n")
+    (tmp_path / "toy.yaml").write_text(TOY + "checkpoint: {every: null}\nlog: {report: false, tensorboard: false}\n")
     monkeypatch.chdir(tmp_path)
 
 
@@ -37,7 +40,7 @@ def test_the_digits_preset_reaches_97_percent():
 
 
 def test_the_same_command_resumes_and_then_says_that_it_is_finished(capsys):
-    command = ["train", "--config", "toy.yaml", "--workdir=my runs/é"]
+    command = ["train", "--config", "toy.yaml", "--workdir=my runs/é", "--config.task.name=tests.toys:Linear"]
     assert main([*command, "--stop_after_step=7"]) == 0
     assert (runs.saved("my runs/é"), runs.records("my runs/é")) == ([7], [])
     assert main(command) == 0
@@ -112,6 +115,19 @@ def test_a_terminal_gets_a_bar_with_the_losses_the_rate_and_the_eta():
     assert runs.finish(process)[0] == 0
     os.set_blocking(screen, False)
     assert re.search(r"\r\d+/20 \|.*\| loss [\d.]+ \(mean [\d.]+\).* steps/s, ETA \d", os.read(screen, 2**16).decode())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_commands_help_lists_exactly_its_flags(capsys, name):
+    assert main([name, "--help"]) == 0
+    parameters = inspect.signature(getattr(commands, f"run_{name}")).parameters.values()
+    flags = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    assert re.findall(r"^  --(\w+)", capsys.readouterr().out, re.M) == flags
+
+
+def test_flags_are_read_and_a_check_is_supervised_without_jax():
+    code = "import sys, elf.cli.commands, elf.cli.check, elf.cli.restart; print('jax' in sys.modules)"
+    assert runs.finish(runs.start("-c", code)) == (0, "False\n")
 
 
 @pytest.mark.slow

@@ -3,9 +3,12 @@
 import errno
 import json
 import os
+import re
 import signal
 import socket
+import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +16,8 @@ import optax
 from flax import linen
 
 import elf
+from elf.rundir import workdir as live
+from elf.storage import access
 from tests import runs, toys
 from tests.checkpoint import failing_reads
 
@@ -109,6 +114,29 @@ def train(*arguments, **options):
     return finish(start(*arguments, **options))
 
 
+def train_in_turn(folder, *commands, devices=2):
+    """Like `train` for each command, but the same two processes run them all. So none may fail on one host alone.
+
+    A command is a workdir and its settings, and a dict that may have `flags`, `env`, `last_flags` and `last_env`.
+    """
+    port, processes = free_port(), []
+    for number in (0, 1):
+        turns = []
+        for index, (workdir, settings, more) in enumerate(commands):
+            (folder / f"{index}.json").write_text(json.dumps(settings))
+            flags = [f"--config={folder}/{index}.json", f"--workdir={workdir}", *more.get("flags", [])]
+            flags += [f"--coordinator=127.0.0.1:{port}", "--num_processes=2", f"--process_id={number}"]
+            last_flags, last_env = (more.get("last_flags", []), more.get("last_env", {})) if number else ([], {})
+            turns.append([flags + last_flags, more.get("env", {}) | last_env])
+        processes.append(
+            runs.start("-um", "tests.cluster.pod", json.dumps(turns), env={"JAX_NUM_CPU_DEVICES": str(devices)})
+        )
+    results = finish(processes)
+    assert_ends(results, 0, 0)
+    by_host = [re.findall(r"(.*?)^It ended with (\d+)$", output, re.S | re.M) for _, output in results]
+    return [[(int(code), output) for output, code in hosts] for hosts in zip(*by_host, strict=True)]
+
+
 def finish(processes):
     try:
         return [runs.finish(process) for process in processes]
@@ -129,3 +157,10 @@ def assert_same_to_rounding(workdir, calm):
     for found, expected in zip(runs.records(workdir), runs.records(calm), strict=True):
         assert found.keys() == expected.keys()
         np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), rtol=1e-6, atol=1e-5)
+
+
+if __name__ == "__main__":
+    live._SHARING_SECONDS, access._WAIT_SECONDS = 1, (0,)
+    for flags, variables in json.loads(sys.argv[1]):
+        with mock.patch.dict(os.environ, variables):
+            print("\nIt ended with", runs.command("train", *flags))

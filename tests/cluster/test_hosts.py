@@ -3,6 +3,8 @@
 scripts/reproduce/elastic.py moves a run between devices for every kind of mesh.
 """
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,13 @@ def calm(tmp_path_factory):
 
 def test_two_hosts_read_their_own_rows_stop_together_and_resume_on_any_devices(tmp_path, calm):
     config, whole, stopped = pod.config(mesh=MESH), tmp_path / "whole", tmp_path / "stopped"
-    results = pod.train(whole, config, env={"READS": str(tmp_path / "reads")})
+    pod.assert_ends(pod.train(stopped, config, last_env={"EVENT": "SIGTERM 2"}), 75, 75)
+    assert runs.saved(stopped)[0] in range(4, 12)
+    results, resumed = pod.train_in_turn(
+        tmp_path,
+        (whole, config, {"env": {"READS": str(tmp_path / "reads")}}),
+        (stopped, config, {"flags": ["--stop_after_step=16"]}),
+    )
     pod.assert_ends(results, 0, 0)
     pod.assert_same_to_rounding(whole, calm)
     assert runs.records(whole)[-1]["eval/ema/ids"] == sum(range(37))
@@ -33,35 +41,43 @@ def test_two_hosts_read_their_own_rows_stop_together_and_resume_on_any_devices(t
     for host in (0, 1):
         assert set(np.loadtxt(tmp_path / f"reads{host}")) == set(rows[:, host].flat)
 
-    pod.assert_ends(pod.train(stopped, config, last_env={"EVENT": "SIGTERM 2"}), 75, 75)
-    assert runs.saved(stopped)[0] in range(4, 12)
-    pod.assert_ends(pod.train(stopped, config, "--stop_after_step=16"), 0, 0)
+    pod.assert_ends(resumed, 0, 0)
     assert runs.records(stopped) == [record for record in runs.records(whole) if record["step"] <= 16]
     elf.train(pod.config(mesh={"data": 2, "fsdp": 2}), stopped)
     pod.assert_same_to_rounding(stopped, calm)
 
 
-@pytest.mark.parametrize(
-    ("flag", "message"),
-    [
-        ("--config.seed=1", "different configs: seed is 0 on host 0 and 1 on host 1"),
-        ("--workdir={}/elsewhere", "elsewhere is not shared: host 1"),
-    ],
-)
-def test_hosts_that_do_not_start_alike_are_all_refused(tmp_path, flag, message):
-    results = pod.train(tmp_path / "run", pod.config(), last_flags=[flag.format(tmp_path)])
-    pod.assert_ends(results, 2, 2)
-    assert all(message in output and "Traceback" not in output for _, output in results)
-
-
-def test_hosts_whose_files_differ_are_refused(tmp_path):
+def test_hosts_with_other_configs_workdirs_or_files_are_all_refused_and_one_that_cannot_read_stops_all(tmp_path):
     for host in (0, 1):
         (tmp_path / str(host)).mkdir()
         np.savez(tmp_path / str(host) / "data.npz", **pod.data() | {"id": np.arange(400) + host})
-    config = pod.config(data={"train": "~/data.npz"})
-    results = pod.train(tmp_path / "run", config, env={"HOME": f"{tmp_path}/0"}, last_env={"HOME": f"{tmp_path}/1"})
-    pod.assert_ends(results, 2, 2)
-    assert "the hosts have different data" in results[0][1]
+    homes = {"env": {"HOME": f"{tmp_path}/0"}, "last_env": {"HOME": f"{tmp_path}/1"}}
+    config, first, second = pod.config(steps=6, checkpoint={"every": 2}), tmp_path / "first", tmp_path / "second"
+    runs.train(config, first, 4)
+    before = runs.files(shutil.copytree(first, second))
+
+    seeds, workdirs, files, *unreadable = pod.train_in_turn(
+        tmp_path,
+        (tmp_path / "a", config, {"last_flags": ["--config.seed=1"]}),
+        (tmp_path / "b", config, {"last_flags": [f"--workdir={tmp_path}/elsewhere"]}),
+        (tmp_path / "c", pod.config(data={"train": "~/data.npz"}), homes),
+        (first, config, {"last_env": {"UNREADABLE": "first/checkpoints/4/manifest/metadata"}}),
+        (second, config, {"last_env": {"UNREADABLE": "second/checkpoints/4/arrays/_METADATA"}}),
+        devices=1,
+    )
+    assert_all_end(seeds, 2, "different configs: seed is 0 on host 0 and 1 on host 1")
+    assert_all_end(workdirs, 2, "elsewhere is not shared: host 1")
+    assert_all_end(files, 2, "the hosts have different data")
+    for results in unreadable:
+        assert_all_end(results, 1, "cannot read")
+        assert "on host 1" in results[0][1]
+    assert runs.files(first) == runs.files(second) == before
+
+
+def assert_all_end(results, code, message):
+    pod.assert_ends(results, code, code)
+    for _, output in results:
+        assert message in output and "Traceback" not in output, output
 
 
 @pytest.mark.parametrize(
@@ -69,20 +85,9 @@ def test_hosts_whose_files_differ_are_refused(tmp_path):
     [("mistake 2", "while running as host 1"), ("stall 0", "Stalled: host 1"), ("SIGKILL 2", "")],
 )
 def test_when_one_host_raises_stalls_or_dies_the_other_exits_too(tmp_path, event, message):
-    config = pod.config(steps=10**6, guard={"stall_seconds": 5}, log={"every": 20, "tensorboard": False})
+    config = pod.config(
+        steps=10**6, guard={"stall_seconds": 5}, log={"every": 20, "tensorboard": False, "report": False}
+    )
     del config["data"]["eval"]
     (other, _), (code, output) = pod.train(tmp_path / "run", config, devices=1, last_env={"EVENT": event})
     assert not {other, code} & {0, 75} and message in output
-
-
-@pytest.mark.parametrize("file", ["4/manifest/metadata", "4/arrays/_METADATA"])
-def test_a_checkpoint_that_one_host_cannot_read_stops_all_and_stays(tmp_path, file):
-    config, workdir = pod.config(steps=6, checkpoint={"every": 2}), tmp_path / "run"
-    runs.train(config, workdir, 4)
-    before = runs.files(workdir)
-    results = pod.train(workdir, config, devices=1, last_env={"UNREADABLE": file})
-    pod.assert_ends(results, 1, 1)
-    assert "on host 1" in results[0][1]
-    for _, output in results:
-        assert "cannot read" in output and "Traceback" not in output, output
-    assert runs.files(workdir) == before

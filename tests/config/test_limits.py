@@ -40,7 +40,8 @@ def test_a_flag_has_the_same_limits():
             layers.read("digits").overridden([flag])
 
 
-def test_a_run_does_not_start_if_its_stored_config_would_not_read_back(tmp_path):
+def test_a_run_does_not_start_if_its_stored_config_would_not_read_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(syntax, "MAX_BYTES", 10_000)  # YAML takes seconds to write a megabyte.
     config = runs.config(init={"from": "x" * syntax.MAX_BYTES})
     with pytest.raises(elf.ConfigError, match="stored, the config would be larger"):
         elf.train(config, tmp_path / "run", task=toys.Linear(), train_data=toys.blobs())

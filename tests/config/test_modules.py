@@ -24,7 +24,7 @@ CONFIG = runs.config(
         "train": "python:beside:rows[8:]",
         "eval": "python:beside:rows[:8]",
         "workers": 1,
-        "worker_kind": "processes",
+        "worker_kind": "threads",
     },
 )
 
@@ -38,17 +38,18 @@ def command(*words):
             sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("name", ["beside.py", "a.yaml"])
-def test_a_config_and_its_run_work_from_any_folder(tmp_path, monkeypatch, capsys, name):
+def test_a_config_and_its_run_work_from_any_folder(tmp_path, monkeypatch, capsys):
     for folder in ("code", "work"):
         (tmp_path / folder).mkdir()
     (tmp_path / "code/beside.py").write_text(f"{MODULE}def get_config(): return {CONFIG}")
     (tmp_path / "code/beside_helper.py").write_text("def shift(example): return example | {'y': example['y'] + 1}")
-    (tmp_path / "code/a.yaml").write_text(json.dumps(CONFIG | {"data": CONFIG["data"] | {"worker_kind": "threads"}}))
+    (tmp_path / "code/a.yaml").write_text(json.dumps(CONFIG))
     monkeypatch.chdir(tmp_path / "work")
     path = list(sys.path)
-    assert command("train", f"--config=../code/{name}", "--workdir=run", "--stop_after_step=2") == 0
-    assert command("train", "--config=run/config.yaml", "--workdir=run") == command("eval", "--workdir=run") == 0
+    assert command("train", "--config=../code/a.yaml", "--workdir=run", "--stop_after_step=2") == 0
+    assert command("train", "--config=run/config.yaml", "--workdir=run") == 0
+    assert command("eval", "--workdir=run", "--config.data.worker_kind=processes") == 0
+    assert command("prepare", "--config=../code/beside.py") == 0
     assert runs.history("run") == [(0, {}), (2, {})] and sys.path == path
 
     shutil.move("../code", "../moved")

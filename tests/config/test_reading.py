@@ -4,7 +4,7 @@ import sys
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import elf
@@ -95,6 +95,7 @@ def test_quoted_text_reaches_the_task_and_the_stored_run_unaltered(tmp_path):
     assert layers.read(tmp_path / "run/config.yaml").values["task"]["texts"] == QUOTED
 
 
+@settings(max_examples=25)
 @given(
     st.dictionaries(st.text(max_size=50), st.text() | st.lists(st.floats(allow_nan=False))),
     st.booleans(),

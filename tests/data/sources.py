@@ -1,5 +1,6 @@
 """Opening a source as a run does, without training on it, and writing rows in each format."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -20,7 +21,12 @@ def inputs(train, task=None, **data):
 
 
 def column(train, name, task=None, **data):
-    return [np.asarray(example[name]).tolist() for example in inputs(train, task, **data).train.source]
+    with contextlib.closing(inputs(train, task, **data)) as opened:
+        return [np.asarray(example[name]).tolist() for example in opened.train.source]
+
+
+def log_every(steps):
+    return runs.config()["log"] | {"every": steps}
 
 
 def write(path, rows):

@@ -90,12 +90,13 @@ def test_unreadable_examples_count_in_no_loss_gradient_or_metric(kind, task):
         data = {"train": source, "eval": source, "max_bad_examples": limit}
         return elf.train(runs.config(data=data, steps=2, batch_size=12, optimizer=SGD), workdir, task=task())
 
-    for workdir in ("cold", "warm"):
-        with pytest.warns(elf.ElfWarning, match=f"{message}.* It is left out") as told:
-            assert train(3, workdir).params["w"] == pytest.approx(-2 * np.mean(good))
-        assert len([warning for warning in told if "left out" in str(warning.message)]) == 3
-        record = runs.records(workdir)[-1]
-        assert record["train/shades"] / 2 == record["eval/raw/shades"] == record["eval/raw/on_host"] == sum(good)
+    with warnings.catch_warnings(action="ignore"):  # The run must find out from the cache what could not be read.
+        inputs(source, task(), max_bad_examples=3)
+    with pytest.warns(elf.ElfWarning, match=f"{message}.* It is left out") as told:
+        assert train(3, "run").params["w"] == pytest.approx(-2 * np.mean(good))
+    assert len([warning for warning in told if "left out" in str(warning.message)]) == 3
+    record = runs.records("run")[-1]
+    assert record["train/shades"] / 2 == record["eval/raw/shades"] == record["eval/raw/on_host"] == sum(good)
     with warnings.catch_warnings(action="ignore"):
         with pytest.raises(
             elf.ConfigError, match=f"{message}.* 3 examples are unreadable, and data.max_bad_examples is 2"
@@ -110,13 +111,13 @@ def test_classify_describes_and_resizes_around_a_broken_photo_and_resumes_exactl
     for n in range(12):
         Path("photos", str(n % 2)).mkdir(parents=True, exist_ok=True)
         Path("photos", str(n % 2), f"{n}.png").write_bytes(png(9 * n, size=4 + n)[: 20 if n in BAD else None])
-    task = {"name": "classify", "model": "cnn", "widths": [2, 2], "image_size": 4}
+    task = {"name": "classify", "model": "mlp", "widths": [2], "image_size": 4}
     config = runs.config(task=task, data={"train": "photos", "max_bad_examples": 3}, batch_size=4, steps=6)
     runs.train(config, "run", 3)
     assert runs.bits(elf.train(config, "run")) == runs.bits(elf.train(config, "calm"))
 
 
-def test_lm_passes_over_bad_documents_and_names_their_lines():
+def test_lm_skips_bad_documents_and_names_their_lines():
     glob = write_shards("a/{}.jsonl", [{"text": "ab"}] * 4, [2, 2])
     Path("a/001.jsonl").write_text('{"text": "c\n{"text": null}\n{"body": "d"}\n{"text": "ef"}\n')
     task = LanguageModel(tokenizer="bytes", context=2, packing="documents")

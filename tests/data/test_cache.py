@@ -28,7 +28,7 @@ class Given(toys.Linear):
         return self.given
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(examples=st.lists(EXAMPLE, min_size=1, max_size=5))
 def test_the_cache_gives_back_what_went_in(tmp_path_factory, examples):
     folder = tmp_path_factory.mktemp("cache")

@@ -15,7 +15,7 @@ import elf
 from elf.data.cache import entries
 from elf.data.cache.entries import UncacheableError
 from tests import runs, toys
-from tests.data.sources import column, inputs, png, write, write_shards
+from tests.data.sources import column, inputs, log_every, png, write, write_shards
 
 pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
@@ -44,7 +44,7 @@ def test_a_token_shard_that_is_rewritten_stops_and_saves_the_run_and_a_touch_doe
     for number in range(2):
         np.full(2000, 65, "u2").tofile(f"tokens/{number}.bin")
     data = {"train": "tokens", "prefetch": 0, "max_bad_examples": 1000}
-    config = runs.config(task=LM, data=data, steps=300, sample=None, log={"every": 10, "tensorboard": False})
+    config = runs.config(task=LM, data=data, steps=300, sample=None, log=log_every(10))
     with pytest.raises(elf.ConfigError, match=r"tokens/1.bin was changed while"), elf.iterate(config, "run") as records:
         for record in records:
             if record.step == 10:
@@ -131,7 +131,7 @@ def served(version_header):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
@@ -145,8 +145,9 @@ class Counted(toys.Linear):
         return list(source)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.npz"])
-@pytest.mark.parametrize("header", ["ETag", "Last-Modified", None])
+@pytest.mark.parametrize(
+    ("header", "name"), [("ETag", "a.jsonl"), ("Last-Modified", "a.npz"), (None, "a.jsonl"), (None, "a.npz")]
+)
 def test_a_served_file_is_reused_only_while_its_version_is_known_to_be_the_same(header, name, capsys):
     with served(header) as address:
         for value in (1, 1, 2):

@@ -1,5 +1,6 @@
 """The cache stays within its bound, and never loses what a run is using."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -27,12 +28,10 @@ def cached():
 
 def test_a_new_photo_replaces_the_folders_entry_once_no_run_uses_it():
     os.makedirs("photos/cat")
-    config = runs.config(task={"name": "classify", "model": "mlp", "widths": [2]}, batch_size=1, steps=1)
-    config["data"] = {"train": "photos", "cache_dir": "cache"}
     Path("photos/cat/0.png").write_bytes(png(0))
-    with elf.iterate(config, "live"):
+    with contextlib.closing(inputs("photos", cache_dir="cache")):
         Path("photos/cat/1.png").write_bytes(png(1))
-        inputs("photos", cache_dir="cache")
+        inputs("photos", cache_dir="cache").close()
         assert len(entries("cache")) == 2
     for number in (2, 3):
         Path(f"photos/cat/{number}.png").write_bytes(png(number))
@@ -57,9 +56,26 @@ def test_what_has_gone_unused_for_longest_is_evicted_and_the_users_files_stay(ca
         ("cache" / path).parent.mkdir(parents=True, exist_ok=True)
         ("cache" / path).write_bytes(content)
     for name in "abac":
-        inputs(megabyte_tenth(f"{name}.npz"), **ROOM_FOR_TWO)
+        inputs(megabyte_tenth(f"{name}.npz"), **ROOM_FOR_TWO).close()
     assert cached() == "ac" and "Evicted 100 kB that no run is using" in capsys.readouterr().out
     assert own.items() <= runs.files(Path("cache")).items()
+
+
+class Describing(toys.Linear):
+    def describe(self, source):
+        return {"rows": len(source)}
+
+    def prepare(self, source, *, train):
+        return [{"x": [1]}]
+
+
+def test_a_run_that_has_ended_lets_go_of_the_entry_that_its_task_read():
+    inputs(megabyte_tenth("a.npz"), **ROOM_FOR_TWO).close()
+    ended = inputs("a.npz", Describing(), **ROOM_FOR_TWO)
+    ended.close()
+    for name in "bcd":
+        inputs(megabyte_tenth(f"{name}.npz"), **ROOM_FOR_TWO).close()
+    assert cached() == "cd"
 
 
 HOLDER = """
@@ -77,11 +93,11 @@ def test_another_process_keeps_its_entry_until_it_is_killed():
     holder = runs.start("-c", HOLDER, stdin=-1)
     assert holder.stdout.readline() == "holding\n"
     for name in "bcd":
-        inputs(megabyte_tenth(f"{name}.npz"), **ROOM_FOR_TWO)
+        inputs(megabyte_tenth(f"{name}.npz"), **ROOM_FOR_TWO).close()
     assert cached() == "ad"
     holder.kill()
     runs.finish(holder)
-    inputs(megabyte_tenth("e.npz"), **ROOM_FOR_TWO)
+    inputs(megabyte_tenth("e.npz"), **ROOM_FOR_TWO).close()
     assert cached() == "de"
 
 

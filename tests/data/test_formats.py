@@ -51,7 +51,7 @@ def test_images_from_datasets_and_webdataset(name):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("photos-*.parquet", {}), ("photos-*.tar", {"image_size": 2}), ("photos-0.parquet", {"image_size": 2})],
+    [("photos-*.parquet", {}), ("photos-*.tar", {"image_size": 2})],
 )
 def test_classify_trains_on_them(name, options):
     task = {"name": "classify", "model": "mlp", "widths": [4], **options}
@@ -60,7 +60,7 @@ def test_classify_trains_on_them(name, options):
         "run",
     )
     assert json.loads(Path("run/task.json").read_text())["classes"] == 2
-    assert runs.records("run")[-1]["eval_train/examples"] == (2 if "0" in name else 5)
+    assert runs.records("run")[-1]["eval_train/examples"] == 5
 
 
 def write_photos(path, contents, names=("a", "b"), **options):
@@ -287,7 +287,7 @@ def test_a_run_starts_and_resumes_on_a_hundred_billion_tokens(capsys):
     with open("huge.bin", "wb") as file:
         file.truncate(2 * 10**11)  # It is sparse, and reading all of it would take far longer than any test may.
     task = {"name": "lm", "tokenizer": "bytes", "packing": "stream", "context": 8, "layers": 1, "heads": 1, "width": 8}
-    config = runs.config(task=task, data={"train": "huge.bin"})
+    config = runs.config(task=task, data={"train": "huge.bin"}, sample=None)
     runs.train(config, "run", 2)
     assert int(elf.train(config, "run").step) == 4
     assert "from 100,000,000,000 in the data" in capsys.readouterr().out

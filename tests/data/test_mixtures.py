@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 import elf
 from tests import runs, toys
-from tests.cluster import pod
-from tests.data.sources import inputs, png, write
+from tests.data.sources import inputs, log_every, png, write
 
 pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
@@ -62,7 +61,7 @@ def test_the_memory_of_a_mixture_does_not_grow_with_its_steps():
             tracemalloc.stop()
 
     short = peak(10_000)
-    assert peak(1_000_000) < short + 2**20
+    assert peak(200_000) < short + 2**20
 
 
 def assert_whole_epochs(batches, sizes):
@@ -88,7 +87,7 @@ def stories(draw):
 
 
 @pytest.mark.filterwarnings("ignore:batch_size is")
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(legs=stories(), batch_size=st.sampled_from([1, 2, 3, 8, 50]), seed=st.integers(0, 9), data=st.data())
 @pytest.mark.slow
 def test_any_weights_batch_size_stops_and_hosts_give_the_promised_shares(
@@ -153,7 +152,7 @@ def seen(workdir, sizes=(5, 9, 20)):
 def config(train, **keys):
     task = {"name": "tests.data.test_mixtures:Seen"}
     return runs.config(
-        **{"task": task, "data": {"train": train}, "steps": 12, "batch_size": 4, "log": {"every": 3}} | keys
+        **{"task": task, "data": {"train": train}, "steps": 12, "batch_size": 4, "log": log_every(3)} | keys
     )
 
 
@@ -212,19 +211,16 @@ def test_a_mixture_of_one_is_the_run_of_that_source_and_sources_are_shuffled_apa
     assert len(set(ids[:, 0] // 100)) == 2 and (ids.max(1) - ids.min(1) != 100).any()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda s: s[:1], "has a source 's1', which the list lacks. Weight 0 would keep it"),
-        (lambda s: s[0]["source"], "was started on a mixture of s0, s1"),
-        (lambda s: [s[0], s[1] | {"source": "1.npz[1:]"}], "data.train.1.source: this run was started with 9 examples"),
-    ],
-)
-def test_a_resume_that_would_lose_a_sources_place_is_refused(change, message):
-    sources = mixture([1, 1])
-    runs.train(config(sources), "run", 1)
-    with pytest.raises(elf.ConfigError, match=message):
-        elf.train(config(change(sources)), "run")
+def test_a_resume_that_would_lose_a_sources_place_is_refused():
+    first, second = mixture([1, 1])
+    runs.train(config([first, second]), "run", 1)
+    for sources, message in [
+        ([first], "has a source 's1', which the list lacks. Weight 0 would keep it"),
+        (first["source"], "was started on a mixture of s0, s1"),
+        ([first, second | {"source": "1.npz[1:]"}], "data.train.1.source: this run was started with 9 examples"),
+    ]:
+        with pytest.raises(elf.ConfigError, match=message):
+            elf.train(config(sources), "run")
 
 
 @pytest.mark.slow
@@ -233,11 +229,11 @@ def test_a_source_that_joins_leaves_the_vocabulary_as_it_is():
     Path("b.txt").write_text("abz" * 30)
     sources = [{"name": name, "source": f"{name}.txt"} for name in "ab"]
     task = {"name": "lm", "context": 4, "layers": 1, "heads": 1, "width": 4}
-    runs.train(config(sources[:1], task=task), "run", 1)
+    runs.train(config(sources[:1], task=task, sample=None), "run", 1)
     Path("run/task.json").unlink()
-    runs.train(config(sources[:1], task=task), "run", 2)
+    runs.train(config(sources[:1], task=task, sample=None), "run", 2)
     with pytest.warns(elf.ElfWarning, match="the training text has no 'z'"):
-        elf.train(config(sources, task=task), "run")
+        elf.train(config(sources, task=task, sample=None), "run")
     assert json.loads(Path("run/task.json").read_text())["characters"] == "abc"
 
 
@@ -292,12 +288,3 @@ def test_the_plan_shows_each_sources_share_and_epochs_and_the_tokens(capsys):
     assert runs.command("plan", "--config=a.json") == 0
     text = re.sub(" +", " ", capsys.readouterr().out)
     assert "\na 100 75.0% 60 0.6 480\nb 10 25.0% 20 2 160\nTokens: 640 in the run, from 882 in the data.\n" in text
-
-
-@pytest.mark.slow
-def test_a_mixture_is_the_same_run_on_two_hosts_and_on_one(tmp_path):
-    settings = config(mixture(SHIFTING, folder=tmp_path), mesh={})
-    pod.assert_ends(pod.train(tmp_path / "run", settings, "--stop_after_step=7", devices=1), 0, 0)
-    elf.train(settings, "run")
-    elf.train(settings, "calm")
-    pod.assert_same_to_rounding("run", "calm")

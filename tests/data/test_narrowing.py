@@ -8,7 +8,7 @@ import pytest
 
 import elf
 from elf.rundir import manifest
-from elf.trainer import changes
+from elf.trainer import build
 from tests import runs, toys
 
 ROWS = np.arange(64)
@@ -87,7 +87,7 @@ def test_evaluation_and_prediction_are_checked_too(tmp_path):
 def test_a_run_that_began_without_the_check_goes_on_with_a_warning(tmp_path, monkeypatch):
     values = np.where(LAST, 2**31, ROWS)
     with monkeypatch.context() as patch:
-        patch.setattr(changes, "RunInfo", functools.partial(manifest.RunInfo, is_strict=False))
+        patch.setattr(build, "RunInfo", functools.partial(manifest.RunInfo, is_strict=False))
         train(tmp_path, values, stop=1)
     with pytest.warns(elf.ElfWarning, match="wrap around"):
         train(tmp_path, values)

@@ -72,7 +72,8 @@ def test_leaving_a_loop_early_ends_the_thread_without_a_close(new_threads):
     assert not thread.is_alive()
 
 
-def test_close_returns_while_the_source_is_blocked_and_the_thread_ends_after_it(new_threads):
+def test_close_returns_while_the_source_is_blocked_and_the_thread_ends_after_it(new_threads, monkeypatch):
+    monkeypatch.setattr("elf.data.parallel._CLOSE_SECONDS", 0.01)
     entered, release = threading.Event(), threading.Event()
 
     def blocked():

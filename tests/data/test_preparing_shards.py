@@ -3,16 +3,15 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 import tokenizers
 
 import elf
-from elf.data.cache import catalog
 from elf.recipes.lm.task import LanguageModel
 from tests import runs, toys
 from tests.cluster import pod
@@ -20,6 +19,13 @@ from tests.data.slow_prepare import Logged, config, logged, write_corpus
 from tests.data.sources import column, entries, inputs, write, write_shards
 
 pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
+
+
+@pytest.fixture(autouse=True)
+def workers_start_at_once(request, monkeypatch):
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("elf.data.cache.catalog._HEAD_START_SECONDS", 0)
+
 
 ROWS = [{"x": [float(n)], "text": f"document {n}"} for n in range(12)]
 SCALE = 1
@@ -209,35 +215,29 @@ def test_rows_that_the_cache_cannot_hold_are_prepared_only_once(sizes, capsys):
 
 class Scaled(Logged):
     def prepare(self, source, *, train):
+        for thread in threading.enumerate():
+            if thread.name == "elf-shards":  # It ends once the worker has answered.
+                thread.join(60)
         return [{"x": row["x"] * SCALE} for row in super().prepare(source, train=train)]
-
-
-@pytest.mark.slow
-def test_workers_prepare_shards_beside_the_main_process_and_none_outlives_it():
-    before = psutil.Process().children()
-    assert column(write_corpus(8), "x", Logged(waits_for=3), workers=3) == [[2.0 * n] for n in range(32)]
-    assert len({pid for _, pid in logged()}) == 3 and len(logged()) == 8
-    assert psutil.Process().children() == before
 
 
 class CountsThreads(Logged):
     def prepare(self, source, *, train):
-        return [{"x": [tokenizers.get_max_threads()]} for _ in super().prepare(source, train=train)]
+        return [{"x": [*row["x"], tokenizers.get_max_threads()]} for row in super().prepare(source, train=train)]
 
 
 @pytest.mark.slow
-def test_processes_that_prepare_share_the_cores_among_their_tokenizers():
-    before = tokenizers.get_max_threads()
-    assert column(write_corpus(4), "x", CountsThreads(waits_for=2), workers=2) == [[1]] * 16
-    assert len({pid for _, pid in logged()}) == 2 and tokenizers.get_max_threads() == before
+def test_workers_prepare_shards_beside_the_main_process_share_the_cores_and_do_not_outlive_it():
+    children, threads = psutil.Process().children(), tokenizers.get_max_threads()
+    assert column(write_corpus(8), "x", CountsThreads(waits_for=3), workers=3) == [[2.0 * n, 1] for n in range(32)]
+    assert len({pid for _, pid in logged()}) == 3 and len(logged()) == 8
+    assert (psutil.Process().children(), tokenizers.get_max_threads()) == (children, threads)
 
 
 @pytest.mark.slow
 def test_workers_are_not_used_where_they_would_miss_a_global_that_was_set_later(monkeypatch, capsys):
     monkeypatch.setitem(globals(), "SCALE", 10)
-    monkeypatch.setattr(catalog, "_HEAD_START_SECONDS", 0)
-    task = Scaled(waits_for=2, patience=4)  # The shards must outlast the start of a worker, on a slow machine too.
-    assert column(write_corpus(6), "x", task, workers=2) == [[20.0 * n] for n in range(24)]
+    assert column(write_corpus(6), "x", Scaled(), workers=2) == [[20.0 * n] for n in range(24)]
     assert {pid for _, pid in logged()} == {os.getpid()}
     assert f"on one core, because a new process has another value for {__name__}.SCALE" in capsys.readouterr().out
 
@@ -282,12 +282,17 @@ def test_a_kill_loses_only_the_shards_that_were_being_prepared(victim):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [True, False])
-def test_the_hosts_of_a_run_share_the_work_and_make_the_run_of_one_host(tmp_path, is_shared):
-    settings = config(write_corpus(6), {"key": None}, workers=0, cache_dir=None) | {"mesh": {}}
+def test_the_hosts_of_a_run_share_the_work_and_make_the_mixture_of_one_host(tmp_path, is_shared):
+    late = {"schedule": "piecewise", "base": 0, "at": {1: 1}}
+    other = {"name": "b", "source": str(write("b.jsonl", [{"x": [99.0]}] * 4)), "weight": late}
+    sources = [{"name": "a", "source": write_corpus(6)}, other]
+    settings = config(sources, {"key": None}, workers=0, cache_dir=None) | {"mesh": {}}
     own_cache = {} if is_shared else {"XDG_CACHE_HOME": str(tmp_path / "other")}
-    pod.assert_ends(pod.train(tmp_path / "run", settings, devices=1, last_env=own_cache), 0, 0)
-    by_host = [[first for first, pid in logged() if pid == host] for host in {pid for _, pid in logged()}]
+    pod.assert_ends(pod.train(tmp_path / "run", settings, "--stop_after_step=3", devices=1, last_env=own_cache), 0, 0)
+    calls = [(first, pid) for first, pid in logged() if first != 99]
+    by_host = [[first for first, pid in calls if pid == host] for host in {pid for _, pid in calls}]
     expected = [[0, 8, 16], [4, 12, 20]] if is_shared else [[0, 8, 16, 4, 12, 20], [4, 12, 20, 0, 8, 16]]
     assert sorted(by_host) == expected
+    elf.train(settings, "run")
     elf.train(settings, "calm")
-    np.testing.assert_allclose(elf.load("run")["params"]["w"], elf.load("calm")["params"]["w"], rtol=1e-6)
+    pod.assert_same_to_rounding("run", "calm")

@@ -120,6 +120,13 @@ class MakingGraphs(OnGraphs):
             yield {"graph": Graph({"x": np.stack([row["x"], 0 * row["x"]])}, np.ones(3, int)), "y": row["y"]}
 
 
+@pytest.fixture(scope="module")
+def plain_record(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("plain")
+    elf.train(runs.config(), workdir, task=toys.Fit(), train_data=DATA, eval_data=DATA)
+    return runs.records(workdir)[-1]
+
+
 @pytest.mark.parametrize(
     ("task", "data"),
     [
@@ -130,10 +137,9 @@ class MakingGraphs(OnGraphs):
     ],
     ids=["rows", "columns", "a column of tuples", "cached"],
 )
-def test_a_named_tuple_reaches_the_loss_as_itself(task, data):
+def test_a_named_tuple_reaches_the_loss_as_itself(task, data, plain_record):
     elf.train(runs.config(), "graphs", task=task, train_data=data, eval_data=data)
-    elf.train(runs.config(), "plain", task=toys.Fit(), train_data=DATA, eval_data=DATA)
-    assert runs.records("graphs")[-1] == pytest.approx(runs.records("plain")[-1])
+    assert runs.records("graphs")[-1] == pytest.approx(plain_record)
 
 
 def test_a_tuple_of_unequal_arrays_is_named():

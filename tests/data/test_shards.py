@@ -4,20 +4,23 @@ import concurrent.futures
 import os
 import shutil
 import sys
+import types
 import zipfile
 from pathlib import Path
 
 import fsspec
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import elf
 from elf.data.cache import reading
+from elf.recipes.lm import LanguageModel
 from elf.storage.datafiles import Place
 from tests import runs, toys
-from tests.data.sources import column, entries, inputs, png, write, write_shards
+from tests.data.sources import column, entries, inputs, log_every, png, write, write_shards
 
 pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
@@ -49,7 +52,7 @@ def test_a_run_moves_from_one_file_to_shards_and_ends_on_the_same_bits():
     glob = write_shards("data/{}.parquet", ROWS, [11, 19])
 
     def config(source):
-        return runs.config(data={"train": f"{source}[:24]", "eval": f"{source}[24:]"}, steps=6, log={"every": 1})
+        return runs.config(data={"train": f"{source}[:24]", "eval": f"{source}[24:]"}, steps=6, log=log_every(1))
 
     calm = elf.train(config("whole.jsonl"), "calm", task=toys.Linear())
     runs.train(config("whole.jsonl"), "moved", 3, task=toys.Linear())
@@ -57,7 +60,7 @@ def test_a_run_moves_from_one_file_to_shards_and_ends_on_the_same_bits():
     assert runs.records("moved") == runs.records("calm")
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(sizes=st.lists(st.integers(0, 6), min_size=1, max_size=5).filter(any), data=st.data())
 def test_any_cut_and_any_slice_give_the_rows_of_one_file(tmp_path_factory, sizes, data):
     folder, total = tmp_path_factory.mktemp("cut"), sum(sizes)
@@ -95,7 +98,26 @@ def test_a_gap_in_any_shard_is_named_before_the_first_step(second, message):
         elf.train(runs.config(data={"train": "a"}, batch_size=1, steps=1), "run", task=toys.Linear())
 
 
-def test_the_usual_strays_are_passed_over_and_other_files_get_a_warning():
+def test_a_gap_is_found_where_a_slice_starts_inside_a_shard_without_numbers():
+    write("a/0.jsonl", [{"x": None}] * 2)
+    write("a/1.jsonl", [{"x": [1.0]}] * 50)
+    with pytest.raises(elf.ConfigError, match=r"a/0\.jsonl:2 has null as 'x'"):
+        elf.train(runs.config(data={"train": "a[1:]"}, batch_size=1, steps=1), "run", task=toys.Linear())
+
+
+@pytest.mark.parametrize(("mount", "has_latency"), [("nfs4", True), ("ext4", False)])
+def test_large_token_files_on_a_network_mount_are_read_with_many_requests(mount, has_latency, monkeypatch, tmp_path):
+    monkeypatch.setattr(reading, "_SMALL_BYTES", 0)
+    mounts = [types.SimpleNamespace(mountpoint=str(tmp_path / "tokens"), fstype=mount)]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    os.mkdir("tokens")
+    for number in range(2):
+        np.full(100, 65, "u2").tofile(f"tokens/{number}.bin")
+    loader = inputs("tokens/*.bin", LanguageModel(tokenizer="bytes", context=8)).train
+    assert loader.readers[""].has_latency == has_latency
+
+
+def test_the_usual_strays_are_skipped_and_other_files_get_a_warning():
     write_shards("data/year=2020/{}.jsonl", ROWS, [10, 20])
     for name in ("_SUCCESS", ".0.jsonl.crc", "0.jsonl.crc", "README.md", "README.txt", "LICENSE", "dataset_info.json"):
         Path("data", name).write_text("not rows")

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import elf
 from elf.data.config import DataConfig
-from elf.data.dataset import Dataset
 from elf.data.resolve import resolve
 from elf.recipes.lm.task import LanguageModel
 from tests import runs, toys
@@ -33,7 +32,7 @@ SAVED = {
 
 
 def opened(source):
-    return Dataset(resolve(str(source), DataConfig()), DataConfig()).raw
+    return resolve(str(source), DataConfig()).raw
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
@@ -63,7 +62,9 @@ def test_a_slice_of_a_text_counts_characters(tmp_path_factory, runs, data):
     start = data.draw(st.integers(0, len(text) - 1))
     stop = len(text) - data.draw(st.integers(0, len(text) - start - 1))
     path = tmp_path_factory.mktemp("text") / "a.txt"
-    path.write_bytes(SAVED[data.draw(st.sampled_from(sorted(SAVED)))](text))
+    # Without a mark, UTF-16 can be recognised only by an ASCII character at its start.
+    ways = sorted(way for way in SAVED if text[0].isascii() or way != "utf-16 without a mark")
+    path.write_bytes(SAVED[data.draw(st.sampled_from(ways))](text))
     assert "".join(row["text"] for row in opened(f"{path}[{start}:{stop}]")) == text[start:stop]
 
 
@@ -167,10 +168,10 @@ def test_a_task_gets_the_text_itself_though_another_has_cached_its_rows(tmp_path
 def test_preparing_holds_no_more_for_a_larger_corpus(tmp_path, name):
     """The sizes lie far apart, so that even 25 bytes for each document stand out from other threads' allocations."""
     peaks = []
-    for count in (6000, 6001, 66_000):  # The first also imports modules.
+    for count in (10, 6000, 36_000):  # The first only imports modules.
         (tmp_path / name).write_text((json.dumps({"text": "word " * 100}) + "\n") * count)
         tracemalloc.start()
         inputs(tmp_path / name, LanguageModel(tokenizer="bytes", context=1024))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 60_000 * 25
+    assert peaks[2] - peaks[1] < 30_000 * 25

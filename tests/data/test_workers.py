@@ -57,9 +57,9 @@ def test_processes_give_the_same_bits_as_threads_for_every_kind_of_source(monkey
         "python:tests.data.test_workers:rows",
     ]
     mixture = [{"name": str(number), "source": source} for number, source in enumerate(sources)]
-    data = {"eval": sources[0], "tfds_dir": f"{real}/written_by_tensorflow", "workers": 2}
+    data = {"eval": sources[0], "tfds_dir": f"{real}/written_by_tensorflow"}
     before = psutil.Process().children()
-    threads = elf.train(config(mixture, "threads", **data), "threads", task=Noisy())
+    threads = elf.train(config(mixture, "threads", **data, workers=2), "threads", task=Noisy())
     runs.train(config(mixture, "processes", **data), "processes", 6, task=Noisy())
     monkeypatch.setattr(reading, "_SMALL_BYTES", 0)
     assert runs.bits(elf.train(config(mixture, "processes", **data), "processes", task=Noisy())) == runs.bits(threads)
@@ -95,7 +95,8 @@ def test_what_a_worker_cannot_have_is_named(monkeypatch):
         elf.train(settings, "locked", task=task)
     monkeypatch.setitem(globals(), "SHIFT", 1)
     with pytest.raises(elf.ConfigError, match="a worker process gives other examples"):
-        elf.train(settings, "shifted", task=Noisy())
+        elf.train(config("a.jsonl", "processes", workers=2), "shifted", task=Noisy())
+    assert not runs.saved("shifted")  # No batch of either worker was trained on.
 
 
 class Unloadable:

@@ -67,16 +67,6 @@ class Spectral(nn.Module):
         return nn.SpectralNorm(nn.Dense(3))(nn.WeightNorm(nn.Dense(4))(x), update_stats=train)
 
 
-class Tied(nn.Module):
-    def setup(self):
-        self.table = nn.Embed(3, 4)
-        self.shared = nn.Dense(4)
-
-    def __call__(self, x):
-        x = x + self.table(x[:, :3].argmax(-1))
-        return self.table.attend(self.shared(jnp.tanh(self.shared(x))))
-
-
 class ModeField(nn.Module):
     training: bool
 

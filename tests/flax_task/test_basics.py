@@ -12,6 +12,7 @@ from tests.flax_task.calls import call
 def test_a_plain_module_learns_and_is_evaluated_without_dropout_on_its_running_statistics(tmp_path, task, library):
     task, test = task(), toys.blobs(seed=1)
     config = runs.config(steps=300, batch_size=32, optimizer={"learning_rate": 0.01})
+    before = runs.bits(nnx.state(task.model)) if library is nnx else None
     elf.train(config, tmp_path, task=task, train_data=toys.blobs(), eval_data=test)
     variables = elf.load(tmp_path)
     assert sorted(variables) == ["batch_stats", "params"]
@@ -20,6 +21,7 @@ def test_a_plain_module_learns_and_is_evaluated_without_dropout_on_its_running_s
     logits = np.maximum(hidden * p["norm"]["scale"] + p["norm"]["bias"], 0) @ p["head"]["kernel"] + p["head"]["bias"]
     np.testing.assert_allclose(task.apply(variables, test["x"]), logits, atol=1e-5)
     if library is nnx:
+        assert runs.bits(nnx.state(task.model)) == before  # Training leaves the module as it was.
         for tree in variables.values():
             nnx.update(task.model, tree)
         task.model.eval()
@@ -85,13 +87,6 @@ def test_bfloat16_reaches_floating_inputs_and_not_the_loss():
     task = elf.FlaxTask(Model(), lambda out, batch: out, inputs=["x", "ids"])
     output = call(task, {"x": jnp.ones((2, 9)), "ids": jnp.arange(2)}, dtype=jnp.bfloat16)
     assert (seen[-1], output.loss.dtype) == ((jnp.bfloat16, jnp.int32), jnp.float32)
-
-
-def test_training_leaves_an_nnx_module_as_it_was(tmp_path):
-    task = toys.nnx_task()
-    before = runs.bits(nnx.state(task.model))
-    elf.train(runs.config(), tmp_path, task=task, train_data=toys.blobs())
-    assert runs.bits(nnx.state(task.model)) == before
 
 
 def test_a_class_or_a_misspelt_input_is_named():

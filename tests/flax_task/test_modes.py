@@ -7,6 +7,7 @@ from flax import linen as nn
 from flax import nnx
 
 import elf
+from elf.flax_task.task import set_strict
 from tests import runs, toys
 from tests.flax_task import linen_models, nnx_models
 from tests.flax_task.calls import ONES, task_of, trace
@@ -68,13 +69,17 @@ class Noisy(nn.Module):
         return OtherName()(nn.Dense(3)(x), noisy)
 
 
-def test_a_run_with_such_a_layer_is_refused_at_its_start_and_never_on_a_resume(tmp_path):
-    given = {"task": task_of(Noisy()), "train_data": toys.blobs()}
+def test_a_run_with_such_a_layer_is_refused_at_its_start(tmp_path):
     with pytest.raises(elf.ConfigError, match="training mode"):
-        elf.train(runs.config(), tmp_path, eval_data=toys.blobs(8), **given)
-    runs.train(runs.config(), tmp_path, 1, **given)
-    with pytest.warns(elf.ElfWarning, match="training mode"):
-        assert elf.train(runs.config(), tmp_path, eval_data=toys.blobs(8), **given).step == 4
+        elf.train(runs.config(), tmp_path, task=task_of(Noisy()), train_data=toys.blobs(), eval_data=toys.blobs(8))
+
+
+def test_a_run_that_began_without_that_check_is_warned_once():
+    set_strict(task := task_of(Noisy()), strict=False)
+    variables = task.init(jax.random.key(0), ONES)
+    with pytest.warns(elf.ElfWarning, match="training mode") as caught:
+        jax.eval_shape(lambda: [task.apply(variables, ONES["x"]) for _ in range(2)])
+    assert len(caught) == 1
 
 
 def test_a_linen_batch_norm_that_stays_in_training_mode_is_refused():
@@ -183,9 +188,9 @@ def test_a_stream_that_differs_or_is_meant_to_repeat_is_not_refused(wrap):
 
 
 def test_layers_that_are_given_as_fields_have_owners_and_streams():
-    task = task_of(nn.Sequential([nn.LayerNorm(), linen_models.StreamUnderScan(splits_noise=True)]))
-    variables = task.init(jax.random.key(0), ONES)
+    task = task_of(nn.Sequential([nn.LayerNorm(), linen_models.StreamUnderVmap()]))
+    variables = jax.jit(task.init)(jax.random.key(0), ONES)
     assert task.owners()["layers_0/scale"] is nn.LayerNorm
     x = np.arange(8.0).reshape(2, 4)
-    expected = task.model.apply(variables, x, rngs={"noise": jax.random.key(0)})
-    np.testing.assert_allclose(task.apply(variables, x), expected, rtol=1e-5)
+    expected = jax.jit(task.model.apply)(variables, x, rngs={"noise": jax.random.key(0)})
+    np.testing.assert_allclose(jax.jit(task.apply)(variables, x), expected, rtol=1e-5)

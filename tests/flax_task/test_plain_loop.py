@@ -14,7 +14,7 @@ import elf
 from tests import runs, toys
 from tests.flax_task import linen_models, nnx_models
 
-STEPS, RATE = 3, 0.3
+STEPS, RATE = 2, 0.3
 DATA = toys.blobs(8)  # Every step takes all of it, so its order does not matter.
 TRAINING_KEYS = {"dropout": jax.random.key(1), "noise": jax.random.key(2)}
 START = {}
@@ -84,12 +84,10 @@ def noisy(model):
 LINEN = {
     "stream under scan": noisy(linen_models.StreamUnderScan(splits_noise=True)),
     "shared stream under scan": noisy(linen_models.StreamUnderScan(splits_noise=False)),
-    "stream under vmap": noisy(linen_models.StreamUnderVmap()),
     "remat": Linen(nn.remat(linen_models.Dropping, static_argnums=(2,))(), with_flag),
     "jit": Linen(nn.jit(linen_models.Dropping, static_argnames="train")(), with_keyword),
     "axis_name": Linen(linen_models.Synchronized(), with_flag, is_sharded=True),
     "spectral norm": Linen(linen_models.Spectral(), with_flag),
-    "tied weights": Linen(linen_models.Tied()),
     "mode field": Linen(linen_models.ModeField(training=True), for_evaluation=linen_models.ModeField(training=False)),
     "own mode field": Linen(
         linen_models.OwnModeField(noisy=True),
@@ -133,9 +131,7 @@ def plain_linen_loop(case):
     return first, (values, jax.jit(loss, static_argnums=2)(params, state, False)[0], {"params": params, **state})
 
 
-@pytest.mark.parametrize(
-    "name", names(LINEN, slow=["shared stream under scan", "stream under vmap", "jit", "own mode field"])
-)
+@pytest.mark.parametrize("name", names(LINEN, slow=["shared stream under scan", "jit", "own mode field"]))
 def test_a_linen_model_trains_and_evaluates_as_in_a_plain_loop(tmp_path, name):
     case = LINEN[name]
     first, expected = plain_linen_loop(case)

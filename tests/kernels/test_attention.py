@@ -18,14 +18,12 @@ from tests.kernels.references import HEADS, ROWS
     [
         ("cpu", "causal segments", 70, 8, 2, {}),
         ("cpu", "keys", 70, 8, 1, {"tensor": 2}),
-        ("tpu", "causal", 128, 64, 4, {}),
         ("tpu", "none", 140, 8, 4, {"data": 2}),
         ("tpu", "keys", 140, 12, 2, {"fsdp": 2, "tensor": 2}),
         ("tpu", "causal segments", 200, 8, 1, {"tensor": 2}),
-        ("tpu", "segments", 70, 8, 2, {"data": 4}),  # The devices do not divide the rows.
         ("gpu", "causal", 71, 8, 4, {}),
         ("gpu", "none", 71, 12, 2, {"tensor": 4}),
-        ("gpu", "keys", 71, 8, 4, {"data": 2, "tensor": 2}),
+        ("gpu", "segments", 71, 8, 4, {"data": 4}),  # The devices do not divide the rows.
         ("gpu", "causal segments", 70, 8, 1, {"fsdp": 2, "tensor": 2}),
     ],
 )

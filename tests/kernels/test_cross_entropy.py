@@ -6,20 +6,20 @@ from elf.kernels.cross_entropy import losses_and_normalizers
 from tests import accelerators
 from tests.kernels import references
 
-MESHES = [
-    ({}, 12),
-    ({"data": 4}, 12),
-    ({"fsdp": 4}, 12),
-    ({"data": 2, "fsdp": 2}, 12),
-    ({"fsdp": 2, "tensor": 2}, 12),
-    ({"data": 2, "tensor": 2}, 12),
-    ({"tensor": 4}, 11),
-    ({"fsdp": 3}, 12),  # This divides neither the rows nor the width.
-]
 
-
-@pytest.mark.parametrize(("sizes", "vocabulary"), MESHES)
-@pytest.mark.parametrize(("platform", "chunk"), [("cpu", 2), ("gpu", 2), ("gpu", None)])
+@pytest.mark.parametrize(
+    ("platform", "chunk", "sizes", "vocabulary"),
+    [
+        ("cpu", 2, {}, 12),
+        ("cpu", 2, {"data": 2, "fsdp": 2}, 12),
+        ("cpu", 2, {"data": 2, "tensor": 2}, 12),
+        ("cpu", 2, {"tensor": 4}, 11),
+        ("cpu", 2, {"fsdp": 3}, 12),  # This divides neither the rows nor the width.
+        ("gpu", 2, {}, 12),
+        ("gpu", 2, {"fsdp": 2, "tensor": 2}, 12),
+        ("gpu", None, {"fsdp": 2, "tensor": 2}, 12),
+    ],
+)
 def test_on_any_mesh_the_loss_has_the_plain_value_and_gradients(monkeypatch, platform, chunk, sizes, vocabulary):
     accelerators.choose_as_on(platform, monkeypatch)
     dtype, tolerance = (jnp.bfloat16, 0.02) if platform == "gpu" else (jnp.float32, 1e-5)

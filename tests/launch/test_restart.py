@@ -29,6 +29,11 @@ def test_only_a_newer_committed_checkpoint_is_progress_and_a_new_launch_counts_a
     assert ask(1)[0] == 0
 
 
+def test_the_question_is_answered_without_importing_jax():
+    program = "import sys, elf.cli.restart; assert 'jax' not in sys.modules"
+    assert runs.finish(runs.start("-c", program)) == (0, "")
+
+
 def test_a_check_is_not_restarted_even_from_a_file_of_flags(tmp_path, ask):
     (tmp_path / "flags").write_text("--check\n")
     code, output = ask(1, "--flagfile=flags")

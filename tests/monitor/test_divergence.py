@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import elf
+from elf.monitor.divergence import Divergence
 from tests import runs, toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped")
@@ -43,16 +44,25 @@ def failure(workdir, losses, stop=None, **keys):
     return str(caught.value).replace(str(workdir), "")
 
 
+def detect(losses):
+    """Whether the detector has raised an alarm at any step, and the step of a rise that would fail the run."""
+    detector, has_alarmed = Divergence(), False
+    for step, loss in enumerate(losses, 1):
+        detector.add(step, [loss], 8, may_rebound=False)
+        has_alarmed |= bool(detector.diverged_at)
+    return has_alarmed, detector.bad_since(may_rebound=False)
+
+
+@pytest.mark.parametrize(("losses", "value"), [(FALLING, 1e8), (FALLING, 2), (FALLING - 5, 1e4)])
+def test_an_explosion_a_return_to_the_start_and_the_rise_of_a_negative_loss_are_detected(losses, value):
+    assert detect(changed(losses, 211, STEPS, value)) == (True, 211)
+
+
 @DIVERGED
 @pytest.mark.parametrize(
     "losses",
-    [
-        changed(FALLING, 211, STEPS, 1e8),
-        changed(FALLING, 211, STEPS, 2),
-        changed(FALLING - 5, 211, STEPS, 1e4),
-        changed(FALLING, 211, STEPS, 50)[:220],
-    ],
-    ids=["explosion", "back at the start", "negative loss", "just before the end"],
+    [changed(FALLING, 211, STEPS, 1e8), changed(FALLING, 211, STEPS, 50)[:220]],
+    ids=["explosion", "just before the end"],
 )
 def test_a_diverged_run_fails_and_keeps_the_checkpoint_before_the_rise(tmp_path, losses):
     message = failure(tmp_path, losses, checkpoint={"every": 50, "keep": 1})
@@ -77,7 +87,7 @@ def test_a_rate_that_is_too_large_fails_the_run_and_the_step_that_it_names_has_g
     ("losses", "verdict", "meant"),
     [
         (changed(FALLING, 211, STEPS, 2), "has not recovered by step 300", {"divergence": False}),
-        (changed(np.ones(9000), 211, 9000, 1e3), "has not recovered by step 1300", {"divergence": False}),
+        (changed(np.ones(1500), 211, 1500, 1e3), "has not recovered by step 1300", {"divergence": False}),
         (np.r_[np.ones(200), np.tile([1, 1, np.nan], 40)], "step 236: 12 of the last 236 steps", {"max_skipped": 50}),
         (changed(FALLING, 290, STEPS, np.nan), "step 300: more than guard.max_skipped (10)", {"max_skipped": 11}),
     ],
@@ -86,7 +96,7 @@ def test_a_rate_that_is_too_large_fails_the_run_and_the_step_that_it_names_has_g
 def test_neither_restarts_nor_logging_change_a_failure_and_only_a_setting_lifts_it(tmp_path, losses, verdict, meant):
     message = failure(tmp_path / "calm", losses)
     assert verdict in message
-    keys = {"log": {"every": 70, "tensorboard": False}}
+    keys = {"log": {"every": 70, "tensorboard": False, "report": False}}
     train(tmp_path / "stopped", losses, 230, **keys)
     assert failure(tmp_path / "stopped", losses, **keys) == message
     saved = runs.saved(tmp_path / "stopped")
@@ -105,29 +115,24 @@ def test_a_short_run_with_many_skipped_steps_fails_at_its_end(tmp_path, losses, 
 @pytest.mark.parametrize(
     "losses",
     [
-        changed(FALLING, 150, 151, 1e4),
-        changed(FALLING, 100, 130, 3),
-        changed(1e-6 * FALLING**6, 200, STEPS, 1e-9),
-        RNG.lognormal(0, 1.5, STEPS),
-        np.r_[1e-3, -1e-3, 0, 0, RNG.normal(0, 30, STEPS)],
-        -np.sin(np.linspace(0, 4, STEPS)),
-        np.linspace(1e-9, 0.7, STEPS),
-        [1, 1, np.nan, 1],
-        np.tile(changed(np.ones(25), 9, 9, np.nan), 48),
-    ],
-    ids=[
-        "spike",
-        "restart of the rate",
-        "noise near zero",
-        "heavy tail",
-        "around zero",
-        "negative and back",
-        "a term that warms up",
-        "one NaN",
-        "4% NaN",
+        pytest.param(changed(FALLING, 100, 130, 3), id="restart of the learning rate"),
+        pytest.param(changed(1e-6 * FALLING**6, 200, STEPS, 1e-9), id="noise near zero"),
+        pytest.param(RNG.lognormal(0, 1.5, STEPS), id="heavy tail"),
+        pytest.param(np.r_[1e-3, -1e-3, 0, 0, RNG.normal(0, 30, STEPS)], id="around zero"),
+        pytest.param(-np.sin(np.linspace(0, 4, STEPS)), id="negative and back"),
+        pytest.param(np.linspace(1e-9, 0.7, STEPS), id="a term that warms up"),
     ],
 )
-def test_a_healthy_loss_raises_no_alarm(tmp_path, losses):
+def test_a_healthy_loss_raises_no_alarm(losses):
+    assert detect(losses) == (False, None)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [changed(FALLING, 150, 151, 1e4), [1, 1, np.nan, 1], np.tile(changed(np.ones(25), 9, 9, np.nan), 48)],
+    ids=["spike", "one NaN", "4% NaN"],
+)
+def test_a_run_succeeds_despite_a_spike_or_a_few_skipped_steps(tmp_path, losses):
     train(tmp_path, losses, checkpoint={"every": 100, "keep": 1})
     assert runs.saved(tmp_path) == [len(losses)]
 

@@ -18,7 +18,9 @@ from tensorboard.util.tensor_util import make_ndarray
 import elf
 from tests import runs, toys
 
-CONFIG = runs.config(steps=12, log={"every": 4}, checkpoint={"every": 4}, sample={"every": 3, "num_samples": 2})
+CONFIG = runs.config(
+    steps=12, log={"every": 4, "report": False}, checkpoint={"every": 4}, sample={"every": 3, "num_samples": 2}
+)
 CONFIG |= {"optimizer": {"learning_rate": 0.1}, "eval": {"every": None, "task_every": 6, "weights": ["raw"]}}
 
 
@@ -58,7 +60,7 @@ def shown_by_tensorboard(workdir):
 
 
 def test_each_kind_of_value_reaches_the_directory_tensorboard_and_the_report(tmp_path):
-    run(tmp_path)
+    run(tmp_path, CONFIG | {"log": {"every": 4}})
     steps = [3, 4, 6, 8, 9, 12]
     records, board = {r["step"]: r for r in runs.records(tmp_path)}, shown_by_tensorboard(tmp_path)
     assert (
@@ -102,7 +104,10 @@ def wandb_rows(workdir):
 
 @pytest.mark.slow
 def test_wandb_gets_one_row_for_each_step_with_all_of_its_values(tmp_path):
-    config = CONFIG | {"log": {"every": 4, "wandb": {"project": "tries"}}, "sample": {"every": 3, "prompt": "<i>"}}
+    config = CONFIG | {
+        "log": {"every": 4, "report": False, "wandb": {"project": "tries"}},
+        "sample": {"every": 3, "prompt": "<i>"},
+    }
     script = f"from tests.monitor.test_media import run; run({str(tmp_path / 'a')!r}, {config!r})"
     home = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CONFIG", "CACHE", "DATA")}
     code, output = runs.finish(runs.start("-c", script, env={"WANDB_MODE": "offline", **home}))
@@ -119,10 +124,11 @@ def test_wandb_gets_one_row_for_each_step_with_all_of_its_values(tmp_path):
 @pytest.mark.slow
 def test_kills_in_the_users_block_lose_nothing_and_repeat_nothing(tmp_path):
     run(tmp_path / "calm")
-    for kill_at in (4, 9, 12, None):
+    for kill_at in (4, 9, 12):
         script = f"from tests.monitor.test_media import run; run({str(tmp_path / 'killed')!r}, kill_at={kill_at})"
         code, output = runs.finish(runs.start("-c", script))
-        assert code == (-signal.SIGKILL if kill_at else 0), output
+        assert code == -signal.SIGKILL, output
+    run(tmp_path / "killed")
     for read in (
         runs.records,
         shown_by_tensorboard,
@@ -197,7 +203,7 @@ def test_the_sample_section_passes_options_switches_off_and_is_checked_before_tr
 
 
 def test_the_report_shows_the_first_and_the_last_samples_and_a_few_between(tmp_path):
-    config = runs.config(steps=21, sample={"every": 1, "prompt": "Once"})
+    config = runs.config(steps=21, sample={"every": 1, "prompt": "Once"}, log={"tensorboard": False})
     elf.train(config, tmp_path, task=Painter(), train_data=toys.line())
     shown = re.findall(r">step (\d+)-ema<", (tmp_path / "report.html").read_text())
     assert shown == ["1", "5", "9", "13", "17", "21"]

@@ -17,7 +17,7 @@ def run(tmp_path_factory):
     """A run with a restart, skipped steps, samples and a sweep, under names that look like HTML."""
     workdir, data = tmp_path_factory.mktemp("runs") / "<b>a&b", toys.blobs(160)
     data["x"][0] = np.nan
-    config = runs.config(steps=20, log={"every": 2, "tensorboard": False}, eval={"every": 10})
+    config = runs.config(steps=20, log={"every": 2, "tensorboard": False, "report": False}, eval={"every": 10})
     with pytest.warns(UserWarning, match="was skipped"):
         for stop in (10, 20):
             runs.train(config, workdir, stop, toys.linen_task(), data, toys.blobs())
@@ -52,7 +52,7 @@ def keys(page, title):
 
 
 @pytest.mark.slow
-def test_a_browser_shows_one_run_and_three(run, opened, tmp_path):
+def test_a_browser_shows_one_run_and_three(opened, run, tmp_path):
     assert runs.command("report", f"--workdir={run}") == 0
     page = opened(run / "report.html")
     assert page.title() == page.inner_text("h1") == "<b>a&b"
@@ -85,8 +85,8 @@ def test_a_browser_shows_one_run_and_three(run, opened, tmp_path):
     ]
 
 
-def test_a_long_runs_page_is_small_and_keeps_a_single_spike(run, tmp_path):
-    shutil.copy(run / "config.yaml", tmp_path)
+def test_a_long_runs_page_is_small_and_keeps_a_single_spike(tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 1000000")
     lines = (
         {"step": 20 * n, "train/loss": 1e3 if n == 777 else 1 + n % 7, "train/skipped": n // 3}
         for n in range(1, 50_001)
@@ -112,10 +112,10 @@ class Broken(toys.Linear):
 
 
 def test_a_run_ends_with_a_report_even_if_sampling_fails_and_a_finished_one_changes_nothing(tmp_path):
-    given = {"task": Broken(), "train_data": toys.blobs()}
+    config, given = runs.config(log={"tensorboard": False}), {"task": Broken(), "train_data": toys.blobs()}
     with pytest.warns(UserWarning, match="goes on, but sampling failed: ZeroDivisionError"):
-        elf.train(runs.config(), tmp_path, **given)
+        elf.train(config, tmp_path, **given)
     before = runs.files(tmp_path)
     assert "4 steps" in (tmp_path / "report.html").read_text()
-    elf.train(runs.config(), tmp_path, **given)
+    elf.train(config, tmp_path, **given)
     assert runs.files(tmp_path) == before

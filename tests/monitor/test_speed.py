@@ -30,7 +30,9 @@ def rate_devices_as_a100s(monkeypatch):
 
 def test_tokens_and_mfu_follow_the_steps_and_the_shares_add_up(tmp_path, monkeypatch):
     rate_devices_as_a100s(monkeypatch)
-    config = runs.config(steps=6, mesh={"data": 2}, log={"every": 3, "tensorboard": False}, checkpoint={"every": 3})
+    config = runs.config(
+        steps=6, mesh={"data": 2}, log={"every": 3, "tensorboard": False, "report": False}, checkpoint={"every": 3}
+    )
     elf.train(config, tmp_path, task=Counting(), train_data=DATA, eval_data=DATA)
     first, last = perf(tmp_path)
     steps = last["perf/steps_per_second"]
@@ -70,7 +72,7 @@ class Slow(toys.Linear):
 
 
 def test_a_slow_loader_gets_one_warning(tmp_path):
-    config = runs.config(steps=12, data={"workers": 1}, log={"every": 1, "tensorboard": False})
+    config = runs.config(steps=12, data={"workers": 1}, log={"every": 1, "tensorboard": False, "report": False})
     with pytest.warns(UserWarning, match="data is the bottleneck") as caught:
         elf.train(config, tmp_path, task=Slow(), train_data=DATA)
     assert len(caught) == 1
@@ -119,7 +121,7 @@ class Sleeping(toys.Linear):
 
 def test_no_record_claims_more_speed_than_is_possible_and_sampling_has_its_share(tmp_path):
     """Both bounds come from sleeps, so they hold on a machine of any speed."""
-    config = runs.config(steps=60, log={"every": 5, "tensorboard": False}, checkpoint={"every": 10})
+    config = runs.config(steps=60, log={"every": 5, "tensorboard": False, "report": False}, checkpoint={"every": 10})
     elf.train(config, tmp_path, task=Sleeping(), train_data=DATA)
     records = perf(tmp_path)
     assert max(record["perf/steps_per_second"] for record in records) < 3 * 100
@@ -134,8 +136,13 @@ def test_a_profile_covers_its_steps_and_changes_no_bit(tmp_path, monkeypatch):
         monkeypatch.setattr(
             jax.profiler, name, lambda *a, real=real: (marks.append(len(perf(tmp_path / "a"))), real(*a))
         )
-    config, given = runs.config(steps=9, log={"every": 1}), {"task": toys.linen_task(), "train_data": toys.blobs()}
-    traced = elf.train(config | {"log": {"every": 1, "profile": {"start": 3, "steps": 2}}}, tmp_path / "a", **given)
+    config, given = (
+        runs.config(steps=9, log={"every": 1, "report": False}),
+        {"task": toys.linen_task(), "train_data": toys.blobs()},
+    )
+    traced = elf.train(
+        config | {"log": {"every": 1, "report": False, "profile": {"start": 3, "steps": 2}}}, tmp_path / "a", **given
+    )
     assert marks == [3, 5]
     (trace,) = tmp_path.glob("a/tensorboard/plugins/profile/*/*.trace.json.gz")
     assert b"hlo_op" in gzip.decompress(trace.read_bytes())
@@ -146,7 +153,7 @@ def test_a_profile_covers_its_steps_and_changes_no_bit(tmp_path, monkeypatch):
 def test_a_resume_continues_the_same_run_in_weights_and_biases(tmp_path):
     script = f"""
 from tests import runs, toys
-log = {{"every": 1, "tensorboard": False, "wandb": {{"project": "tries", "tags": ["one"]}}}}
+log = {{"every": 1, "tensorboard": False, "report": False, "wandb": {{"project": "tries", "tags": ["one"]}}}}
 for stop in (2, 4):
     runs.train(runs.config(log=log), {str(tmp_path / "a")!r}, stop, toys.Linear(), toys.blobs())
     __import__("time").sleep(stop == 2)  # wandb names a folder by the second

@@ -21,7 +21,9 @@ wandb.Run.step = property(time_out)
 
 
 def train(folder, variables, before=""):
-    (folder / "a.json").write_text(json.dumps(CONFIG | {"log": {"tensorboard": False, "wandb": {"project": "tries"}}}))
+    (folder / "a.json").write_text(
+        json.dumps(CONFIG | {"log": {"tensorboard": False, "report": False, "wandb": {"project": "tries"}}})
+    )
     env = {f"WANDB_{name}_DIR": str(folder / "home") for name in ("CONFIG", "CACHE", "DATA")}
     env |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_INIT_TIMEOUT": "1", "WANDB_API_KEY": ""}
     env |= {"NETRC": str(folder / "netrc")}
@@ -36,11 +38,8 @@ def test_a_new_run_exits_with_2_only_if_a_restart_cannot_help(tmp_path, variable
     assert code == expected and "log.wandb: cannot start Weights & Biases" in output, output
 
 
-@pytest.mark.parametrize(
-    ("variables", "before"), [(OUTAGE, ""), ({"WANDB_MODE": "offline"}, BUSY)], ids=["down", "busy"]
-)
-def test_a_resume_warns_and_trains_on(tmp_path, variables, before):
+def test_a_resume_warns_and_trains_on(tmp_path):
     runs.train(CONFIG, tmp_path / "run", 2)
-    code, output = train(tmp_path, variables, before)
+    code, output = train(tmp_path, {"WANDB_MODE": "offline"}, BUSY)
     assert code == 0 and "warning: cannot start Weights & Biases" in output, output
     assert runs.saved(tmp_path / "run") == [2, 4]

@@ -1,12 +1,10 @@
-import json
 import math
 import shutil
 
-import pytest
-
+from elf.rundir.records import MetricsLog
 from tests import runs, toys
 
-CONFIG = runs.config(steps=4, checkpoint={"every": 1, "keep": None}, log={"every": 1})
+CONFIG = runs.config(steps=4, checkpoint={"every": 1, "keep": None}, log={"every": 1, "report": False})
 
 
 class Marked(toys.Linear):
@@ -35,18 +33,17 @@ def test_a_resume_replaces_the_later_records_in_both_logs(tmp_path):
     assert runs.events(tmp_path)["train/mark"] == expected
 
 
-@pytest.mark.parametrize(("lines", "characters"), [(0, 0), (0, 5), (1, -1), (1, 0), (1, 1), (2, -1), (2, 0)])
-def test_a_log_that_is_cut_anywhere_resumes_with_whole_lines(tmp_path, lines, characters):
-    train(tmp_path, 1.0, stop=2)
-    log = tmp_path / "metrics.jsonl"
-    whole = log.read_text().splitlines(keepends=True)
-    cut = "".join(whole)[: len("".join(whole[:lines])) + characters]
-    log.write_text(cut)
-    train(tmp_path, 1.0, stop=3)
-    assert [record["step"] for record in runs.records(tmp_path)] == [*[1, 2][: cut.count("\n")], 3]
+def test_a_log_that_is_cut_anywhere_goes_on_with_whole_lines(tmp_path):
+    whole = '{"step": 1, "train/loss": 2.0}\n{"step": 2, "train/loss": 1.0}\n'
+    for length in range(len(whole) + 1):
+        (tmp_path / "metrics.jsonl").write_text(whole[:length])
+        MetricsLog(tmp_path / "metrics.jsonl", 2).write(3, {})
+        assert [record["step"] for record in runs.records(tmp_path)] == [*[1, 2][: whole[:length].count("\n")], 3]
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_not_finite_is_null(tmp_path, value):
-    train(tmp_path, value, stop=1)
-    assert json.loads((tmp_path / "metrics.jsonl").read_text())["train/mark"] is None
+def test_a_value_that_is_not_finite_is_null_also_after_half_a_line(tmp_path):
+    train(tmp_path, math.nan, stop=1)
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 2, "tr')
+    train(tmp_path, math.inf, stop=2)
+    assert [record["train/mark"] for record in runs.records(tmp_path)] == [None, None]

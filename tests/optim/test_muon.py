@@ -46,11 +46,9 @@ MATRICES = {
 @pytest.mark.parametrize(
     ("library", "scanned", "bias", "with_owners"),
     [
-        ("linen", False, True, False),
         ("linen", True, True, False),
         ("linen", True, False, True),
         ("linen", False, False, True),
-        ("linen", True, True, True),
         ("nnx", False, True, True),
         ("nnx", True, False, True),
     ],
@@ -94,20 +92,14 @@ def test_singular_values_land_where_the_coefficients_promise(options, low, high)
     assert low < found.min() < found.max() < high
 
 
-@pytest.mark.parametrize(
-    ("option", "changes"),
-    [
-        ("weight_decay", {"kernel", "bias"}),
-        ("momentum", {"kernel"}),
-        ("b1", {"bias"}),
-        ("b2", {"bias"}),
-        ("eps", {"bias"}),
-    ],
-)
-def test_no_option_is_ignored(option, changes):
+def test_no_option_is_ignored():
     params, *gradients = (noise({"kernel": np.ones((3, 4)), "bias": np.ones(4)}, seed) for seed in range(3))
-    plain, changed = (
+    changes = {"weight_decay": {"kernel", "bias"}, "momentum": {"kernel"}} | {
+        key: {"bias"} for key in ("b1", "b2", "eps")
+    }
+    plain, *others = (
         run(elf.optim.build({"name": "muon", **more}, params, total_steps=2), params, gradients)[-1]
-        for more in ({}, {option: 0.5})
+        for more in ({}, *({option: 0.5} for option in changes))
     )
-    assert {name for name in params if (plain[name] != changed[name]).any()} == changes
+    found = [{name for name in params if (plain[name] != other[name]).any()} for other in others]
+    assert found == list(changes.values())

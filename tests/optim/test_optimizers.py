@@ -26,15 +26,26 @@ def assert_close(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), found, expected)
 
 
+def run_together(transformations):
+    """The parameters that each ends with. They are the parts of one update, so that it is compiled only once."""
+    update = jax.jit(lambda *arguments: [tx.update(*own) for tx, *own in zip(transformations, *arguments, strict=True)])
+    params = [PARAMS] * len(transformations)
+    states = jax.jit(lambda: [tx.init(PARAMS) for tx in transformations])()
+    for grads in GRADIENTS:
+        updates, states = map(list, zip(*update([grads] * len(params), states, params), strict=True))
+        params = jax.tree.map(np.add, params, updates)
+    return params
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_each_optimizer_equals_optaxs_own_and_its_decay_works(name):
     factory, options = getattr(optax, name, None) or getattr(optax.contrib, name), NEEDS.get(name, {})
     no_decay = {key: 0.0 for key in DECAY_NAMES if key in keywords(factory)}
     section = {"name": name, "learning_rate": 0.1, "clip": None, **options}
-    ours = run(elf.optim.build(section, PARAMS, total_steps=3), PARAMS, GRADIENTS)
-    assert_close(ours, run(factory(learning_rate=0.1, **no_decay, **options), PARAMS, GRADIENTS))
-    decayed = run(elf.optim.build(section | {"weight_decay": 2.0}, PARAMS, total_steps=3), PARAMS, GRADIENTS)
-    assert runs.bits(decayed) != runs.bits(ours)
+    plain, decayed = (elf.optim.build(section | {"weight_decay": decay}, PARAMS, total_steps=3) for decay in (0, 2))
+    found, with_decay, expected = run_together([plain, decayed, factory(learning_rate=0.1, **no_decay, **options)])
+    assert_close(found, expected)
+    assert runs.bits(with_decay) != runs.bits(found)
 
 
 class Bowl(toys.Linear):

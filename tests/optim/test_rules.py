@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import core, linen, nnx
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import elf
@@ -52,6 +52,7 @@ def draw_rules(data, ranks):
     return rules, expected
 
 
+@settings(max_examples=25)
 @given(TREES, st.data())
 def test_every_parameter_gets_exactly_the_first_matching_value_of_each_option(params, data):
     ranks = {name: leaf.ndim for name, leaf in runs.flatten(params).items()}

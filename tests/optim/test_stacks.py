@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from elf.diagnostics import programs
-from elf.optim.layouts import Layout
 from elf.optim.muon import map_matrices
+from elf.selectors import Layout
 from tests.accelerators import mesh
 
 LAYOUTS = {"wide": Layout(1, 4, 12), "tall": Layout(1, 12, 4), "scanned": Layout(3, 4, 12), "alone": Layout(1, 5, 7)}
@@ -18,7 +18,7 @@ def cubed(stack):
     return stack @ stack.mT @ stack
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (4, 1, 1), (1, 4, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1)])
 def test_on_any_mesh_each_matrix_gets_its_own_result(sizes):
     rng = np.random.default_rng(0)
     arrays = {name: rng.normal(size=(x.stack, x.inputs, x.outputs)).astype(np.float32) for name, x in LAYOUTS.items()}

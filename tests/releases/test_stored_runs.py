@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 
 import elf
+from elf.report import page
+from elf.report.page import write as write_report
+from elf.rundir.directory import RunDir
 from tests import runs, toys
 from tests.releases import stories
 
 pytestmark = pytest.mark.filterwarnings("ignore:posthoc.* is rough")
 ADDED_SINCE = ("train/loss_max", "train/loss_max_step")
-WITH_OTHER_DEFAULTS = ("muon", "lora", "mixture", "phases", "windows", "watched", "images")
+# These resume from the config that the user wrote, where defaults have changed since. The others use the stored one.
+FROM_USERS_CONFIG = {"0.1": ("nnx",), "0.2": ("muon", "lora", "mixture", "phases", "windows", "watched", "images")}
 RUNS = [
     *(("0.1", name) for name in stories.OF_0_1 if name != "lm_own_ending"),
     *(("0.2", name) for name in stories.CONFIGS),
@@ -26,6 +30,8 @@ each_release = pytest.mark.parametrize("release", ["0.1", "0.2"], indirect=True)
 def release(request, tmp_path, monkeypatch):
     shutil.unpack_archive(stories.FOLDER / f"{request.param}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(page, "write", lambda *_: None)  # Their configs ask for a report, which takes half of the time.
+    return request.param
 
 
 def assert_weights(name, moment):
@@ -38,32 +44,29 @@ def assert_weights(name, moment):
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS, indirect=["release"])
-def test_a_released_run_opens_and_resumes_to_what_its_release_reached(name, capsys, request):
+def test_a_released_run_opens_and_resumes_to_what_its_release_reached(release, name, capsys):
     workdir, ending = Path("runs", name), json.loads(Path(f"expected/{name}.json").read_text())
     before = runs.files(workdir)
     assert_weights(name, "stopped")
     assert runs.files(workdir) == before
 
-    elf.train(workdir / "config.yaml", workdir)
+    elf.train(stories.CONFIGS[name] if name in FROM_USERS_CONFIG[release] else workdir / "config.yaml", workdir)
     assert f"Resuming from step {stories.STOP}." in capsys.readouterr().out
     assert_weights(name, "finished")
     # 0.1 stored no scores, so its checkpoint of a step that the log lacks is kept.
-    unscored = [stories.STOP] if name == "kept" and request.node.callspec.params["release"] == "0.1" else []
-    assert (
-        runs.saved(workdir) == sorted({*ending["saved"], *unscored}) or name == "watched"
-    )  # `stop` now saves at each better score.
+    unscored = [stories.STOP] if name == "kept" and release == "0.1" else []
+    if name != "watched":  # `stop` now saves at each better score.
+        assert runs.saved(workdir) == sorted({*ending["saved"], *unscored})
     for found, expected in zip(runs.records(workdir), ending["records"], strict=True):
         released = {name: value for name, value in found.items() if name not in ADDED_SINCE or name in expected}
         assert released == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert json.loads((workdir / "history.jsonl").read_text().splitlines()[-1])["changes"] == {}
 
 
-@pytest.mark.parametrize(
-    ("release", "name"),
-    [("0.1", "kept"), ("0.1", "nnx"), *(("0.2", name) for name in WITH_OTHER_DEFAULTS)],
-    indirect=["release"],
-)
-def test_a_released_run_resumes_from_the_config_that_the_user_wrote_and_then_once_more(name):
+@pytest.mark.parametrize(("release", "name"), [("0.1", "kept"), ("0.2", "watched")], indirect=["release"])
+def test_a_released_run_has_a_report_and_resumes_twice(name):
+    write_report([RunDir.open(f"runs/{name}")], Path("report.html"))
+    assert "6 steps" in Path("report.html").read_text()
     runs.train(stories.CONFIGS[name], f"runs/{name}", 9)
     elf.train(stories.CONFIGS[name], f"runs/{name}")
     assert_weights(name, "finished")

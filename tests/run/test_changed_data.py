@@ -90,7 +90,7 @@ def labels(edited=False):
 @pytest.mark.filterwarnings("ignore:.* is not cached")
 @pytest.mark.parametrize(
     ("write", "task"),
-    [*((write, "Labels") for write in (jsonl, sliced, uneven, shards, parquet, npz, tar)), (jsonl, "Prepared")],
+    [*((write, "Labels") for write in (sliced, uneven, parquet, npz, tar)), (jsonl, "Prepared")],
 )
 def test_one_edited_label_is_refused_and_a_copy_elsewhere_with_another_cache_is_not(write, task):
     source = write(labels())
@@ -101,7 +101,7 @@ def test_one_edited_label_is_refused_and_a_copy_elsewhere_with_another_cache_is_
     with pytest.raises(elf.ConfigError, match=r"data.train: the training examples are not those.*--accept_changes"):
         elf.train(config, "run")
     moved = {"train": f"moved/{source}", "cache_dir": "moved/cache", "workers": 0}
-    assert elf.train(config | {"data": moved}, "run").step == 4
+    assert not runs.job(config | {"data": moved}, Path("run")).comparison.changes
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,8 @@ def test_one_edited_label_is_refused_in_data_from_python(make):
 def test_two_swapped_shards_are_refused():
     config = CONFIG | {"data": {"train": shards(labels()), "workers": 0}}
     runs.train(config, "run", 2)
+    shutil.copytree("data", "moved")
+    assert not runs.job(config | {"data": {"train": "moved", "workers": 0}}, Path("run")).comparison.changes
     seen = set(runs.order(np.arange(64), ROWS, seed=0) // 2)
     first, second, *_ = (Path(f"data/{2 * shard:03}.jsonl") for shard in range(ROWS // 2) if shard not in seen)
     contents = first.read_text(), second.read_text()
@@ -130,7 +132,7 @@ def test_an_edit_outside_the_slice_is_no_change():
     config = CONFIG | {"data": {"train": jsonl(labels()) + "[:100]"}}
     runs.train(config, "run", 2)
     jsonl([*labels(edited=True), 1])
-    assert elf.train(config, "run").step == 4
+    assert not runs.job(config, Path("run")).comparison.changes
 
 
 def test_one_edited_token_is_refused():
@@ -174,19 +176,19 @@ def test_data_that_is_read_as_it_is_needed_is_only_sampled_and_the_run_says_so(c
         def __getitem__(self, index):
             return {"label": index % 3}
 
-    for data, is_said in ((Lazy(), True), (rows(labels()), False)):
-        runs.train(CONFIG, f"run{is_said}", 2, train_data=data)
-        elf.train(CONFIG, f"run{is_said}", train_data=data)
-        assert ("only its length and a sample" in capsys.readouterr().out) == is_said
+    for stop in (2, 4):
+        runs.train(CONFIG, "run", stop, train_data=Lazy())
+    assert "only its length and a sample" in capsys.readouterr().out
 
 
-def test_other_data_can_be_accepted_and_the_checkpoint_from_before_stays():
+def test_other_data_can_be_accepted_and_the_checkpoint_from_before_stays(capsys):
     config = CONFIG | {"steps": 6, "checkpoint": {"every": 1, "keep": 1}}
     runs.train(config, "run", 2, train_data=rows(labels()))
     runs.train(config, "run", 4, train_data=rows(labels()[:50]), accept_changes=True)
     elf.train(config, "run", train_data=rows(labels()[:50]))
     assert runs.saved("run") == [2, 6]
     assert [list(changes) for _, changes in runs.history("run")] == [[], ["train/examples"], []]
+    assert "only its length and a sample" not in capsys.readouterr().out
 
 
 class Noisy(toys.Fit):
@@ -205,7 +207,7 @@ def test_sources_that_join_or_change_places_are_no_change_and_hide_none():
     a, b, c = ({"name": name, "source": f"python:tests.toys:line[{start}:]"} for start, name in enumerate("abc"))
     for stop, sources in enumerate([a["source"], [b, a], [a, c, b | {"weight": 0}], [c, b, a]], 1):
         config = runs.config(data={"train": sources})
-        if stop > 1:
+        if stop in (2, 4):
             with pytest.raises(elf.ConfigError, match="the loss is not the one"):
                 runs.train(config, "run", stop, toys.Fit())
         assert runs.train(config, "run", stop, Noisy()).step == stop

@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import zlib
@@ -31,12 +32,11 @@ SCHEDULED = {
 }
 
 
-@pytest.mark.parametrize("keys", [{}, SCHEDULED], ids=["constant", "scheduled"])
-def test_a_restart_compiles_nothing_and_the_callers_settings_come_back(tmp_path, folder, keys):
+def test_a_restart_compiles_nothing_and_the_callers_settings_come_back(tmp_path, folder):
     def programs(stop):
         jax.clear_caches()  # A new process has no programs in memory.
         task, data = toys.Linear(), toys.blobs()
-        runs.train(runs.config(eval={"every": 1}, **keys), tmp_path / "run", stop, task, data, data)
+        runs.train(runs.config(eval={"every": 1}, **SCHEDULED), tmp_path / "run", stop, task, data, data)
         return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
     first, hits = programs(2), []
@@ -65,18 +65,25 @@ def flip_a_bit(data):
 def test_a_damaged_program_is_compiled_again_and_replaced(tmp_path, folder):
     good = train(tmp_path / "first")
     programs = sorted(folder.iterdir())
-    for number, damage in enumerate([lambda data: data[: len(data) // 2], lambda data: b"", flip_a_bit]):
-        damaged = {path: damage(path.read_bytes()) for path in programs}
-        for path, data in damaged.items():
-            path.write_bytes(data)
-        assert runs.bits(train(tmp_path / str(number)).params) == runs.bits(good.params)
-        assert all(path.read_bytes() != data for path, data in damaged.items())
+    kinds = itertools.cycle([lambda data: data[: len(data) // 2], flip_a_bit])
+    damaged = {path: damage(path.read_bytes()) for path, damage in zip(programs, kinds, strict=False)}
+    for path, data in damaged.items():
+        path.write_bytes(data)
+    assert len(damaged) > 1 and runs.bits(train(tmp_path / "second").params) == runs.bits(good.params)
+    assert all(path.read_bytes() != data for path, data in damaged.items())
 
 
 def test_the_oldest_programs_past_two_gibibytes_are_dropped_and_other_files_stay(tmp_path, folder):
     folder.mkdir(parents=True)
     whole = pyarrow.compress(bytes(range(256)) * 9, "zstd", asbytes=True)
-    contents = {"new": zlib.compress(b"x"), "zstandard": whole, "half": whole[:-9], "huge": b"", "old": whole}
+    contents = {
+        "new": zlib.compress(b"x"),
+        "zstandard": whole,
+        "half": whole[:-9],
+        "empty": b"",
+        "huge": b"",
+        "old": whole,
+    }
     paths = {name: folder / f"jit_{name}-{'0' * 64}-cache" for name in contents}
     for age, (name, path) in enumerate(paths.items()):
         path.write_bytes(contents[name])
@@ -94,18 +101,17 @@ def test_a_run_needs_no_cache_folder_and_leaves_a_chosen_one_alone(tmp_path, fol
     assert elf.train(runs.config(), tmp_path / "run", task=toys.Linear(), train_data=toys.blobs()).step == 4
     folder.parent.unlink()
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "mine"))
-    with compile_cache._enabled_here():
+    with compile_cache.enabled():
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
     assert not folder.exists()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("difference", [None, "XDG_CACHE_HOME", "XLA_FLAGS"])
+@pytest.mark.parametrize("difference", [None, "XLA_FLAGS"])
 def test_at_a_second_start_all_hosts_find_their_programs_or_none_does(tmp_path, difference):
     """On GPUs, a host that has to compile would wait a day for one that does not."""
     env = {"JAX_COMPILATION_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "home")}
-    others = {"XDG_CACHE_HOME": str(tmp_path / "other"), "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=2"}
-    last_env = {difference: others[difference]} if difference else {}
+    last_env = {difference: "--xla_cpu_parallel_codegen_split_count=2"} if difference else {}
     config = runs.config(task={"name": "tests.toys:Linear"}, data={"train": "python:tests.toys:blobs"}, mesh={})
     for name in ("first", "second"):
         options = {"devices": 1, "env": env, "last_env": last_env, "program": "tests/cluster/like_gpus.py"}

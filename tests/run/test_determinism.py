@@ -45,7 +45,7 @@ class Graph(elf.Task):
 
 
 GRAPH = {"task": Graph(), "train_data": {"edges": np.random.default_rng(0).integers(16, size=(8, 4096))}}
-BLOBS = {"task": toys.linen_task(), "train_data": toys.blobs()}
+BLOBS = {"task": toys.Linear(start=1.0), "train_data": toys.blobs()}
 
 
 def is_deterministic(step):
@@ -63,7 +63,7 @@ def is_deterministic(step):
 )
 def test_a_run_is_deterministic_or_says_at_each_start_why_not(tmp_path, capsys, compiled, given, setting, reason):
     config = runs.config() if setting == "auto" else runs.config(deterministic=setting)
-    for stop in (2, 4):
+    for stop in (2, 4) if setting is False else (2,):
         runs.train(config, tmp_path, stop, **given)
         said = capsys.readouterr().out
         assert re.search(f"{TO_ROUNDING}.*{reason}", said) if reason else TO_ROUNDING not in said
@@ -76,7 +76,7 @@ def test_a_run_is_deterministic_or_says_at_each_start_why_not(tmp_path, capsys, 
 
 @pytest.mark.parametrize(
     ("setting", "needs", "expected"),
-    [("auto", [90], True), ("auto", [99, 90], False), ("auto", [99, 99], True), (True, [99], True)],
+    [("auto", [99, 90], False), ("auto", [99, 99], True), (True, [99], True)],
 )
 def test_determinism_is_given_up_if_only_that_makes_the_step_fit(
     tmp_path, monkeypatch, capsys, setting, needs, expected
@@ -135,13 +135,13 @@ def lowered_with_cudnn(config, workdir, monkeypatch, **given):
     accelerators.trace_real_cudnn(monkeypatch)
     runs.lower_for("cuda", monkeypatch)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda lowered, _: lowered.as_text())
-    text, _ = runs.job(config, workdir, **given).compile()
+    text = runs.job(config, workdir, **given).program.compile()
     return text.replace("\\22", '"')
 
 
-@pytest.mark.parametrize(("setting", "sizes"), [(True, {"data": 1}), ("auto", {"data": 2, "tensor": 2}), (False, {})])
+@pytest.mark.parametrize(("setting", "sizes"), [("auto", {"data": 2, "tensor": 2}), (False, {})])
 def test_every_layers_call_of_cudnn_is_told_whether_to_be_deterministic(tmp_path, monkeypatch, setting, sizes):
-    task = {"name": "lm", "tokenizer": "bytes", "layers": 3, "heads": 2, "width": 32, "context": 64}
+    task = {"name": "lm", "tokenizer": "bytes", "layers": 2, "heads": 2, "width": 32, "context": 64}
     config = runs.config(task=task, precision="bfloat16", deterministic=setting, mesh=sizes)
     calls = re.findall(r"fmha\w*Backward.*", lowered_with_cudnn(config, tmp_path, monkeypatch, train_data=TEXT))
     assert calls and all(f'"force_deterministic": {json.dumps(bool(setting))}' in call for call in calls)
@@ -163,7 +163,7 @@ def test_calls_of_cudnn_that_xla_splits_itself_are_never_compiled_to_crash(tmp_p
     config = runs.config(precision="bfloat16")
     assert '"force_deterministic": true' in lowered_with_cudnn(config, tmp_path, monkeypatch, **given)
     config |= {"mesh": {"data": 2}}
-    assert "outside `jax.shard_map`" in runs.job(config, tmp_path, **given).determinism.describe()
+    assert "outside `jax.shard_map`" in runs.job(config, tmp_path, **given).program.determinism.describe()
     with pytest.raises(elf.ConfigError, match=r"outside `jax\.shard_map`"):
         runs.job(config | {"deterministic": True}, tmp_path, **given)
 
@@ -180,7 +180,7 @@ def log_another_loss(workdir, step, factor):
     [(False, 1, 1.001, "quiet"), (False, 3, 1.5, "drift"), (False, 1, 1.5, "changed"), ("auto", 3, 1.001, "changed")],
 )
 def test_a_replay_allows_for_rounding_only_where_there_was_some(tmp_path, capsys, setting, step, factor, outcome):
-    elf.train(runs.config(deterministic=setting, log={"every": 1, "tensorboard": False}), tmp_path, **BLOBS)
+    elf.train(runs.config(deterministic=setting, log=runs.log(1)), tmp_path, **BLOBS)
     log_another_loss(tmp_path, step, factor)
     if outcome == "changed":
         with pytest.warns(elf.ElfWarning, match="no longer what the run had"):

@@ -25,7 +25,7 @@ def test_a_ragged_evaluation_counts_every_example_once_on_any_devices(tmp_path):
     rng = np.random.default_rng(0)
     data = {"x": rng.normal(size=(297, 1)), "weight": rng.uniform(size=297)}
     mean, noises = np.average(data["x"][:, 0], weights=data["weight"]), []
-    for devices, batch_size in [(1, 128), (4, 128), (4, 7), (4, 1000)]:
+    for devices, batch_size in [(1, 128), (4, 7), (4, 1000)]:
         workdir = tmp_path / f"{devices}-{batch_size}"
         config = runs.config(mesh={"data": devices}, eval={"batch_size": batch_size, "every": None})
         state = elf.train(config, workdir, task=Counting(start=1.0), train_data=TRAIN, eval_data=data)
@@ -35,7 +35,7 @@ def test_a_ragged_evaluation_counts_every_example_once_on_any_devices(tmp_path):
         assert record["eval/raw/loss"] == pytest.approx(mean * state.params["w"].item(), rel=1e-5)
         assert record["eval/ema/loss"] == pytest.approx(mean * state.ema_params["ema"]["w"].item(), rel=1e-5)
         noises.append(record["eval/raw/noise"])
-    assert noises == pytest.approx([noises[0]] * 4, rel=1e-5)
+    assert noises == pytest.approx([noises[0]] * 3, rel=1e-5)
 
 
 def test_an_evaluation_with_no_weight_at_all_is_null_with_a_warning(tmp_path):

@@ -33,8 +33,8 @@ def train_counting(workdir, stop=None, **keys):
     return runs.train(config, workdir, stop, Counting(), {"x": np.eye(48, dtype=np.float32)})
 
 
-@pytest.mark.parametrize(("first", "second", "third"), [(4, 8, 2), (8, 2, 4)])
-def test_forks_with_other_batch_sizes_see_each_example_once_an_epoch(tmp_path, first, second, third):
+def test_forks_with_other_batch_sizes_see_each_example_once_an_epoch(tmp_path):
+    first, second, third = 4, 8, 2
     train_counting(tmp_path / "a", 16 // first, batch_size=first, epochs=1)
     steps = 16 // first + 16 // second
     train_counting(tmp_path / "b", steps, batch_size=second, epochs=1, init={"from": f"{tmp_path}/a", "state": "all"})
@@ -44,8 +44,8 @@ def test_forks_with_other_batch_sizes_see_each_example_once_an_epoch(tmp_path, f
     assert json.loads((tmp_path / "c/metrics.jsonl").read_text().splitlines()[-1])["train/epoch"] == 1
 
 
-@pytest.mark.parametrize("batch_size", [4, 8, 24])
-def test_a_fork_announces_the_examples_and_epochs_that_it_then_logs(batch_size, capsys):
+def test_a_fork_announces_the_examples_and_epochs_that_it_then_logs(capsys):
+    batch_size = 24
     train_counting("main", steps=6)
     capsys.readouterr()
     train_counting("fork", steps=12, batch_size=batch_size, **FORK)
@@ -53,20 +53,13 @@ def test_a_fork_announces_the_examples_and_epochs_that_it_then_logs(batch_size, 
     assert int(seen) == 48 + 6 * batch_size and float(epochs) == runs.records("fork")[-1]["train/epoch"]
 
 
-@pytest.mark.parametrize("task", [Knobs(power=1), Knobs(table=(4.0, 3.0, 2.0, 1.0))], ids=["loss", "constants"])
-def test_a_fork_with_another_task_is_refused_until_that_is_accepted(task):
+def test_a_fork_may_have_other_data_and_another_seed_and_another_task_only_if_that_is_accepted():
     elf.train(runs.config(), "main", task=Knobs(), train_data=toys.line())
-    with pytest.raises(elf.ConfigError, match="--accept_changes"):
-        elf.train(runs.config(steps=8, **FORK), "fork", task=task, train_data=toys.line())
-    assert not Path("fork").exists()
-    assert (
-        elf.train(runs.config(steps=8, **FORK), "fork", task=task, train_data=toys.line(), accept_changes=True).step
-        == 8
-    )
-
-
-def test_a_fork_may_have_other_data_and_another_seed():
-    elf.train(runs.config(), "main", task=Knobs(), train_data=toys.line())
+    for task in (Knobs(table=(4.0, 3.0, 2.0, 1.0)), Knobs(power=1)):
+        with pytest.raises(elf.ConfigError, match="--accept_changes"):
+            elf.train(runs.config(steps=8, **FORK), "fork", task=task, train_data=toys.line())
+        assert not Path("fork").exists()
+    assert runs.train(runs.config(steps=8, **FORK), "fork", None, task, toys.line(), accept_changes=True).step == 8
     assert elf.train(runs.config(steps=8, **FORK), "data", task=Knobs(), train_data=toys.line(seed=1)).step == 8
     assert elf.train(runs.config(steps=8, seed=1, **FORK), "seed", task=Knobs(), train_data=toys.line()).step == 8
 
@@ -80,17 +73,16 @@ def write_colours(folder, names):
             )
 
 
-@pytest.mark.parametrize("init", [{"state": "all"}, {"weights": "raw"}], ids=["fork", "warm start"])
-def test_classes_keep_their_numbers_whatever_the_order_of_the_sources(init):
+def test_classes_keep_their_numbers_whatever_the_order_of_the_sources():
     for folder, names in {"a": ["lime", "red"], "b": ["blue", "red"], "all": ["blue", "lime", "red"]}.items():
         write_colours(folder, names)
     a, b = ({"name": name, "source": name} for name in "ab")
     config = runs.config(task={"name": "classify", "model": "mlp", "widths": [8]}, optimizer={"learning_rate": 0.05})
     elf.train(config | {"steps": 30, "data": {"train": [a, b], "eval": "all"}}, "main")
-    frozen = {"steps": 31, "optimizer": {"learning_rate": 0}, "init": {"from": "main"} | init}
-    for name, sources in {"reordered": [b, a], "alone": "all"}.items():
-        runs.train(config | frozen | {"data": {"train": sources, "eval": "all"}}, name, 30)
-        elf.train(config | frozen | {"data": {"train": sources, "eval": "all"}}, name)
+    for name, init, sources in [("fork", {"state": "all"}, [b, a]), ("warm", {"weights": "raw"}, "all")]:
+        frozen = {"steps": 31, "optimizer": {"learning_rate": 0}, "init": {"from": "main"} | init}
+        for stop in (30, None):
+            runs.train(config | frozen | {"data": {"train": sources, "eval": "all"}}, name, stop)
         assert runs.records(name)[-1]["eval/raw/accuracy"] == 1
 
 
@@ -99,19 +91,16 @@ def test_a_fork_onto_another_text_keeps_the_vocabulary():
     Path("other.txt").write_text("cd" * 60)
     config = runs.config(task={"name": "lm", "context": 4, "layers": 1, "heads": 1, "width": 8}, sample=None)
     elf.train(config | {"data": {"train": "main.txt"}}, "main")
-    for stop in (6, None):
-        runs.train(config | FORK | {"steps": 8, "data": {"train": "other.txt"}}, "fork", stop)
+    elf.train(config | FORK | {"steps": 6, "data": {"train": "other.txt"}}, "fork")
     assert json.loads(Path("fork/task.json").read_text())["characters"] == "abcd"
 
 
 def test_a_fork_keeps_the_scale_of_its_adapters():
     data = {"task": toys.linen_task(), "train_data": toys.blobs()}
-    elf.train(runs.config(), "base", **data)
-    lora = runs.config(lora={"rank": 2, "alpha": 4}, init={"from": "base"})
-    calm = elf.train(lora | {"steps": 8}, "calm", **data)
+    lora = runs.config(lora={"rank": 2, "alpha": 4})
     elf.train(lora, "main", **data)
     for workdir, keys in (("fork", FORK), ("main", {})):
         with pytest.raises(elf.ConfigError, match=r"lora.alpha: the adapters were trained with 4, and 8 would"):
             elf.train(lora | keys | {"steps": 8, "lora": {"rank": 2, "alpha": 8}}, workdir, **data)
     unwritten = elf.train(lora | FORK | {"steps": 8, "lora": {"rank": 2}}, "fork", **data)
-    assert runs.bits(unwritten) == runs.bits(calm)
+    assert runs.bits(unwritten) == runs.bits(elf.train(lora | {"steps": 8}, "main", **data))

@@ -37,7 +37,7 @@ class Faulty(elf.Task):
 def test_every_skipped_step_says_why_in_a_warning_and_in_the_report(tmp_path):
     workdir = tmp_path / "my run"
     with pytest.warns(elf.ElfWarning) as caught:
-        elf.train(runs.config(steps=6), workdir, task=Faulty(), train_data=ONES)
+        elf.train(runs.config(steps=6, log=runs.log(6, report=True)), workdir, task=Faulty(), train_data=ONES)
     reasons = {
         2: "its loss is inf",
         3: "the gradient of rooted is not finite, though the loss is",
@@ -88,7 +88,7 @@ class Curious(toys.Game):
 def test_under_disable_jit_the_loss_only_ever_sees_values_and_the_run_is_the_same(tmp_path):
     phases = [toys.PHASES[0], toys.PHASES[1] | {"every": 2}]
     config = runs.config(steps=2, phases=phases, accumulation={"steps": 2, "mode": "whole"}, guard={"spike": 6})
-    config |= {"ema": None, "log": {"norms": True, "tensorboard": False}}
+    config |= {"ema": None, "log": runs.log(2, norms=True)}
     data = {"train_data": toys.line(8), "eval_data": toys.line(8)}
     elf.train(config, tmp_path / "compiled", task=toys.Game(), **data)
     task = Curious()
@@ -121,7 +121,7 @@ class Rooted(toys.Linear):
 
 @pytest.mark.parametrize("steps", [9, 3])
 def test_with_debug_nans_a_nan_raises_at_its_line_in_training_or_in_evaluation(tmp_path, steps):
-    config = runs.config(steps=steps, guard={"spike": 6}, log={"norms": True, "every": 1, "tensorboard": False})
+    config = runs.config(steps=steps, guard={"spike": 6}, log=runs.log(1, norms=True))
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="`sqrt` makes") as raised:
         elf.train(config, tmp_path, task=Rooted(), train_data=ONES, eval_data=ONES)
     last = traceback.extract_tb(raised.value.__traceback__)[-1]
@@ -133,7 +133,7 @@ def test_norms_are_those_of_the_logged_step_and_change_no_bit(tmp_path):
     def train(name, stop=None, **log):
         optimizer = {"name": "sgd", "learning_rate": 0.1, "clip": {"value": 0.5}}
         config = runs.config(
-            steps=7, batch_size=64, optimizer=optimizer, log={"every": 3} | log, mesh={"fsdp": 4, "data": 1}
+            steps=7, batch_size=64, optimizer=optimizer, log=runs.log(3, **log), mesh={"fsdp": 4, "data": 1}
         )
         return runs.train(config, tmp_path / name, stop, toys.Fit(), toys.line())
 
@@ -152,7 +152,9 @@ def test_norms_are_those_of_the_logged_step_and_change_no_bit(tmp_path):
 
 def test_a_selector_picks_the_norms_and_the_report_has_a_row_of_a_heat_map_for_each(tmp_path):
     def train(name, norms):
-        config = runs.config(steps=10, log={"every": 2, "norms": norms}, optimizer={"freeze": {"glob": "norm/*"}})
+        config = runs.config(
+            steps=10, log=runs.log(2, norms=norms, report=True), optimizer={"freeze": {"glob": "norm/*"}}
+        )
         elf.train(config, tmp_path / name, task=toys.linen_task(), train_data=toys.blobs())
 
     train("a", {"glob": "*/kernel"})

@@ -28,10 +28,10 @@ def test_how_often_a_run_logs_evaluates_saves_or_prefetches_changes_no_bit(tmp_p
     def train(name, **keys):
         config = runs.config(steps=24, **keys)
         return elf.train(
-            config, tmp_path / name, task=toys.linen_task(), train_data=toys.blobs(), eval_data=toys.blobs()
+            config, tmp_path / name, task=toys.linen_task(), train_data=toys.blobs(), eval_data=toys.blobs(8)
         )
 
-    busy = train("busy", log={"every": 1}, eval={"every": 5}, checkpoint={"every": 11}, data={"prefetch": 0})
+    busy = train("busy", log=runs.log(1), eval={"every": 5}, checkpoint={"every": 11}, data={"prefetch": 0})
     assert runs.bits(busy) == runs.bits(train("calm")) != runs.bits(train("other", seed=1))
 
 
@@ -61,7 +61,7 @@ def test_fewer_examples_than_a_batch_still_train_with_a_warning(tmp_path):
 
 
 def test_a_break_saves_and_leaves_no_thread_of_ours(tmp_path):
-    config = runs.config(steps=1000, optimizer=SGD, log={"every": 10}, eval={"every": 15})
+    config = runs.config(steps=1000, optimizer=SGD, log=runs.log(10), eval={"every": 15})
     data, steps = {"x": np.ones((8, 1))}, []
     with elf.iterate(config, tmp_path, task=toys.Linear(), train_data=data, eval_data=data) as run:
         for record in run:

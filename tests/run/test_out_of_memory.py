@@ -1,3 +1,4 @@
+import re
 import types
 
 import jax
@@ -29,9 +30,12 @@ class GreedyWithRemat(Greedy):
 @pytest.mark.parametrize(
     ("task", "keys", "advice"),
     [
-        (Greedy(), {}, r"accumulation.steps=2 \(from 8 to 4 rows .* or remat in the model .* or a larger mesh.fsdp"),
-        (Greedy(), {"accumulation": {"steps": 2}, "mesh": {"data": 2}}, r"accumulation.steps=4 \(from 2 to 1 rows"),
-        (GreedyWithRemat(), {"accumulation": {"steps": 8}}, "Try task.remat=true, or a larger"),
+        (
+            Greedy(),
+            {"accumulation": {"steps": 2, "mode": "fused"}, "mesh": {"data": 2}},
+            r"accumulation.steps=4 \(from 2 to 1 rows",
+        ),
+        (GreedyWithRemat(), {"accumulation": {"steps": 8, "mode": "fused"}}, "Try task.remat=true, or a larger"),
         (Greedy(in_training=False), {}, "Try a smaller eval.batch_size than 8"),
     ],
 )
@@ -46,7 +50,8 @@ def test_the_command_gives_the_advice_without_a_traceback(tmp_path, capsys):
     (tmp_path / "a.yaml").write_text(runs.dump_yaml(config))
     assert runs.command("train", f"--config={tmp_path}/a.yaml", f"--workdir={tmp_path}/run") == 1
     errors = capsys.readouterr().err
-    assert "Try accumulation.steps=2" in errors and "Traceback" not in errors
+    assert re.search(r"Try accumulation.steps=2 \(from 8 to 4 rows .* remat in the model .* mesh.fsdp", errors)
+    assert "Traceback" not in errors
 
 
 class Huge(toys.Linear):

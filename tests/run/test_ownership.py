@@ -9,9 +9,7 @@ import elf
 from elf import RunError
 from tests import runs, toys
 
-CONFIG = runs.config(
-    steps=6, checkpoint={"every": 2, "keep": 1}, log={"every": 1, "tensorboard": False}, ema={"posthoc_every": 2}
-)
+CONFIG = runs.config(steps=6, checkpoint={"every": 2, "keep": 1}, log=runs.log(1), ema={"posthoc_every": 2})
 GIVEN = {"task": toys.Fit(), "train_data": toys.line()}
 
 
@@ -72,7 +70,7 @@ def test_what_a_user_adds_to_a_run_outlives_rotation_and_the_report(workdir):
     files = {"checkpoints/3/notes.txt": "a", "checkpoints/keep me/x": "b", "report.html": "<p>mine</p>"}
     put(workdir, files)
     with pytest.warns(UserWarning) as caught:
-        elf.train(CONFIG, workdir, **GIVEN)
+        elf.train(CONFIG | {"log": runs.log(1, report=True)}, workdir, **GIVEN)
     rotation, report = (str(warning.message) for warning in caught)
     assert "step 3 is kept" in rotation and "notes.txt" in rotation and "is not a report of elf's" in report
     assert runs.command("report", f"--workdir={workdir}") == 2

@@ -8,17 +8,20 @@ from scripts.reproduce import chaos
 from tests import runs, toys
 
 RATE = {"schedule": "cosine", "base": 0.01, "warmup": 2}
-CONFIG = runs.config(steps=12, log={"every": 5, "tensorboard": False}, optimizer={"learning_rate": RATE})
+CONFIG = runs.config(steps=12, log=runs.log(5), optimizer={"learning_rate": RATE})
 
 
-def train(workdir, stop=None, task=toys.linen_task, data=None, **keys):
-    return runs.train(CONFIG | keys, workdir, stop, task(), data or toys.blobs(), toys.blobs(20, seed=1))
+def train(workdir, stop=None, task=toys.linen_task, data=None, eval_data=None, **keys):
+    return runs.train(CONFIG | keys, workdir, stop, task(), data or toys.blobs(), eval_data)
 
 
 @pytest.mark.parametrize(
     ("task", "keys"),
     [
-        (toys.linen_task, {"optimizer": {"name": "muon"}, "accumulation": {"steps": 2}, "mesh": {"data": 4}}),
+        (
+            toys.linen_task,
+            {"optimizer": {"name": "muon"}, "accumulation": {"steps": 2, "mode": "fused"}, "mesh": {"data": 4}},
+        ),
         (
             toys.nnx_task,
             {"accumulation": {"steps": 2, "mode": "multisteps"}, "precision": "bfloat16", "deterministic": True},
@@ -34,7 +37,10 @@ def test_stopping_and_resuming_is_bitwise_equal_with_dropout_and_batch_norm(tmp_
 
 
 @pytest.mark.slow
-def test_a_run_killed_at_random_moments_ends_bitwise_equal_to_a_calm_one(tmp_path):
+def test_a_run_killed_at_random_moments_ends_bitwise_equal_to_a_calm_one(tmp_path, monkeypatch):
+    """Its processes get XLA as users have it. Most other tests switch the optimisations off."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
     assert "equal those of the calm run" in chaos.run(tmp_path, kills=4, seed=0)
 
 
@@ -45,13 +51,25 @@ def stopped(tmp_path_factory):
     return workdir
 
 
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("calm"))
+
+
 @pytest.fixture
 def workdir(stopped, tmp_path):
     return shutil.copytree(stopped, tmp_path / "run")
 
 
+def test_a_checkpoint_is_restored_bitwise_and_nothing_is_written(tmp_path):
+    state = train(tmp_path, 7)
+    before = runs.files(tmp_path)
+    assert runs.bits(runs.restorer(CONFIG, tmp_path, toys.linen_task(), toys.blobs())()) == runs.bits(state)
+    assert runs.files(tmp_path) == before
+
+
 def test_a_change_of_rate_logging_or_length_goes_ahead_and_is_shown_and_recorded(workdir, capsys):
-    train(workdir, steps=14, optimizer={"learning_rate": RATE | {"base": 0.5}}, log={"every": 4, "tensorboard": False})
+    train(workdir, steps=14, optimizer={"learning_rate": RATE | {"base": 0.5}}, log=runs.log(4))
     output = capsys.readouterr().out
     assert "steps: 12 -> 14" in output and "The learning rate jumps from 0.006545 to 0.3147" in output
     changes = {"steps": [12, 14], "optimizer.learning_rate.base": [0.01, 0.5], "log.every": [5, 4]}
@@ -59,8 +77,7 @@ def test_a_change_of_rate_logging_or_length_goes_ahead_and_is_shown_and_recorded
     assert [record["step"] for record in runs.records(workdir)] == [5, 8, 12, 14]
 
 
-def test_rules_may_regroup_the_parameters_and_each_keeps_its_own_state(workdir, tmp_path):
-    calm = train(tmp_path / "calm")
+def test_rules_may_regroup_the_parameters_and_each_keeps_its_own_state(workdir, calm):
     regrouped = [{"glob": "head/*", "value": RATE | {"offset": 0, "end": 1e-30}}, {"value": RATE}]
     train(workdir, 9, optimizer={"learning_rate": regrouped})
     np.testing.assert_allclose(train(workdir).params["hidden"]["kernel"], calm.params["hidden"]["kernel"], rtol=1e-5)
@@ -76,16 +93,14 @@ def test_sgd_may_gain_a_weight_decay(tmp_path):
     assert elf.train(config, tmp_path, task=toys.Linear(), train_data=data).params["w"][0] == -1 - (0.5 + 1 - 0.25)
 
 
-def test_other_devices_go_on_with_the_same_run_and_say_so(workdir, tmp_path, capsys):
+def test_other_devices_go_on_with_the_same_run_and_say_so(workdir, calm, capsys):
     moved = train(workdir, mesh={"data": 4})
     assert "devices: 1 x cpu -> 4 x cpu" in capsys.readouterr().out
-    np.testing.assert_allclose(
-        moved.params["head"]["kernel"], train(tmp_path / "calm").params["head"]["kernel"], atol=1e-5
-    )
+    np.testing.assert_allclose(moved.params["head"]["kernel"], calm.params["head"]["kernel"], atol=1e-5)
 
 
 def test_a_run_may_be_cut_short_at_its_checkpoint_and_then_made_longer(workdir):
-    train(workdir, steps=7)
+    train(workdir, steps=7, eval_data=toys.blobs(16))
     assert runs.records(workdir)[-1].keys() >= {"train/loss", "eval/ema/loss"}
     assert train(workdir, steps=9).step == 9
     assert [record["step"] for record in runs.records(workdir)] == [5, 7, 9]
@@ -141,7 +156,7 @@ class Fragile(toys.Linear):
 
 
 def test_an_exception_in_a_hook_saves_first_names_the_step_and_costs_no_record(tmp_path):
-    config, data = runs.config(steps=20, log={"every": 3}, eval={"task_every": 10}), {"x": np.arange(16.0)[:, None]}
+    config, data = runs.config(steps=20, log=runs.log(3), eval={"task_every": 10}), {"x": np.arange(16.0)[:, None]}
     task = Fragile(["summarize", "summarize", "evaluate"])
     for activity, saved in [("summarizing step 3", range(3, 7)), ("evaluating step 10", [10])]:
         with pytest.raises(KeyError) as caught:
@@ -153,7 +168,7 @@ def test_an_exception_in_a_hook_saves_first_names_the_step_and_costs_no_record(t
 
 
 def test_an_exception_in_the_callers_block_saves(tmp_path):
-    config = runs.config(steps=20, log={"every": 3})
+    config = runs.config(steps=20, log=runs.log(3))
     with pytest.raises(KeyError), elf.iterate(config, tmp_path, task=toys.Linear(), train_data=toys.blobs()) as run:
         next(run).metrics["no such metric"]
     assert runs.saved(tmp_path) == [3]

@@ -10,7 +10,7 @@ from tests.cluster import trouble
 
 
 def test_a_second_run_on_a_live_workdir_is_refused_and_a_reader_is_not(tmp_path):
-    config = runs.config(steps=40, checkpoint={"every": 2, "keep": 1}, log={"every": 4})
+    config = runs.config(steps=40, checkpoint={"every": 2, "keep": 1}, log=runs.log(4))
     with elf.iterate(config, tmp_path, task=toys.Linear(), train_data=toys.blobs()) as run:
         next(run)
         with pytest.raises(elf.ConfigError, match=f"another run is using .*process {os.getpid()} on "):

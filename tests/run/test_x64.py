@@ -9,21 +9,16 @@ from tests import runs, toys
 OPTIONS = {
     "ema": {"decay": 0.9},
     "guard": {"spike": 6, "skip_steps": [[3, 3]]},
-    "log": {"every": 1, "norms": True, "tensorboard": False},
+    "log": runs.log(1, norms=True),
 }
 COSINE = {"schedule": "cosine", "base": 1e-3, "warmup": 2}
 
 
-@pytest.mark.parametrize(
-    ("task", "data", "keys"),
-    [
-        (toys.linen_task, toys.blobs, {"optimizer": {"name": "muon"}, "accumulation": {"steps": 2}}),
-        (toys.Game, toys.line, {"optimizer": {"learning_rate": COSINE}, "phases": toys.PHASES}),
-    ],
-    ids=["accumulation", "phases"],
-)
 @pytest.mark.filterwarnings("ignore:`init` makes .* in float64")
-def test_a_run_resumes_and_replays_exactly(tmp_path, task, data, keys):
+def test_a_run_resumes_and_replays_exactly(tmp_path):
+    task, data = toys.Game, toys.line
+    phases = [toys.PHASES[0] | {"optimizer": {"name": "muon"}}, toys.PHASES[1]]
+    keys = {"optimizer": {"learning_rate": COSINE}, "accumulation": {"steps": 2, "mode": "fused"}, "phases": phases}
     config = runs.config(steps=14, **OPTIONS, **keys)
     with jax.enable_x64():
         calm = runs.train(config, tmp_path / "calm", None, task(), data())

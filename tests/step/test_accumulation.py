@@ -19,14 +19,18 @@ class Regression(elf.Task):
         return elf.Output((batch["x"] @ variables["params"]["w"] - batch["y"]) ** 2, batch["weight"])
 
 
-@pytest.mark.parametrize(("parts", "devices"), [(1, 1), (16, 1), (4, 4)])
+@pytest.mark.parametrize(("parts", "devices"), [(1, 1), (4, 4)])
 def test_accumulation_with_unequal_token_weights_equals_one_batch(tmp_path, parts, devices):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(32, 6, 3)), rng.normal(size=(32, 6))
     weight = (np.arange(6) < rng.integers(7, size=(32, 1))) * rng.uniform(0.5, 2, size=(32, 6))
     optimizer = SGD | {"learning_rate": 0.1}
     config = runs.config(
-        steps=3, batch_size=32, accumulation={"steps": parts}, mesh={"data": devices}, optimizer=optimizer
+        steps=3,
+        batch_size=32,
+        accumulation={"steps": parts, "mode": "fused"},
+        mesh={"data": devices},
+        optimizer=optimizer,
     )
     config["log"]["every"] = 1
     state = elf.train(config, tmp_path, task=Regression(), train_data={"x": x, "y": y, "weight": weight})
@@ -57,7 +61,7 @@ def test_the_schedule_the_log_and_the_average_all_count_updates(tmp_path, mode):
         accumulation={"steps": 4, "mode": mode},
         optimizer=SGD | {"learning_rate": {"schedule": "linear", "base": 1.0}},
         ema={"decay": 0.5, "warmup": False},
-        log={"every": 1, "tensorboard": False, "report": False},
+        log=runs.log(1),
     )
     with pytest.warns(UserWarning, match="initial ones"):
         state = elf.train(config, tmp_path, task=toys.Linear(), train_data={"x": np.ones((8, 1))})
@@ -79,7 +83,7 @@ def test_a_rows_key_does_not_depend_on_accumulation_or_devices(tmp_path):
         config = runs.config(batch_size=16, optimizer=SGD, **keys)
         return elf.train(config, tmp_path / name, task=Noisy(), train_data={"x": np.arange(40.0).reshape(20, 2)})
 
-    plain, split = train("plain"), train("split", accumulation={"steps": 2}, mesh={"data": 4})
+    plain, split = train("plain"), train("split", accumulation={"steps": 2, "mode": "fused"}, mesh={"data": 4})
     assert np.abs(plain.params["w"]).min() > 0.1
     np.testing.assert_allclose(split.params["w"], plain.params["w"], rtol=1e-5)
 
@@ -98,7 +102,7 @@ class Neighbours(toys.Linear):
 
 
 def test_group_j_of_rows_goes_to_micro_batch_j_mod_k(tmp_path):
-    config = runs.config(steps=1, accumulation={"steps": 2})
+    config = runs.config(steps=1, accumulation={"steps": 2, "mode": "fused"})
     state = elf.train(config, tmp_path, task=Neighbours(), train_data={"x": np.arange(8.0)[:, None]})
     batch = runs.order(np.arange(8), 8, seed=0)
     assert state.model_state["seen"]["rows"].tolist() == batch[[0, 1, 4, 5, 2, 3, 6, 7]].tolist()

@@ -25,7 +25,8 @@ class Confused(toys.Linear):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "keys"), [("int32", {"accumulation": {"steps": 2}, "mesh": {"data": 4}}), ("float32", {})]
+    ("dtype", "keys"),
+    [("int32", {"accumulation": {"steps": 2, "mode": "fused"}, "mesh": {"data": 4}}), ("float32", {})],
 )
 def test_a_confusion_matrix_reaches_summarize_across_a_stop_and_is_not_logged(tmp_path, dtype, keys):
     task = Confused(dtype)

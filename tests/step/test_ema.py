@@ -38,7 +38,7 @@ def test_an_average_that_stays_mostly_initial_gets_a_warning(tmp_path):
 
 
 def test_the_average_covers_batch_statistics(tmp_path):
-    config = runs.config(log={"every": 1, "tensorboard": False, "report": False}, ema={"decay": 0.1})
+    config = runs.config(log=runs.log(1), ema={"decay": 0.1})
     average = np.zeros(8)
     with elf.iterate(config, tmp_path, task=toys.linen_task(), train_data=toys.blobs()) as run:
         for record in run:

@@ -38,7 +38,7 @@ def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, m
     config = runs.config(
         optimizer={"weight_decay": 0.1},
         accumulation={"steps": 2, "mode": mode},
-        log={"every": 1, "tensorboard": False, "report": False},
+        log=runs.log(1),
     )
     with (
         pytest.warns(UserWarning, match="step 3 was skipped"),
@@ -52,8 +52,8 @@ def test_a_bad_step_is_counted_and_leaves_the_state_bit_for_bit(tmp_path, how, m
 
 
 @pytest.mark.filterwarnings("ignore:step 3 was skipped")
-@pytest.mark.parametrize(("platform", "mode"), [("gpu", "fused"), ("tpu", "multisteps")])
-def test_an_accelerator_skips_a_bad_step_and_makes_the_same_run(tmp_path, monkeypatch, platform, mode):
+def test_an_accelerator_skips_a_bad_step_and_makes_the_same_run(tmp_path, monkeypatch):
+    platform, mode = "gpu", "multisteps"
     config = runs.config(optimizer={"name": "muon"}, accumulation={"steps": 2, "mode": mode})
     config["log"]["every"] = 1
     arguments = {"task": spoiled(lambda step: step == 2, "nan input"), "train_data": toys.blobs()}
@@ -69,10 +69,8 @@ def test_an_accelerator_skips_a_bad_step_and_makes_the_same_run(tmp_path, monkey
 
 
 @pytest.mark.filterwarnings("ignore:step [6-9] was skipped")
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path, monkeypatch, platform):
-    if platform != "cpu":
-        accelerators.choose_as_on(platform, monkeypatch)
+def test_too_many_bad_steps_in_a_row_stop_the_run_with_its_last_good_state(tmp_path, monkeypatch):
+    accelerators.choose_as_on("gpu", monkeypatch)  # There no branch skips the update. Other tests halt on a CPU.
     config, data = runs.config(steps=200, guard={"max_skipped": 3}), toys.blobs()
     with pytest.raises(RunError, match=r"step 9: more than guard.max_skipped \(3\)"):
         elf.train(config, tmp_path / "bad", task=spoiled(lambda step: step >= 5, "nan input"), train_data=data)

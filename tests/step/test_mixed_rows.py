@@ -122,7 +122,7 @@ def trained(workdir, task, **keys):
     ids=["zero at first", "hardest negative", "variance", "switched on late", "beside BatchNorm"],
 )
 def test_a_loss_that_mixes_rows_sees_the_whole_batch(tmp_path, task, capsys):
-    trained(tmp_path, task, steps=2)
+    assert runs.mixes_rows(ACCUMULATING | {"steps": 2}, tmp_path, task, toys.blobs())
     assert "accumulation.mode is whole" in capsys.readouterr().out
 
 
@@ -145,9 +145,8 @@ def test_a_loss_that_prints_is_tried_in_silence(tmp_path, capfd):
     ],
     ids=["linen", "nnx", "its own norm", "BatchNorm by hand", "a mean", "mixup", "noise", "row groups"],
 )
-def test_any_other_loss_sees_one_micro_batch_at_a_time(tmp_path, task, capsys):
-    trained(tmp_path, task)
-    assert "accumulation.mode is whole" not in capsys.readouterr().out
+def test_any_other_loss_sees_one_micro_batch_at_a_time(tmp_path, task):
+    assert not runs.mixes_rows(ACCUMULATING, tmp_path, task, toys.blobs())
 
 
 class Comparing(nn.Module):
@@ -186,6 +185,12 @@ def test_accumulation_that_begins_at_a_resume_keeps_the_loss(tmp_path):
     assert trained(tmp_path / "a", task, steps=2)[1] == pytest.approx(trained(tmp_path / "b", task, **unsplit)[1])
 
 
+def test_evaluation_data_is_still_checked_once_whole_has_been_chosen(tmp_path):
+    rows = [{"x": np.ones(4, np.int64) * (2**40 if number == 50 else number)} for number in range(64)]
+    with pytest.raises(elf.ConfigError, match="int32"):
+        elf.train(ACCUMULATING, tmp_path, task=Embedding(contrastive), train_data=toys.blobs(), eval_data=rows)
+
+
 def embedding():
     return Embedding(contrastive)
 
@@ -204,7 +209,7 @@ def losses_in_batches(score, w, size):
     [
         (contrastive, 1.0, {"mesh": {"data": 2, "fsdp": 2}}),
         (contrastive, 0.0, {}),
-        (printing, 1.0, {"mesh": {"data": 4}}),
+        (printing, 1.0, {}),
         (variance, 1.0, {"mesh": {"data": 4}, "accumulation": {"steps": 4}}),
     ],
     ids=["on a mesh", "weights of zero", "printing", "with accumulation"],

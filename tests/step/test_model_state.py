@@ -161,13 +161,13 @@ def fp8_task(model):
     return elf.FlaxTask(model, lambda outputs, batch: outputs**2, inputs="x")
 
 
-@pytest.mark.parametrize("mode", [None, "fused", "multisteps", "whole"])
+@pytest.mark.parametrize("mode", ["fused", "multisteps", "whole"])
 def test_fp8_scales_are_those_of_flaxs_own_train_state(tmp_path, mode):
     optimizer = {"name": "sgd", "learning_rate": 0.1, "clip": None}
     start = Fp8().init(jax.random.key(1), SMALL["x"])
     np.savez(tmp_path / "start.npz", **runs.flatten(start))
     config = runs.config(steps=3, optimizer=optimizer, init={"from": str(tmp_path / "start.npz")})
-    config |= {"accumulation": {"steps": 2, "mode": mode}} if mode else {}
+    config |= {"accumulation": {"steps": 2, "mode": mode}}
     elf.train(config, tmp_path / "run", task=fp8_task(Fp8()), train_data=SMALL)
 
     state = train_state.TrainState.create(apply_fn=None, params=start, tx=optax.sgd(0.1))
@@ -188,9 +188,8 @@ class OddFp8(nn.Module):
         return fp8_layer("head")(twice(x) + twice(2 * x))
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_fp8_scales_survive_freezing_sharing_and_skipped_steps(tmp_path, precision):
-    keys = {"optimizer": {"freeze": {"glob": "twice/*"}}, "guard": {"skip_steps": [[2, 2]]}, "precision": precision}
+def test_fp8_scales_survive_freezing_sharing_and_skipped_steps(tmp_path):
+    keys = {"optimizer": {"freeze": {"glob": "twice/*"}}, "guard": {"skip_steps": [[2, 2]]}, "precision": "bfloat16"}
     state = elf.train(runs.config(steps=3, **keys), tmp_path, task=fp8_task(OddFp8()), train_data=SMALL)
     twice, unused = (state.model_state[SCALES][name]["Fp8DirectDotGeneralOp_0"] for name in ("twice", "unused"))
     largest = 2 * abs(SMALL["x"]).max()

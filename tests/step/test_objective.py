@@ -65,7 +65,7 @@ def test_the_context_tells_the_step_and_gives_fresh_keys(tmp_path):
         seen = {"at": context.step, "progress": context.progress, "key": jax.random.uniform(context.key)}
         return elf.Output(loss, metrics=seen | {"train": float(context.train)})
 
-    config = runs.config(log={"every": 1, "tensorboard": False, "report": False})
+    config = runs.config(log=runs.log(1))
     elf.train(config, tmp_path, task=Custom(output), train_data=ONES, eval_data=ONES)
     log = runs.records(tmp_path)
     assert [(r["train/at"], r["train/progress"], r["train/train"]) for r in log] == [(t, t / 4, 1) for t in range(4)]

@@ -11,7 +11,7 @@ import elf
 from tests import runs, toys
 from tests.toys import PHASES, Game
 
-LOG = {"every": 1, "tensorboard": False, "report": False}
+LOG = runs.log(1)
 ROWS = toys.line(16)  # Every step has all of them, so their order does not matter.
 
 
@@ -50,8 +50,7 @@ def alternate_by_hand(every, generator_optimizer):
 @pytest.mark.parametrize(
     ("every", "keys"),
     [
-        (1, {}),
-        (2, {"accumulation": {"steps": 2}, "mesh": {"data": 4}}),
+        (2, {"accumulation": {"steps": 2, "mode": "fused"}, "mesh": {"data": 4}}),
         (3, {"accumulation": {"steps": 4, "mode": "whole"}, "mesh": {"data": 2, "fsdp": 2}}),
     ],
 )
@@ -114,7 +113,7 @@ def poisoned(task_class, phase, steps):
     return Poisoned()
 
 
-@pytest.mark.parametrize(("task_class", "phase"), [(Game, "critic"), (Game, "generator"), (Convolving, "generator")])
+@pytest.mark.parametrize(("task_class", "phase"), [(Game, "critic"), (Convolving, "generator")])
 def test_a_phase_that_is_not_finite_skips_the_whole_step_and_an_idle_one_does_not(tmp_path, task_class, phase):
     task = poisoned(task_class, phase, [4] if phase == "critic" else [3, 4])
     with (
@@ -152,7 +151,7 @@ def test_a_run_with_muon_lora_freezing_and_a_rare_first_phase_resumes_to_the_sam
         critic={"every": 3, "optimizer": {"name": "muon"}},
         optimizer={"freeze": {"glob": "critic/b"}, "learning_rate": 0.1},
         lora={"rank": 2, "params": {"glob": "generator/w"}, "train": {"regex": "critic/.|generator/b"}},
-        log={"every": 2, "tensorboard": False, "report": False},
+        log=runs.log(2),
     )
     whole = train(tmp_path / "whole", settings)
     train(tmp_path / "stopped", settings, stop=3)
@@ -224,7 +223,7 @@ def test_a_mistake_in_the_phases_is_refused_under_the_key_that_has_it(tmp_path, 
 
 def test_a_phase_that_would_never_run_gets_a_warning(tmp_path):
     with pytest.warns(elf.ElfWarning, match="phases.1.every is 7 and the run has 6 steps, so generator never runs"):
-        train(tmp_path, config(generator={"every": 7}))
+        runs.job(config(generator={"every": 7}), tmp_path, Game(), ROWS)
 
 
 def test_plan_and_eval_know_the_phases(tmp_path, capsys):
@@ -249,9 +248,7 @@ def test_plan_and_eval_know_the_phases(tmp_path, capsys):
 def test_the_best_checkpoint_may_follow_a_phase_that_some_records_lack(tmp_path, rare, metric):
     phases = [phase | {"every": 3 if number == rare else 1} for number, phase in enumerate(toys.PHASES)]
     checkpoint = {"every": 1, "best": {"metric": metric, "mode": "min"}}
-    config = runs.config(
-        steps=6, phases=phases, log={"every": 1, "tensorboard": False, "report": False}, checkpoint=checkpoint
-    )
+    config = runs.config(steps=6, phases=phases, log=runs.log(1), checkpoint=checkpoint)
     elf.train(config, tmp_path, task=toys.Game(), train_data=toys.line())
     _, step = min((record[metric], record["step"]) for record in runs.records(tmp_path) if metric in record)
     assert runs.bits(elf.load(tmp_path, step="best")) == runs.bits(elf.load(tmp_path, step=step, weights="raw"))

@@ -11,7 +11,7 @@ import pytest
 from flax import linen as nn
 
 import elf
-from elf.trainer.overview import describe_float32_products
+from elf.diagnostics.overview import describe_float32_matmuls
 from tests import runs, toys
 
 BFLOAT16 = runs.config(precision="bfloat16")
@@ -71,7 +71,7 @@ def test_a_few_numbers_for_each_row_reach_the_model_unrounded(tmp_path, shape):
 
 def test_an_input_that_preprocess_rounds_itself_is_not_refused(tmp_path):
     task = dense_task(inputs="x", preprocess=lambda batch, context: {"x": batch["x"].astype(context.dtype)})
-    assert elf.train(BFLOAT16, tmp_path, task=task, train_data={"x": 999 * WIDE}).step == 4
+    runs.job(BFLOAT16, tmp_path, task, {"x": 999 * WIDE})
 
 
 class Noising(elf.Task):
@@ -105,7 +105,7 @@ def test_a_blurred_input_is_refused_also_if_another_task_makes_it(tmp_path):
 )
 def test_a_bfloat16_run_that_computes_in_float32_says_so(tmp_path, call):
     message = first_warning(BFLOAT16, tmp_path, dense_task(call=call), ONES | {"bytes": np.ones((8, 1), "uint8")})
-    assert "100% of the model's products are computed in float32" in message
+    assert "100% of the model's matmuls are computed in float32" in message
 
 
 def test_bytes_that_are_cast_first_compute_in_bfloat16_without_a_warning(tmp_path):
@@ -165,14 +165,14 @@ def test_weights_to_start_from_that_lose_their_value_are_refused(tmp_path):
 def test_sums_of_integers_are_exact_whatever_their_size_and_sign(tmp_path):
     values = {"int32": 2**31 - 1, "uint32": 2**32 - 1, "int16": -(2**15), "uint8": 255, "bool": 1}
     values = {dtype: np.array(value, dtype) for dtype, value in values.items()} | {"negative": np.int32(-3)}
-    width = 2**18  # Both halves of a sum of so many numbers would overflow int32.
+    width = 2**18  # Both halves of a sum of this many numbers would overflow int32.
 
     class Sums(toys.Linear):
         def loss(self, variables, batch, context):
             sums = {name: elf.metrics.Sum(jnp.full((len(batch["x"]), width), v)) for name, v in values.items()}
             return elf.Output(super().loss(variables, batch, context).loss, metrics=sums)
 
-    config = runs.config(steps=1, ema=None, accumulation={"steps": 2})
+    config = runs.config(steps=1, ema=None, accumulation={"steps": 2, "mode": "fused"})
     elf.train(config, tmp_path, task=Sums(), train_data=ONES, eval_data={"x": np.ones((5, 1), "f")})
     (record,) = runs.records(tmp_path)
     for name, value in values.items():
@@ -225,6 +225,6 @@ def test_matmul_precision_holds_for_all_of_a_tasks_code_and_only_there(tmp_path,
         ("tpu", "TPU v5e", None, "tensorfloat32", "use three passes"),
     ],
 )
-def test_an_accelerators_float32_products_are_described(platform, kind, capability, setting, expected):
+def test_an_accelerators_float32_matmuls_are_described(platform, kind, capability, setting, expected):
     device = types.SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
-    assert expected in describe_float32_products(device, setting)
+    assert expected in describe_float32_matmuls(device, setting)

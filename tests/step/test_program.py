@@ -73,7 +73,7 @@ def test_each_device_gets_only_the_loops_and_branches_that_are_fast_on_it(
     """The two possible loops are over the steps and over the micro-batches."""
     accelerators.choose_as_on(platform, monkeypatch)
     monkeypatch.setattr("elf.trainer.step_program.SHORT_STEP_FLOPS", np.inf if is_short else 0)
-    lowered = runs.lowered(runs.config(accumulation={"steps": 2}), tmp_path, task, toys.line())
+    lowered = runs.lowered(runs.config(accumulation={"steps": 2, "mode": "fused"}), tmp_path, task, toys.line())
     # Random keys that nothing uses would have loops of their own, and compiling drops those.
     text = lowered.compile().as_text()
     assert (text.count(" while("), " conditional(" in text) == (loops, branches)

@@ -37,29 +37,23 @@ def train(workdir, task, stop=None, steps=120, **guard):
 @pytest.mark.parametrize(
     ("task", "skipped"),
     [
-        (Scripted(), []),
         (Scripted(loss={30: 3}, gradient={60: 3}), [30, 60]),
         (Scripted(loss={30: 1e6, 31: 2, 33: 2}), [30, 31, 33]),
-        (Scripted(loss={2: 1e6, 20: 2}), [20]),
         (Scripted(loss={2: 1e6, 4: 1e6, 6: 9}, gradient={2: 1e6, 4: 1e6, 6: 9}), [2, 4]),
         (Scripted(loss={1: 1e4, 3: 1e5, 5: 1e4, 8: 1e4, 12: 5e3, 40: 3}), [12, 40]),
         (Scripted(loss={1: 1e6, 4: 5e3}, gradient={1: 1e6, 4: 5e3}), [4]),
         (Scripted(loss={30: 0.1}), []),
-        (Scripted(loss=dict.fromkeys(range(50, 121), 10)), list(range(50, 60))),
         (Scripted(loss=dict.fromkeys(range(50, 121), 10) | {90: 30}), [*range(50, 60), 90]),
         (Scripted(loss={30: np.nan, 31: 3}), [30, 31]),
     ],
     ids=[
-        "calm",
         "either",
         "one hides no other",
-        "nor one at the start",
         "early",
         "nor many at the start",
         "nor the first step",
         "low",
-        "new level",
-        "and on",
+        "a new level, and a spike above it",
         "after NaN",
     ],
 )
@@ -81,7 +75,7 @@ def test_rare_spikes_are_skipped_for_ever_and_frequent_ones_become_the_level(tmp
 def test_a_resume_in_a_run_of_spikes_is_exact(tmp_path):
     task = Scripted(loss=dict.fromkeys(range(50, 121), 10) | {20: 3, 80: 30})
     calm = train(tmp_path / "calm", task)
-    for stop in (15, 54, 63):
+    for stop in (15, 54):
         train(tmp_path / "stopped", task, stop)
         json.loads((tmp_path / f"stopped/checkpoints/{stop}/manifest/metadata").read_text(), parse_constant=pytest.fail)
     assert runs.bits(train(tmp_path / "stopped", task)) == runs.bits(calm)

@@ -65,12 +65,18 @@ def narrow_sums(text):
     return regions + re.findall(r"applies stablehlo.add across .*b?f16>", text)
 
 
-@pytest.mark.parametrize("kind", USES)
-def test_a_weight_that_is_used_many_times_gets_its_whole_gradient(tmp_path, kind):
+def test_a_weight_that_is_used_many_times_gets_its_whole_gradient(tmp_path):
+    class AllUses(elf.Task):
+        def init(self, key, batch):
+            return {"params": dict.fromkeys(USES, jnp.ones(1))}
+
+        def loss(self, variables, batch, context):
+            total = sum(use(variables["params"][kind]).astype(jnp.float32).sum() for kind, use in USES.items())
+            return elf.Output(jnp.full(len(batch["x"]), total))
+
     config = runs.config(steps=1, precision="bfloat16", optimizer={"name": "sgd", "learning_rate": 1, "clip": None})
-    given = Uses(USES[kind]), toys.blobs()
-    assert not narrow_sums(runs.lowered(config, tmp_path, *given).as_text())
-    assert elf.train(config, tmp_path, task=given[0], train_data=given[1]).params["w"] == 1 - COUNT
+    assert not narrow_sums(runs.lowered(config, tmp_path, AllUses(), toys.blobs()).as_text())
+    assert elf.train(config, tmp_path, task=AllUses(), train_data=toys.blobs()).params == dict.fromkeys(USES, 1 - COUNT)
 
 
 def test_the_check_for_narrow_sums_can_fail():
@@ -100,7 +106,7 @@ def test_a_plain_model_with_a_gpus_choices_on_a_mesh_is_the_float32_run(tmp_path
     config = runs.config(steps=1, batch_size=64, optimizer={"name": "sgd", "learning_rate": 1, "clip": None})
     plain = elf.train(config, tmp_path / "plain", **given)
     accelerators.run_as_on("gpu", monkeypatch)
-    config |= {"precision": "bfloat16", "mesh": {"data": 2, "fsdp": 2}, "accumulation": {"steps": 2}}
+    config |= {"precision": "bfloat16", "mesh": {"data": 2, "fsdp": 2}, "accumulation": {"steps": 2, "mode": "fused"}}
     narrow = elf.train(config, tmp_path / "narrow", **given)
     assert runs.distance(plain.params, narrow.params) < 0.03 * runs.records(tmp_path / "plain")[0]["train/grad_norm"]
 

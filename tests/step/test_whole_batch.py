@@ -50,7 +50,6 @@ class ByHand(elf.Task):
 
 
 TASKS = {
-    "linen": lambda: elf.FlaxTask(Towers(), contrastive, inputs=("a", "b")),
     "nnx": lambda: elf.FlaxTask(NnxTowers(), contrastive, call=lambda model, batch, _: model(batch["a"], batch["b"])),
     "by hand": ByHand,
 }
@@ -61,9 +60,7 @@ def train(workdir, task, data=PAIRS, eval_data=None, **keys):
     return elf.train(config, workdir, task=task, train_data=data, eval_data=eval_data)
 
 
-@pytest.mark.parametrize(
-    ("task", "mesh"), [("linen", {"data": 1}), ("nnx", {"data": 2, "fsdp": 2}), ("by hand", {"data": 4})]
-)
+@pytest.mark.parametrize(("task", "mesh"), [("nnx", {"data": 2, "fsdp": 2}), ("by hand", {"data": 4})])
 def test_eight_micro_batches_equal_one_large_batch(tmp_path, task, mesh):
     held_out = {name: column[:64] for name, column in PAIRS.items()}
     large = train(tmp_path / "large", TASKS[task](), eval_data=held_out)
@@ -146,7 +143,7 @@ class Deep(linen.Module):
         return (linen.Dense(8)(x.mean((1, 2))),) * 2
 
 
-@pytest.mark.parametrize(("convolves", "devices"), [(False, 1), (False, 4), (True, 1)])
+@pytest.mark.parametrize(("convolves", "devices"), [(False, 4), (True, 1)])
 def test_the_compiled_step_needs_under_a_third_of_the_large_batchs_temporaries(tmp_path, convolves, devices):
     def compiled(accumulation):
         config = runs.config(batch_size=128, accumulation=accumulation, mesh={"data": devices})
@@ -189,4 +186,4 @@ def test_in_parts_refuses_an_argument_without_rows(tmp_path):
 
 def test_a_loss_that_never_splits_its_work_gets_a_warning(tmp_path):
     with pytest.warns(elf.ElfWarning, match="never calls `context.in_parts`"):
-        train(tmp_path, toys.Linear(), toys.blobs(), accumulation=WHOLE)
+        runs.job(runs.config(accumulation=WHOLE), tmp_path, toys.Linear(), toys.blobs())

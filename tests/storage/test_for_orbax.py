@@ -24,7 +24,7 @@ with pytest.raises(ValueError, match="should be absolute"):  # Once Orbax takes 
 assert build("gs://bucket/run#1")["base"]["path"] == "run"
 local = build("/run")
 
-for_orbax.path("s3://bucket")
+for_orbax._orbax_path(paths.parse("s3://bucket"))
 assert build("/run") == local
 assert build("gs://bucket/run#1")["base"] == {"driver": "gcs", "bucket": "bucket", "path": "run#1"}
 print(json.dumps(build("s3://bucket/a//run/")["base"], sort_keys=True))
@@ -53,7 +53,7 @@ def test_orbax_needs_the_adapter_and_follows_it(variables, expected):
 def test_an_orbax_that_has_changed_is_named(monkeypatch):
     monkeypatch.delattr("orbax.checkpoint._src.serialization.tensorstore_utils._use_gcs_driver")
     with pytest.raises(elf.ConfigError, match=f"Orbax {ocp.__version__} cannot be adapted"):
-        for_orbax.atomicity(paths.parse("s3://bucket/run"))
+        for_orbax.Writer(paths.parse("s3://bucket/run"))
 
 
 def test_s3_without_its_extra_names_the_extra(monkeypatch):

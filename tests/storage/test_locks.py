@@ -11,7 +11,6 @@ import pytest
 
 import elf
 from elf.storage import locks
-from tests import runs, toys
 from tests.data.sources import column
 
 
@@ -52,7 +51,6 @@ def test_a_lock_that_holds_on_one_machine_only_gets_a_warning(tmp_path, monkeypa
     mounts = {"/": "rw", str(tmp_path / "local"): options, str(tmp_path / "local" / "inner"): "rw,local_lock=none"}
     table = [types.SimpleNamespace(mountpoint=place, opts=opts) for place, opts in mounts.items()]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
-    given = {"task": toys.Linear(), "train_data": toys.blobs()}
     with pytest.warns(elf.ElfWarning, match="holds only on this machine"):
-        elf.train(runs.config(steps=1), tmp_path / "local" / "run", **given)
+        locks.take(tmp_path / "local" / "lock", tmp_path).close()
     locks.take(tmp_path / "local" / "inner" / "lock", tmp_path).close()

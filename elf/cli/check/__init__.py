@@ -1,6 +1,6 @@
 """`elf train --check`, which tries a cluster with a run's own code and then leaves no trace.
 
-On each host, a child process makes the checks of `checks.py`. This file supervises it, and never loads JAX. So it can
+On each host, a child process makes the checks of `checks.py`. The code to supervise it never loads JAX, so it can
 still name the failure, remove the scratch folder and exit with 1 when the child hangs in a collective or is aborted.
 """
 
@@ -13,11 +13,11 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from elf import console
-from elf.cli.flags import Overrides
 from elf.cluster import children
 from elf.cluster.joining import Rendezvous
 from elf.cluster.signals import StopSignals
@@ -49,61 +49,146 @@ class Request(NamedTuple):
     """The flags of `elf train`."""
 
     config: str
-    overrides: Overrides
+    overrides: Sequence[tuple[str, str]]
     workdir: str
     rendezvous: Rendezvous | None
 
 
-def check(request: Request, signals: StopSignals) -> None:
-    """Makes all checks, and raises a RunError unless they pass."""
-    supervisor = _Supervisor(request, signals)
-    # Until there is a scratch folder, only JAX's heartbeats tell the other hosts that this one has failed.
-    env = {"ELF_HEARTBEAT_SECONDS": os.environ.get("ELF_HEARTBEAT_SECONDS") or "30"}
-    # Whatever the task or a library prints goes to stderr, and so stays out of the checks' lines.
-    child = children.Child(f"{__name__}.checks:main", request, env=env, stdout=2, own_group=True)
-    try:
-        has_passed = supervisor.follow(child)
-    finally:
-        children.kill_all([child])
-        is_clean = supervisor.clean_up()
-    if not (has_passed and is_clean):
-        raise RunError("the check failed. Fix what its line says, and run it again.")
+class Status(NamedTuple):
+    """What the child is doing. It sends one whenever that changes."""
 
-
-# The child sends the following, and its `Scratch` before it writes there.
-
-
-class Began(NamedTuple):
-    check: str
+    host: str
+    is_primary: bool = True
+    has_peers: bool = False
+    scratch: "Scratch | None" = None
+    check: str = "join"
     seconds: float | None = None
-    """How long it may take. None leaves that to the supervisor."""
+    """How long the check may take, if that depends on the config."""
+    finding: str | None = None
+    """What the check has found, once it has passed on all hosts."""
 
 
-class Passed(NamedTuple):
-    """The check that began last has passed on all hosts."""
+class Ended(NamedTuple):
+    """The child's last message. Without the `cause` of a failure, all checks have passed on all hosts."""
 
-    finding: str
-
-
-class Failed(NamedTuple):
-    cause: str
+    cause: str | None = None
     is_on_all_hosts: bool = False
-
-
-class Host(NamedTuple):
-    name: str
-    is_primary: bool
-    has_peers: bool
-
-
-class Finished:
-    """All checks have passed, and no host writes any more."""
 
 
 class _Failure(NamedTuple):
     check: str
     host: str
     cause: str
+
+
+def supervise(request: Request, signals: StopSignals) -> None:
+    """Makes all checks, and raises a RunError unless they pass."""
+    host = socket.gethostname()
+    status = Status(f"host {request.rendezvous.process_id} ({host})" if request.rendezvous else host)
+    supervisor = _Supervisor(status)
+    # Until there is a scratch folder, only JAX's heartbeats tell the other hosts that this one has failed.
+    env = {"ELF_HEARTBEAT_SECONDS": os.environ.get("ELF_HEARTBEAT_SECONDS") or "30"}
+    # Whatever the task or a library prints goes to stderr, and so stays out of the checks' lines.
+    child = children.Child(f"{__name__}.checks:main", request, status, env=env, stdout=2, own_group=True)
+    has_passed = False
+    try:
+        has_passed = supervisor.follow(child, signals)
+    finally:
+        children.kill_all([child])
+        is_clean = supervisor.clean_up(has_passed=has_passed)
+    if not (has_passed and is_clean):
+        raise RunError("the check failed. Fix what its line says, and run it again.")
+
+
+class _Supervisor:
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._began_at = time.monotonic()
+        self._failures: set[_Failure] = set()
+        """Those that any host has posted."""
+        self._is_over = threading.Event()
+        # A thread listens, since a file system that hangs must not hold up the time limit.
+        threading.Thread(target=self._listen, name="elf-failures", daemon=True).start()
+
+    def follow(self, child: children.Child, signals: StopSignals) -> bool:
+        """Prints the checks as they end, and returns whether all have passed."""
+        own: set[_Failure] = set()
+        while not (own or self._failures):
+            message = Ended(STOPPED) if signals.is_requested else self._receive(child)
+            if isinstance(message, Status):
+                if message.check != self._status.check:
+                    self._began_at = time.monotonic()
+                self._status = message
+                if message.finding and message.is_primary:
+                    _show(message.check, "ok", self._seconds(), message.finding)
+            elif message and message.cause:
+                own.add(failure := _Failure(self._status.check, self._status.host, message.cause))
+                if self._status.scratch and self._status.has_peers and not message.is_on_all_hosts:
+                    with contextlib.suppress(Exception):  # Then JAX ends the other hosts, once it misses this one.
+                        self._status.scratch.post(failure)
+            elif message:
+                child.wait()
+                return True
+        seconds = self._seconds()
+        if self._status.has_peers:  # The other hosts need time to read the failures, and to add theirs.
+            time.sleep(_GRACE_SECONDS)
+        _show_failures(own | self._failures, seconds)
+        return False
+
+    def clean_up(self, *, has_passed: bool) -> bool:
+        """Removes the scratch folder, and returns whether it is gone.
+
+        After a failure each host does so, since only the last one to stop its child can be sure that nothing writes.
+        """
+        self._is_over.set()
+        scratch, is_primary = self._status.scratch, self._status.is_primary
+        if not scratch or (has_passed and not is_primary):
+            return True
+        self._began_at = time.monotonic()
+        try:
+            scratch.remove()
+        except (ConfigError, RunError) as error:
+            cause = f"on {self._status.host}: {scratch.path} may be left: {error} Delete it yourself."
+            _show("cleanup", "FAILED", self._seconds(), cause)
+            return False
+        if is_primary:
+            _show("cleanup", "ok", self._seconds(), f"removed {scratch.path.name} from the workdir")
+        return True
+
+    def _receive(self, child: children.Child) -> Status | Ended | None:
+        """Returns None if no message comes within a moment. A timeout and the child's death are failures."""
+        limit = self._status.seconds or _LIMIT_SECONDS
+        if self._seconds() > limit:
+            advice = _ADVICE_IF_LATE.get(self._status.check, "Look for a host that has stalled.")
+            return Ended(f"it did not end within {limit:g} s. {advice}")
+        try:
+            return child.receive(_TICK_SECONDS)
+        except children.Exited as how:
+            return Ended(f"its process {how}. {_ADVICE_IF_KILLED.get(how.code, 'See its messages above.')}")
+
+    def _listen(self) -> None:
+        while not self._is_over.wait(_RETRY_SECONDS):
+            if self._status.scratch and self._status.has_peers:
+                with contextlib.suppress(Exception):  # If the workdir fails, the child says how.
+                    self._failures = self._failures.union(self._status.scratch.posted())
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began_at
+
+
+def _show_failures(failures: set[_Failure], seconds: float) -> None:
+    hosts_by_cause: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for failure in sorted(failures):
+        hosts_by_cause[failure.check, failure.cause].append(failure.host)
+    # A cause that few hosts have is more likely the first one than its consequence.
+    rarest_first = sorted(hosts_by_cause.items(), key=lambda item: len(item[1]))
+    for (check, cause), hosts in rarest_first[:_MOST_CAUSES]:
+        names_its_host = cause.startswith("on host ")
+        _show(check, "FAILED", seconds, cause if names_its_host else f"on {listing(hosts, 3)}: {cause}")
+
+
+def _show(check: str, verdict: str, seconds: float, text: str) -> None:
+    console.say(f"{check:<10}  {verdict:<6} {seconds:5.1f} s  {text}")
 
 
 class Scratch:
@@ -148,117 +233,3 @@ class Scratch:
         for parent in self._new_parents:
             with contextlib.suppress(OSError):  # A run may have started there meanwhile.
                 os.rmdir(parent)
-
-
-class _Supervisor:
-    def __init__(self, request: Request, signals: StopSignals) -> None:
-        self._signals = signals
-        name = socket.gethostname()
-        if request.rendezvous:
-            name = f"host {request.rendezvous.process_id} ({name})"
-        self._host = Host(name, is_primary=True, has_peers=False)
-        self._scratch: Scratch | None = None
-        self._posted: set[_Failure] = set()
-        self._has_finished = False
-        self._is_over = threading.Event()
-        self._begin(Began("join"))
-
-    def follow(self, child: children.Child) -> bool:
-        """Prints the checks as they end, and returns whether all have passed."""
-        while not self._posted:
-            match self._next_message(child):
-                case Began() as began:
-                    self._begin(began)
-                case Passed(finding):
-                    self._show_pass(finding)
-                case Host() as host:
-                    self._host = host
-                case Scratch() as scratch:
-                    self._use(scratch)
-                case Failed() as failed:
-                    self._fail(failed)
-                    return False
-                case Finished():
-                    self._has_finished = True
-                    child.wait()
-                    return True
-        self._show_failures(self._failures_after_grace())
-        return False
-
-    def clean_up(self) -> bool:
-        """Removes the scratch folder, and returns whether it is gone.
-
-        After a failure each host does so, since only the last one to stop its child can be sure that nothing writes.
-        """
-        self._is_over.set()
-        if not self._scratch or (self._has_finished and not self._host.is_primary):
-            return True
-        self._begin(Began("cleanup"))
-        try:
-            self._scratch.remove()
-        except (ConfigError, RunError) as error:
-            cause = f"{self._scratch.path} may be left: {error} Delete it yourself."
-            self._show_failures({_Failure("cleanup", self._host.name, cause)})
-            return False
-        self._show_pass(f"removed {self._scratch.path.name} from the workdir")
-        return True
-
-    def _begin(self, began: Began) -> None:
-        self._check = began.check
-        self._limit = began.seconds or _LIMIT_SECONDS
-        self._began_at = time.monotonic()
-        self._grace_given = 0
-
-    def _next_message(self, child: children.Child) -> object:
-        """Returns None if there is none within a moment. A signal, a timeout and the child's death are failures."""
-        if self._signals.is_requested:
-            return Failed(STOPPED)
-        if time.monotonic() - self._began_at > self._limit:
-            advice = _ADVICE_IF_LATE.get(self._check, "Look for a host that has stalled.")
-            return Failed(f"it did not end within {self._limit:g} s. {advice}")
-        try:
-            return child.receive(_TICK_SECONDS)
-        except children.Exited as how:
-            return Failed(f"its process {how}. {_ADVICE_IF_KILLED.get(how.code, 'See its messages above.')}")
-
-    def _use(self, scratch: Scratch) -> None:
-        self._scratch = scratch
-        if self._host.has_peers:  # A thread listens, since a file system that hangs must not hold up the time limit.
-            threading.Thread(target=self._listen, args=(scratch,), name="elf-failures", daemon=True).start()
-
-    def _listen(self, scratch: Scratch) -> None:
-        while not self._is_over.wait(_RETRY_SECONDS):
-            with contextlib.suppress(Exception):  # If the workdir fails, the child says how.
-                self._posted = self._posted.union(scratch.posted())
-
-    def _fail(self, failed: Failed) -> None:
-        own = _Failure(self._check, self._host.name, failed.cause)
-        if self._scratch and self._host.has_peers and not failed.is_on_all_hosts:
-            with contextlib.suppress(Exception):  # Then JAX ends the other hosts, once it misses this one.
-                self._scratch.post(own)
-        self._show_failures({own} | self._failures_after_grace())
-
-    def _failures_after_grace(self) -> set[_Failure]:
-        """Gives the other hosts time to read the failures, and to add theirs, before the folder is removed."""
-        if self._host.has_peers:
-            time.sleep(_GRACE_SECONDS)
-            self._grace_given = _GRACE_SECONDS
-        return self._posted
-
-    def _show_pass(self, finding: str) -> None:
-        if self._host.is_primary:
-            self._show(self._check, "ok", finding)
-
-    def _show_failures(self, failures: set[_Failure]) -> None:
-        hosts_by_cause: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
-        for failure in sorted(failures):
-            hosts_by_cause[failure.check, failure.cause].append(failure.host)
-        # A cause that few hosts have is more likely the first one than its consequence.
-        rarest_first = sorted(hosts_by_cause.items(), key=lambda item: len(item[1]))
-        for (check, cause), hosts in rarest_first[:_MOST_CAUSES]:
-            names_its_host = cause.startswith("on host ")
-            self._show(check, "FAILED", cause if names_its_host else f"on {listing(hosts, 3)}: {cause}")
-
-    def _show(self, check: str, verdict: str, text: str) -> None:
-        seconds = time.monotonic() - self._began_at - self._grace_given
-        console.say(f"{check:<10}  {verdict:<6} {seconds:5.1f} s  {text}")

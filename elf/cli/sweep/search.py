@@ -21,7 +21,7 @@ from elf.config import layers
 from elf.config.schema import Count, Real, show, validate
 from elf.errors import ConfigError, under
 from elf.redaction import redacted
-from elf.rundir.best import BestConfig
+from elf.rundir.saver import BestConfig
 from elf.rundir.trials import Trial, exact_text, place_of, value_text
 
 Values = dict[str, Any]

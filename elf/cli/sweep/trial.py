@@ -18,20 +18,20 @@ from elf.cluster import children
 from elf.cluster.joining import ALONE
 from elf.cluster.signals import ProcessStopSignals, StopSignals
 from elf.config.layers import Layers
-from elf.errors import ConfigError, MachineError, RunError, suggest
-from elf.rundir import best, checkpoints, records, weights
+from elf.diagnostics.out_of_memory import OutOfMemory
+from elf.errors import ConfigError, RunError, suggest
+from elf.rundir import records, saver, weights
 from elf.rundir.directory import RunDir
-from elf.rundir.manifest import RunInfo, read_manifest
+from elf.rundir.manifest import RunInfo
 from elf.rundir.saver import NotFiniteError
 from elf.rundir.trials import SweepDir, Trial
 from elf.storage import access, paths
-from elf.trainer.api import iterating
+from elf.trainer.api import running
 from elf.trainer.build import Job, build
 from elf.trainer.config import checked_config
-from elf.trainer.health import TrainingError
 from elf.trainer.inputs import Arguments
-from elf.trainer.out_of_memory import OutOfMemory
-from elf.trainer.resume import read_warm_start
+from elf.trainer.parts import TrainingError
+from elf.trainer.start import read_warm_start
 
 _MOST_COMBINATIONS_CHECKED = 1000
 
@@ -77,6 +77,92 @@ def _attempt(sweep: SweepConfig, config: Layers, folder: SweepDir, number: int, 
             raise (error if is_foreseen else RunError(cause)) from None
         console.say(f"Trial {number} has met an error: {cause}")
         return dataclasses.replace(trial, error=cause)
+
+
+def _train(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, signals: StopSignals) -> Trial:
+    """Runs or resumes a trial, and returns it with its result."""
+    rundir = folder.run(trial.trial)
+    is_new = not rundir.checkpoints.steps()
+    is_pruned = False
+    trial_config = with_values(config, sweep.with_secrets(trial.values))
+    # Under srun, each worker runs trials of its own.
+    training = running(trial_config, rundir.path, Arguments(), signals, rendezvous=ALONE, yields_records=sweep.prune)
+    with training as (started, run):
+        job = started.job
+        _check_same_data(sweep, config, folder, trial, job)
+        if is_new or not trial.scored_on:
+            trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, job.info))
+            folder.write_trial(trial)
+        own = list(_logged(rundir, sweep.metric).values())
+        for record in run:
+            if sweep.metric in record.metrics and record.step < job.timeline.total_steps:
+                own.append(record.metrics[sweep.metric])
+                numbers = (other.trial for other in folder.read_trials() if other.trial != trial.trial)
+                others = (list(_logged(folder.run(number), sweep.metric).values()) for number in numbers)
+                if is_pruned := search.should_prune(sweep, own, others, _expected_scores(sweep, job)):
+                    break
+    return _with_result(sweep, folder, trial, job.info, is_pruned=is_pruned)
+
+
+def _check_same_data(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, job: Job) -> None:
+    """Refuses a trial whose evaluation data is not what the others were scored on."""
+    now = _scored_on(sweep, job.info)
+    others = [other for other in folder.read_trials() if other.trial != trial.trial and other.state != "failed"]
+    comparable = [other for other in others if other.scored_on and other.scored_on["version"] == now["version"]]
+    earlier = min(comparable, key=lambda other: not other.state, default=None)
+    if not earlier or earlier.scored_on == now:
+        return
+    # The values may explain it, as a longer context does. Then the earlier trial's values still give its digest.
+    if _scored_on(sweep, _set_up(sweep, config, earlier.values).info) != earlier.scored_on:
+        raise _SweepError(
+            f"the evaluation data is not what trial {earlier.trial} was scored on, so the trials could not be ranked "
+            "together. Put that data back, or choose another workdir.",
+            "data.eval",
+        )
+
+
+def _is_outside_fault(error: Exception, sweep: SweepConfig, config: Layers, trial: Trial) -> bool:
+    """Returns whether the error is known to come from a disk, the network, the data or the sweep's definition."""
+    if isinstance(error, OutOfMemory):
+        return False
+    if isinstance(error, OSError | RunError | _SweepError):
+        return True
+    if not isinstance(error, ConfigError):
+        return isinstance(access.root_cause(error), OSError)
+    try:  # A mistake in the values also shows without the trial's folder, and before the first step.
+        _set_up(sweep, config, trial.values)
+    except ConfigError:
+        return False
+    return True
+
+
+def _with_result(sweep: SweepConfig, folder: SweepDir, trial: Trial, run: RunInfo, *, is_pruned: bool) -> Trial:
+    """Returns the trial with the score of its best checkpoint if it keeps one, and otherwise with its last score."""
+    rundir = folder.run(trial.trial)
+    scores = _logged(rundir, sweep.metric)
+    if not scores:
+        names = {name for record in records.read(rundir.metrics_file) for name in record}
+        hint = suggest(sweep.metric, sorted(names))
+        raise _SweepError(f"trial {trial.trial} has logged no {sweep.metric!r}. {hint}")
+    best_step = None if is_pruned else _best_step(sweep, rundir, run)
+    step = best_step if best_step and best_step in scores else max(scores)
+    if not math.isfinite(scores[step]):
+        return dataclasses.replace(trial, state="failed", score=None, step=step, error=f"{sweep.metric} is not finite.")
+    return dataclasses.replace(trial, state="pruned" if is_pruned else "finished", step=step, score=scores[step])
+
+
+def failed(folder: SweepDir, trial: Trial, error: str) -> Trial:
+    run = folder.run(trial.trial)
+    step = max([0, *run.checkpoints.steps(), *(record["step"] for record in records.read(run.metrics_file))])
+    return dataclasses.replace(trial, state="failed", step=step, error=error)
+
+
+def _best_step(sweep: SweepConfig, rundir: RunDir, run: RunInfo) -> int | None:
+    goal = saver.goal_of(run)
+    if not goal or (sweep.metric.startswith("train/") and sweep.metric != goal.metric):
+        return None
+    has_score = any(map(math.isfinite, _logged(rundir, goal.metric).values()))
+    return weights.best_step(rundir) if has_score else None
 
 
 def check_values(sweep: SweepConfig, config: Layers) -> None:
@@ -139,61 +225,6 @@ def _expected_scores(sweep: SweepConfig, job: Job) -> int:
     return (triggers.eval if is_from_loss else triggers.task_eval).count()
 
 
-def _train(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, signals: StopSignals) -> Trial:
-    """Runs or resumes a trial, and returns it with its result."""
-    rundir = folder.run(trial.trial)
-    is_new = not rundir.checkpoints.steps()
-    is_pruned = False
-    trial_config = with_values(config, sweep.with_secrets(trial.values))
-    # Under srun, each worker runs trials of its own.
-    with iterating(trial_config, rundir.path, Arguments(), signals, ALONE, yields_records=sweep.prune) as (job, run):
-        _check_same_data(sweep, config, folder, trial, job)
-        if is_new:
-            trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, job.info))
-            folder.write_trial(trial)
-        own = list(_logged(rundir, sweep.metric).values())
-        for record in run:
-            if sweep.metric in record.metrics and record.step < job.timeline.total_steps:
-                own.append(record.metrics[sweep.metric])
-                numbers = (other.trial for other in folder.read_trials() if other.trial != trial.trial)
-                others = (list(_logged(folder.run(number), sweep.metric).values()) for number in numbers)
-                if is_pruned := search.should_prune(sweep, own, others, _expected_scores(sweep, job)):
-                    break
-    return _with_result(sweep, folder, trial, job.info, is_pruned=is_pruned)
-
-
-def _check_same_data(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, job: Job) -> None:
-    """Refuses a trial whose evaluation data is not what the others were scored on."""
-    now = _scored_on(sweep, job.info)
-    others = [other for other in folder.read_trials() if other.trial != trial.trial and other.state != "failed"]
-    comparable = [other for other in others if other.scored_on and other.scored_on["version"] == now["version"]]
-    earlier = min(comparable, key=lambda other: not other.state, default=None)
-    if not earlier or earlier.scored_on == now:
-        return
-    # The values may explain it, as a longer context does. Then the earlier trial's values still give its digest.
-    if _scored_on(sweep, _set_up(sweep, config, earlier.values).info) != earlier.scored_on:
-        raise _SweepError(
-            f"the evaluation data is not what trial {earlier.trial} was scored on, so the trials could not be ranked "
-            "together. Put that data back, or choose another workdir.",
-            "data.eval",
-        )
-
-
-def _is_outside_fault(error: Exception, sweep: SweepConfig, config: Layers, trial: Trial) -> bool:
-    """Returns whether the error is known to come from a disk, the network, the data or the sweep's definition."""
-    if isinstance(error, OutOfMemory):
-        return False
-    if isinstance(error, OSError | RunError | _SweepError):
-        return True
-    if not isinstance(error, ConfigError):
-        return isinstance(access.root_cause(error), OSError)
-    try:  # A mistake in the values also shows without the trial's folder, and before the first step.
-        _set_up(sweep, config, trial.values)
-    except ConfigError:
-        return False
-    return True
-
-
 def _logged(run: RunDir, metric: str) -> dict[int, float]:
     """Returns the metric by step. The log has null for a value that is not finite."""
     values = {record["step"]: record[metric] for record in records.read(run.metrics_file) if metric in record}
@@ -204,46 +235,3 @@ def _scored_on(sweep: SweepConfig, run: RunInfo) -> dict[str, str | None]:
     """Identifies the evaluation set of the sweep's metric. The digest is None for a metric that has none."""
     eval_set = run.eval_sets.get(sweep.metric.partition("/")[0])
     return {"version": run.version, "digest": eval_set["digest"] if eval_set else None}
-
-
-def _with_result(sweep: SweepConfig, folder: SweepDir, trial: Trial, run: RunInfo, *, is_pruned: bool) -> Trial:
-    """Returns the trial with the score of its best checkpoint if it keeps one, and otherwise with its last score."""
-    rundir = folder.run(trial.trial)
-    scores = _logged(rundir, sweep.metric)
-    if not scores:
-        names = {name for record in records.read(rundir.metrics_file) for name in record}
-        hint = suggest(sweep.metric, sorted(names))
-        raise _SweepError(f"trial {trial.trial} has logged no {sweep.metric!r}. {hint}")
-    best_step = None if is_pruned else _best_step(sweep, rundir, run)
-    step = best_step if best_step and best_step in scores else max(scores)
-    if not math.isfinite(scores[step]):
-        return dataclasses.replace(trial, state="failed", score=None, step=step, error=f"{sweep.metric} is not finite.")
-    return dataclasses.replace(trial, state="pruned" if is_pruned else "finished", step=step, score=scores[step])
-
-
-def read_again(sweep: SweepConfig, folder: SweepDir, trial: Trial) -> Trial:
-    """Returns a finished trial with the result that its run gives. If that has been deleted, the trial is unchanged."""
-    try:
-        manifest, _ = checkpoints.read_newest(folder.run(trial.trial), read_manifest)
-        if not manifest:
-            return trial
-        trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, manifest.run))
-        return _with_result(sweep, folder, trial, manifest.run, is_pruned=False)
-    except MachineError:
-        raise
-    except ConfigError:
-        return trial
-
-
-def failed(folder: SweepDir, trial: Trial, error: str) -> Trial:
-    run = folder.run(trial.trial)
-    step = max([0, *run.checkpoints.steps(), *(record["step"] for record in records.read(run.metrics_file))])
-    return dataclasses.replace(trial, state="failed", step=step, error=error)
-
-
-def _best_step(sweep: SweepConfig, rundir: RunDir, run: RunInfo) -> int | None:
-    goal = best.goal_of(run)
-    if not goal or (sweep.metric.startswith("train/") and sweep.metric != goal.metric):
-        return None
-    has_score = any(map(math.isfinite, _logged(rundir, goal.metric).values()))
-    return weights.best_step(rundir) if has_score else None

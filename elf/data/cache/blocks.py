@@ -13,7 +13,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import google_crc32c
 import numpy as np
@@ -147,16 +147,7 @@ class Writer:
         self._pending = self._pending[count:]
 
 
-class Bytes(Protocol):
-    """A file's data. Nothing that it gives is damaged."""
-
-    def read(self, start: int, stop: int) -> np.ndarray: ...
-
-    def rows(self, indices: np.ndarray, row_bytes: int) -> np.ndarray:
-        """Returns `[len(indices), row_bytes]`, where the file consists of rows of that size."""
-
-
-class Loaded:
+class LoadedFile:
     """A small file, all of which is checked at once. It raises a ValueError if it is damaged."""
 
     def __init__(self, file: DataFile, extent: Extent) -> None:
@@ -182,10 +173,11 @@ class Loaded:
         return self._data[start:stop]
 
     def rows(self, indices: np.ndarray, row_bytes: int) -> np.ndarray:
+        """Returns `[len(indices), row_bytes]`, where the file consists of rows of that size."""
         return self._data.reshape(-1, row_bytes)[indices]
 
 
-class Lazy:
+class LazyFile:
     """A file of a large data set, which may be remote. Each block is checked when it is read."""
 
     def __init__(self, ranges: RangeFile, extent: Extent, fail: Callable[[str], NoReturn]) -> None:
@@ -240,7 +232,7 @@ class Lazy:
 
 
 @functools.lru_cache(maxsize=2**14)
-def _page_of_sums(file: Lazy, page: int) -> np.ndarray:
+def _page_of_sums(file: LazyFile, page: int) -> np.ndarray:
     """Returns one page of a file's checksums. The pages in memory take up to 256 MB, and cover a terabyte."""
     extent = file._extent
     start = extent.data_bytes + page * _SUMS_IN_A_PAGE * _SUM.itemsize

@@ -6,11 +6,10 @@ with MessagePack.
 """
 
 import contextlib
-import dataclasses
 import datetime
 import shutil
 import struct
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -18,30 +17,34 @@ import msgpack
 import numpy as np
 
 from elf import console
-from elf.data import generators
+from elf.data import parallel
 from elf.data.bad_examples import Tolerant
 from elf.data.cache import blocks, store
 from elf.data.cache.store import INDEX_FILE
-from elf.data.parallel import parallel_ordered
-from elf.data.source import NUMBER_KINDS, Columns, FieldPath, Gaps, Source, as_array, as_example, fields, map_fields
-from elf.data.wrappers import numeric_types
+from elf.data.examples import FieldPath, as_array, as_example, fields, is_numbers, map_fields
+from elf.data.source import Columns, Gaps, Source
 from elf.errors import ConfigError, activities, listing
 from elf.storage import files, paths
 from elf.task import Batch
 
+Result = dict[str, Any]
+"""The JSON value that a stage, such as `prepare`, gives for one shard.
+
+If it has written an entry, this is the entry's `Index`. If that was not possible, `not_cached` has the reason.
+"""
+
+STRING_KINDS = ("text", "binary")
 _BLOCK_EXAMPLES = 64  # A thread decodes this many examples at a time.
 _UNKNOWN_ORIGIN = -1
-
-Examples = Source | Iterator[Any]
-"""A source, or an iterator of examples. An iterator can be read only once, so it always goes to disk."""
-STRING_KINDS = ("text", "binary")
-_NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAY, _DATETIME, _DATE = 1, 2, 3  # These are the codes of MessagePack's extension types.
-_NARROWED_AT_ONCE_BYTES = 2**22
 
 
 class UncacheableError(Exception):
     """The examples cannot be stored. The message says why, as part of a longer sentence."""
+
+
+class _MisfitError(UncacheableError):
+    """A row does not fit the columns."""
 
 
 class ColumnInfo(TypedDict):
@@ -50,8 +53,7 @@ class ColumnInfo(TypedDict):
     """It is "text", "binary" or a NumPy type string."""
     shape: list[int] | None
     """The shape of every row, or None if the column has a layout."""
-    layout: tuple[str, int] | None
-    """The type of the layout's numbers, and how many each row has."""
+    axes: int
 
 
 class Index(TypedDict):
@@ -71,69 +73,35 @@ class Index(TypedDict):
     """Why some rows are only stand-ins, by their index."""
     unreadable: list[str]
     """Why each of the source's rows that was skipped could not be read."""
-    notes: dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    folder: Path
-    index: Index
-
-    @property
-    def size(self) -> int:
-        return sum(data_bytes for data_bytes, _ in self.index["files"].values())
-
-    def discard(self) -> None:
-        """Makes the entry count as missing. Its files stay until it is built again, since a run may be reading them."""
-        store.forget(self.folder / INDEX_FILE)
 
 
 class Work(NamedTuple):
     """What an entry is to hold."""
 
     name: str
-    examples: Examples
+    examples: Source | Iterator[Any]
+    """An iterator can be read only once, so it always goes to disk."""
     source: Source
     """What the examples are made from. It may be the examples themselves."""
-    notes: Callable[[], dict[str, Any]] = dict
-    """It is called after the last example, and gives JSON values to store."""
-    threads: int = 0
-    max_bytes: int | None = None
+    threads: int
+    max_bytes: int | None
     may_pack: bool = False
     """Whether rows that fit no columns are stored whole, since reading them from their file would be slow."""
 
 
-class _Row(NamedTuple):
-    example: Batch
-    origin: int | None
+def build(folder: Path, name: str, make: Callable[[], Result]) -> Result:
+    """Calls `make` with the entry locked, unless another run has just written it. It then returns that index."""
+    try:
+        with contextlib.ExitStack() as stack:
+            with _storing():
+                stack.enter_context(files.building_lock(folder))
+            return _existing_index(folder, name) or make()
+    except UncacheableError as error:
+        return {"not_cached": str(error)}
 
 
-def find(folder: Path) -> Entry | None:
-    """Returns the entry if its index is there and intact. Its other files are not looked at."""
-    index = store.recall(folder / INDEX_FILE)
-    return Entry(folder, index) if index else None
-
-
-@contextlib.contextmanager
-def locked(folder: Path, name: str) -> Iterator[Entry | None]:
-    """Keeps out other runs that would write this entry. It yields the entry if one of them has written it meanwhile."""
-    with contextlib.ExitStack() as stack:
-        with _storing():
-            stack.enter_context(files.building_lock(folder))
-        entry = None
-        try:
-            entry = Entry(folder, store.read(folder / INDEX_FILE))
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except ConfigError as error:
-            raise UncacheableError(why_unreadable(folder, error)) from None
-        except ValueError as error:
-            say_damaged(name, folder, error)
-        yield entry
-
-
-def write(folder: Path, work: Work) -> Entry:
-    """Writes an entry, so that no reader sees half of it. The caller must have `locked` it."""
+def write(folder: Path, work: Work, notes: Callable[[], Result] = dict) -> Result:
+    """Writes an entry, so that no reader sees half of it. It returns the index, with what `notes` gives at the end."""
     try:
         with _storing(), files.building(folder, INDEX_FILE) as unfinished:
             try:
@@ -144,15 +112,15 @@ def write(folder: Path, work: Work) -> Entry:
                 for file in unfinished.iterdir():
                     file.unlink()
                 index = _write(unfinished, work, is_packed=True)
-            text = store.to_text(index)
-            (unfinished / INDEX_FILE).write_text(text)
+            result = {**index, **notes()}
+            (unfinished / INDEX_FILE).write_text(store.to_text(result))
     except UncacheableError as error:
         if isinstance(work.examples, Source):
             raise
         # An iterator cannot be read again, so there is nothing to fall back on.
         problem = f"cannot store the result of `prepare` for {work.name} in {folder.parent}: {error}."
         raise ConfigError(problem) from None
-    return Entry(folder, store.from_bytes(text.encode()))
+    return result
 
 
 def say_damaged(name: str, folder: Path, error: Exception) -> None:
@@ -166,6 +134,26 @@ def why_unreadable(folder: Path, error: ConfigError) -> str:
     return error.problem.partition(". ")[0]
 
 
+def traced(examples: Source, source: Source, index: int) -> tuple[Batch, int | None]:
+    """Returns an example and its origin: the row of the source that was read to make it, if any was."""
+    source.credit(_UNKNOWN_ORIGIN)  # A list was made long before its rows are read here.
+    example = examples.example(index)
+    origin = index if examples is source else source.last_read()
+    return example, None if origin == _UNKNOWN_ORIGIN else origin
+
+
+def _existing_index(folder: Path, name: str) -> Result | None:
+    try:
+        return store.read(folder / INDEX_FILE)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ConfigError as error:
+        raise UncacheableError(why_unreadable(folder, error)) from None
+    except ValueError as error:
+        say_damaged(name, folder, error)
+        return None
+
+
 @contextlib.contextmanager
 def _storing() -> Iterator[None]:
     """Turns a failure of the cache's disk into an UncacheableError."""
@@ -177,84 +165,49 @@ def _storing() -> Iterator[None]:
         raise UncacheableError(str(error)) from None
 
 
-def traced(examples: Source, source: Source, index: int) -> _Row:
-    """Returns an example, and the row of the source that was read to make it, if any was."""
-    source.credit(_UNKNOWN_ORIGIN)  # A list was made long before its rows are read here.
-    example = examples.example(index)
-    origin = index if examples is source else source.last_read()
-    return _Row(example, None if origin == _UNKNOWN_ORIGIN else origin)
-
-
-class _MisfitError(UncacheableError):
-    """A row does not fit the columns."""
-
-
 def _write(folder: Path, work: Work, *, is_packed: bool) -> Index:
     total = len(work.examples) if isinstance(work.examples, Source) else 0
     room = shutil.disk_usage(folder).free // 2
     rejected = work.source.rejected if isinstance(work.source, Tolerant) else {}
-    extents: dict[str, blocks.Extent] = {}
     masked = {}
     packer = _RowPacker()
     length = 0
-    with contextlib.ExitStack() as stack:
-        writer = _RowWriter(folder, stack)
-        origins = stack.enter_context(contextlib.closing(_OriginWriter(folder / "origins")))
-        rows: Iterable[_Row] = stack.enter_context(contextlib.closing(_rows(work)))
-        if total:  # An iterator needs no bar, since the source that it reads shows one.
-            rows = console.bar(rows, total=total, desc=f"Caching {work.name}")
-        for example, origin in rows:
+    has_origins = keeps_indices = True
+    with contextlib.closing(_RowWriter(folder)) as writer, contextlib.closing(_rows(work)) as rows:
+        origins = writer.open("origins")
+        # An iterator needs no bar, since the source that it reads shows one.
+        for example, origin in console.bar(rows, total=total, desc=f"Caching {work.name}") if total else rows:
             try:
-                writer.add({"row": packer.pack(example)} if is_packed else example)
+                writer.add({"row": packer.pack(example, length)} if is_packed else example)
             except UncacheableError as error:
                 where = f"example {length}" if origin is None else work.source.where(origin)
                 raise _MisfitError(f"{where} {error}") from None
-            origins.add(origin)
+            if origin is None or origin >= 2**32:
+                has_origins = False
+            else:
+                origins.write(origin.to_bytes(4, "little"))
+                keeps_indices = keeps_indices and origin == length
             if origin in rejected:
                 masked[str(length)] = rejected[origin]
             length += 1
             if total and length % _BLOCK_EXAMPLES == 0:
                 _check_room(writer.size * total // length, room, work.max_bytes)
-        columns = writer.finish(extents)
-        origins.finish(extents)
+        if keeps_indices or not has_origins:
+            writer.drop("origins")
+        columns, extents = writer.finish()
     names = work.examples.class_names if isinstance(work.examples, Source) else {}
     return Index(
         length=length,
         columns=columns,
         files=extents,
-        has_origins=origins.are_known,
+        has_origins=has_origins,
         is_packed=is_packed,
-        packed_numbers=packer.numeric_fields(),
+        packed_numbers=[(list(path), dtype.str, packer.first_gaps.get(path)) for path, dtype in packer.types.items()],
         is_one_text=work.source.is_one_text,
         class_names={field: list(classes) for field, classes in names.items()},
         masked=masked,
         unreadable=[rejected[index] for index in sorted(rejected)],
-        notes=work.notes(),
     )
-
-
-class _RowPacker:
-    """Packs whole rows, and notes what columns would have shown: each field's type of number, and where it has none."""
-
-    def __init__(self) -> None:
-        self._types: dict[FieldPath, np.dtype] = {}
-        self._first_gaps: Gaps = {}
-        self._count = 0
-
-    def pack(self, example: Batch) -> bytes:
-        example = map_fields(as_array, example)
-        types = numeric_types(example)
-        if self._count > 0:
-            for path in types.keys() ^ self._types.keys():
-                # A field that has numbers for the first time had its first gap in row 0.
-                self._first_gaps.setdefault(path, self._count if path in self._types else 0)
-        self._types = {**types, **self._types}
-        self._count += 1
-        return _packed(example)
-
-    def numeric_fields(self) -> list[tuple[list[str], str, int | None]]:
-        """Returns the index's `packed_numbers`."""
-        return [(list(path), dtype.str, self._first_gaps.get(path)) for path, dtype in self._types.items()]
 
 
 def _check_room(expected_bytes: int, room: int, max_bytes: int | None) -> None:
@@ -265,78 +218,57 @@ def _check_room(expected_bytes: int, room: int, max_bytes: int | None) -> None:
         raise UncacheableError(f"{size} would be more than data.max_cache_gb")
 
 
-def _rows(work: Work) -> Generator[_Row, None, None]:
+def _rows(work: Work) -> Generator[tuple[Batch, int | None], None, None]:
     examples, source = work.examples, work.source
     if not isinstance(examples, Source):
         for example in examples:
-            yield _Row(example if type(example) is dict else as_example(example), source.last_read())
+            yield example if type(example) is dict else as_example(example), source.last_read()
         return
 
     if examples is source and source.is_sequential and not isinstance(source, Tolerant):
-        yield from (_Row(example, index) for index, example in source.scan(None, None, source.reject))
+        yield from ((example, index) for index, example in source.scan(None, None, source.reject))
         return
 
-    def worker(starts: range) -> Iterator[list[_Row]]:
+    def worker(starts: range) -> Iterator[list[tuple[Batch, int | None]]]:
         for start in starts:
             stop = min(start + _BLOCK_EXAMPLES, len(examples))
             yield [traced(examples, source, index) for index in range(start, stop)]
 
     gains_nothing = isinstance(examples, Columns) or examples.is_sequential
     threads = 0 if gains_nothing or not len(examples) else work.threads
-    if threads and generators.watched(lambda: examples.example(0))[1]:  # Threads would race on a global generator.
+    if (
+        threads and parallel.watch_generators(lambda: examples.example(0))[1]
+    ):  # Threads would race on a global generator.
         threads = 0
     starts = range(0, len(examples), _BLOCK_EXAMPLES)
-    with contextlib.closing(parallel_ordered(worker, starts, threads)) as batches:
+    with contextlib.closing(parallel.parallel_ordered(worker, starts, threads)) as batches:
         for batch in batches:
             yield from batch
 
 
-class _OriginWriter:
-    """Writes the number of the source's row that each row was made from.
-
-    Most entries have one row for each of the source's, so the file is begun only when a row departs from that.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.are_known = True
-        self._path = path
-        self._file: blocks.Writer | None = None
-        self._count = 0
-
-    def add(self, origin: int | None) -> None:
-        if origin is None or origin >= 2**32:
-            self.are_known = False
-        elif self.are_known and (self._file or origin != self._count):
-            if not self._file:
-                self._file = blocks.Writer(self._path)
-                self._file.write(np.arange(self._count, dtype="<u4").tobytes())
-            self._file.write(origin.to_bytes(4, "little"))
-        self._count += 1
-
-    def finish(self, extents: dict[str, blocks.Extent]) -> None:
-        if self._file and self.are_known:
-            extents[self._path.name] = self._file.finish()
-        else:
-            self._path.unlink(missing_ok=True)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
-
 class _RowWriter:
-    """Writes rows into a folder. `stack` closes the files."""
+    """Writes the files of an entry."""
 
-    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._stack = stack
+        self._files: dict[str, blocks.Writer] = {}
+        self._stack = contextlib.ExitStack()
         self._columns: dict[FieldPath, _ColumnWriter] | None = None
         self._flat: dict[str, _ColumnWriter] = {}
         """The columns by their plain names, if no field is nested."""
 
     @property
     def size(self) -> int:
-        return sum(column.size for column in (self._columns or {}).values())
+        return sum(column.data.size for column in (self._columns or {}).values())
+
+    def open(self, name: str) -> blocks.Writer:
+        self._files[name] = self._stack.enter_context(contextlib.closing(blocks.Writer(self._folder / name)))
+        return self._files[name]
+
+    def drop(self, name: str) -> None:
+        """Removes a file that has turned out to be needless."""
+        self._files.pop(name).close()
+        (self._folder / name).unlink()
 
     def add(self, example: Mapping[str, Any]) -> None:
         if self._flat and example.keys() == self._flat.keys():  # A corpus has billions of rows, so this is kept short.
@@ -346,7 +278,8 @@ class _RowWriter:
         row = fields(example)
         if self._columns is None:
             self._columns = {
-                path: _ColumnWriter(self._folder / str(number), path, self._stack) for number, path in enumerate(row)
+                path: _ColumnWriter(path, self.open(f"{number}"), self.open(f"{number}.rows"))
+                for number, path in enumerate(row)
             }
             if all(len(path) == 1 for path in row):
                 self._flat = {name: column for (name,), column in self._columns.items()}
@@ -356,63 +289,48 @@ class _RowWriter:
         for path, column in self._columns.items():
             column.add(row[path])
 
-    def finish(self, extents: dict[str, blocks.Extent]) -> list[ColumnInfo]:
-        """Flushes the files to the disk, adds them to `extents`, and returns what the index says of each column."""
-        return [column.finish(extents) for column in (self._columns or {}).values()]
+    def finish(self) -> tuple[list[ColumnInfo], dict[str, blocks.Extent]]:
+        """Flushes the files to the disk, and returns the index's `columns` and `files`."""
+        columns = [column.info() for column in (self._columns or {}).values()]
+        for number, info in enumerate(columns):
+            if info["shape"] is not None:
+                self.drop(f"{number}.rows")
+        return columns, {name: file.finish() for name, file in self._files.items()}
+
+    def close(self) -> None:
+        self._stack.close()
 
 
 class _ColumnWriter:
-    def __init__(self, file: Path, path: FieldPath, stack: contextlib.ExitStack) -> None:
-        self._file = file
+    def __init__(self, path: FieldPath, data: blocks.Writer, layout: blocks.Writer) -> None:
+        self.data = data
+        self._layout = layout
         self._path = path
-        self._data = stack.enter_context(contextlib.closing(blocks.Writer(file)))
-        self._wide_layout = stack.enter_context(file.with_suffix(".wide").open("w+b"))
-        """The layout as 64-bit numbers. Only `finish` knows whether it is needed, and whether 32 bits will do."""
         self._kind: Any = None
         self._first_shape: tuple[int, ...] = ()
-        self._is_even = True
-
-    @property
-    def size(self) -> int:
-        return self._data.size
+        self._is_dense = True
 
     def add(self, value: Any) -> None:
         data, kind, shape = self._encode(value)
         if self._kind is None:
             self._kind = kind
             self._first_shape = shape
-            self._is_even = not isinstance(kind, str)
+            self._is_dense = not isinstance(kind, str)
         is_same_kind = kind is self._kind or (type(kind) is type(self._kind) and kind == self._kind)
         if not is_same_kind or len(shape) != len(self._first_shape):
             raise UncacheableError(f"has another type or number of axes for {'/'.join(self._path)!r} than the first")
         if shape != self._first_shape:
-            self._is_even = False
-        self._data.write(data)
+            self._is_dense = False
+        self.data.write(data)
         if len(shape) == 1:
-            self._wide_layout.write(self._data.size.to_bytes(8, "little"))
+            self._layout.write(self.data.size.to_bytes(8, "little"))
         elif shape:
-            self._wide_layout.write(struct.pack(f"<{len(shape) + 1}q", self._data.size, *shape))
+            self._layout.write(struct.pack(f"<{len(shape) + 1}q", self.data.size, *shape))
 
-    def finish(self, extents: dict[str, blocks.Extent]) -> ColumnInfo:
+    def info(self) -> ColumnInfo:
         kind = self._kind if isinstance(self._kind, str) else self._kind.str
-        extents[self._file.name] = self._data.finish()
-        info = ColumnInfo(path=list(self._path), kind=kind, shape=list(self._first_shape), layout=None)
-        if not self._is_even:
-            axes = len(self._first_shape)
-            dtype = "<u4" if axes == 1 and self.size < 2**32 else "<i8"
-            extents[f"{self._file.name}.rows"] = self._write_layout(dtype)
-            info["shape"] = None
-            numbers_in_a_row = 1 if axes == 1 else 1 + axes
-            info["layout"] = (dtype, numbers_in_a_row)
-        self._file.with_suffix(".wide").unlink()
-        return info
-
-    def _write_layout(self, dtype: str) -> blocks.Extent:
-        self._wide_layout.seek(0)
-        with contextlib.closing(blocks.Writer(self._file.with_suffix(".rows"))) as layout:
-            while wide := self._wide_layout.read(_NARROWED_AT_ONCE_BYTES):
-                layout.write(np.frombuffer(wide, "<i8").astype(dtype).tobytes())
-            return layout.finish()
+        shape = list(self._first_shape) if self._is_dense else None
+        return ColumnInfo(path=list(self._path), kind=kind, shape=shape, axes=len(self._first_shape))
 
     def _encode(self, value: Any) -> tuple[bytes, str | np.dtype, tuple[int, ...]]:
         """Returns a value's bytes, its kind of string or its type, and its shape."""
@@ -422,17 +340,31 @@ class _ColumnWriter:
         if isinstance(value, bytes):
             return value, "binary", (len(value),)
         array = value if type(value) is np.ndarray else as_array(value)
-        if isinstance(array, _NUMPY_VALUES) and array.dtype.kind in NUMBER_KINDS:
+        if is_numbers(array):
             return array.tobytes(), array.dtype, array.shape
         name = "/".join(self._path)
         raise UncacheableError(f"has a {type(value).__name__} as {name!r}, which is neither numbers nor text")
 
 
-def _packed(example: Mapping[str, Any]) -> bytes:
-    try:
-        return msgpack.packb(example, default=_to_extension, unicode_errors="surrogatepass")
-    except (TypeError, OverflowError, ValueError) as error:
-        raise UncacheableError(f"has a value that cannot be stored ({error})") from None
+class _RowPacker:
+    """Packs whole rows, and notes what columns would have shown: each field's type of number, and where it has none."""
+
+    def __init__(self) -> None:
+        self.types: dict[FieldPath, np.dtype] = {}
+        self.first_gaps: Gaps = {}
+
+    def pack(self, example: Batch, index: int) -> bytes:
+        example = map_fields(as_array, example)
+        types = {path: value.dtype for path, value in fields(example).items() if is_numbers(value)}
+        if index > 0:
+            for path in types.keys() ^ self.types.keys():
+                # A field that has numbers for the first time had its first gap in row 0.
+                self.first_gaps.setdefault(path, index if path in self.types else 0)
+        self.types = types | self.types
+        try:
+            return msgpack.packb(example, default=_to_extension, unicode_errors="surrogatepass")
+        except (TypeError, OverflowError, ValueError) as error:
+            raise UncacheableError(f"has a value that cannot be stored ({error})") from None
 
 
 def unpacked(data: bytes) -> Batch:
@@ -443,7 +375,7 @@ def _to_extension(value: Any) -> msgpack.ExtType:
     if isinstance(value, datetime.date):
         code = _DATETIME if isinstance(value, datetime.datetime) else _DATE
         return msgpack.ExtType(code, value.isoformat().encode())
-    if not isinstance(value, _NUMPY_VALUES) or value.dtype.kind not in NUMBER_KINDS:
+    if not is_numbers(value):
         raise TypeError(f"a {type(value).__name__}")
     return msgpack.ExtType(_ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()]))
 

@@ -1,12 +1,9 @@
-"""The names of things in the cache, and the small JSON values that it holds.
+"""The cache's folder: the names of what it holds, its small JSON values, and eviction.
 
-A name alone shows whether it was made from an older version of some file. Each JSON value has a file with a checksum.
-Warnings about the data are stored with a result and repeated when it is reused, since their cause is still there.
+A name shows whether it was made from an older version of some file, so such results can be evicted at once.
 
-Keeps a cache on a disk within its bound, by evicting what no run is using.
-
-A run holds a lock on a lease: a file that lists the names it needs. The lease's date says when they were last used.
-elf cannot know who is reading a bucket, so there it looks after only this machine's copies.
+A run holds a lock on a lease, which is a file that lists the names it needs. The lease's date says when they were last
+used. elf cannot know who is reading a bucket, so there it evicts only this machine's copies.
 
 What a task without a `cache_key` has made belongs to one run, its owner. It is evicted soon after that run has ended.
 """
@@ -14,7 +11,6 @@ What a task without a `cache_key` has made belongs to one run, its owner. It is 
 import collections
 import contextlib
 import fcntl
-import gc
 import hashlib
 import json
 import os
@@ -30,21 +26,29 @@ from typing import Any, NamedTuple
 import google_crc32c
 
 from elf import console
+from elf.config.schema import show
 from elf.errors import ConfigError, ElfWarning, warn
 from elf.storage import access, locks, paths
 
-NAME_LENGTH = 32
+_NAME_LENGTH = 32
 NAME_PATTERN = "[0-9a-f]{32}"
 """A regular expression that matches any name."""
 INDEX_FILE = "index.json"
 """An entry's folder counts only once it has this file."""
 
-_VERSION = 8
+_VERSION = 9
 _ADDRESS = slice(0, 12)
 _STAMP = slice(12, 20)
 _START = b'{"checksum": '
 _WRAPPED = re.compile(rb'\{"checksum": (\d+), "value": (.*)\}', re.DOTALL)
 _MOST_WARNINGS = 20
+_DEFAULT_SHARE = 0.8
+_GUARD = f"{'0' * _NAME_LENGTH}.guard"
+# Only these are ever removed, since a user may keep other files in the same folder.
+_OWN_FILE = re.compile(NAME_PATTERN + r"(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
+_DATA_FILE = re.compile(r"origins|\d+(\.rows)?")  # These are the files of an entry, besides its index.
+_OWNER_SUFFIX = ".run"
+_ENDED_RUNS_KEPT = 4  # One that has just ended may well be made longer.
 
 
 class Identity(NamedTuple):
@@ -67,12 +71,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr((_VERSION, value)).encode(errors="backslashreplace")).hexdigest()
 
 
-def address_of(name: str) -> str:
-    return name[_ADDRESS]
-
-
-def stamp_of(name: str) -> str:
-    return name[_STAMP]
+def key_text(cache_key: object, whose: str) -> str:
+    """Returns a task's or a source's `cache_key` as JSON."""
+    try:
+        return json.dumps(cache_key, sort_keys=True)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{whose} cache_key is {show(cache_key)}. Make it a value that JSON can hold.") from None
 
 
 def recall(file: Path) -> Any:
@@ -95,15 +99,13 @@ def forget(file: Path) -> None:
 
 
 def read(file: Path) -> Any:
-    """Like `recall`, but it raises: a ConfigError if the machine keeps failing, and otherwise as `from_bytes` does."""
+    """Like `recall`, but it raises: a ConfigError if the machine keeps failing, and a ValueError for damage."""
     with access.accessing(file, passing=FileNotFoundError):
         content = access.retrying(file, file.read_bytes)
-    return from_bytes(content)
-
-
-def is_own(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return opened.read(len(_START)) == _START
+    match = _WRAPPED.fullmatch(content)
+    if not match or int(match[1]) != google_crc32c.value(match[2]):
+        raise ValueError("its index has the wrong checksum")
+    return json.loads(match[2])
 
 
 def to_text(value: Any) -> str:
@@ -111,17 +113,12 @@ def to_text(value: Any) -> str:
     return f'{{"checksum": {google_crc32c.value(text.encode())}, "value": {text}}}'
 
 
-def from_bytes(content: bytes) -> Any:
-    """Returns the value that `to_text` was given. It raises a ValueError for any other bytes."""
-    match = _WRAPPED.fullmatch(content)
-    if not match or int(match[1]) != google_crc32c.value(match[2]):
-        raise ValueError("its index has the wrong checksum")
-    return json.loads(match[2])
-
-
 @contextlib.contextmanager
 def recording_warnings() -> Iterator[list[str]]:
-    """Yields a list that collects the text of each ElfWarning inside the block. They are not shown."""
+    """Yields a list that collects the text of each ElfWarning inside the block. They are not shown.
+
+    They are stored with the block's result, and repeated whenever that is reused, since their cause is still there.
+    """
     messages: list[str] = []
     show = warnings.showwarning
 
@@ -145,15 +142,6 @@ def repeat_warnings(messages: Iterable[str]) -> None:
         warn(f"there are {len(distinct) - _MOST_WARNINGS} more warnings about this data.")
 
 
-_DEFAULT_SHARE = 0.8
-_GUARD = f"{digest('eviction')[:NAME_LENGTH]}.guard"
-# Only these are ever removed, since a user may keep other files in the same folder.
-_OWN_FILE = re.compile(NAME_PATTERN + r"(-\d+)?(\.(tmp|lock|json|copy|part|verified))?")
-_DATA_FILE = re.compile(r"origins|\d+(\.rows|\.wide)?")  # These are the files of an entry, besides its index.
-_OWNER_SUFFIX = ".run"
-_ENDED_RUNS_KEPT = 4  # One that has just ended may well be made longer.
-
-
 class Lease:
     """Keeps these names in the cache until it is closed, or dropped, or its process ends."""
 
@@ -161,7 +149,7 @@ class Lease:
         self._close: Any = None
         root = paths.on_this_machine(root)
         text = "\n".join(needed)
-        path = root / f"{digest(text)[:NAME_LENGTH]}.lease"
+        path = root / f"{digest(text)[:_NAME_LENGTH]}.lease"
         with contextlib.suppress(OSError), locks.exclusive(root / _GUARD):  # The cache may be read-only.
             file = path.open("a+")
             self._close = weakref.finalize(self, file.close)
@@ -203,9 +191,9 @@ def evict_ended_runs(root: Path) -> None:
         with locks.exclusive(root / _GUARD):
             items = _items(root)
             in_use, _ = _read_leases(root, items.keys())
-            unused = expired.keys() - set(map(address_of, in_use))
+            unused = expired.keys() - {name[_ADDRESS] for name in in_use}
             for name, parts in items.items():
-                if address_of(name) in unused:
+                if name[_ADDRESS] in unused:
                     _remove(parts)
             for address in unused:
                 expired[address].unlink(missing_ok=True)
@@ -229,8 +217,8 @@ def _evict(root: Path, max_bytes: int | None, current: Collection[str]) -> int:
         sizes = {name: total_bytes(parts) for name, parts in items.items()}
         left = sum(sizes.values())
         limit = max_bytes or _DEFAULT_SHARE * (left + shutil.disk_usage(root).free)
-        stamps = {address_of(name): stamp_of(name) for name in current}
-        outdated = {name for name in items if stamps.get(address_of(name)) not in (None, stamp_of(name))}
+        stamps = {name[_ADDRESS]: name[_STAMP] for name in current}
+        outdated = {name for name in items if stamps.get(name[_ADDRESS]) not in (None, name[_STAMP])}
         if not outdated and left <= limit:
             return left
         in_use, last_used = _read_leases(root, items.keys())
@@ -255,7 +243,7 @@ def _items(root: Path) -> dict[str, list[Path]]:
     items = collections.defaultdict(list)
     for entry in os.scandir(root):
         if _OWN_FILE.fullmatch(entry.name) and _is_own(entry):
-            items[entry.name[:NAME_LENGTH]].append(Path(entry.path))
+            items[entry.name[:_NAME_LENGTH]].append(Path(entry.path))
     return items
 
 
@@ -264,16 +252,16 @@ def _is_own(entry: os.DirEntry[str]) -> bool:
     if entry.is_dir():
         return all(name == INDEX_FILE or _DATA_FILE.fullmatch(name) for name in os.listdir(entry))
     if entry.name.endswith(".json"):
-        return is_own(Path(entry.path))
+        with open(entry, "rb") as file:
+            return file.read(len(_START)) == _START
     return "." in entry.name
 
 
 def _read_leases(root: Path, present: Collection[str]) -> tuple[set[str], dict[str, float]]:
     """Returns the names that runs are using, and when each other one was last leased."""
-    gc.collect()  # A run that has ended in this process may still hold its lease.
     in_use: set[str] = set()
     last_used: dict[str, float] = {}
-    for path in root.glob("[0-9a-f]" * NAME_LENGTH + ".lease"):
+    for path in root.glob("[0-9a-f]" * _NAME_LENGTH + ".lease"):
         with path.open("r+") as file:
             leased = file.read().split()
             try:
@@ -305,7 +293,7 @@ def _remove(parts: list[Path]) -> None:
 class Owner(NamedTuple):
     run: str
     attempt: str
-    """It stays the same over restarts, and changes after an error, since the mended code may make other rows."""
+    """It stays the same over restarts, and changes after an error, since the fixed code may make other rows."""
 
     def identity(self, data: Identity) -> Identity:
         """Returns an identity whose names show their run and their attempt, as others show a file and its version."""
@@ -334,7 +322,7 @@ def _expired_runs(root: Path) -> dict[str, Path]:
     """Returns the record of each run whose results are no longer worth keeping, by the address in their names."""
     ended = [file for file in root.glob(f"*{_OWNER_SUFFIX}") if (record := recall(file)) and _has_ended(record)]
     ended.sort(key=lambda file: file.stat().st_mtime_ns, reverse=True)
-    return {address_of(file.name): file for file in ended[_ENDED_RUNS_KEPT:]}
+    return {file.name[_ADDRESS]: file for file in ended[_ENDED_RUNS_KEPT:]}
 
 
 def _has_ended(record: dict[str, str | None]) -> bool:

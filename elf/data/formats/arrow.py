@@ -39,12 +39,12 @@ class Parquet(Source):
         with self._reading():
             self._metadata = self._open(None).metadata
             self._names: list[str] = self._metadata.schema.to_arrow_schema().names
-            features = _parquet_features(self._metadata)
-            self.class_names = {field: names for field, names in _class_names(features).items() if field in self}
+            features = {
+                field: each for field, each in _parquet_features(self._metadata).items() if field in self._names
+            }
+            self.class_names = _class_names(features)
         self.image_features = {
-            field: feature
-            for field, feature in features.items()
-            if field in self and (_is_image(feature) or _has_images(feature))
+            field: feature for field, feature in features.items() if _is_image(feature) or _has_images(feature)
         }
         """The description of each column that is an image, or that holds images in a list or a struct."""
         self.image_fields = [field for field, feature in self.image_features.items() if _is_image(feature)]
@@ -53,9 +53,6 @@ class Parquet(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.file,)
-
-    def __contains__(self, field: object) -> bool:
-        return field in self._names
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -84,18 +81,6 @@ class Parquet(Source):
 
     def where(self, index: int) -> str:
         return name_row(self.file, index)
-
-    def column(self, field: str) -> np.ndarray | None:
-        import pyarrow
-
-        if field not in self:
-            return None
-        with self._reading():
-            kind = self._metadata.schema.to_arrow_schema().field(field).type
-            if not (pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind)):
-                return None
-            column = self._open(self._metadata).read([field])[field]
-        return None if column.null_count else column.to_numpy()
 
     def image_spans(self, number: int, field: str) -> list[tuple[int, int]]:
         """Returns the start and the size of each image of a row group. Compressed ones have no start in the file."""
@@ -194,9 +179,6 @@ class WithImages(Source):
         self._rgb_fields = rgb_fields
         self._index = index
         self.class_names: ClassNames = index.class_names
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._ranges, self._features, self._rgb_fields, self._index)
 
     def __len__(self) -> int:
         return len(self._index)

@@ -75,11 +75,11 @@ class ImageFolder:
     """Each image's relative name and its label, in the order of the rows."""
 
     def read(self, root: Path) -> Source:
-        def example(file: tuple[str, int | None]) -> Batch:
-            name, label = file
+        def example(index: int) -> Batch:
+            name, label = self.files[index]
             return _example(root / name, label)
 
-        return Rows(self.files, example, self.class_names, functools.partial(self.where, root))
+        return Rows(len(self.files), example, self.class_names, functools.partial(self.where, root))
 
     @property
     def class_names(self) -> ClassNames:

@@ -1,7 +1,5 @@
 """`.txt` and `.jsonl` files, plain or compressed. They are read in blocks, so memory does not grow with them.
 
-The types of fields in rows of plain values, which come from a `.jsonl` file or from a Python list of dicts.
-
 JSON has one kind of number, so a field's type is the widest that any of its rows needs: a field with 1 in most rows and
 1.5 in one holds floats in every batch.
 """
@@ -12,15 +10,15 @@ import functools
 import itertools
 import json
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
 from elf import console
 from elf.config.schema import show
-from elf.data import checksums
-from elf.data.source import Content, DamagedShardError, FieldPath, Reject, Rows, Source, as_source, fields
+from elf.data.examples import FieldPath, fields
+from elf.data.source import Content, DamagedShardError, Reject, Source
 from elf.errors import ConfigError
 from elf.storage.datafiles import DataFile
 from elf.storage.staging import Unpacked
@@ -32,6 +30,11 @@ _LONGEST_ROW = 2**26
 _DECODER = json.JSONDecoder(strict=False)  # A file written by hand may have raw tabs in its strings.
 _SURVEYING = threading.Lock()
 _ONE_OBJECT = 'Write one object on each line, such as {"text": "..."}, and nothing else: no array, commas or comments.'
+_NUMBER_TYPES = (bool, int, float)  # The narrowest comes first.
+_LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
+
+Promotions = Mapping[FieldPath, type]
+"""The widest type of each field that has numbers of several types, by the field's path."""
 
 
 class _BlockStart(NamedTuple):
@@ -235,13 +238,13 @@ class JsonLines(Source):
 
     def _promoted(self, row: Batch) -> Batch:
         """Returns the row with its numbers widened. That takes a pass over the file, once a row needs it."""
-        if self._promotions is None and may_need_promotion(row):
+        if self._promotions is None and any(_types(value) & {bool, int} for value in fields(row).values()):
             with _SURVEYING:
                 if self._promotions is None:
                     # A bad row is reported only when it is read, since a slice may leave it out.
                     valid = self.scan(None, (), lambda *_: None)
                     rows = console.bar(valid, desc=f"Checking {self._lines.path.file.name}", unit=" rows", delay=1)
-                    self._promotions = promotions(row for _, row in rows)
+                    self._promotions = _promotions(row for _, row in rows)
         promote(row, self._promotions or {})
         return row
 
@@ -259,65 +262,23 @@ class JsonLines(Source):
         return row
 
 
-_NUMBER_TYPES = (bool, int, float)  # The narrowest comes first.
-_LARGEST_EXACT = 2**53  # A float holds every integer up to this one.
-
-Promotions = Mapping[FieldPath, type]
-"""The widest type of each field that has numbers of several types, by the field's path."""
-
-
-def source_of(data: Any) -> Source:
-    """Returns Python data as a source. The numbers in a list of rows are promoted like those in a file."""
-    return _ListSource(data) if isinstance(data, list | tuple) else as_source(data)
-
-
-class _ListSource(Rows):
-    """A list of dicts. A field's promotion is looked up when a batch first holds only integers or booleans in it."""
-
-    is_in_memory = True
-
-    def __init__(self, rows: Sequence[Any]) -> None:
-        super().__init__(range(len(rows)), rows.__getitem__)
-        self._rows = rows
-        self._promotion_of = functools.cache(functools.partial(_field_promotion, rows))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._rows,)
-
-    def contents(self, rows: range) -> list[Content] | None:
-        selected = self._rows[rows.start : rows.stop]
-
-        def by_field() -> dict[str, int]:
-            found: dict[str, int] = {}
-            for row in selected:
-                for path, value in fields(row).items() if isinstance(row, Mapping) else ():
-                    name = "/".join(path)
-                    found[name] = checksums.of_values(value, found.get(name, 0))
-            return found
-
-        return [Content("rows", len(rows), checksums.cost_of_column(selected), by_field)]
-
-    def take(self, indices: np.ndarray) -> Batch:
-        batch = super().take(indices)
-        wanted = {}
-        for path, column in fields(batch).items():
-            if column.dtype.kind in "bi" and (kind := self._promotion_of(path)):
-                wanted[path] = kind
-        promote(batch, wanted)
-        return batch
-
-
-def may_need_promotion(row: Batch) -> bool:
-    return any(_types(value) & {bool, int} for value in fields(row).values())
-
-
-def promotions(rows: Iterable[Batch]) -> Promotions:
+def _promotions(rows: Iterable[Batch]) -> Promotions:
     """Returns the promotions of all fields, in one pass over the rows."""
     kinds_by_path: dict[FieldPath, set[type]] = {}
     for row in rows:
         for path, value in fields(row).items():
             kinds_by_path.setdefault(path, set()).update(_types(value))
-    return {path: kind for path, kinds in kinds_by_path.items() if (kind := _widest_of_several(kinds))}
+    return _widest_of_several(kinds_by_path)
+
+
+def promotion_of(rows: Iterable[Batch], path: FieldPath) -> Promotions:
+    """Returns the promotion of one field, if it needs one."""
+    return _widest_of_several({path: {kind for row in rows for kind in _types(_parent(row, path).get(path[-1]))}})
+
+
+def _widest_of_several(kinds_by_path: Mapping[FieldPath, set[type]]) -> Promotions:
+    numbers = {path: [kind for kind in _NUMBER_TYPES if kind in kinds] for path, kinds in kinds_by_path.items()}
+    return {path: kinds[-1] for path, kinds in numbers.items() if len(kinds) > 1}
 
 
 def promote(row: Batch, wanted: Promotions) -> None:
@@ -327,19 +288,6 @@ def promote(row: Batch, wanted: Promotions) -> None:
         name = path[-1]
         if name in parent:
             parent[name] = _widened(parent[name], kind)
-
-
-def _field_promotion(rows: Iterable[Batch], path: FieldPath) -> type | None:
-    """Returns the type that one field is promoted to, or None if it needs no promotion."""
-    kinds: set[type] = set()
-    for row in rows:
-        kinds |= _types(_parent(row, path).get(path[-1]))
-    return _widest_of_several(kinds)
-
-
-def _widest_of_several(kinds: set[type]) -> type | None:
-    numbers = [kind for kind in _NUMBER_TYPES if kind in kinds]
-    return numbers[-1] if len(numbers) > 1 else None
 
 
 def _widened(value: Any, kind: type) -> Any:

@@ -42,13 +42,16 @@ def index(file: DataFile) -> Source:
     counts = collections.Counter(_split(name)[1] for members in spans.values() for name in members)
     usual_suffixes = {suffix for suffix, count in counts.items() if 2 * count >= len(spans)}
 
-    def row(base: str) -> Batch:
+    bases = list(spans)
+
+    def row(number: int) -> Batch:
+        base = bases[number]
         members = spans[base]
         _check_dots(file, members, usual_suffixes)
         places = np.array(list(members.values()), np.int64)
         return {"names": "\0".join(members), "spans": places, "label": labels.get(base, _NO_LABEL)}
 
-    rows = Rows(list(spans), row)
+    rows = Rows(len(bases), row)
     rows.is_sequential = True  # Threads would gain nothing.
     return rows
 

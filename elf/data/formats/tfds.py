@@ -80,7 +80,7 @@ class Split:
                 ) from None
             return info.features.deserialize_example_np(record)
 
-        source = Rows(range(len(records)), example, self.class_names)
+        source = Rows(len(records), example, self.class_names)
         with _quiet():
             source[0]  # The first read logs as it opens the files, and the first image logs that OpenCV is absent.
         return source

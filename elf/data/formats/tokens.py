@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elf.data import checksums
 from elf.data.cache.blocks import RangeFile
 from elf.data.source import Content, DamagedShardError, FlatArray, Source
 from elf.errors import ConfigError
@@ -65,7 +64,7 @@ class TokenFile(Source):
         def of_ids() -> dict[str, int]:
             return {"input_ids": crc32c(self._read, range(self.units))}
 
-        return [Content("tokens", self.units, checksums.cost_of_file(self._ranges.file), of_ids)]
+        return [Content("tokens", self.units, Content.of_file(self._ranges.file).cost, of_ids)]
 
     def where(self, index: int) -> str:
         return self._where_token(index * _ROW_TOKENS)

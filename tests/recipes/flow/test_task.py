@@ -12,7 +12,7 @@ import safetensors.numpy
 from flax import serialization
 
 import elf
-from elf.data.source import as_source
+from elf.data.formats.python import as_source
 from elf.recipes.flow import latents, objective, rows, scores, t5
 from elf.recipes.flow.network import Network
 from elf.recipes.flow.objective import Split

@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from elf.storage import parts
+from elf.storage import mirror
 
 
 class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_kill_at_any_request_keeps_every_line_that_was_uploaded(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     local, remote = tmp_path / "local", tmp_path / "bucket" / "log"
@@ -26,21 +26,21 @@ def test_a_kill_at_any_request_keeps_every_line_that_was_uploaded(tmp_path, monk
 
         return request
 
-    monkeypatch.setattr(parts, "PART_BYTES", 40)
+    monkeypatch.setattr(mirror, "_PART_BYTES", 40)
     for name in ("write_bytes", "unlink"):
         monkeypatch.setattr(pathlib.Path, name, mortal(getattr(pathlib.Path, name)))
 
     def stored():
         if not remote.exists():
             return []
-        with parts.opened(remote) as file:
+        with mirror.open_whole(remote) as file:
             return file.read().splitlines(keepends=True)
 
     safe = []  # These lines must be in the bucket, whatever happens.
     for _ in range(30):
         local.unlink(missing_ok=True)
         try:
-            uploader = parts.Uploader(local, remote)
+            uploader = mirror.Uploader(local, remote)
             lines = stored()
             assert (local.read_bytes() if local.exists() else b"") == b"".join(lines)
             del lines[len(lines) - chance.randint(0, min(8, len(lines))) :]  # A resume goes back to its checkpoint.

@@ -1,22 +1,26 @@
 """What a run prints before its first step. `elf plan` prints most of it too."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from clu import parameter_overview
 
 from elf import console, trees
-from elf.data.wrappers import View
+from elf.data.formats.python import View
 from elf.errors import listing, warn
 from elf.flax_task.task import notes
 from elf.step.state import Average, PowerAverage, Reference
-from elf.trainer.build import Job
-from elf.trainer.learner import Learner
+
+if TYPE_CHECKING:
+    from elf.trainer.build import Job
+    from elf.trainer.learner import Learner
 
 _MOST_ROWS = 400
 _OTHER_NAMES = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
@@ -64,13 +68,13 @@ def show(job: Job) -> None:
     ]
     if config.precision == "float32":
         setting = config.matmul_precision or jax.default_matmul_precision.value
-        lines.append(describe_float32_products(device, setting))
+        lines.append(describe_float32_matmuls(device, setting))
     if learner.objective.frozen_state:
         frozen_state = listing(sorted(learner.objective.frozen_state), 3)
         lines.append(f"State of frozen layers, kept as it is: {frozen_state}.")
     if config.guard.skip_steps:
         ranges = [f"{first} to {last}" if last > first else first for first, last in config.guard.skip_steps]
-        lines.append(f"guard.skip_steps passes over the data of these steps: {listing(ranges)}.")
+        lines.append(f"guard.skip_steps skips these steps, and their data: {listing(ranges)}.")
     if not job.program.traced:
         lines.append("jax.disable_jit is on, so the steps run eagerly, and slowly.")
     lines += notes(job.task)
@@ -85,7 +89,7 @@ def lora_line(job: Job) -> str | None:
     line = f"LoRA of rank {config.lora.rank} adapts {console.count_text(len(learner.lora.adapted), 'weight')}."
     if learner.lora.new_rows:
         line += f" The untrained rows of {', '.join(learner.lora.new_rows)} are trained too."
-    if config.init or job.is_resume or learner.initializer.brings_values:
+    if config.init or job.start.is_resume or learner.initializer.brings_values:
         return line
     return f"{line} They are frozen at random values. To start from trained ones, set init.from."
 
@@ -180,7 +184,7 @@ def marked_example(job: Job) -> Iterator[str]:
             yield f"\n{text}"
 
 
-def describe_float32_products(device: Any, setting: str | None) -> str | None:
+def describe_float32_matmuls(device: Any, setting: str | None) -> str | None:
     """Returns a sentence on what the device multiplies float32 matrices in, or None for a CPU, which uses float32.
 
     `setting` is the matmul precision in force, by any of JAX's names for it.
@@ -200,7 +204,7 @@ def describe_float32_products(device: Any, setting: str | None) -> str | None:
     else:
         used = "the device's default, which may be narrower than float32"
     advice = "" if level == "highest" or used == "float32" else " For full float32, set matmul_precision to highest."
-    return f"Matrix products and convolutions use {used}.{advice}"
+    return f"Matmuls and convolutions use {used}.{advice}"
 
 
 def warn_if_ema_is_slow(averages: Iterable[Average], total_steps: int) -> None:

@@ -1,7 +1,10 @@
 """Turns XLA's report that a device is out of memory into a message that says what to try."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import jax
 import psutil
@@ -9,7 +12,9 @@ import psutil
 from elf.cluster.sharding import bytes_on_device, row_shards
 from elf.console import bytes_text
 from elf.errors import RunError, first_line
-from elf.trainer.learner import Learner
+
+if TYPE_CHECKING:
+    from elf.trainer.learner import Learner
 
 
 class OutOfMemory(RunError):
