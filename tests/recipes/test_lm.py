@@ -65,7 +65,7 @@ def test_sampling_continues_a_prompt_past_the_context_and_keeps_the_samples(vers
         ("--temprature=1", "Did you mean 'temperature'"),
         ("--top_k=0", "top_k: 0 is not valid"),
         ("--weights=emma", "Did you mean 'ema'"),
-        ("--step=last", "number, or best"),
+        ("--step=last", "best, or a step's number"),
         ("--config.task.width=32", "the weights do not fit"),
         ("--workdir=nowhere", "not a run directory"),
     ],

@@ -1,6 +1,7 @@
 """Which tokens of a chat, of a completion and of labelled ids are trained on."""
 
 import re
+import warnings
 from pathlib import Path
 
 import jax
@@ -80,7 +81,8 @@ def test_cutting_over_one_example_in_a_hundred_has_to_be_asked_for(capsys):
         marked([short, long, longer], context=5)
     with pytest.warns(elf.ElfWarning, match="1 of 100 examples are longer"):
         assert len(marked([short] * 99 + [long], context=5)) == 100
-    assert command("prepare", config(rows=[long], task={"context": 5})) == 0
+    with warnings.catch_warnings(action="always"):
+        assert command("prepare", config(rows=[long], task={"context": 5})) == 0
     assert "the cache is ready, but a run with this config would be refused" in capsys.readouterr().err
 
 
