@@ -3,6 +3,7 @@
 With $ELF_TEST_GPU, as under `make test-gpu`, it gets the GPU instead, and XLA as users have it.
 """
 
+import gc
 import ipaddress
 import json
 import os
@@ -57,6 +58,12 @@ def refuse_remote_hosts(event, arguments):
 
 
 sys.addaudithook(refuse_remote_hosts)
+
+
+def pytest_collection_finish():
+    """Tracing makes many short-lived objects, and collecting them would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
