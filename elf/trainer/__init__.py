@@ -1,1 +1,1 @@
-"""The order of events in a run: build, restore, launch, and the loop. Start reading at loop.py."""
+"""The order of events in a run: build, start and loop. Start reading at loop.py."""

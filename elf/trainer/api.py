@@ -160,9 +160,9 @@ def _as_host(signals: StopSignals, rendezvous: Rendezvous | None) -> Iterator[No
     with signals.caught():
         distributed.join(rendezvous, signals)
         try:
-            with compile_cache.enabled() as remark:
-                if remark:
-                    console.say(remark)
+            with compile_cache.enabled() as notice:
+                if notice:
+                    console.say(notice)
                 yield
         except BaseException as error:
             if distributed.is_local_failure(error):

@@ -15,7 +15,7 @@ from elf.cluster import distributed, sharding
 from elf.diagnostics.steps import replay_command
 from elf.errors import RunError, on_all_hosts, warn
 from elf.metrics import Mean, Meter, MetricAccumulator, Total, step_means
-from elf.monitor.main_loss import MainLoss
+from elf.monitor.divergence import MainLoss
 from elf.rundir import records
 from elf.step import guard
 from elf.step.guard import Verdict

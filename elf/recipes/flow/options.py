@@ -53,7 +53,7 @@ class Options:
     cache_latents: bool = False
     """Encodes each row once, into 1 KB a token of cache. For small corpora, where the encoder is most of the work."""
     max_vocabulary: Annotated[int, Field(ge=3)] | None = None
-    """Decodes only so many of the training text's most frequent tokens. Others get no decoder loss."""
+    """Decodes only this many of the training text's most frequent tokens. Others get no decoder loss."""
 
     model: Literal["ELF-B", "ELF-M", "ELF-L"] = "ELF-B"
     """The network's size."""
@@ -75,7 +75,7 @@ class Options:
     """In the middle half of the blocks."""
     remat: Remat = False
     """Computes each block again in the backward pass, to save memory. `attention` keeps the attention's output, and
-    `dots` keeps that and all matrix products."""
+    `dots` keeps that and all matmuls."""
 
     time_schedule: TimeLaw = "logit_normal"
     """The law of the time t, where 0 is noise and 1 is data."""

@@ -114,9 +114,9 @@ class Options(_RemembersKeywords):
     """Stacks the blocks' parameters and compiles one block, so that depth costs no compile time."""
     remat: Remat = False
     """Computes each block again in the backward pass, to save memory. `attention` keeps the attention's output, and
-    `dots` keeps that and all matrix products."""
+    `dots` keeps that and all matmuls."""
     loss_chunk: PositiveInt | None = None
-    """Computes the logits for so many positions at a time, to save memory. It must divide `context`."""
+    """Computes the logits for this many positions at a time, to save memory. It must divide `context`."""
 
     def __post_init__(self) -> None:
         self._kept_files = elf.Task.kept_folder()
