@@ -21,6 +21,8 @@ def small(name, folder):
         task = {"encoder": flow_models.write_t5(folder / "t5"), "scorer": None, "num_samples": 0}
         task |= {"depth": 2, "width": 64, "heads": 2, "bottleneck_dim": 16, "max_length": 64}
         data = [{"text": text} for text in words]
+        if name == "flow_small":  # Its own data is one text, which is never cut.
+            task["truncate"] = True
         if name in ("flow_wmt14", "flow_xsum"):
             task["max_input_length"] = 32
             data = [{"input": text, "output": text[::-1]} for text in words]

@@ -43,8 +43,9 @@ GIVEN = {
         elf train --config=shakespeare_muon --workdir=runs/bard""",
 }
 # These need a download or a bucket, or are another program's. Other tests run such commands.
-PASSED_OVER = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
-PASSED_OVER += ("://my-bucket", "--config=corpus.yaml", "--workdir=runs/photos")
+SKIPPED = ("datasets.load_dataset", "kind: JobSet", "--config=flow_small", "--config=train_owt.yml", "--target=")
+SKIPPED += ("://my-bucket", "--config=corpus.yaml", "--workdir=runs/photos")
+FETCHED = "HuggingFaceTB/SmolLM2-135M-Instruct"  # It stands in for the base model, which `make models` leaves out.
 PAGES = [runs.ROOT / "README.md", runs.ROOT / "CONTRIBUTING.md", *sorted(runs.ROOT.glob("docs/*.md"))]
 
 
@@ -59,7 +60,7 @@ def run_commands(text):
 
 
 def check_config(text):
-    values = runs.parse_yaml(text)
+    values = runs.parse_yaml(text.replace("pretrained: HuggingFaceTB/SmolLM2-135M,", f"pretrained: {FETCHED},"))
     whole = values if values.keys() >= {"task", "batch_size"} else {"extends": "digits"} | values
     runs.task_of(whole)
 
@@ -85,7 +86,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     for language, text in re.findall(r"```(python|yaml|bash)\n(.*?)```", page.read_text(), re.S):
         if file := re.match(r"# (\w+\.\w+)\n", text):
             (tmp_path / file[1]).write_text(text)
-        elif not any(part in text for part in PASSED_OVER):
+        elif not any(part in text for part in SKIPPED):
             {"bash": run_commands, "yaml": check_config, "python": lambda text: exec(text, names)}[language](text)
     if page.name == "README.md":
         assert names["variables"]["params"]["head"]["kernel"].shape == (256, 10)

@@ -159,5 +159,7 @@ def _may_replace(out: Path, kind: Kind) -> bool:
         if out.is_dir() or (os.path.exists(out) and not os.path.isfile(out)):
             return False
         with contextlib.suppress(*_UNRECOGNISED), out.open("rb") as file:
-            return not out.stat().st_size or kind.recognises(file)
+            is_empty = not file.read(1)
+            file.seek(0)
+            return is_empty or kind.recognises(file)
     return False

@@ -37,7 +37,7 @@ def verse(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verse")
     (folder / "a.txt").write_text("über den 世界\n" * 40)
     data = {"train": f"{folder}/a.txt[:90%]", "eval": f"{folder}/a.txt[90%:]"}
-    task = {"name": "lm", **TINY, "layers": 1}
+    task = {"name": "lm", **TINY, "layers": 1, "packing": "windows"}
     elf.train(runs.config(task=task, data=data, steps=150, optimizer={"learning_rate": 0.02}), folder / "run")
     return folder / "run"
 

@@ -21,7 +21,7 @@ def task_keys(recipe, folder):
     if recipe == "lm":
         return LM
     sizes = {"depth": 1, "width": 32, "heads": 2, "bottleneck_dim": 16, "max_length": 136, "row_group": 2}
-    return {"name": "flow", "encoder": models.write_t5(folder / "t5"), "num_samples": 0, **sizes}
+    return {"name": "flow", "encoder": models.write_t5(folder / "t5"), "num_samples": 0, "truncate": True, **sizes}
 
 
 @pytest.mark.parametrize("remat", [True, "attention"])

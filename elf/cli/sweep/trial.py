@@ -82,7 +82,6 @@ def _attempt(sweep: SweepConfig, config: Layers, folder: SweepDir, number: int, 
 def _train(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, signals: StopSignals) -> Trial:
     """Runs or resumes a trial, and returns it with its result."""
     rundir = folder.run(trial.trial)
-    is_new = not rundir.checkpoints.steps()
     is_pruned = False
     trial_config = with_values(config, sweep.with_secrets(trial.values))
     # Under srun, each worker runs trials of its own.
@@ -90,8 +89,9 @@ def _train(sweep: SweepConfig, config: Layers, folder: SweepDir, trial: Trial, s
     with training as (started, run):
         job = started.job
         _check_same_data(sweep, config, folder, trial, job)
-        if is_new or not trial.scored_on:
-            trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, job.info))
+        resumed = job.start.checkpoint if job.start.is_resume else None
+        if not (resumed and trial.scored_on):
+            trial = dataclasses.replace(trial, scored_on=_scored_on(sweep, resumed.run if resumed else job.info))
             folder.write_trial(trial)
         own = list(_logged(rundir, sweep.metric).values())
         for record in run:

@@ -125,7 +125,11 @@ def test_a_run_that_changes_nothing_has_their_loss_and_exports_their_files(refer
         theirs |= safetensors.numpy.load_file(file)
     assert runs.bits(ours) == runs.bits({name: np.float32(array) for name, array in theirs.items()})
     assert ours.keys() == theirs.keys()
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
         assert (tmp_path / "out" / name).read_bytes() == (folder / family / name).read_bytes()
+    ours, theirs = (
+        json.loads((at / "tokenizer_config.json").read_text()) for at in (tmp_path / "out", folder / family)
+    )
+    assert ours.items() >= (theirs | {"tokenizer_class": "PreTrainedTokenizerFast"}).items()
     original = json.loads((folder / family / "config.json").read_text())
     assert json.loads((tmp_path / "out/config.json").read_text()) == original | {"dtype": "float32"}
