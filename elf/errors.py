@@ -80,14 +80,21 @@ def under(*keys: object) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def during(activity: str) -> Iterator[None]:
-    """Adds a note that names the activity to any exception from the block, which usually runs the user's code."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"{DURING} {redacted(activity)}.")
-        raise
+class during:
+    """Adds a note that names the activity to any exception from the block, which usually runs the user's code.
+
+    It is entered for each batch and each example, where a generator would cost three times as much.
+    """
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            error.add_note(f"{DURING} {redacted(self._activity)}.")
 
 
 def activities(error: BaseException) -> list[str]:

@@ -204,6 +204,10 @@ def _shares(weights: np.ndarray, batch_size: int) -> np.ndarray:
 
 
 def _next_state(state: State, shares: list[int], batch_size: int) -> State:
+    if len(shares) == 1:  # There is nothing to deal, and a tiny model's step would notice the time that it takes.
+        ((name, position),) = state["sources"].items()
+        moved: Position = {**position, "count": position["count"] + batch_size}
+        return {"step": state["step"] + 1, "sources": {name: moved}, "last": {name: batch_size}}
     owed = [position["owed"] + share for position, share in zip(state["sources"].values(), shares, strict=True)]
     given = _deal(owed, shares, batch_size)
     sources: dict[str, Position] = {
@@ -215,8 +219,6 @@ def _next_state(state: State, shares: list[int], batch_size: int) -> State:
 
 def _deal(owed: list[int], shares: list[int], batch_size: int) -> list[int]:
     """Returns how many of a step's rows each source gets. `owed` includes their `shares` of this step."""
-    if len(owed) == 1:
-        return [batch_size]
     claims = [amount if share else amount - _HANDICAP for amount, share in zip(owed, shares, strict=True)]
     given = [max(claim // _ONE, 0) for claim in claims]
     sources = range(len(given))

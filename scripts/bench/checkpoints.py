@@ -30,8 +30,9 @@ def run_at(workdir: Path, step: int) -> None:
         early = read_manifest(rundir.checkpoints.at(10))
         arrays = read_arrays(rundir.checkpoints.at(10), early, dict.fromkeys(early.arrays))
         arrays["step"] = arrays["step"] * 0 + step
-        accumulator = dataclasses.replace(early.accumulator, step=step)
-        late = dataclasses.replace(early, step=step, accumulator=accumulator, probe=None)  # Its batch is another.
+        parts = early.state_dicts
+        moved = {**parts, **{name: parts[name] | {"step": step} for name in ("data", "metrics")}}
+        late = dataclasses.replace(early, step=step, state_dicts=moved, probe=None)  # Its batch is another.
         scoreboard = Scoreboard(rundir, None, early.run)
         saver = Saver(rundir, CheckpointConfig(keep=1), Timeline(step), 0, scoreboard, lambda: None)
         saver.save(late, arrays)

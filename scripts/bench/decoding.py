@@ -15,6 +15,7 @@ from PIL import Image
 from elf.config.schema import validate
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments, make_inputs
+from scripts.bench._feed import STEPS, first_batches
 from scripts.bench._shared import ratio, seconds
 from tests import toys
 
@@ -45,7 +46,8 @@ def write_photos(path: Path) -> None:
 def timer(folder: Path, kind: str, stack: contextlib.ExitStack) -> Callable[[], float]:
     data = {"train": f"{folder}/photos.tar", "cache_dir": f"{folder}/cache", "workers": 2, "worker_kind": kind}
     loader = make_inputs(validate(Config, {"data": data, "steps": 1, "batch_size": 1}), Arguments(Jittered())).train
-    batches = loader.training_batches(range(10**6), BATCH_SIZE, np.arange(BATCH_SIZE))
+    data, state = first_batches(loader, BATCH_SIZE)
+    batches = data.read(state, STEPS, np.arange(BATCH_SIZE))
     stack.callback(loader.close)
     stack.callback(batches.close)
 

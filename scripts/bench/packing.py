@@ -21,7 +21,9 @@ if __name__ == "__main__":
     ends = (np.random.default_rng(0).lognormal(6.05, 1, DOCUMENTS).astype(np.int64) + 2).cumsum()
     stream = FlatArray(int(ends[-1]), read=None, ends=lambda: ends, where=str)
     before, started = peak_bytes(), time.perf_counter()
-    rows = Documents([stream], CONTEXT, vocabulary=50_257, tokenizer=None, mark_streams=[], is_one_text=False)
+    rows = Documents(
+        [stream], CONTEXT, vocabulary=50_257, tokenizer=None, mark_streams=[], is_one_text=False, truncate=False
+    )
     seconds, gigabytes = time.perf_counter() - started, (peak_bytes() - before) / 1e9
     filled = rows._piece_lengths.sum() / (len(rows) * (CONTEXT + 1))
     print(f"{DOCUMENTS:,} documents take {seconds:.1f} s and {gigabytes:.1f} GB, and fill {filled:.2%} of their rows.")

@@ -13,11 +13,10 @@ from pathlib import Path
 import jax
 
 from elf.config.schema import validate
-from elf.data.feed import Feed
-from elf.mesh import MeshConfig, make_mesh
 from elf.trainer.config import Config
 from elf.trainer.inputs import Arguments, make_inputs
 from scripts.bench import _corpus
+from scripts.bench._feed import chunks_on_one_device
 from scripts.bench._shared import reporting, spread
 from tests import isolated
 from tests.buckets import stores
@@ -30,9 +29,7 @@ def millions_a_second(settings: dict, seconds: float) -> str:
     inputs = make_inputs(config, Arguments())
     step_tokens = config.batch_size * settings["task"]["context"]
     speeds = []
-    with Feed(inputs.train, config.batch_size, make_mesh(MeshConfig(data=1)), prefetch=2).chunks(
-        range(10**6)
-    ) as chunks:
+    with chunks_on_one_device(inputs.train, config.batch_size, prefetch=2) as chunks:
         for _ in range(6):
             steps, started = 0, time.perf_counter()
             while time.perf_counter() - started < seconds:
