@@ -46,8 +46,8 @@ def write_photos(path: Path) -> None:
 def timer(folder: Path, kind: str, stack: contextlib.ExitStack) -> Callable[[], float]:
     data = {"train": f"{folder}/photos.tar", "cache_dir": f"{folder}/cache", "workers": 2, "worker_kind": kind}
     loader = make_inputs(validate(Config, {"data": data, "steps": 1, "batch_size": 1}), Arguments(Jittered())).train
-    data, state = first_batches(loader, BATCH_SIZE)
-    batches = data.read(state, STEPS, np.arange(BATCH_SIZE))
+    shuffled, state = first_batches(loader, BATCH_SIZE)
+    batches = shuffled.read(state, STEPS, np.arange(BATCH_SIZE))
     stack.callback(loader.close)
     stack.callback(batches.close)
 
