@@ -3,7 +3,6 @@
 Each host reads only the rows that its own devices take. A value that would change on its way there is refused.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -271,43 +270,6 @@ class TrainingFeed(Feed):
             buffer[len(states) :] = 0  # The padding would otherwise hold whatever was in memory.
         batches = _device_put(trees.nest(buffers.items()), self._chunk_sharding, (self._chunk_size, self.batch_size))
         return Chunk(range(first_step, first_step + len(states)), batches, states)
-
-
-class Chunks:
-    """A run's chunks, which a thread reads ahead. Its state is that of the last trained step, not of the last read."""
-
-    def __init__(self, feed: TrainingFeed, steps: range) -> None:
-        """Nothing is read until `load_state_dict` says where to start."""
-        self._feed = feed
-        self._steps = steps
-        self._prefetcher: Prefetcher[Chunk] = Prefetcher(iter(()), 0)
-        self._step = steps.start
-        self._states: collections.deque[DataState] = collections.deque()
-        """The state after `_step`, and after each later step that has been handed out."""
-
-    def state_dict(self) -> DataState:
-        return self._states[0]
-
-    def load_state_dict(self, state: DataState) -> None:
-        self._states = collections.deque([state])
-        self._prefetcher = Prefetcher(self._feed.chunks(state, self._steps), self._feed.prefetch)
-
-    def advance_to(self, step: int) -> None:
-        """Notes that the run has trained up to this step."""
-        while self._step < step:
-            self._states.popleft()
-            self._step += 1
-
-    def ready(self, timeout: float | None) -> bool:
-        return self._prefetcher.ready(timeout)
-
-    def __next__(self) -> Chunk:
-        chunk = next(self._prefetcher)
-        self._states.extend(chunk.states)
-        return chunk
-
-    def close(self) -> None:
-        self._prefetcher.close()
 
 
 def _fields_read(trace: Callable[[], Any], paths: list[FieldPath], inputs_after: int) -> set[FieldPath]:
